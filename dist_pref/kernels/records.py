@@ -1,0 +1,45 @@
+"""What goes into and comes out of the head, on every device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+# float16 is subnormal below 6e-5, where most probabilities lie, so a float16 `slopes` is stored this much larger.
+FLOAT16_GAIN = 2.0**14
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadOptions:
+    """logits = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap), and what to report beside log-probs."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    memory_gib: float = 2.5
+    statistics: bool = False
+    collision: bool = False
+
+
+class TokenScores(NamedTuple):
+    """One float32 value per token. Only `logps` has a gradient."""
+
+    logps: Tensor
+    # With `statistics`:
+    entropy: Tensor | None = None
+    mean_logit: Tensor | None = None
+    is_top1: Tensor | None = None
+    # With `collision`: log sum(p^2), which WPO needs.
+    log_collision: Tensor | None = None
+
+
+class Slopes(NamedTuple):
+    """d logp / d (hidden @ weight.T + bias) = factor[:, None] * values.
+
+    A factor per row spares a pass over `values` to normalise it: the products apply it to their small operand.
+    """
+
+    values: Tensor  # [tokens, vocab], rows 16-byte aligned
+    factor: Tensor  # [tokens], float32
+
+    def rows(self, start: int, stop: int) -> "Slopes":
+        return Slopes(self.values[start:stop], self.factor[start:stop])
