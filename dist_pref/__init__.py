@@ -1,6 +1,39 @@
-"""Fast preference training (DPO and its family) whose update equals plain PyTorch's."""
+"""Fast preference training (DPO and its family) whose update equals plain PyTorch's.
 
+The names here are the public interface. The modules behind them may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dist_pref.errors import UsageError
+from dist_pref.integrations.liger import FusedLinearDPOLoss
 from dist_pref.kernels.logps import token_logps
+from dist_pref.losses.pairs import PairLogps
+from dist_pref.losses.registry import register_loss
+
+if TYPE_CHECKING:
+    from dist_pref.training.config import Config
+    from dist_pref.training.evaluation import evaluate
+    from dist_pref.training.loop import train
 
 __version__ = "0.1.0"
-__all__ = ["token_logps"]
+__all__ = [
+    "Config",
+    "FusedLinearDPOLoss",
+    "PairLogps",
+    "UsageError",
+    "evaluate",
+    "register_loss",
+    "token_logps",
+    "train",
+]
+
+# These bring in transformers and datasets, which a user of the head alone should not wait for.
+_TRAINING_MODULES = {"Config": "config", "evaluate": "evaluation", "train": "loop"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TRAINING_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dist_pref.training.{_TRAINING_MODULES[name]}"), name)

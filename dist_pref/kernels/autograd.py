@@ -9,6 +9,7 @@ G does not depend on the loss, so it is made together with the log-probs:
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
@@ -29,7 +30,12 @@ _HAS_TRITON = find_spec("triton") is not None
 
 def kernels_for(device: torch.device) -> ModuleType:
     """Triton on NVIDIA cards from Ampere on, plain torch elsewhere."""
-    if _HAS_TRITON and device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] >= 8:
+    if (
+        _HAS_TRITON
+        and device.type == "cuda"
+        and torch.version.cuda
+        and torch.cuda.get_device_capability(device)[0] >= 8
+    ):
         from dist_pref.kernels import triton_head
 
         return triton_head
@@ -63,7 +69,13 @@ class _Head:
 
     @classmethod
     def cast(
-        cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: HeadOptions, dtype: torch.dtype
+        cls,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        options: HeadOptions,
+        dtype: torch.dtype,
     ) -> "_Head":
         operand = kernels_for(hidden.device).operand_dtype(dtype)
         hidden, weight = (matrix.to(dtype).to(operand).contiguous() for matrix in (hidden, weight))
@@ -97,7 +109,7 @@ class _Head:
                 self.bias,
                 self.targets[first:last],
                 self.options,
-                out._make(None if field is None else field[first:last] for field in out),
+                out.map(itemgetter(slice(first, last))),
                 slopes and slopes.rows(first - start, last - start),
             )
 
@@ -126,7 +138,9 @@ class _FrozenHead(torch.autograd.Function):
 
 class _TrainedHead(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> tuple[Tensor | None, ...]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head
+    ) -> tuple[Tensor | None, ...]:
         out = head.empty_scores()
         kept = head.rows_within(head.options.memory_gib)
         ctx.slopes = head.empty_slopes(kept) if kept else None

@@ -1,5 +1,6 @@
 """What goes into and comes out of the head, on every device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +31,9 @@ class TokenScores(NamedTuple):
     is_top1: Tensor | None = None
     # With `collision`: log sum(p^2), which WPO needs.
     log_collision: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "TokenScores":
+        return TokenScores(function(self.logps), *(None if field is None else function(field) for field in self[1:]))
 
 
 class Slopes(NamedTuple):

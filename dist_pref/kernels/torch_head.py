@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dist_pref.kernels.records import HeadOptions, Slopes, TokenScores
 
+NAME = "plain torch"
 _LOGITS_AT_ONCE = 2**24
 
 

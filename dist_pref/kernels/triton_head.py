@@ -11,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from dist_pref.kernels import triton_kernels as kernels
 from dist_pref.kernels.records import FLOAT16_GAIN, HeadOptions, Slopes, TokenScores
 
+NAME = "Triton"
 # Bits by which a logit may exceed its target's before the row needs a second pass. Squared, it still fits float32.
 _HEADROOM = 40
 

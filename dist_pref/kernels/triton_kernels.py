@@ -48,7 +48,9 @@ def _origin(peak, HEADROOM: tl.constexpr):
 
 
 @triton.jit
-def _load_block(Matrix, row, column, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr):
+def _load_block(
+    Matrix, row, column, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr
+):
     if TMA:
         return Matrix.load([row, column])
     else:

@@ -1,0 +1,4 @@
+from dist_pref.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

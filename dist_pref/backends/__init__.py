@@ -1,0 +1,1 @@
+"""Where a step runs: devices, precision, gradient reduction and the optimizer step."""

@@ -1,0 +1,86 @@
+"""The `dist-pref` command."""
+
+import logging
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from dist_pref import __version__
+from dist_pref.errors import UsageError
+from dist_pref.options import nearest
+from dist_pref.training.config import Config
+from dist_pref.training.flags import describe_keys, parse_flags
+
+_COMMANDS = {
+    "train": "train a model and save it to output_dir",
+    "eval": "score eval_dataset_name, else dataset_name, and print the metrics as JSON",
+    "inspect": "show the tokens that will be scored; with --json, the ids of every kept pair",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words or {"-h", "--help"} & set(words):
+        print(_help(with_keys=bool(words)))
+        return 0 if words else 2
+    if words == ["--version"]:
+        print(__version__)
+        return 0
+    logger = logging.getLogger("dist_pref")
+    logger.setLevel(logging.INFO)
+    try:
+        with logging_redirect_tqdm([logger]):
+            _run(words[0], words[1:])
+    except UsageError as error:
+        print(f"dist-pref: error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # as in `dist-pref inspect --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _run(command: str, words: list[str]) -> None:
+    if command not in _COMMANDS:
+        raise UsageError(f"Unknown command {command!r}.{nearest(command, _COMMANDS)} Commands: {', '.join(_COMMANDS)}.")
+    as_json = command == "inspect" and "--json" in words
+    if as_json:
+        words.remove("--json")
+    if words and not words[0].startswith("--"):
+        config = Config.from_file(words[0], **parse_flags(words[1:]))
+    else:
+        config = Config(**parse_flags(words))
+
+    # Imported only now, so that a bad config is refused quickly.
+    import datasets
+    import transformers
+
+    from dist_pref.training.evaluation import evaluate
+    from dist_pref.training.inspection import inspect_lines
+    from dist_pref.training.loop import train
+    from dist_pref.training.reporting import to_json
+
+    if config.disable_tqdm:
+        datasets.disable_progress_bars()
+        transformers.logging.disable_progress_bar()
+    if command == "train":
+        train(config)
+    elif command == "eval":
+        print(to_json(evaluate(config)))
+    else:
+        for line in inspect_lines(config, as_json=as_json):
+            print(line)
+
+
+def _help(with_keys: bool) -> str:
+    lines = ["usage: dist-pref COMMAND [CONFIG.yaml] [--key value ...]", ""]
+    lines += [f"  {command:9}{meaning}" for command, meaning in _COMMANDS.items()]
+    lines += ["", "Flags override the file." + ("" if with_keys else " --help lists the keys.")]
+    for title, keys in describe_keys() if with_keys else ():
+        lines += ["", f"{title}:"]
+        for key, default, meaning in keys:
+            lines += [f"  --{key} [{default}]", textwrap.indent(textwrap.fill(meaning, 94), " " * 6)]
+    return "\n".join(lines)

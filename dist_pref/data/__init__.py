@@ -1,0 +1,1 @@
+"""From files to batches: formats, tokenising, truncation, layout and order."""

@@ -1,0 +1,178 @@
+"""The built-in losses. Each returns one value per pair."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from dist_pref.losses.options import LossOptions
+from dist_pref.losses.pairs import PairLogps
+from dist_pref.losses.registry import register_loss
+
+_SMOOTHING, _DIVERGENCE = "label_smoothing", "f_divergence_type"
+
+
+def _cross_entropy(logit: Tensor, smoothing: float) -> Tensor:
+    return -(1 - smoothing) * logsigmoid(logit) - smoothing * logsigmoid(-logit)
+
+
+def _rewards(pairs: PairLogps, options: LossOptions) -> tuple[Tensor, Tensor]:
+    return options.beta * pairs.chosen_logratio, options.beta * pairs.rejected_logratio
+
+
+def _score_gap_per_token(pairs: PairLogps, options: LossOptions) -> Tensor:
+    chosen, rejected = pairs.scores(options)
+    return chosen / pairs.chosen_length - rejected / pairs.rejected_length
+
+
+def mean_logps(pairs: PairLogps) -> tuple[Tensor, Tensor]:
+    return pairs.chosen / pairs.chosen_length, pairs.rejected / pairs.rejected_length
+
+
+def log_odds_ratio(pairs: PairLogps) -> Tensor:
+    # The clamp keeps the odds of a certain answer finite.
+    chosen, rejected = (logp - torch.log(-torch.expm1(logp.clamp(max=-1e-7))) for logp in mean_logps(pairs))
+    return chosen - rejected
+
+
+@register_loss("sigmoid", reads=[_DIVERGENCE, _SMOOTHING])
+def sigmoid(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """DPO: Rafailov et al. 2023, arXiv:2305.18290."""
+    return _cross_entropy(pairs.margin(options), options.label_smoothing)
+
+
+@register_loss("hinge", reads=[_DIVERGENCE])
+def hinge(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """RSO: Liu et al. 2023, arXiv:2309.06657, after SLiC-HF, arXiv:2305.10425."""
+    return torch.relu(1 - pairs.margin(options))
+
+
+@register_loss("ipo", reads=[_DIVERGENCE])
+def ipo(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """IPO, on per-token means: Azar et al. 2023, arXiv:2310.12036."""
+    return (_score_gap_per_token(pairs, options) - 0.5 / options.beta) ** 2
+
+
+@register_loss("sigmoid_norm", reads=[_DIVERGENCE])
+def sigmoid_norm(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """DPO with the length normalisation of SimPO: Meng et al. 2024, arXiv:2405.14734."""
+    return -logsigmoid(options.beta * _score_gap_per_token(pairs, options))
+
+
+@register_loss("robust", reads=[_DIVERGENCE, _SMOOTHING])
+def robust(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """Robust DPO: Chowdhury et al. 2024, arXiv:2403.00409."""
+    margin, flipped = pairs.margin(options), options.label_smoothing
+    return (flipped * logsigmoid(-margin) - (1 - flipped) * logsigmoid(margin)) / (1 - 2 * flipped)
+
+
+@register_loss("exo_pair", reads=[_DIVERGENCE, _SMOOTHING])
+def exo_pair(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """EXO, the KL divergence from the smoothed label: Ji et al. 2024, arXiv:2402.00856."""
+    margin, flipped = pairs.margin(options), options.label_smoothing
+    agreeing = margin.sigmoid() * (logsigmoid(margin) - math.log1p(-flipped))
+    return agreeing + (-margin).sigmoid() * (logsigmoid(-margin) - math.log(flipped))
+
+
+@register_loss("udpo", reads=[_DIVERGENCE, _SMOOTHING])
+def udpo(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """UDPO, normalised so that its steepest slope is 1: arXiv:2607.03248."""
+    margin, odds = pairs.margin(options), options.label_smoothing / (1 - options.label_smoothing)
+    if not odds:
+        return -logsigmoid(margin)
+    gain = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
+    return -gain * torch.log(odds + (1 - odds) * margin.sigmoid())
+
+
+@register_loss("discopop", reads=[_DIVERGENCE, "discopop_tau"])
+def discopop(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """DiscoPOP: Lu et al. 2024, arXiv:2406.08414."""
+    margin = pairs.margin(options)
+    gate = margin / options.discopop_tau
+    # One exponential, since sigmoid(gate) * exp(-margin) is 0 * inf for a very negative margin.
+    return torch.exp(logsigmoid(gate) - margin) - (-gate).sigmoid() * logsigmoid(margin)
+
+
+@register_loss("nca_pair")
+def nca_pair(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """NCA: Chen et al. 2024, arXiv:2402.05369."""
+    chosen, rejected = _rewards(pairs, options)
+    return -logsigmoid(chosen) - (logsigmoid(-chosen) + logsigmoid(-rejected)) / 2
+
+
+@register_loss("bco_pair")
+def bco_pair(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """BCO, with no running baseline: Jung et al. 2024, arXiv:2404.04656."""
+    chosen, rejected = _rewards(pairs, options)
+    return -logsigmoid(chosen) - logsigmoid(-rejected)
+
+
+@register_loss("sppo_hard")
+def sppo_hard(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """SPPO with hard labels: Wu et al. 2024, arXiv:2405.00675."""
+    goal = 0.5 / options.beta
+    return (pairs.chosen_logratio - goal) ** 2 + (pairs.rejected_logratio + goal) ** 2
+
+
+@register_loss("apo_zero")
+def apo_zero(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """APO, for chosen answers better than the model's own: D'Oosterlinck et al. 2024, arXiv:2408.06266."""
+    chosen, rejected = _rewards(pairs, options)
+    return (-chosen).sigmoid() + rejected.sigmoid()
+
+
+@register_loss("apo_down")
+def apo_down(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """APO, for chosen answers worse than the model's own: D'Oosterlinck et al. 2024, arXiv:2408.06266."""
+    chosen, rejected = _rewards(pairs, options)
+    return chosen.sigmoid() + (rejected - chosen).sigmoid()
+
+
+@register_loss("aot", reads=[_SMOOTHING], couples_pairs=True)
+def aot(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """Paired AOT: Melnyk et al. 2024, arXiv:2406.05882."""
+    gap = (pairs.chosen - pairs.rejected).sort().values - (pairs.ref_chosen - pairs.ref_rejected).sort().values
+    return _cross_entropy(options.beta * gap, options.label_smoothing)
+
+
+@register_loss("aot_unpaired", reads=[_SMOOTHING], couples_pairs=True)
+def aot_unpaired(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """Unpaired AOT: Melnyk et al. 2024, arXiv:2406.05882."""
+    chosen, rejected = _rewards(pairs, options)
+    return _cross_entropy(chosen.sort(stable=True).values - rejected.sort(stable=True).values, options.label_smoothing)
+
+
+@register_loss("kto_pair", couples_pairs=True)
+def kto_pair(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """KTO on pairs, each side measured from the other's mean: Ethayarajh et al. 2024, arXiv:2402.01306."""
+    chosen, rejected = _rewards(pairs, options)
+    return ((rejected.mean().clamp(min=0) - chosen).sigmoid() + (rejected - chosen.mean().clamp(min=0)).sigmoid()) / 2
+
+
+@register_loss("sft")
+def sft(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """The NLL of the chosen tokens, mixed with DPO in RPO: Pang et al. 2024, arXiv:2404.19733."""
+    return pairs.nll
+
+
+@register_loss("simpo", reads=[_SMOOTHING, "simpo_gamma", "cpo_alpha"], needs_reference=False)
+def simpo(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """SimPO: Meng et al. 2024, arXiv:2405.14734."""
+    chosen, rejected = mean_logps(pairs)
+    margin = options.beta * (chosen - rejected) - options.simpo_gamma
+    return _cross_entropy(margin, options.label_smoothing) + (options.cpo_alpha or 0) * pairs.nll
+
+
+@register_loss("cpo", reads=[_SMOOTHING, "cpo_alpha"], needs_reference=False)
+def cpo(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """CPO: Xu et al. 2024, arXiv:2401.08417."""
+    nll_weight = 1 if options.cpo_alpha is None else options.cpo_alpha
+    margin = options.beta * (pairs.chosen - pairs.rejected)
+    return _cross_entropy(margin, options.label_smoothing) + nll_weight * pairs.nll
+
+
+@register_loss("orpo", needs_reference=False)
+def orpo(pairs: PairLogps, options: LossOptions) -> Tensor:
+    """ORPO, with beta for its lambda: Hong et al. 2024, arXiv:2403.07691."""
+    return pairs.nll - options.beta * logsigmoid(log_odds_ratio(pairs))

@@ -1,0 +1,82 @@
+"""The keys that choose and shape the loss."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from dist_pref.errors import UsageError
+from dist_pref.losses.registry import Loss, find_loss, readers_of
+from dist_pref.options import OneOrMore, Options
+
+_KEYS_OF_SOME_LOSSES = ("label_smoothing", "f_divergence_type", "discopop_tau", "simpo_gamma", "cpo_alpha")
+
+
+class LossOptions(Options):
+    """Loss"""
+
+    loss_type: OneOrMore[str] = Field(default=["sigmoid"], min_length=1)
+    """One loss or several, by name; `module:name` for one of your own."""
+    loss_weights: OneOrMore[float] | None = None
+    """One weight per `loss_type`; 1 each if unset."""
+    beta: float = Field(default=0.1, gt=0)
+    """How closely the policy is held to the reference."""
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+    """The assumed share of flipped labels."""
+    reference_free: bool = False
+    """Take the reference's log-probs as 0, and load no reference."""
+    ld_alpha: float | None = Field(default=None, ge=0, le=1)
+    """The weight of an answer's tokens past the length of the pair's shorter answer (LD-DPO)."""
+    use_weighting: bool = False
+    """Weight each pair by how likely the policy is to produce it (WPO)."""
+    f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] = "reverse_kl"
+    """The divergence that holds the policy to the reference."""
+    f_alpha_divergence_coef: float = 0.5
+    """The alpha of `alpha_divergence`."""
+    discopop_tau: float = Field(default=0.05, gt=0)
+    """The temperature of `discopop`."""
+    simpo_gamma: float = 0.5
+    """The target margin of `simpo`."""
+    cpo_alpha: float | None = Field(default=None, ge=0)
+    """The weight of the NLL term in `cpo` (1 if unset) and `simpo` (0 if unset)."""
+
+    @property
+    def losses(self) -> list[Loss]:
+        return [find_loss(name) for name in self.loss_type]
+
+    @property
+    def preference_losses(self) -> list[Loss]:
+        """The losses without `sft`, which in a mix only accompanies the others."""
+        return [loss for loss in self.losses if loss.name != "sft"] or self.losses
+
+    @property
+    def needs_reference(self) -> bool:
+        return not self.reference_free and any(loss.needs_reference for loss in self.preference_losses)
+
+    @model_validator(mode="after")
+    def _check_losses(self) -> Self:
+        names = [loss.name for loss in self.losses]
+        if self.loss_weights is not None and len(self.loss_weights) != len(names):
+            raise UsageError(
+                f"loss_weights has {len(self.loss_weights)} values for {len(names)} losses; give one each."
+            )
+        if self.loss_weights is not None and not any(self.loss_weights):
+            raise UsageError("loss_weights are all 0, so nothing would be learnt; give at least one a weight.")
+        for key in _KEYS_OF_SOME_LOSSES:
+            if self.is_changed(key) and not any(key in loss.reads for loss in self.losses):
+                raise UsageError(
+                    f"{key} has no effect on loss_type {', '.join(names)}. "
+                    f"Remove it, or use one of: {', '.join(readers_of(key))}."
+                )
+        if self.is_changed("f_divergence_type"):
+            for loss in self.preference_losses:
+                if "f_divergence_type" not in loss.reads:
+                    raise UsageError(
+                        f"{loss.name} is defined for reverse_kl only; remove f_divergence_type or the loss."
+                    )
+        if self.is_changed("f_alpha_divergence_coef") and self.f_divergence_type != "alpha_divergence":
+            raise UsageError("f_alpha_divergence_coef needs f_divergence_type: alpha_divergence.")
+        if "exo_pair" in names and not self.label_smoothing:
+            raise UsageError("exo_pair needs label_smoothing above 0; its paper uses 1e-3.")
+        if self.use_weighting and {"aot", "aot_unpaired"} & set(names):
+            raise UsageError("aot and aot_unpaired sort the pairs, so no pair keeps its weight; remove use_weighting.")
+        return self

@@ -1,0 +1,59 @@
+"""The per-pair numbers that every loss is a function of."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+if TYPE_CHECKING:
+    from dist_pref.losses.options import LossOptions
+
+# exp(80) still fits float32.
+_LARGEST_EXPONENT = 80.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairLogps:
+    """Tensors with one value per pair. Log-probs are summed over the answer, after `ld_alpha`."""
+
+    chosen: Tensor
+    rejected: Tensor
+    # Zeros when there is no reference.
+    ref_chosen: Tensor
+    ref_rejected: Tensor
+    # Scored tokens, at least 1.
+    chosen_length: Tensor
+    rejected_length: Tensor
+    # Each pair's share of the NLL term: its mean over a step's pairs is the mean NLL of the step's chosen tokens.
+    nll: Tensor
+
+    @property
+    def chosen_logratio(self) -> Tensor:
+        return self.chosen - self.ref_chosen
+
+    @property
+    def rejected_logratio(self) -> Tensor:
+        return self.rejected - self.ref_rejected
+
+    def scores(self, options: "LossOptions") -> tuple[Tensor, Tensor]:
+        """The chosen and rejected log-ratios under the configured f-divergence."""
+        return _f_slope(self.chosen_logratio, options), _f_slope(self.rejected_logratio, options)
+
+    def margin(self, options: "LossOptions") -> Tensor:
+        """beta * (chosen score - rejected score): the logit of preferring the chosen answer."""
+        chosen, rejected = self.scores(options)
+        return options.beta * (chosen - rejected)
+
+
+def _f_slope(logratio: Tensor, options: "LossOptions") -> Tensor:
+    """f'(policy / reference), from f-DPO: Wang et al. 2023, arXiv:2309.16240."""
+    if options.f_divergence_type == "js_divergence":
+        return math.log(2) + logsigmoid(logratio)
+    # Both KL divergences are members of the alpha family.
+    alpha = {"reverse_kl": 1.0, "forward_kl": 0.0}.get(options.f_divergence_type, options.f_alpha_divergence_coef)
+    if alpha == 1:
+        return logratio
+    return torch.expm1(((alpha - 1) * logratio).clamp(max=_LARGEST_EXPONENT)) / (alpha - 1)

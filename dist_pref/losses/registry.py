@@ -1,0 +1,73 @@
+"""The losses by name."""
+
+import importlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from dist_pref.errors import UsageError
+from dist_pref.losses.pairs import PairLogps
+from dist_pref.options import nearest
+
+if TYPE_CHECKING:
+    from dist_pref.losses.options import LossOptions
+
+Formula = Callable[[PairLogps, "LossOptions"], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    name: str
+    formula: Formula
+    reads: frozenset[str]
+    needs_reference: bool
+    couples_pairs: bool
+
+
+_LOSSES: dict[str, Loss] = {}
+
+
+def register_loss(
+    name: str, *, reads: Collection[str] = (), needs_reference: bool = True, couples_pairs: bool = False
+) -> Callable[[Formula], Formula]:
+    """A decorator that makes `formula(pairs, options)`, which returns one loss per pair, a `loss_type`.
+
+    Args:
+        reads: The optional keys that the formula honours, such as "label_smoothing", or "f_divergence_type" if it uses
+            `pairs.scores` or `pairs.margin`. Setting a key that no chosen loss reads is an error.
+        needs_reference: If no chosen loss does, no reference model is loaded.
+        couples_pairs: Whether one pair's loss depends on the other pairs of its micro-batch.
+    """
+
+    def register(formula: Formula) -> Formula:
+        if name in _LOSSES:
+            raise UsageError(f"A loss named {name!r} is already registered; choose another name.")
+        _LOSSES[name] = Loss(
+            name=name,
+            formula=formula,
+            reads=frozenset(reads),
+            needs_reference=needs_reference,
+            couples_pairs=couples_pairs,
+        )
+        return formula
+
+    return register
+
+
+def find_loss(loss_type: str) -> Loss:
+    """Look up `name`, or `module:name` after importing the module that registers it."""
+    module, _, name = loss_type.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"loss_type {loss_type!r}: {error}. Put its folder on PYTHONPATH.") from error
+    if name not in _LOSSES:
+        raise UsageError(f"Unknown loss_type {name!r}.{nearest(name, _LOSSES)} The losses are: {', '.join(_LOSSES)}.")
+    return _LOSSES[name]
+
+
+def readers_of(key: str) -> list[str]:
+    return [name for name, loss in _LOSSES.items() if key in loss.reads]

@@ -1,0 +1,119 @@
+"""Causal attention within variable-length segments, each one's last query lined up with its last key."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+from dist_pref.data.layout import Segments
+
+# Below this, plain maths is cheaper than compiling FlexAttention.
+_FEWEST_FLEX_TOKENS = 256
+
+
+class AttentionRule(NamedTuple):
+    scale: float
+    window: int | None  # keys that a query sees, its own included
+    softcap: float | None
+    dropout: float
+
+
+def attend_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+    """All tensors are [tokens, heads, head_dim]; keys and values may have fewer heads."""
+    head_dim = query.shape[-1]
+    if query.is_cuda and rule.softcap:
+        if len(query) >= _FEWEST_FLEX_TOKENS and head_dim >= 16 and not rule.dropout:
+            return _flex(query, key, value, segments, rule)
+    elif (
+        _has_flash(query.device)
+        and query.dtype != torch.float32
+        and head_dim % 8 == 0
+        and value.shape[-1] <= head_dim <= 256
+    ):
+        return _flash(query, key, value, segments, rule)
+    return _one_by_one(query, key, value, segments, rule)
+
+
+@functools.cache
+def _has_flash(device: torch.device) -> bool:
+    is_built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+    missing = query.shape[-1] - value.shape[-1]  # latent attention has narrower values
+    # The operator behind torch.nn.attention.varlen, whose wrapper has no dropout and changes between releases.
+    output = torch.ops.aten._flash_attention_forward(
+        query, key, functional.pad(value, (0, missing)) if missing else value,
+        segments.query_starts, segments.key_starts, max(segments.query_lengths), max(segments.key_lengths),
+        rule.dropout, True, False,
+        scale=rule.scale, window_size_left=-1 if rule.window is None else rule.window - 1, window_size_right=0,
+    )[0]  # fmt: skip
+    return output[..., :-missing] if missing else output
+
+
+def _one_by_one(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+    group = query.shape[1] // key.shape[1]
+    queries = query.transpose(0, 1)[None].split(segments.query_lengths, 2)
+    keys, values = (
+        states.repeat_interleave(group, 1).transpose(0, 1)[None].split(segments.key_lengths, 2)
+        for states in (key, value)
+    )
+    outputs = [_one_segment(*states, rule) for states in zip(queries, keys, values, strict=True)]
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+
+def _one_segment(query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+    # SDPA's own is_causal lines up the first query with the first key.
+    shift = key.shape[2] - query.shape[2]
+    visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril_(shift)
+    if rule.window is not None:
+        visible.triu_(shift - rule.window + 1)
+    if not rule.softcap:
+        return functional.scaled_dot_product_attention(query, key, value, visible, rule.dropout, scale=rule.scale)
+    scores = rule.softcap * torch.tanh((query @ key.mT).float() * (rule.scale / rule.softcap))
+    weights = functional.dropout(scores.masked_fill(~visible, -torch.inf).softmax(-1), rule.dropout)
+    return weights.to(value.dtype) @ value
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
+
+
+@functools.cache
+def _cap_scores(softcap: float, device: torch.device) -> Callable[..., Tensor]:
+    cap = torch.tensor(softcap, dtype=torch.float32, device=device)
+    return lambda score, *_: cap * torch.tanh(score / cap)
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+    if rule.window not in segments.cache:
+        segments.cache[rule.window] = _block_mask(segments, len(query), len(key), rule.window)
+    output = _compiled(flex_attention)(
+        *(states.transpose(0, 1)[None] for states in (query, key, value)),
+        score_mod=_cap_scores(rule.softcap, query.device),
+        block_mask=segments.cache[rule.window],
+        scale=rule.scale,
+        enable_gqa=True,
+    )
+    return output[0].transpose(0, 1)
+
+
+def _block_mask(segments: Segments, queries: int, keys: int, window: int | None) -> BlockMask:
+    """Each query sees one unbroken range of the keys."""
+    index = torch.arange(queries, dtype=torch.int32, device=segments.key_index.device)
+    next_segment = torch.searchsorted(segments.query_starts, index, right=True)
+    last = index + (segments.key_starts - segments.query_starts)[next_segment]
+    first = segments.key_starts[next_segment - 1]
+    if window is not None:
+        first = torch.maximum(first, last - window + 1)
+
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (first[query] <= key) & (key <= last[query])
+
+    return _compiled(create_block_mask)(is_visible, None, None, queries, keys, device=index.device)

@@ -1,0 +1,61 @@
+"""What a model needs for training: no dropout, and activation checkpointing."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedConfig
+
+from dist_pref.errors import UsageError
+
+_NOISE_RATE = re.compile(r"dropout|pdrop|drop_prob|drop_path|layerdrop|jitter")
+
+
+@contextmanager
+def dropout_off(model: nn.Module) -> Iterator[None]:
+    """Zero every noise rate, and put it back afterwards so that the saved config keeps it.
+
+    Attention holds its rate as a plain number, and some layers read theirs from the config. `model.eval()` would not
+    do: some expert models pass no gradient in that mode.
+    """
+    modules = list(model.modules())
+    configs = [module.config for module in modules if isinstance(getattr(module, "config", None), PreTrainedConfig)]
+    rates = [
+        (holder, name, value)
+        for holder in (*modules, *configs)
+        for name, value in vars(holder).items()
+        if isinstance(value, float) and _NOISE_RATE.search(type(holder).__name__.lower() if name == "p" else name)
+    ]
+    for holder, name, _ in rates:
+        setattr(holder, name, 0.0)
+    try:
+        yield
+    finally:
+        for holder, name, value in rates:
+            setattr(holder, name, value)
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    listed = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    marked = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return marked or [module for module in model.modules() if type(module).__name__ in listed]
+
+
+def checkpoint_layers(model: nn.Module) -> None:
+    """Wraps `forward`, not the call, so that a sharding backend's hooks do not run again in the recomputation."""
+    layers = decoder_layers(model)
+    if not layers:
+        raise UsageError(f"Cannot find the layers of {type(model).__name__}; set gradient_checkpointing: false.")
+    for layer in layers:
+        layer.forward = functools.partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)

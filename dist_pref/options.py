@@ -1,0 +1,51 @@
+"""The base of every group of settings: typed, frozen, and strict about names."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from dist_pref.errors import UsageError
+
+T = TypeVar("T")
+OneOrMore = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+
+
+def nearest(name: object, names: Iterable[str]) -> str:
+    """A sentence that suggests the closest of `names`, with a space before it; empty if none is close."""
+    matches = difflib.get_close_matches(str(name).lower(), list(names), n=1, cutoff=0.55)
+    return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
+    )
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise UsageError("\n".join(self._explain(fault) for fault in error.errors())) from None
+
+    def is_changed(self, key: str) -> bool:
+        return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
+
+    @classmethod
+    def _explain(cls, fault: Mapping[str, Any]) -> str:
+        if fault["type"] == "value_error":
+            return str(fault["ctx"]["error"])
+        key, value = fault["loc"][0], fault["input"]
+        match fault["type"]:
+            case "extra_forbidden":
+                return f"Unknown key {key!r}.{nearest(key, cls.model_fields) or ' docs/config.md lists the keys.'}"
+            case "missing":
+                return f"{key} is required: set it in the config file or with --{key}."
+            case "literal_error":
+                hint = nearest(value, fault["ctx"]["expected"].split("'")[1::2])
+            case "string_type" if isinstance(value, int | float):
+                hint = " In YAML, put it in quotes."
+            case _:
+                hint = ""
+        return f"{key} is {value!r}: {fault['msg'].replace('Input', 'it', 1)}.{hint}"

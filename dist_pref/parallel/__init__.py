@@ -1,0 +1,1 @@
+"""Reaching a model's parts from inside a distributed wrapper."""

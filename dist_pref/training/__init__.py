@@ -1,0 +1,1 @@
+"""The config, the loop and what a run writes."""

@@ -1,0 +1,99 @@
+"""A run's whole config: every group of keys, and the checks that span groups."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from pydantic import BeforeValidator, Field, model_validator
+
+from dist_pref.backends.options import BackendOptions, OptimizerOptions
+from dist_pref.data.options import DataOptions
+from dist_pref.errors import UsageError
+from dist_pref.losses.options import LossOptions
+from dist_pref.models.options import ModelOptions
+from dist_pref.options import OneOrMore, Options, nearest
+from dist_pref.training.schedule import ScheduleOptions, check_steps_or_share, in_steps
+
+# YAML reads a bare `no` as false.
+Strategy = Annotated[Literal["no", "steps", "epoch"], BeforeValidator(lambda value: "no" if value is False else value)]
+
+
+class OutputOptions(Options):
+    """Output, logging and evaluation"""
+
+    output_dir: str = "trainer_output"
+    """Receives the model, its tokenizer, `metrics.jsonl` and the resolved config."""
+    overwrite_output_dir: bool = False
+    """Replace a run that is already in `output_dir`."""
+    save_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The dtype of the saved model; `dtype` if unset. Rounding to 16 bits can erase most of a small update."""
+    logging_steps: float = Field(default=10, gt=0)
+    """Steps between lines of `metrics.jsonl`; below 1, a share of the run. The last step is always logged."""
+    logging_first_step: bool = False
+    """Log the first step too."""
+    disable_tqdm: bool = False
+    """Show no progress bars."""
+    report_to: OneOrMore[str] = ["none"]
+    """Trackers of accelerate, such as `tensorboard` or `wandb`."""
+    run_name: str | None = None
+    """The name that the trackers get; the name of `output_dir` if unset."""
+    eval_strategy: Strategy | None = None
+    """When to evaluate during training; if unset, every `eval_steps`. With evaluation data, the last step always is."""
+    eval_steps: float | None = Field(default=None, gt=0)
+    """Steps between evaluations, or a share of the run; `logging_steps` if unset."""
+    eval_on_start: bool = False
+    """Evaluate before the first step."""
+    per_device_eval_batch_size: int = Field(default=8, ge=1)
+    """Pairs in one evaluation batch of one process."""
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in self.report_to if name != "none"]
+
+    def steps_between_evaluations(self, epoch_steps: int, total_steps: int) -> int:
+        if self.eval_strategy == "steps" or self.eval_steps:
+            return in_steps(self.eval_steps or self.logging_steps, total_steps)
+        return epoch_steps if self.eval_strategy == "epoch" else total_steps
+
+    @model_validator(mode="after")
+    def _check_output(self) -> Self:
+        check_steps_or_share("logging_steps", self.logging_steps)
+        check_steps_or_share("eval_steps", self.eval_steps)
+        if self.eval_steps is not None and self.eval_strategy in ("no", "epoch"):
+            raise UsageError(f"eval_steps has no effect with eval_strategy: {self.eval_strategy}; remove one of them.")
+        for name in self.trackers:
+            if name not in LOGGER_TYPE_TO_CLASS:
+                known = ", ".join(LOGGER_TYPE_TO_CLASS)
+                raise UsageError(f"Unknown tracker {name!r}.{nearest(name, LOGGER_TYPE_TO_CLASS)} Trackers: {known}.")
+            if name not in map(str, get_available_trackers()):
+                raise UsageError(f"report_to names {name}, which is not installed; run: pip install {name}")
+        return self
+
+
+class Config(ModelOptions, DataOptions, LossOptions, ScheduleOptions, OptimizerOptions, BackendOptions, OutputOptions):
+    """Every setting of a run, as keyword arguments. docs/config.md lists them."""
+
+    @classmethod
+    def from_file(cls, path: str | Path, **overrides: Any) -> Self:
+        try:
+            values = yaml.safe_load(Path(path).read_bytes()) or {}
+        except (OSError, yaml.YAMLError) as error:
+            raise UsageError(f"Cannot read the config {path}: {error}") from error
+        if not isinstance(values, dict):
+            raise UsageError(f"The config {path} must hold lines of the form `key: value`.")
+        return cls(**{str(key): value for key, value in values.items()} | overrides)
+
+    @property
+    def evaluates(self) -> bool:
+        asked = (self.eval_dataset_name, self.dataset_test_split, self.eval_steps, self.eval_on_start)
+        return any(asked) or self.eval_strategy in ("steps", "epoch")
+
+    @model_validator(mode="after")
+    def _check_across_groups(self) -> Self:
+        if self.ref_model_name_or_path and not self.needs_reference:
+            raise UsageError("ref_model_name_or_path is set, but the loss is reference-free; remove one of the two.")
+        if self.fp16 and self.dtype != "float32":
+            raise UsageError("fp16 needs float32 weights for its loss scaling; remove dtype, or use bf16.")
+        self.learning_rates(self.learning_rate, total_steps=10**9)
+        return self

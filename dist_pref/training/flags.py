@@ -1,0 +1,75 @@
+"""The config as command-line flags, and as the table in docs/config.md."""
+
+import json
+import types
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from dist_pref.errors import UsageError
+from dist_pref.training.config import Config
+
+
+def parse_flags(words: Sequence[str]) -> dict[str, Any]:
+    """Reads `--key value`, `--key=value`, `--key one two` and a bare `--switch`. The config converts the values."""
+    given: dict[str, list[str]] = {}
+    values = None
+    for word in words:
+        if word.startswith("--"):
+            key, has_value, value = word[2:].partition("=")
+            values = given[key.replace("-", "_")] = [value] if has_value else []
+        elif values is None:
+            raise UsageError(f"Unexpected argument {word!r}; after the config file come flags, as in --beta 0.1.")
+        else:
+            values.append(word)
+    return {key: _value(key, values) for key, values in given.items()}
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Annotated:
+        return _alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, types.UnionType):
+        return [kind for member in get_args(annotation) for kind in _alternatives(member)]
+    return [annotation]
+
+
+def _value(key: str, words: list[str]) -> Any:
+    if key not in Config.model_fields:
+        return words
+    kinds = {get_origin(kind) or kind for kind in _alternatives(Config.model_fields[key].annotation)}
+    text = " ".join(words)
+    if not words:
+        if bool not in kinds:
+            raise UsageError(f"--{key} needs a value.")
+        return True
+    if types.NoneType in kinds and text.lower() in ("null", "none"):
+        return None
+    if kinds & {list, dict}:
+        try:
+            return yaml.safe_load(text) if text.startswith(("[", "{")) else text.replace(",", " ").split()
+        except yaml.YAMLError as error:
+            raise UsageError(f"--{key} is neither JSON nor YAML: {error}") from error
+    if len(words) > 1:
+        raise UsageError(f"--{key} takes one value, but got {words}. A config file goes before the flags.")
+    return text
+
+
+def describe_keys() -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
+    """Each group's title, and the name, default and meaning of its keys."""
+    for group in Config.__bases__:
+        fields: dict[str, FieldInfo] = getattr(group, "model_fields")  # noqa: B009  (mypy sees a plain type)
+        yield str(group.__doc__), [(key, _default(field), _meaning(field)) for key, field in fields.items()]
+
+
+def _default(field: FieldInfo) -> str:
+    return "required" if field.is_required() else json.dumps(field.default).replace('"', "")
+
+
+def _meaning(field: FieldInfo) -> str:
+    choices = [
+        choice for kind in _alternatives(field.annotation) if get_origin(kind) is Literal for choice in get_args(kind)
+    ]
+    listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+    return " ".join(str(field.description).split()) + listed

@@ -1,0 +1,57 @@
+"""Everything a run reads before any weights: model configs, the tokenizer and the data."""
+
+from pathlib import Path
+
+from dist_pref.data.preparation import PairDataset, prepare_pairs
+from dist_pref.data.sources import load_rows
+from dist_pref.errors import UsageError
+from dist_pref.models.loading import ModelSource
+from dist_pref.training.config import Config
+
+
+class Inputs:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.policy = ModelSource(config.model_name_or_path, config.model_revision, config)
+        self.tokenizer = self.policy.tokenizer()
+        if config.chat_template_path:
+            try:
+                self.tokenizer.chat_template = Path(config.chat_template_path).read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise UsageError(f"Cannot read chat_template_path: {error}") from error
+        self.reference = self.policy
+        if config.ref_model_name_or_path:
+            self.reference = ModelSource(config.ref_model_name_or_path, None, config)
+            self._check_shared_vocabulary()
+        self.vocab_size = min(self.policy.vocab_size, self.reference.vocab_size)
+
+    def train_pairs(self) -> PairDataset:
+        config = self._config
+        if config.dataset_name is None:
+            raise UsageError("dataset_name is required: set it in the config file or with --dataset_name.")
+        return self._pairs(config.dataset_name, config.dataset_train_split)
+
+    def eval_pairs(self, *, held_out: bool) -> PairDataset:
+        """With `held_out`, never fall back on the training data."""
+        config = self._config
+        name = config.eval_dataset_name or config.dataset_name
+        if name is None:
+            raise UsageError("There is nothing to score: set eval_dataset_name or dataset_name.")
+        must_be_test = held_out and not config.eval_dataset_name
+        return self._pairs(name, config.dataset_test_split or ("test" if must_be_test else None))
+
+    def _pairs(self, name: str, split: str | None) -> PairDataset:
+        config = self._config
+        subset = config.dataset_config if config.dataset_name in (name, None) else None
+        label = name if split in ("train", None) else f"{name} ({split})"
+        return prepare_pairs(load_rows(name, subset, split), label, self.tokenizer, self.vocab_size, config)
+
+    def _check_shared_vocabulary(self) -> None:
+        if not self.reference.has_file("tokenizer_config.json"):
+            return
+        ours, theirs = self.tokenizer.get_vocab(), self.reference.tokenizer().get_vocab()
+        if any(ours[token] != theirs[token] for token in ours.keys() & theirs.keys()):
+            raise UsageError(
+                f"The reference {self.reference.name} numbers its tokens differently from {self.policy.name}; "
+                "use a reference with the same tokenizer."
+            )

@@ -1,0 +1,31 @@
+"""Shows the tokens that training would score."""
+
+import itertools
+import json
+from collections.abc import Iterator
+
+from dist_pref.training.config import Config
+from dist_pref.training.inputs import Inputs
+
+_PAIRS_SHOWN = 3
+
+
+def inspect_lines(config: Config, *, as_json: bool) -> Iterator[str]:
+    """With `as_json`, the ids of every kept pair; else the first pairs, token by token, and the mean lengths."""
+    inputs = Inputs(config)
+    data = inputs.train_pairs()
+    if as_json:
+        yield from (json.dumps(pair._asdict()) for pair in data)
+        return
+    labels = ("prompt (not scored)", "chosen", "rejected")
+    for number, pair in enumerate(itertools.islice(data, _PAIRS_SHOWN), start=1):
+        yield f"Pair {number}"
+        for label, ids in zip(labels, pair, strict=True):
+            yield f"  {label}, {len(ids)} tokens:"
+            yield f"    text:   {inputs.tokenizer.decode(ids)!r}"
+            yield f"    tokens: {' '.join(map(repr, inputs.tokenizer.convert_ids_to_tokens(ids)))}"
+    totals = [0, 0, 0]
+    for pair in data:
+        totals = [total + len(ids) for total, ids in zip(totals, pair, strict=True)]
+    means = ", ".join(f"{label} {total / len(data):.1f}" for label, total in zip(labels, totals, strict=True))
+    yield f"{len(data)} pairs. Mean tokens: {means}. --json lists the ids of all."
