@@ -31,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     logger = logging.getLogger("dist_pref")
     logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler()]
     try:
         with logging_redirect_tqdm([logger]):
             _run(words[0], words[1:])

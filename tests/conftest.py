@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 
@@ -19,3 +20,31 @@ def pytest_collection_modifyitems(items):
 
 def pytest_unconfigure():
     _datasets_cache.cleanup()
+
+
+@pytest.fixture(scope="session")
+def model_pair(tmp_path_factory):
+    """Makes the config keys for a tiny policy and a reference that differs from it."""
+    from tests import tiny
+
+    @functools.cache
+    def make(kind="llama", **overrides):
+        folder = tmp_path_factory.mktemp(kind)
+        overrides = {key: list(value) if isinstance(value, tuple) else value for key, value in overrides.items()}
+        return {
+            "model_name_or_path": tiny.save_model(folder / "policy", kind, **overrides),
+            "ref_model_name_or_path": tiny.save_model(folder / "reference", kind, drift=0.01, **overrides),
+        }
+
+    return make
+
+
+@pytest.fixture
+def policy(model_pair):
+    return {"model_name_or_path": model_pair()["model_name_or_path"]}
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level("INFO", "dist_pref")
+    return caplog

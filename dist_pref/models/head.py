@@ -22,7 +22,9 @@ class HeadShape:
 
 
 def backbone_of(model: PreTrainedModel) -> nn.Module:
-    return model.get_decoder() if model.base_model is model else model.base_model
+    if model.base_model is not model:
+        return model.base_model
+    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
 
 
 @torch.no_grad()

@@ -1,0 +1,174 @@
+"""Preference training from the textbook: one sequence at a time, the model's own forward, full logits.
+
+It shares no code with dist_pref. Everything after the logits is float64.
+"""
+
+import math
+from types import SimpleNamespace
+
+import torch
+from transformers import AutoModelForCausalLM
+
+DEFAULTS = {
+    "loss_type": ["sigmoid"],
+    "loss_weights": None,
+    "beta": 0.1,
+    "label_smoothing": 0.0,
+    "reference_free": False,
+    "ld_alpha": None,
+    "use_weighting": False,
+    "f_divergence_type": "reverse_kl",
+    "f_alpha_divergence_coef": 0.5,
+    "discopop_tau": 0.05,
+    "simpo_gamma": 0.5,
+    "cpo_alpha": None,
+}
+s = torch.sigmoid
+
+
+def ls(x):
+    return torch.log(s(x))
+
+
+def load(path, device="cpu"):
+    return (
+        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").to(device).eval()
+    )
+
+
+def read_answer(model, prompt, answer):
+    ids = torch.tensor([prompt + answer], device=model.device)
+    logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].double().cpu()
+    return SimpleNamespace(
+        logits=logits, logps=logits.log_softmax(1)[range(len(answer)), answer], ids=torch.tensor(answer)
+    )
+
+
+def read_side(model, rows, side, ld_alpha):
+    answers = [read_answer(model, row["prompt_ids"], row[side]) for row in rows]
+    shared = [min(len(row["chosen_ids"]), len(row["rejected_ids"])) for row in rows]
+    tail = 1 if ld_alpha is None else ld_alpha
+    sums = [a.logps[:n].sum() + tail * a.logps[n:].sum() for a, n in zip(answers, shared, strict=True)]
+    return answers, torch.stack(sums)
+
+
+def f_prime(x, o):
+    a = o.f_alpha_divergence_coef
+    return {
+        "reverse_kl": lambda: x,
+        "forward_kl": lambda: 1 - torch.exp(-x),
+        "js_divergence": lambda: math.log(2) + ls(x),
+        "alpha_divergence": lambda: (torch.exp((a - 1) * x) - 1) / (a - 1),
+    }[o.f_divergence_type]()
+
+
+def log_odds(mean_logp):
+    return torch.log(mean_logp.exp() / (1 - mean_logp.exp()))
+
+
+def formula(name, pc, pr, rc, rr, nc, nr, nll, o):
+    """Per-pair losses from policy (p), reference (r) and length (n) of the chosen (c) and rejected (r) answers."""
+    b, e = o.beta, o.label_smoothing
+    c, r = pc - rc, pr - rr
+    z = b * (f_prime(c, o) - f_prime(r, o))
+    per_token = f_prime(c, o) / nc - f_prime(r, o) / nr
+    a, m = e / (1 - e), s(z / o.discopop_tau)
+
+    def smoothed(x):
+        return -(1 - e) * ls(x) - e * ls(-x)
+
+    def ordered(x):
+        return torch.stack(sorted(x))
+
+    return {
+        "sigmoid": lambda: smoothed(z),
+        "hinge": lambda: (1 - z).clamp(min=0),
+        "ipo": lambda: (per_token - 1 / (2 * b)) ** 2,
+        "sigmoid_norm": lambda: -ls(b * per_token),
+        "robust": lambda: (-(1 - e) * ls(z) + e * ls(-z)) / (1 - 2 * e),
+        "exo_pair": lambda: s(z) * (ls(z) - math.log(1 - e)) + s(-z) * (ls(-z) - math.log(e)),
+        "udpo": lambda: -(1 + a**0.5) / (1 - a**0.5) * torch.log(s(z) + a * s(-z)),
+        "discopop": lambda: -(1 - m) * ls(z) + m * torch.exp(-z),
+        "nca_pair": lambda: -ls(b * c) - ls(-b * c) / 2 - ls(-b * r) / 2,
+        "bco_pair": lambda: -ls(b * c) - ls(-b * r),
+        "sppo_hard": lambda: (c - 1 / (2 * b)) ** 2 + (r + 1 / (2 * b)) ** 2,
+        "apo_zero": lambda: 1 - s(b * c) + s(b * r),
+        "apo_down": lambda: s(b * c) + 1 - s(b * (c - r)),
+        "aot": lambda: smoothed(b * (ordered(pc - pr) - ordered(rc - rr))),
+        "aot_unpaired": lambda: smoothed(b * (ordered(c) - ordered(r))),
+        "kto_pair": lambda: (1 - s(b * (c - max(0, r.mean()))) + 1 - s(b * (max(0, c.mean()) - r))) / 2,
+        "sft": lambda: nll * torch.ones_like(c),
+        "simpo": lambda: smoothed(b * (pc / nc - pr / nr) - o.simpo_gamma) + (o.cpo_alpha or 0) * nll,
+        "cpo": lambda: smoothed(b * (pc - pr)) + (1 if o.cpo_alpha is None else o.cpo_alpha) * nll,
+        "orpo": lambda: nll - b * ls(log_odds(pc / nc) - log_odds(pr / nr)),
+    }[name]()
+
+
+def score(policy, reference, rows, micro_batch=None, **keys):
+    """The loss of one step on `rows`, and its metrics. `micro_batch` matters only to losses that couple pairs."""
+    o = SimpleNamespace(**DEFAULTS | {key: value for key, value in keys.items() if key in DEFAULTS})
+    names = [o.loss_type] if isinstance(o.loss_type, str) else o.loss_type
+    (chosen, pc), (rejected, pr) = (
+        read_side(policy, rows, side, o.ld_alpha) for side in ("chosen_ids", "rejected_ids")
+    )
+    rc = rr = torch.zeros(len(rows))
+    if reference is not None and not o.reference_free:
+        with torch.no_grad():
+            rc, rr = (read_side(reference, rows, side, o.ld_alpha)[1] for side in ("chosen_ids", "rejected_ids"))
+    nc, nr = (torch.tensor([len(answer.ids) for answer in side]) for side in (chosen, rejected))
+    nll = -torch.cat([answer.logps for answer in chosen]).mean()
+
+    losses = 0
+    groups = torch.arange(len(rows)).split(micro_batch or len(rows))
+    for name, weight in zip(names, o.loss_weights or [1] * len(names), strict=True):
+        parts = [formula(name, *(x[group] for x in (pc, pr, rc, rr, nc, nr)), nll, o) for group in groups]
+        losses = losses + weight * torch.cat(parts)
+    if o.use_weighting:
+        for side in (chosen, rejected):
+            weights = [(a.logps - a.logits.softmax(1).square().sum(1).log()).mean().exp().item() for a in side]
+            losses = losses * torch.tensor(weights, dtype=torch.float64)
+
+    if names[0] in ("simpo", "orpo"):
+        reward_c, reward_r = o.beta * pc / nc, o.beta * pr / nr
+    else:
+        reward_c, reward_r = o.beta * (pc - rc), o.beta * (pr - rr)
+    logits_c, logits_r = (torch.cat([answer.logits for answer in side]) for side in (chosen, rejected))
+    metrics = {
+        "loss": losses,
+        "rewards/chosen": reward_c,
+        "rewards/rejected": reward_r,
+        "rewards/margins": reward_c - reward_r,
+        "rewards/accuracies": reward_c > reward_r,
+        "logps/chosen": pc,
+        "logps/rejected": pr,
+        "logits/chosen": logits_c,
+        "logits/rejected": logits_r,
+        "entropy": torch.distributions.Categorical(logits=torch.cat([logits_c, logits_r])).entropy(),
+        "mean_token_accuracy": logits_c.argmax(1) == torch.cat([answer.ids for answer in chosen]),
+    }
+    if {"simpo", "cpo", "orpo"} & set(names):
+        metrics["nll_loss"] = nll
+    if "orpo" in names:
+        metrics["log_odds_chosen"] = log_odds(pc / nc) - log_odds(pr / nr)
+        metrics["log_odds_ratio"] = ls(metrics["log_odds_chosen"])
+    return losses.mean(), {name: values.double().mean().item() for name, values in metrics.items()}
+
+
+def train(policy, reference, steps, learning_rates, *, optimizer=None, max_grad_norm=0, after_step=None, **keys):
+    """Update `policy` once for each list of rows in `steps`, by plain SGD unless told. Returns the metrics."""
+    trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    optimizer = optimizer or torch.optim.SGD(trained)
+    history, tokens = [], 0
+    for rows, learning_rate in zip(steps, learning_rates, strict=True):
+        loss, metrics = score(policy, reference, rows, **keys)
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, max_grad_norm or math.inf)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+        optimizer.step()
+        tokens += sum(2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"]) for row in rows)
+        history.append(metrics | {"grad_norm": norm.item(), "num_tokens": tokens, "learning_rate": learning_rate})
+        if after_step:
+            after_step(len(history))
+    return history
