@@ -181,18 +181,20 @@ def test_error_does_not_grow_with_the_number_of_chunks(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("vocab, width, tokens", [(151936, 896, 2500), (50257, 772, 300), (256000, 64, 9000)])
+@pytest.mark.parametrize("vocab, width, tokens", [(151936, 896, 2500), (50257, 772, 300), (256000, 64, 8500)])
 def test_real_vocabularies(frozen, vocab, width, tokens):
-    if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30 and tokens > 300:
-        pytest.skip("the oracle's logits need a larger card")
+    """The last case has more than 2^31 slopes."""
     hidden, weight, targets, _ = make("cuda", torch.bfloat16, vocab=vocab, width=width, tokens=tokens, frozen=frozen)
     targets = targets.clamp(min=0)
     leaves = [hidden] if frozen else [hidden, weight]
     got = token_logps(hidden, weight, targets, head_memory_gib=8)
-    want = -torch.nn.functional.cross_entropy(hidden.float() @ weight.float().T, targets, reduction="none")
-    assert error(got, want) < 1e-5
-    for grad, want_grad in zip(*(torch.autograd.grad(logps.sum(), leaves) for logps in (got, want)), strict=True):
-        assert error(grad, want_grad) < 4e-3
+    exact = [tensor.detach().float().requires_grad_() for tensor in (hidden, weight)]
+    for rows in torch.arange(tokens).split(500):
+        want = -torch.nn.functional.cross_entropy(exact[0][rows] @ exact[1].T, targets[rows], reduction="none")
+        want.sum().backward()
+        assert error(got[rows], want) < 1e-5
+    for grad, leaf in zip(torch.autograd.grad(got.sum(), leaves), exact, strict=False):
+        assert error(grad, leaf.grad) < 4e-3
 
 
 class Work(TorchDispatchMode):

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Trains SmolLM2-135M-Instruct on the bundled sample, and shows its held-out reward accuracy before and after.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+dist-pref train launch/examples/demo.yaml
+python - <<'PYTHON'
+import json
+
+with open("runs/demo/metrics.jsonl") as lines:
+    before, *_, after = (json.loads(line).get("eval_rewards/accuracies") for line in lines)
+print(f"Reward accuracy on held-out pairs: {before:.2f} before, {after:.2f} after.")
+print("(Before training the model equals its reference, so every pair is a tie, which counts as wrong.)")
+PYTHON
