@@ -20,7 +20,7 @@ from dist_pref.training.inputs import Inputs
 @torch.no_grad()
 def capture(model_name: str, dataset: str, pairs: int, file: str) -> None:
     inputs = Inputs(Config(model_name_or_path=model_name, dataset_name=dataset))
-    model = inputs.policy.load(torch.device("cpu"))
+    model = inputs.policy.load()
     hidden, targets = [], []
     for prompt, *answers in itertools.islice(inputs.train_pairs(), pairs):
         for answer in answers:

@@ -67,7 +67,7 @@ def run_trl(model: Path, data: Path, keys: dict[str, Any]) -> list[dict[str, flo
             if "loss" in logs:
                 lines.append(logs | {"train_runtime": time.perf_counter()})
 
-    config = DPOConfig(**keys, model_init_kwargs={"dtype": torch.bfloat16}, save_strategy="no")
+    config = DPOConfig(**keys, model_init_kwargs={"dtype": torch.bfloat16})
     rows = datasets.load_dataset("json", data_files=str(data), split="train")
     trainer = DPOTrainer(str(model), args=config, train_dataset=rows, callbacks=[Clock()])
     trainer.remove_callback(PrinterCallback)
@@ -107,6 +107,7 @@ def main() -> None:
                         "bf16": True,
                         "use_cpu": DEVICE == "cpu",
                         "logging_steps": 1,
+                        "save_strategy": "no",
                         "disable_tqdm": True,
                     }
                     lines = run(model, data, keys)

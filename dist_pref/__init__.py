@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from dist_pref.errors import UsageError
 from dist_pref.integrations.liger import FusedLinearDPOLoss
-from dist_pref.kernels.logps import token_logps
+from dist_pref.logps import token_logps
 from dist_pref.losses.pairs import PairLogps
 from dist_pref.losses.registry import register_loss
+from dist_pref.parallel.gather import gather_parameters
+from dist_pref.parallel.redirect import redirect_forward
 
 if TYPE_CHECKING:
     from dist_pref.training.config import Config
@@ -24,6 +26,8 @@ __all__ = [
     "PairLogps",
     "UsageError",
     "evaluate",
+    "gather_parameters",
+    "redirect_forward",
     "register_loss",
     "token_logps",
     "train",

@@ -1,16 +1,20 @@
 """The `dist-pref` command."""
 
+import io
 import logging
 import os
 import sys
 import textwrap
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import TextIO
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dist_pref import __version__
 from dist_pref.errors import UsageError
 from dist_pref.options import nearest
+from dist_pref.parallel.world import launched_rank
 from dist_pref.training.config import Config
 from dist_pref.training.flags import describe_keys, parse_flags
 
@@ -18,11 +22,15 @@ _COMMANDS = {
     "train": "train a model and save it to output_dir",
     "eval": "score eval_dataset_name, else dataset_name, and print the metrics as JSON",
     "inspect": "show the tokens that will be scored; with --json, the ids of every kept pair",
+    "check": "take one short step and compare it with plain PyTorch; exits with 1 on a mismatch",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    # The deepspeed launcher adds --local_rank, which is in the environment too.
+    words = [
+        word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
+    ]
     if not words or {"-h", "--help"} & set(words):
         print(_help(with_keys=bool(words)))
         return 0 if words else 2
@@ -30,21 +38,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(__version__)
         return 0
     logger = logging.getLogger("dist_pref")
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.ERROR if launched_rank() else logging.INFO)
     logger.handlers = [logging.StreamHandler()]
+    results = sys.stdout if launched_rank() == 0 else io.StringIO()
     try:
-        with logging_redirect_tqdm([logger]):
-            _run(words[0], words[1:])
+        # Standard output is for results alone, and DeepSpeed logs there.
+        with logging_redirect_tqdm([logger]), redirect_stdout(sys.stderr):
+            return _run(words[0], words[1:], results)
     except UsageError as error:
         print(f"dist-pref: error: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as in `dist-pref inspect --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    return 0
 
 
-def _run(command: str, words: list[str]) -> None:
+def _run(command: str, words: list[str], results: TextIO) -> int:
     if command not in _COMMANDS:
         raise UsageError(f"Unknown command {command!r}.{nearest(command, _COMMANDS)} Commands: {', '.join(_COMMANDS)}.")
     as_json = command == "inspect" and "--json" in words
@@ -59,21 +68,29 @@ def _run(command: str, words: list[str]) -> None:
     import datasets
     import transformers
 
+    from dist_pref.checking.command import check
+    from dist_pref.checking.comparison import as_table
     from dist_pref.training.evaluation import evaluate
     from dist_pref.training.inspection import inspect_lines
     from dist_pref.training.loop import train
     from dist_pref.training.reporting import to_json
 
-    if config.disable_tqdm:
+    if config.disable_tqdm or launched_rank():
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
-    if command == "train":
-        train(config)
-    elif command == "eval":
-        print(to_json(evaluate(config)))
-    else:
-        for line in inspect_lines(config, as_json=as_json):
-            print(line)
+    match command:
+        case "train":
+            train(config)
+        case "eval":
+            print(to_json(evaluate(config)), file=results, flush=True)
+        case "inspect":
+            results.writelines(f"{line}\n" for line in inspect_lines(config, as_json=as_json))
+        case "check":
+            rows = check(config)
+            print(as_table(rows), file=results, flush=True)
+            if not all(row.passes for row in rows):
+                return 1
+    return 0
 
 
 def _help(with_keys: bool) -> str:

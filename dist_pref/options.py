@@ -32,6 +32,11 @@ class Options(BaseModel):
     def is_changed(self, key: str) -> bool:
         return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
 
+    def refuse_without(self, switch: str, *keys: str) -> None:
+        for key in keys:
+            if self.is_changed(key) and not getattr(self, switch):
+                raise UsageError(f"{key} has no effect without {switch}; set that too, or remove it.")
+
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
         if fault["type"] == "value_error":

@@ -4,9 +4,11 @@ It shares no code with dist_pref. Everything after the logits is float64.
 """
 
 import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from peft import PeftConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
 DEFAULTS = {
@@ -31,9 +33,25 @@ def ls(x):
 
 
 def load(path, device="cpu"):
-    return (
-        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").to(device).eval()
-    )
+    """A model, or a trainable adapter on its base model."""
+    if Path(path, "adapter_config.json").exists():
+        base = load(PeftConfig.from_pretrained(path).base_model_name_or_path)
+        return PeftModel.from_pretrained(base, path, is_trainable=True, torch_device="cpu").to(device).eval()
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    return model.to(device).eval()
+
+
+class SixteenBit(torch.nn.Module):
+    """The unfused model in mixed precision: autocast, on float32 weights or on 16-bit copies of them."""
+
+    def __init__(self, model, dtype, casts_weights):
+        super().__init__()
+        self.model, self.dtype, self.casts_weights, self.device = model, dtype, casts_weights, model.device
+
+    def forward(self, **inputs):
+        copies = {name: p.to(self.dtype) for name, p in self.model.named_parameters() if self.casts_weights}
+        with torch.autocast(self.device.type, self.dtype):
+            return torch.func.functional_call(self.model, copies, (), inputs)
 
 
 def read_answer(model, prompt, answer):

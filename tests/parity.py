@@ -1,10 +1,12 @@
 """Runs a config through dist_pref and through the oracle, and compares the two."""
 
+import functools
 import json
 from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 
 import dist_pref
 from tests import oracle, tiny
@@ -21,6 +23,7 @@ PLAIN_SGD = {
     "per_device_train_batch_size": 3,
     "train_sampling_strategy": "sequential",
     "logging_steps": 1,
+    "save_strategy": "no",
     "disable_tqdm": True,
 }
 
@@ -38,18 +41,34 @@ def run(folder, rows, device="cpu", **keys):
     return config
 
 
-def run_oracle(config, rows, device="cpu", ranks=1, **keys):
+def starting_model(config, device="cpu"):
+    model = oracle.load(config.model_name_or_path, device)
+    if config.use_peft and not isinstance(model, PeftModel):
+        model.cpu()
+        torch.manual_seed(config.seed)
+        adapter = LoraConfig(r=config.lora_r, lora_alpha=config.lora_alpha, target_modules=config.lora_target_modules)
+        model = get_peft_model(model, adapter).to(device).eval()
+    return model
+
+
+def run_oracle(config, rows, device="cpu", ranks=1, arithmetic=lambda model: model, **keys):
     """The oracle's metrics and trained model for a config that goes once through `rows` in order."""
-    policy = oracle.load(config.model_name_or_path, device)
+    policy = starting_model(config, device)
     is_free = set(config.loss_type) <= {"simpo", "cpo", "orpo"}
-    reference = None if is_free else oracle.load(config.ref_model_name_or_path or config.model_name_or_path, device)
+    reference = oracle.load(config.ref_model_name_or_path or config.model_name_or_path, device)
+
+    @torch.no_grad()
+    def sync(step):
+        if config.sync_ref_model and step % config.ref_model_sync_steps == 0:
+            for ours, theirs in zip(reference.parameters(), policy.parameters(), strict=True):
+                ours.copy_(config.ref_model_mixup_alpha * theirs + (1 - config.ref_model_mixup_alpha) * ours)
+
     micro_batch = config.per_device_train_batch_size * ranks
     size = micro_batch * config.gradient_accumulation_steps
     steps = [rows[start : start + size] for start in range(0, len(rows), size)]
-    keys = (
-        {"learning_rates": [config.learning_rate] * len(steps), "micro_batch": micro_batch} | config.model_dump() | keys
-    )
-    return oracle.train(policy, reference, steps, **keys), policy
+    defaults = {"learning_rates": [config.learning_rate] * len(steps), "micro_batch": micro_batch, "after_step": sync}
+    models = arithmetic(policy), None if is_free else arithmetic(reference)
+    return oracle.train(*models, steps, **defaults | config.model_dump() | keys), policy
 
 
 def assert_same_metrics(got, want, tolerance=1e-4, prefix=""):
@@ -77,5 +96,28 @@ def assert_equals_oracle(config, rows, device="cpu", tolerance=1e-4, **keys):
     assert [line["step"] for line in logged] == list(range(1, len(history) + 1))
     for got_metrics, want_metrics in zip(logged, history, strict=True):
         assert_same_metrics(got_metrics, want_metrics, tolerance)
-    errors = update_errors(oracle.load(config.model_name_or_path), oracle.load(config.output_dir), want)
+    errors = update_errors(starting_model(config), oracle.load(config.output_dir), want)
     assert max(errors.values()) < tolerance, errors
+
+
+def assert_as_close_as_unfused(config, rows, device="cpu", ranks=1, casts_weights=False):
+    """In 16 bits, the update may be 1.5 times as far from the oracle's as that of the model's own forward."""
+    steps = [line for line in read_metrics(config.output_dir) if "loss" in line]
+    rates = [0 if line["grad_norm"] is None else config.learning_rate for line in steps]
+    dtype = torch.float16 if config.fp16 else torch.bfloat16
+    _, want = run_oracle(config, rows, device, ranks, learning_rates=rates)
+    arithmetic = functools.partial(oracle.SixteenBit, dtype=dtype, casts_weights=casts_weights)
+    _, unfused = run_oracle(config, rows, device, ranks, arithmetic, learning_rates=rates)
+    start = starting_model(config)
+    ours, theirs = (max(update_errors(start, got, want).values()) for got in (oracle.load(config.output_dir), unfused))
+    assert ours < 1.5 * theirs, (ours, theirs)
+
+
+def assert_same_run(config, expected, tolerance=0):
+    """The same lines in metrics.jsonl, timings aside, and the same final weights."""
+    for got, want in zip(read_metrics(config.output_dir), read_metrics(expected.output_dir), strict=True):
+        assert_same_metrics(
+            got, {k: v for k, v in want.items() if k not in ("train_runtime", "tokens_per_second")}, tolerance
+        )
+    errors = update_errors(starting_model(expected), oracle.load(config.output_dir), oracle.load(expected.output_dir))
+    assert max(errors.values()) <= 10 * tolerance, errors

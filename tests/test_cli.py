@@ -17,9 +17,9 @@ ROWS = tiny.random_rows(5)
 
 
 def dist_pref(*words):
-    return subprocess.run(
-        [sys.executable, "-m", "dist_pref", *map(str, words)], capture_output=True, text=True, check=True
-    )
+    result = subprocess.run([sys.executable, "-m", "dist_pref", *map(str, words)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 def test_train_eval_and_inspect(tmp_path, model_pair):

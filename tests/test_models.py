@@ -3,12 +3,17 @@
 import math
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 import dist_pref
 from tests import oracle, tiny
-from tests.parity import DEVICES, assert_equals_oracle, read_metrics, run, run_oracle, update_errors
+from tests.parity import (
+    DEVICES,
+    assert_as_close_as_unfused,
+    assert_equals_oracle,
+    read_metrics,
+    run,
+)
 
 ROWS = tiny.random_rows(6)
 GEMMA = {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9}
@@ -55,12 +60,7 @@ def test_16_bits_are_as_close_to_the_oracle_as_the_unfused_model(tmp_path, model
     keys = {precision: True, "per_device_train_batch_size": 6, "beta": 0.01, "learning_rate": 1.0}
     config = run(tmp_path, rows, device, **model_pair(model_type, **overrides), **keys)
     assert f"Head: fused, in {'Triton' if device == 'cuda' else 'plain torch'}" in log.text
-
-    start, (_, want) = oracle.load(config.model_name_or_path), run_oracle(config, rows, device)
-    with torch.autocast(device, torch.bfloat16 if precision == "bf16" else torch.float16):
-        _, unfused = run_oracle(config, rows, device)
-    ours, theirs = (max(update_errors(start, got, want).values()) for got in (oracle.load(config.output_dir), unfused))
-    assert ours < 1.5 * theirs
+    assert_as_close_as_unfused(config, rows, device)
 
 
 def test_a_leak_between_pairs_is_found_in_bfloat16(tmp_path, model_pair):

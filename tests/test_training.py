@@ -174,7 +174,7 @@ def test_no_model_is_overwritten_unasked(tmp_path, policy):
     before = {file: file.read_bytes() for file in Path(config.output_dir).iterdir()}
     with pytest.raises(dist_pref.UsageError, match="already holds a model"):
         run(tmp_path, ROWS, **policy)
-    with pytest.raises(dist_pref.UsageError, match="output_dir is also model_name_or_path"):
+    with pytest.raises(dist_pref.UsageError, match="holds a model that this run reads"):
         run(tmp_path, ROWS, model_name_or_path=config.output_dir, overwrite_output_dir=True)
     assert {file: file.read_bytes() for file in Path(config.output_dir).iterdir()} == before
 

@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -48,6 +49,14 @@ def save_model(folder, kind="llama", *, tied=False, drift=0.0, tokenizer=None, *
             parameter += drift * torch.randn_like(parameter)
     model.save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def save_adapter(folder, base, **overrides):
+    """A LoRA adapter that is not zero."""
+    torch.manual_seed(1)
+    keys = {"r": 4, "target_modules": ["q_proj", "v_proj", "down_proj"], "init_lora_weights": False} | overrides
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(**keys)).save_pretrained(folder)
     return str(folder)
 
 

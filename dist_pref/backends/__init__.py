@@ -1,1 +1,1 @@
-"""Where a step runs: devices, precision, gradient reduction and the optimizer step."""
+"""Where a step runs: one file per backend, behind the interface in `base`."""

@@ -5,6 +5,7 @@ from typing import Literal, Self
 import torch
 from pydantic import Field, model_validator
 
+from dist_pref.backends.schedule import ScheduleOptions
 from dist_pref.errors import UsageError
 from dist_pref.options import Options
 
@@ -12,8 +13,18 @@ from dist_pref.options import Options
 class BackendOptions(Options):
     """Devices and precision"""
 
-    backend: Literal["auto", "single"] = "auto"
-    """How the work is spread over processes."""
+    backend: Literal["auto", "single", "ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"] = "auto"
+    """How the work is spread over the launched processes."""
+    cpu_offload: Literal["none", "optimizer", "all"] = "none"
+    """Keep the optimizer state (ZeRO), or the weights too (`fsdp2`, `zero3`), in host memory."""
+    fsdp_shard_size: int | None = Field(default=None, ge=1)
+    """Hybrid sharding: shard over groups of this many processes, usually a node, and replicate across the groups."""
+    deepspeed: str | None = None
+    """A DeepSpeed JSON file to use in place of the bundled one. Its stage chooses the backend."""
+    ddp_find_unused_parameters: bool = False
+    """Let `ddp` train a model of which some parameters get no gradient."""
+    ddp_timeout: int = Field(default=1800, ge=1)
+    """Seconds that a process waits for the others, as when the first one loads the model."""
     use_cpu: bool = False
     """Run on the CPU even if there is a GPU."""
     bf16: bool | None = None
@@ -37,6 +48,26 @@ class BackendOptions(Options):
     def _check_precision(self) -> Self:
         if self.bf16 and self.fp16:
             raise UsageError("bf16 and fp16 are both set; choose one.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_backend(self) -> Self:
+        zero = ("zero1", "zero2", "zero3")
+        served_by = {
+            "cpu_offload": zero if self.cpu_offload == "optimizer" else ("fsdp2", "zero3"),
+            "fsdp_shard_size": ("fsdp", "fsdp2"),
+            "deepspeed": zero,
+            "ddp_find_unused_parameters": ("ddp",),
+        }
+        changed = {key: backends for key, backends in served_by.items() if self.is_changed(key)}
+        for key, backends in changed.items():
+            if self.backend not in ("auto", *backends):
+                raise UsageError(
+                    f"{key}: {getattr(self, key)} does not apply to backend {self.backend}. "
+                    f"Remove it, or use: {', '.join(backends)}."
+                )
+        if changed and not set.intersection(*map(set, changed.values())):
+            raise UsageError(f"No backend takes {' and '.join(changed)} together; remove one.")
         return self
 
 
@@ -64,3 +95,7 @@ class OptimizerOptions(Options):
             if self.optim == "sgd" and self.is_changed(key):
                 raise UsageError(f"{key} has no effect with optim: sgd; remove it.")
         return self
+
+
+class EngineOptions(ScheduleOptions, OptimizerOptions, BackendOptions):
+    """All the keys that a backend reads."""

@@ -10,11 +10,15 @@ def steps_per_epoch(pairs: int, pairs_per_step: int) -> int:
     return -(-pairs // pairs_per_step)
 
 
+def epoch_order(pairs: int, seed: int | None, epoch: int) -> np.ndarray:
+    """Shuffled unless `seed` is None."""
+    return np.arange(pairs) if seed is None else np.random.default_rng([seed, epoch]).permutation(pairs)
+
+
 def step_indices(pairs: int, pairs_per_step: int, seed: int | None) -> Iterator[np.ndarray]:
-    """Epoch after epoch, shuffled unless `seed` is None. An epoch's last step may be short."""
+    """Epoch after epoch. An epoch's last step may be short."""
     for epoch in itertools.count():
-        order = np.arange(pairs) if seed is None else np.random.default_rng([seed, epoch]).permutation(pairs)
-        yield from split(order, pairs_per_step)
+        yield from split(epoch_order(pairs, seed, epoch), pairs_per_step)
 
 
 def split(indices: np.ndarray, size: int) -> list[np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import xxhash
 from transformers import PreTrainedTokenizerBase
 
 from dist_pref.data.formats import Format, Row, recognise
@@ -18,9 +19,10 @@ from dist_pref.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
+_LENGTHS = ("prompt_length", "chosen_length", "rejected_length")
 _FEATURES = datasets.Features(
     {column: datasets.List(datasets.Value("int32")) for column in Pair._fields}
-    | {"chosen_length": datasets.Value("int64"), "notes": datasets.Value("int64")}
+    | {column: datasets.Value("int64") for column in (*_LENGTHS, "notes", "hash")}
 )
 _NOTE_BITS = {note: 1 << index for index, note in enumerate(Note)}
 
@@ -30,7 +32,9 @@ class PairDataset:
     """The kept pairs in file order, memory-mapped."""
 
     table: datasets.Dataset
-    chosen_lengths: np.ndarray
+    lengths: np.ndarray  # [pairs, 3]: prompt, chosen, rejected
+    # Of the token ids, in order.
+    digest: str
 
     def __len__(self) -> int:
         return len(self.table)
@@ -59,10 +63,12 @@ class _RowReader:
             pair, notes = Pair([], [], []), {unusable.note}
         except UsageError as error:
             raise UsageError(f"{self.name}, row {index + 1}: {error}") from None
-        return pair._asdict() | {
-            "chosen_length": len(pair.chosen_ids),
-            "notes": sum(map(_NOTE_BITS.__getitem__, notes)),
+        lengths = dict(zip(_LENGTHS, map(len, pair), strict=True))
+        marks = {
+            "notes": sum(_NOTE_BITS[note] for note in notes),
+            "hash": xxhash.xxh3_64_intdigest(str(tuple(pair)).encode()) >> 1,  # Arrow's integers are signed
         }
+        return pair._asdict() | lengths | marks
 
     def _read(self, row: Row, notes: set[Note]) -> Pair:
         example = self.format.read(row)
@@ -98,13 +104,14 @@ def prepare_pairs(
         load_from_cache_file=False,
         desc="Tokenising",
     )
-    notes, chosen_lengths = (table.data.column(column).to_numpy() for column in ("notes", "chosen_length"))
-    kept = np.flatnonzero(chosen_lengths)
+    notes, hashes, *lengths = (table.data.column(column).to_numpy() for column in ("notes", "hash", *_LENGTHS))
+    kept = np.flatnonzero(lengths[0])
     report = _report(notes)
     if not len(kept):
         raise UsageError(f"{name}: none of its {len(rows)} rows is usable (read as {row_format.name}).{report}")
     logger.info("%s: kept %d of %d rows (format: %s).%s", name, len(kept), len(rows), row_format.name, report)
-    return PairDataset(table.select_columns(list(Pair._fields)).select(kept, keep_in_memory=True), chosen_lengths[kept])
+    table = table.select_columns(list(Pair._fields)).select(kept, keep_in_memory=True)
+    return PairDataset(table, np.stack(lengths, 1)[kept], xxhash.xxh3_128_hexdigest(hashes[kept].tobytes()))
 
 
 def _report(notes: np.ndarray) -> str:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dist_pref.errors import UsageError
-from dist_pref.kernels.logps import token_logps
+from dist_pref.logps import token_logps
 from dist_pref.losses.objective import mix_losses
 from dist_pref.losses.options import LossOptions
 from dist_pref.losses.pairs import PairLogps

@@ -146,7 +146,9 @@ class _TrainedHead(torch.autograd.Function):
         ctx.slopes = head.empty_slopes(kept) if kept else None
         head.score(0, kept, out, ctx.slopes)
         head.score(kept, len(hidden), out)
-        ctx.save_for_backward(head.hidden, head.weight, head.bias, head.targets)
+        # Detached, they keep their memory even if ZeRO-3 empties the parameters before backward.
+        bias = None if head.bias is None else head.bias.detach()
+        ctx.save_for_backward(head.hidden, head.weight.detach(), bias, head.targets)
         ctx.options = replace(head.options, statistics=False, collision=False)
         ctx.hidden_dtype, ctx.weight_dtype = hidden.dtype, weight.dtype
         ctx.mark_non_differentiable(*(field for field in out[1:] if field is not None))

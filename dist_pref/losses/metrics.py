@@ -1,5 +1,7 @@
 """TRL's metrics, kept as sums and counts so that they are divided once per step."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -49,8 +51,8 @@ class Metrics:
         parts = torch.stack([part for fraction in fractions.values() for part in fraction])
         self._totals = self._totals + parts.sum(1, dtype=torch.float64)
 
-    def means(self) -> dict[str, float]:
-        sums, counts = self._totals.view(-1, 2).T
+    def means(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, float]:
+        sums, counts = sum_over_ranks(self._totals.clone()).view(-1, 2).T
         return dict(zip(self._names, (sums / counts).tolist(), strict=True))
 
     def _rewards(self, pairs: PairLogps) -> tuple[Tensor, Tensor]:

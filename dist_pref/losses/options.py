@@ -52,6 +52,12 @@ class LossOptions(Options):
     def needs_reference(self) -> bool:
         return not self.reference_free and any(loss.needs_reference for loss in self.preference_losses)
 
+    @property
+    def couples_pairs(self) -> bool:
+        """Whether a pair's loss may depend on the others of its micro-batch."""
+        weights_nll = self.use_weighting and any(loss.name in ("sft", "simpo", "cpo", "orpo") for loss in self.losses)
+        return weights_nll or any(loss.couples_pairs for loss in self.losses)
+
     @model_validator(mode="after")
     def _check_losses(self) -> Self:
         names = [loss.name for loss in self.losses]

@@ -1,21 +1,20 @@
 """The keys that say which models run, and how."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from dist_pref.options import Options
+from dist_pref.errors import UsageError
+from dist_pref.options import OneOrMore, Options
 
 
 class ModelOptions(Options):
     """Model"""
 
     model_name_or_path: str
-    """The model to train or score: a folder or a hub name."""
+    """The model to train or score: a folder or a hub name, of a whole model or of a LoRA adapter."""
     model_revision: str | None = None
     """Its branch, tag or commit on the hub."""
-    ref_model_name_or_path: str | None = None
-    """The reference. If unset, the model as it is before training."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -28,3 +27,52 @@ class ModelOptions(Options):
     """Recompute each decoder layer in backward, to save memory."""
     disable_dropout: bool = True
     """Turn off every dropout, so that policy and reference start out equal."""
+
+
+class ReferenceOptions(Options):
+    """Reference"""
+
+    ref_model_name_or_path: str | None = None
+    """The reference. If unset, the model as it is before training."""
+    precompute_ref_log_probs: bool = False
+    """Score the data with the reference once, before training, and then free it."""
+    precompute_ref_batch_size: int | None = Field(default=None, ge=1)
+    """Pairs per process in that pass; as in training or evaluation if unset."""
+    ref_cache_dir: str | None = None
+    """Where those scores are kept for later runs; `ref_cache` in `output_dir` if unset."""
+    sync_ref_model: bool = False
+    """Move the reference towards the policy during training (TR-DPO)."""
+    ref_model_mixup_alpha: float = Field(default=0.6, gt=0, le=1)
+    """The policy's share in each such move."""
+    ref_model_sync_steps: int = Field(default=512, ge=1)
+    """Steps between the moves."""
+
+    @model_validator(mode="after")
+    def _check_reference(self) -> Self:
+        self.refuse_without("precompute_ref_log_probs", "precompute_ref_batch_size", "ref_cache_dir")
+        self.refuse_without("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps")
+        if self.sync_ref_model and self.precompute_ref_log_probs:
+            raise UsageError("sync_ref_model changes the reference, so its scores cannot be precomputed; choose one.")
+        return self
+
+
+class LoraOptions(Options):
+    """LoRA"""
+
+    use_peft: bool = False
+    """Train a new LoRA adapter. If `model_name_or_path` is an adapter, it is trained on, with or without this key."""
+    lora_r: int = Field(default=16, ge=1)
+    """The adapter's rank."""
+    lora_alpha: int = Field(default=32, ge=1)
+    """Its output is scaled by `lora_alpha / lora_r`."""
+    lora_dropout: float = Field(default=0.05, ge=0, lt=1)
+    """Applies only with `disable_dropout: false`."""
+    lora_target_modules: OneOrMore[str] | None = None
+    """Names of the linear layers to adapt, or `all-linear`; peft's choice for the model if unset."""
+    use_rslora: bool = False
+    """Scale by `lora_alpha / sqrt(lora_r)`."""
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        self.refuse_without("use_peft", *LoraOptions.model_fields)
+        return self

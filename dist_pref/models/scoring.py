@@ -1,23 +1,30 @@
-"""Scores a batch with a model: the one path of policy and reference, in training and evaluation."""
+"""Scores a batch with a model: the one path of policy and reference, in training and evaluation, on every backend."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from dist_pref.data.layout import Batch
+from dist_pref.data.layout import Batch, Layout
 from dist_pref.kernels.autograd import score_tokens
 from dist_pref.kernels.records import HeadOptions, TokenScores
 from dist_pref.models.head import HeadShape, backbone_of
 from dist_pref.models.sharing import scored_hidden_states
-from dist_pref.parallel.redirect import replaced_forward
+from dist_pref.parallel.redirect import redirect_forward, replaced_forward
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scorer:
+    wrapper: nn.Module  # what the backend made of the model
     model: PreTrainedModel
+    layout: Layout
     head_shape: HeadShape
     head_memory_gib: float
+    # Turns a policy into the reference that shares its weights.
+    switch: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def __call__(self, batch: Batch, *, statistics: bool = False, collision: bool = False) -> TokenScores:
         """Scores shaped [2, pairs, longest answer]."""
@@ -30,10 +37,12 @@ class Scorer:
         )
         head = self.model.get_output_embeddings()
 
+        # The wrapper and the head are called, not read, so their hooks gather the weights and reduce the gradients.
         def fused_head(hidden: Tensor) -> TokenScores:
             return score_tokens(hidden, head.weight, head.bias, batch.targets, options)
 
-        # The head is called, not read, so that any hooks on it run.
-        with replaced_forward(head, fused_head):
-            scores = head(scored_hidden_states(backbone_of(self.model), batch))
-        return scores.map(batch.by_answer)
+        def forward() -> TokenScores:
+            return head(scored_hidden_states(backbone_of(self.model), batch))
+
+        with self.switch(), replaced_forward(head, fused_head):
+            return redirect_forward(self.wrapper, forward).map(batch.by_answer)

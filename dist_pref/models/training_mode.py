@@ -16,28 +16,27 @@ from dist_pref.errors import UsageError
 _NOISE_RATE = re.compile(r"dropout|pdrop|drop_prob|drop_path|layerdrop|jitter")
 
 
-@contextmanager
-def dropout_off(model: nn.Module) -> Iterator[None]:
-    """Zero every noise rate, and put it back afterwards so that the saved config keeps it.
+def turn_dropout_off(model: nn.Module) -> None:
+    """Zero every noise rate: attention holds its own as a plain number, and some layers read theirs from the config.
 
-    Attention holds its rate as a plain number, and some layers read theirs from the config. `model.eval()` would not
-    do: some expert models pass no gradient in that mode.
+    `model.eval()` would not do, since some expert models pass no gradient in that mode.
     """
     modules = list(model.modules())
     configs = [module.config for module in modules if isinstance(getattr(module, "config", None), PreTrainedConfig)]
-    rates = [
-        (holder, name, value)
-        for holder in (*modules, *configs)
-        for name, value in vars(holder).items()
-        if isinstance(value, float) and _NOISE_RATE.search(type(holder).__name__.lower() if name == "p" else name)
-    ]
-    for holder, name, _ in rates:
-        setattr(holder, name, 0.0)
+    for holder in (*modules, *configs):
+        for name, value in list(vars(holder).items()):
+            if isinstance(value, float) and _NOISE_RATE.search(type(holder).__name__.lower() if name == "p" else name):
+                setattr(holder, name, 0.0)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
     try:
         yield
     finally:
-        for holder, name, value in rates:
-            setattr(holder, name, value)
+        model.train(was_training)
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:

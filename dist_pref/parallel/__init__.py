@@ -1,1 +1,1 @@
-"""Reaching a model's parts from inside a distributed wrapper."""
+"""The processes of a run, and reaching a model's weights under a distributed wrapper."""

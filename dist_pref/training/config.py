@@ -3,17 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import torch
 import yaml
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from pydantic import BeforeValidator, Field, model_validator
 
-from dist_pref.backends.options import BackendOptions, OptimizerOptions
+from dist_pref.backends.options import EngineOptions
+from dist_pref.backends.schedule import check_steps_or_share, in_steps
 from dist_pref.data.options import DataOptions
 from dist_pref.errors import UsageError
 from dist_pref.losses.options import LossOptions
-from dist_pref.models.options import ModelOptions
+from dist_pref.models.options import LoraOptions, ModelOptions, ReferenceOptions
 from dist_pref.options import OneOrMore, Options, nearest
-from dist_pref.training.schedule import ScheduleOptions, check_steps_or_share, in_steps
 
 # YAML reads a bare `no` as false.
 Strategy = Annotated[Literal["no", "steps", "epoch"], BeforeValidator(lambda value: "no" if value is False else value)]
@@ -25,7 +26,7 @@ class OutputOptions(Options):
     output_dir: str = "trainer_output"
     """Receives the model, its tokenizer, `metrics.jsonl` and the resolved config."""
     overwrite_output_dir: bool = False
-    """Replace a run that is already in `output_dir`."""
+    """Replace the model, and delete the checkpoints, of a run that is already in `output_dir`."""
     save_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The dtype of the saved model; `dtype` if unset. Rounding to 16 bits can erase most of a small update."""
     logging_steps: float = Field(default=10, gt=0)
@@ -71,7 +72,41 @@ class OutputOptions(Options):
         return self
 
 
-class Config(ModelOptions, DataOptions, LossOptions, ScheduleOptions, OptimizerOptions, BackendOptions, OutputOptions):
+class CheckpointOptions(Options):
+    """Checkpoints"""
+
+    save_strategy: Strategy = "steps"
+    """When to write a checkpoint. Unless `no`, the last step writes one too."""
+    save_steps: float = Field(default=500, gt=0)
+    """Steps between checkpoints; below 1, a share of the run."""
+    save_total_limit: int | None = Field(default=None, ge=1)
+    """Keep only this many of the newest."""
+    resume_from_checkpoint: Annotated[bool | str | None, Field(union_mode="left_to_right")] = None
+    """A checkpoint's folder, or `true` for the newest in `output_dir`, if there is one."""
+
+    def saves_after(self, step: int, epoch_steps: int, total_steps: int) -> bool:
+        every = epoch_steps if self.save_strategy == "epoch" else in_steps(self.save_steps, total_steps)
+        return self.save_strategy != "no" and (step % every == 0 or step == total_steps)
+
+    @model_validator(mode="after")
+    def _check_checkpoints(self) -> Self:
+        check_steps_or_share("save_steps", self.save_steps)
+        for key, strategies in {"save_steps": ("no", "epoch"), "save_total_limit": ("no",)}.items():
+            if self.is_changed(key) and self.save_strategy in strategies:
+                raise UsageError(f"{key} has no effect with save_strategy: {self.save_strategy}; remove one of them.")
+        return self
+
+
+class Config(
+    ModelOptions,
+    ReferenceOptions,
+    LoraOptions,
+    DataOptions,
+    LossOptions,
+    EngineOptions,
+    OutputOptions,
+    CheckpointOptions,
+):
     """Every setting of a run, as keyword arguments. docs/config.md lists them."""
 
     @classmethod
@@ -84,6 +119,10 @@ class Config(ModelOptions, DataOptions, LossOptions, ScheduleOptions, OptimizerO
             raise UsageError(f"The config {path} must hold lines of the form `key: value`.")
         return cls(**{str(key): value for key, value in values.items()} | overrides)
 
+    def resolved(self) -> dict[str, Any]:
+        """Every key, with the precision that this machine gives."""
+        return self.model_dump() | {"bf16": self.compute_dtype == torch.bfloat16}
+
     @property
     def evaluates(self) -> bool:
         asked = (self.eval_dataset_name, self.dataset_test_split, self.eval_steps, self.eval_on_start)
@@ -91,8 +130,11 @@ class Config(ModelOptions, DataOptions, LossOptions, ScheduleOptions, OptimizerO
 
     @model_validator(mode="after")
     def _check_across_groups(self) -> Self:
-        if self.ref_model_name_or_path and not self.needs_reference:
-            raise UsageError("ref_model_name_or_path is set, but the loss is reference-free; remove one of the two.")
+        for key in ("ref_model_name_or_path", "precompute_ref_log_probs", "sync_ref_model"):
+            if getattr(self, key) and not self.needs_reference:
+                raise UsageError(f"{key} is set, but the loss is reference-free; remove one of the two.")
+        if self.lora_dropout and self.is_changed("lora_dropout") and self.disable_dropout:
+            raise UsageError("lora_dropout has no effect while disable_dropout is on; remove it, or turn that off.")
         if self.fp16 and self.dtype != "float32":
             raise UsageError("fp16 needs float32 weights for its loss scaling; remove dtype, or use bf16.")
         self.learning_rates(self.learning_rate, total_steps=10**9)

@@ -1,39 +1,35 @@
 """Scores a dataset without training."""
 
-import logging
-
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from dist_pref.backends.single import Single
-from dist_pref.data.order import split
+from dist_pref.backends.base import Backend
 from dist_pref.data.preparation import PairDataset
+from dist_pref.models.training_mode import evaluating
 from dist_pref.training.config import Config
-from dist_pref.training.inputs import Inputs
-from dist_pref.training.models import Models, load_models
+from dist_pref.training.models import Models, load_models, policy_recipe
 from dist_pref.training.passes import run_pairs
-
-logger = logging.getLogger(__name__)
+from dist_pref.training.reference_cache import Reading
+from dist_pref.training.reporting import progress_bar
+from dist_pref.training.start import on_every_rank, start
 
 
 def evaluate(config: Config) -> dict[str, float]:
     """The loss and metrics of `eval_dataset_name`, else of `dataset_name`, under keys that start with `eval_`."""
-    backend = Single(config)
-    inputs = Inputs(config)
-    data = inputs.eval_pairs(held_out=False)
-    if config.needs_reference and not config.ref_model_name_or_path:
-        logger.warning("The model is its own reference, so every reward is 0. Set ref_model_name_or_path to compare.")
-    return score_dataset(data, load_models(config, inputs, backend), backend, config)
+    backend, inputs = start(config)
+    data = on_every_rank(lambda: inputs.eval_pairs(held_out=False), backend.world)
+    readings = [Reading(data, None, config.per_device_eval_batch_size)]
+    models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), readings)
+    return score_dataset(data, models, backend, config)
 
 
 @torch.no_grad()
-def score_dataset(data: PairDataset, models: Models, backend: Single, config: Config) -> dict[str, float]:
-    model, indices = models.policy.model, np.arange(len(data))
-    was_training = model.training
-    model.eval()
-    batches = split(indices, config.per_device_eval_batch_size)
-    with tqdm(batches, "Evaluating", unit="batch", leave=False, disable=config.disable_tqdm) as progress:
-        means = run_pairs(data, indices, progress, models, backend, config).metrics.means()
-    model.train(was_training)
+def score_dataset(data: PairDataset, models: Models, backend: Backend, config: Config) -> dict[str, float]:
+    with (
+        evaluating(models.policy.model),
+        progress_bar("Evaluating", len(data), "pair", config, leave=False) as progress,
+    ):
+        means = run_pairs(
+            data, np.arange(len(data)), config.per_device_eval_batch_size, models, backend, config, progress
+        )
     return {f"eval_{name}": value for name, value in means.items()}

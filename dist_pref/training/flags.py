@@ -9,6 +9,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from dist_pref.errors import UsageError
+from dist_pref.options import Options
 from dist_pref.training.config import Config
 
 
@@ -58,9 +59,10 @@ def _value(key: str, words: list[str]) -> Any:
 
 def describe_keys() -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
     """Each group's title, and the name, default and meaning of its keys."""
-    for group in Config.__bases__:
-        fields: dict[str, FieldInfo] = getattr(group, "model_fields")  # noqa: B009  (mypy sees a plain type)
-        yield str(group.__doc__), [(key, _default(field), _meaning(field)) for key, field in fields.items()]
+    for group in Config.__mro__:
+        if issubclass(group, Options) and group.__bases__ == (Options,):
+            keys = [(key, _default(field), _meaning(field)) for key, field in group.model_fields.items()]
+            yield str(group.__doc__), keys
 
 
 def _default(field: FieldInfo) -> str:

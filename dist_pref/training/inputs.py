@@ -5,6 +5,7 @@ from pathlib import Path
 from dist_pref.data.preparation import PairDataset, prepare_pairs
 from dist_pref.data.sources import load_rows
 from dist_pref.errors import UsageError
+from dist_pref.models.adapters import check_adapter, check_settings_agree
 from dist_pref.models.loading import ModelSource
 from dist_pref.training.config import Config
 
@@ -23,6 +24,7 @@ class Inputs:
         if config.ref_model_name_or_path:
             self.reference = ModelSource(config.ref_model_name_or_path, None, config)
             self._check_shared_vocabulary()
+        self._check_adapters()
         self.vocab_size = min(self.policy.vocab_size, self.reference.vocab_size)
 
     def train_pairs(self) -> PairDataset:
@@ -45,6 +47,24 @@ class Inputs:
         subset = config.dataset_config if config.dataset_name in (name, None) else None
         label = name if split in ("train", None) else f"{name} ({split})"
         return prepare_pairs(load_rows(name, subset, split), label, self.tokenizer, self.vocab_size, config)
+
+    @property
+    def model_names(self) -> list[str]:
+        return [name for source in (self.policy, self.reference) for name in (source.name, source.base.name)]
+
+    @property
+    def trains_adapter(self) -> bool:
+        return self._config.use_peft or self.policy.adapter is not None
+
+    def _check_adapters(self) -> None:
+        config = self._config
+        for source in (self.policy, self.reference):
+            if source.adapter:
+                check_adapter(source.adapter, source.name)
+        if self.policy.adapter:
+            check_settings_agree(self.policy.adapter, config)
+        if config.sync_ref_model and (self.trains_adapter or self.reference.adapter):
+            raise UsageError("sync_ref_model mixes whole weights, so it cannot serve LoRA; remove one of the two.")
 
     def _check_shared_vocabulary(self) -> None:
         if not self.reference.has_file("tokenizer_config.json"):

@@ -24,8 +24,5 @@ def inspect_lines(config: Config, *, as_json: bool) -> Iterator[str]:
             yield f"  {label}, {len(ids)} tokens:"
             yield f"    text:   {inputs.tokenizer.decode(ids)!r}"
             yield f"    tokens: {' '.join(map(repr, inputs.tokenizer.convert_ids_to_tokens(ids)))}"
-    totals = [0, 0, 0]
-    for pair in data:
-        totals = [total + len(ids) for total, ids in zip(totals, pair, strict=True)]
-    means = ", ".join(f"{label} {total / len(data):.1f}" for label, total in zip(labels, totals, strict=True))
+    means = ", ".join(f"{label} {mean:.1f}" for label, mean in zip(labels, data.lengths.mean(0), strict=True))
     yield f"{len(data)} pairs. Mean tokens: {means}. --json lists the ids of all."

@@ -1,14 +1,21 @@
-"""The run's folder: what may be written there, the resolved config, and the final model."""
+"""The run's folder: what may be written there, the resolved config, and the final model. Rank 0 calls these."""
 
 import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from peft import PeftModel
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from dist_pref.errors import UsageError
+from dist_pref.models.adapters import TRAINED
+from dist_pref.parallel.spreading import fill
+from dist_pref.training.checkpoints import discard, list_checkpoints
 from dist_pref.training.config import Config
 
 logger = logging.getLogger(__name__)
@@ -26,13 +33,24 @@ def _saved_weights(folder: Path) -> list[Path]:
     return [file for pattern in _WEIGHT_FILES for file in folder.glob(pattern)]
 
 
-def check_output_dir(config: Config) -> None:
+def _is_in(checkpoint: Path | None, folder: Path) -> bool:
+    return checkpoint is not None and checkpoint.resolve().parent == folder.resolve()
+
+
+def check_output_dir(config: Config, sources: list[str], resumed: Path | None) -> None:
     folder = Path(config.output_dir)
-    for key in ("model_name_or_path", "ref_model_name_or_path"):
-        if (source := getattr(config, key)) and Path(source).resolve() == folder.resolve():
-            raise UsageError(f"output_dir is also {key}, which would be lost; choose another output_dir.")
-    if _saved_weights(folder) and not config.overwrite_output_dir:
-        raise UsageError(f"{folder} already holds a model. Choose another output_dir, or set overwrite_output_dir.")
+    if any(Path(source).resolve() == folder.resolve() for source in sources):
+        raise UsageError(
+            "output_dir holds a model that this run reads, which would be lost; choose another output_dir."
+        )
+    if not _is_in(resumed, folder) and not config.overwrite_output_dir:
+        if list_checkpoints(folder):
+            raise UsageError(
+                f"{folder} already holds a run's checkpoints. Set resume_from_checkpoint: true to go on with it, "
+                "choose another output_dir, or set overwrite_output_dir."
+            )
+        if _saved_weights(folder):
+            raise UsageError(f"{folder} already holds a model. Choose another output_dir, or set overwrite_output_dir.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -40,23 +58,38 @@ def check_output_dir(config: Config) -> None:
         raise UsageError(f"Cannot write to output_dir: {error}") from error
 
 
-def write_config(config: Config) -> None:
-    resolved = config.model_dump() | {"bf16": config.compute_dtype == torch.bfloat16}
-    text = yaml.safe_dump(resolved, allow_unicode=True)
-    Path(config.output_dir, CONFIG_FILE).write_text(text, encoding="utf-8")
+def prepare_output_dir(config: Config, resumed: Path | None) -> None:
+    """Called once the models have loaded, so that a run that cannot start deletes nothing."""
+    folder = Path(config.output_dir)
+    if not _is_in(resumed, folder):
+        for checkpoint in list_checkpoints(folder):
+            discard(checkpoint)
+    text = yaml.safe_dump(config.resolved(), allow_unicode=True)
+    (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
+def save_model(shell: Any, weights: dict[str, Tensor], tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
     """An earlier model in the folder stays whole until the new one is written."""
     folder = Path(config.output_dir)
-    if config.save_dtype:
-        model.to(getattr(torch, config.save_dtype))
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-        model.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
-        for stale in _saved_weights(folder):
-            stale.unlink()
-        for file in sorted(Path(staging).rglob("*")):
-            destination = folder / file.relative_to(staging)
-            destination.mkdir(exist_ok=True) if file.is_dir() else file.replace(destination)
-    logger.info("Saved the model to %s.", folder)
+    for name in list(weights):
+        weight = weights.pop(name)
+        fill(shell.get_parameter(name), weight.to(getattr(torch, config.save_dtype)) if config.save_dtype else weight)
+    adapter_only = (
+        {"selected_adapters": [TRAINED], "save_embedding_layers": False} if isinstance(shell, PeftModel) else {}
+    )
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+            shell.save_pretrained(staging, **adapter_only)
+            tokenizer.save_pretrained(staging)
+            for stale in _saved_weights(folder):
+                stale.unlink()
+            for file in Path(staging).rglob("*"):
+                if file.is_file():
+                    destination = folder / file.relative_to(staging)
+                    destination.parent.mkdir(parents=True, exist_ok=True)
+                    file.replace(destination)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(
+            f"Cannot save the model to {folder}: {error}. Mend that, then resume from the last checkpoint."
+        ) from error
+    logger.info("Saved the %s to %s.", "adapter" if adapter_only else "model", folder)

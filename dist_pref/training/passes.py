@@ -1,53 +1,56 @@
 """Runs pairs through policy, reference and loss: with backward for a step, without for evaluation."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from contextlib import nullcontext
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
-from dist_pref.backends.single import Single
-from dist_pref.data.layout import lay_out
+from dist_pref.backends.base import Backend
+from dist_pref.data.order import split
 from dist_pref.data.preparation import PairDataset
 from dist_pref.losses.metrics import Metrics
-from dist_pref.losses.objective import discounted_sums, pair_losses, sum_answers
+from dist_pref.losses.objective import AnswerSums, pair_losses, sum_answers
 from dist_pref.losses.options import LossOptions
 from dist_pref.training.models import Models
-
-
-class Passed(NamedTuple):
-    metrics: Metrics
-    prompt_tokens: int
-    answer_tokens: int
+from dist_pref.training.shares import Share
 
 
 def run_pairs(
     data: PairDataset,
     indices: np.ndarray,
-    micro_batches: Iterable[np.ndarray],
+    pairs_per_device: int,
     models: Models,
-    backend: Single,
+    backend: Backend,
     options: LossOptions,
-) -> Passed:
-    """Score `micro_batches`, which divide `indices`. With gradients on, add that of the mean loss over `indices`."""
-    metrics = Metrics(options)
-    chosen_tokens_per_pair = float(data.chosen_lengths[indices].mean())
-    prompt_tokens = answer_tokens = 0
+    progress: tqdm | None = None,
+) -> dict[str, float]:
+    """The metrics of the pairs at `indices`, over all ranks. With gradients on, also adds that of their mean loss."""
+    world, metrics, is_training = backend.world, Metrics(options), torch.is_grad_enabled()
+    chosen_tokens_per_pair = float(data.lengths[indices, 1].mean())
+    micro_batches = split(indices, pairs_per_device * world.size)
     for micro_batch in micro_batches:
-        pairs = data.take(micro_batch.tolist())
-        batch = lay_out(pairs, models.layout, backend.device)
-        ref_logp = None
-        with backend.autocast():
-            # The reference goes first, so that its activations are gone before the policy's are kept.
-            if models.reference:
-                with torch.no_grad():
-                    ref_logp = discounted_sums(models.reference(batch).logps, batch.lengths, options.ld_alpha)
-            scores = models.policy(batch, statistics=True, collision=options.use_weighting)
-        sums = sum_answers(scores, ref_logp, batch.lengths, options)
-        losses, pair_logps = pair_losses(sums, chosen_tokens_per_pair, options)
-        if torch.is_grad_enabled():
-            backend.backward(losses.sum() / len(indices))
+        with backend.micro_batch(is_last=micro_batch is micro_batches[-1]) if is_training else nullcontext():
+            share = Share(data, micro_batch, backend)
+            sums = _sum_answers(share, data, models, options)
+            if options.couples_pairs:
+                # Every rank then has the whole micro-batch's loss, and the gradient of its own pairs.
+                sums = AnswerSums(*world.join_shares(torch.stack(sums), share.counts))
+            losses, pair_logps = pair_losses(sums, chosen_tokens_per_pair, options)
+            if is_training:
+                backend.backward(losses.sum() * (world.size / len(indices)))  # backends average over the ranks
         metrics.add(losses, pair_logps, sums)
-        prompt_tokens += sum(len(pair.prompt_ids) for pair in pairs)
-        answer_tokens += len(batch.targets)
-    return Passed(metrics, prompt_tokens, answer_tokens)
+        if progress is not None:
+            progress.update(len(micro_batch))
+    return metrics.means(world.sum)
+
+
+def _sum_answers(share: Share, data: PairDataset, models: Models, options: LossOptions) -> AnswerSums:
+    # The reference goes first, so that its activations are gone before the policy's are kept.
+    ref_logps = None
+    if models.reference:
+        ref_logps = share.reference_logps(models.reference, options.ld_alpha)
+    scores, lengths = share.score(models.policy, statistics=True, collision=options.use_weighting)
+    if models.precomputed:
+        ref_logps = models.precomputed[data.digest][:, share.indices].to(lengths.device, non_blocking=True)
+    return sum_answers(scores, ref_logps, lengths, options)

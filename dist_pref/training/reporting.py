@@ -1,11 +1,11 @@
-"""Where a run's numbers go: the progress bar, the log, `metrics.jsonl` and the trackers."""
+"""Where a run's numbers go: the progress bar, the log, `metrics.jsonl` and the trackers. Only rank 0 writes."""
 
 import json
 import logging
 import math
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,8 +14,8 @@ from accelerate import PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker
 from tqdm import tqdm
 
+from dist_pref.parallel.world import launched_rank
 from dist_pref.training.config import Config
-from dist_pref.training.passes import Passed
 
 logger = logging.getLogger(__name__)
 
@@ -28,42 +28,57 @@ def to_json(record: Mapping[str, float]) -> str:
     return json.dumps({name: value if math.isfinite(value) else None for name, value in record.items()})
 
 
-class Reporter:
-    """Collects steps, and writes their means when asked."""
+def progress_bar(title: str, total: int, unit: str, config: Config, **others: Any) -> tqdm:
+    return tqdm(desc=title, total=total, unit=unit, disable=config.disable_tqdm or launched_rank() > 0, **others)
 
-    def __init__(self, config: Config, total_steps: int) -> None:
-        self._file = Path(config.output_dir, METRICS_FILE)
-        self._file.write_text("")
-        self._closing = ExitStack()
-        self._trackers = [self._start_tracker(name, config) for name in config.trackers]
-        self._bar = tqdm(desc="Training", total=total_steps, unit="step", disable=config.disable_tqdm)
-        self._closing.enter_context(self._bar)
-        self._unwritten: list[Passed] = []
-        self._seconds = 0.0  # spent on the unwritten steps
-        self._runtime = 0.0
-        self._clock = time.perf_counter()
-        self._num_tokens = 0
 
-    def close(self) -> None:
-        self._closing.close()
+@dataclass
+class Progress:
+    """How far a run has come. A checkpoint stores it, so that a resumed run logs what the unbroken one would."""
 
-    def add_step(self, passed: Passed) -> None:
-        self._unwritten.append(passed)
-        # TRL's meaning: the prompt counts once for each answer.
-        self._num_tokens += 2 * passed.prompt_tokens + passed.answer_tokens
-        self._bar.set_postfix_str(f"{self._tokens_per_second():,.0f} tokens/s", refresh=False)
-        self._bar.update()
+    step: int = 0
+    skipped_steps: int = 0
+    num_tokens: int = 0
+    train_runtime: float = 0.0
+    # Since the last logged step:
+    step_metrics: list[dict[str, float]] = field(default_factory=list)
+    tokens: int = 0
+    seconds: float = 0.0
+
+    def add_step(self, metrics: dict[str, float], prompt_tokens: int, answer_tokens: int, seconds: float) -> None:
+        self.step += 1
+        self.num_tokens += 2 * prompt_tokens + answer_tokens  # as TRL counts them
+        self.train_runtime += seconds
+        self.step_metrics.append(metrics)
+        self.tokens += prompt_tokens + answer_tokens
+        self.seconds += seconds
 
     def summarise(self) -> dict[str, float]:
-        """The means of the steps since the last summary."""
-        steps = [passed.metrics.means() for passed in self._unwritten]
-        summary = {name: fmean(step[name] for step in steps) for name in steps[0]}
-        summary |= {"num_tokens": self._num_tokens, "tokens_per_second": self._tokens_per_second()}
-        self._runtime += self._seconds
-        self._unwritten, self._seconds = [], 0.0
-        return summary | {"train_runtime": self._runtime}
+        """The means of the steps since the last summary, and the totals."""
+        means = {name: fmean(step[name] for step in self.step_metrics) for name in self.step_metrics[0]}
+        totals = {name: getattr(self, name) for name in ("num_tokens", "skipped_steps", "train_runtime")}
+        summary = means | totals | {"tokens_per_second": self.tokens / self.seconds}
+        self.step_metrics, self.tokens, self.seconds = [], 0, 0.0
+        return summary
+
+
+class Reporter(ExitStack):
+    def __init__(self, config: Config, first_step: int, total_steps: int, earlier_lines: str) -> None:
+        super().__init__()
+        self._file = Path(config.output_dir, METRICS_FILE)
+        self._writes = launched_rank() == 0
+        if self._writes:
+            self._file.write_text(earlier_lines)
+        self._trackers = [self._start_tracker(name, config) for name in config.trackers if self._writes]
+        self._bar = self.enter_context(progress_bar("Training", total_steps, "step", config, initial=first_step))
+
+    def show_step(self, progress: Progress) -> None:
+        self._bar.set_postfix_str(f"{progress.tokens / progress.seconds:,.0f} tokens/s", refresh=False)
+        self._bar.update()
 
     def write(self, step: int, record: Mapping[str, float]) -> None:
+        if not self._writes:
+            return
         with self._file.open("a") as file:
             print(to_json({"step": step, **record}), file=file)
         for tracker in self._trackers:
@@ -72,20 +87,8 @@ class Reporter:
             "Step %d: %s", step, ", ".join(f"{name} {record[name]:.4f}" for name in _HEADLINES if name in record)
         )
 
-    @contextmanager
-    def clock_stopped(self) -> Iterator[None]:
-        """Keeps what is not training out of the training speed."""
-        self._tick()
-        yield
-        self._clock = time.perf_counter()
-
-    def _tick(self) -> None:
-        now = time.perf_counter()
-        self._seconds, self._clock = self._seconds + now - self._clock, now
-
-    def _tokens_per_second(self) -> float:
-        self._tick()
-        return sum(passed.prompt_tokens + passed.answer_tokens for passed in self._unwritten) / self._seconds
+    def last_line(self) -> dict[str, float]:
+        return json.loads(self._file.read_text().splitlines()[-1])
 
     def _start_tracker(self, name: str, config: Config) -> GeneralTracker:
         PartialState()  # the trackers ask it which process they are in
@@ -93,12 +96,9 @@ class Reporter:
         folder = [str(Path(config.output_dir, "runs"))] if kind.requires_logging_directory else []
         tracker = kind(config.run_name or Path(config.output_dir).resolve().name, *folder)
         tracker.start()
-        self._closing.callback(tracker.finish)
-        settings: dict[str, Any] = config.model_dump()
+        self.callback(tracker.finish)
+        settings = config.model_dump().items()
         tracker.store_init_configuration(
-            {
-                key: value if isinstance(value, int | float | str) else json.dumps(value)
-                for key, value in settings.items()
-            }
+            {k: v if isinstance(v, int | float | str) else json.dumps(v) for k, v in settings}
         )
         return tracker

@@ -13,3 +13,4 @@ per_device_train_batch_size: 4
 gradient_checkpointing: false
 logging_steps: 4
 eval_on_start: true
+save_strategy: no

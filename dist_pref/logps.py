@@ -8,6 +8,7 @@ from torch import Tensor
 from dist_pref.errors import UsageError
 from dist_pref.kernels.autograd import score_tokens
 from dist_pref.kernels.records import HeadOptions
+from dist_pref.parallel.guards import check_reachable
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -40,6 +41,7 @@ def token_logps(
     Returns:
         A differentiable float32 tensor shaped like `targets`.
     """
+    check_reachable(hidden, weight, bias)
     _check_shapes(hidden, weight, targets, bias)
     _check_dtypes(hidden, weight, targets)
     if softcap is not None and not 0 < softcap < math.inf:

@@ -46,6 +46,10 @@ class ScheduleOptions(Options):
     warmup_steps: float = Field(default=0, ge=0)
     """Steps of linear warm-up; below 1, a share of the run."""
 
+    @property
+    def shuffle_seed(self) -> int | None:
+        return self.seed if self.train_sampling_strategy == "random" else None
+
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)
 

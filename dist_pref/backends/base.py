@@ -1,0 +1,81 @@
+"""What the training loop asks of a backend. Every rank makes the same calls, whatever its data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dist_pref.backends.options import EngineOptions
+from dist_pref.parallel.world import World
+
+
+class Backend(ABC):
+    # Whether weights stay spread over the ranks. If not, each device holds the whole model.
+    shards_weights = False
+    # Whether mixed precision computes with 16-bit copies of all weights. If not, it is autocast.
+    casts_weights = False
+
+    def __init__(self, name: str, options: EngineOptions, world: World) -> None:
+        self.name = name
+        self.options = options
+        self.world = world
+        self.compute_dtype = options.compute_dtype
+
+    @abstractmethod
+    def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+        """Spread rank 0's weights, sharding by `layers`, make the optimizer, and return the module to call."""
+
+    @abstractmethod
+    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
+        """The same for a model that is only scored. It computes exactly as the policy does."""
+
+    def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
+        """Let go of a frozen model, so that its memory can be collected."""
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.world.device.type, self.compute_dtype, enabled=self.compute_dtype is not None)
+
+    def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
+        """Encloses the forward and backward of one of a step's micro-batches."""
+        return nullcontext()
+
+    @abstractmethod
+    def backward(self, loss: Tensor) -> None:
+        """Gradients are summed over micro-batches and averaged over ranks."""
+
+    @abstractmethod
+    def step(self, learning_rate: float) -> float:
+        """Clip and update, unless the gradient's norm, which is returned, is not finite."""
+
+    def learning_rates(self, total_steps: int) -> Callable[[int], float]:
+        return self.options.learning_rates(self.options.learning_rate, total_steps)
+
+    @abstractmethod
+    def whole_parameters(
+        self, wrapper: nn.Module, *, only_trained: bool = False, write: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter's name and master values, gathered a few at a time and valid until the next is asked for.
+
+        With `write`, which is for frozen models, every rank makes the same change to them in place.
+        """
+
+    def weights_on_main(self, wrapper: nn.Module, *, only_trained: bool = False) -> dict[str, Tensor]:
+        """Copies in rank 0's host memory; empty on the other ranks."""
+        weights = self.whole_parameters(wrapper, only_trained=only_trained)
+        return {name: weight.to("cpu", copy=True) for name, weight in weights if self.world.is_main}
+
+    @property
+    @abstractmethod
+    def state_format(self) -> str:
+        """A checkpoint can be loaded wherever this is the same."""
+
+    @abstractmethod
+    def save_state(self, folder: Path) -> None:
+        """Write the trained weights and the optimizer's state."""
+
+    @abstractmethod
+    def load_state(self, folder: Path) -> None: ...

@@ -1,0 +1,71 @@
+"""Turns the `backend` key, and the launcher's environment, into a running backend."""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+
+from dist_pref.backends.base import Backend
+from dist_pref.backends.ddp import Ddp
+from dist_pref.backends.deepspeed_config import ZeroConfig
+from dist_pref.backends.fsdp import Fsdp
+from dist_pref.backends.fsdp2 import Fsdp2
+from dist_pref.backends.options import EngineOptions
+from dist_pref.backends.single import Single
+from dist_pref.errors import UsageError
+from dist_pref.parallel.world import World, launched_processes
+
+# The rest of a card is left to activations and the head.
+_MOST_MEMORY_FOR_WEIGHTS = 0.5
+
+
+def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) -> Backend:
+    """`unsharded_bytes` estimates what weights, gradients and optimizer state would take on each device under DDP."""
+    _check_accelerate_settings(options)
+    processes = launched_processes()
+    if options.backend.startswith("zero") or options.deepspeed or options.cpu_offload == "optimizer":
+        return _start_deepspeed(options, processes)
+    name: str = options.backend
+    if name == "auto" and (options.cpu_offload == "all" or options.fsdp_shard_size):
+        name = "fsdp2"
+    if name == "single" and processes > 1:
+        raise UsageError(f"backend is single, but {processes} processes were launched; choose another, such as auto.")
+    if name in ("auto", "single") and processes == 1:
+        return Single("single", options, World.alone(options.on_gpu))
+
+    world = World.join(options.on_gpu, options.ddp_timeout)
+    if name == "auto":
+        name = "ddp"
+        if options.on_gpu and not options.ddp_find_unused_parameters:
+            memory = min(world.gather_objects(torch.cuda.get_device_properties(world.device).total_memory))
+            name = "fsdp2" if world.on_main(unsharded_bytes) > _MOST_MEMORY_FOR_WEIGHTS * memory else "ddp"
+    kinds: dict[str, Callable[[str, EngineOptions, World], Backend]] = {"ddp": Ddp, "fsdp": Fsdp, "fsdp2": Fsdp2}
+    return kinds[name](name, options, world)
+
+
+def _start_deepspeed(options: EngineOptions, processes: int) -> Backend:
+    zero = ZeroConfig(options, processes)
+    if find_spec("deepspeed") is None:
+        raise UsageError(f"The backend {zero.backend} needs DeepSpeed; run: pip install deepspeed")
+    world = World.join(options.on_gpu, options.ddp_timeout)
+    # DeepSpeed reads both from the environment.
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if not options.on_gpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    from dist_pref.backends.deepspeed import DeepSpeed
+
+    return DeepSpeed(zero.backend, options, world, zero)
+
+
+def _check_accelerate_settings(options: EngineOptions) -> None:
+    """`accelerate launch` only starts the processes; what else its config asks for would be ignored."""
+    for plugin in ("FSDP", "DEEPSPEED"):
+        if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
+            raise UsageError(
+                f"accelerate is set up for {plugin}, but here the backend key decides. "
+                "Launch with --multi_gpu, and set backend (and deepspeed, for your own JSON) in the run's config."
+            )
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if asked != "no" and {"bf16": torch.bfloat16, "fp16": torch.float16}.get(asked, asked) != options.compute_dtype:
+        raise UsageError(f"accelerate is set up for {asked}, but the run is not; set bf16 or fp16 in the run's config.")

@@ -1,0 +1,24 @@
+"""DistributedDataParallel: the whole model on every rank."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_pref.backends.single import Single
+
+
+class Ddp(Single):
+    def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+        self._ddp = DistributedDataParallel(
+            super()._wrap_trained(model, layers),
+            init_sync=False,  # every rank has just received rank 0's weights
+            broadcast_buffers=False,
+            find_unused_parameters=self.options.ddp_find_unused_parameters,
+            gradient_as_bucket_view=True,
+        )
+        return self._ddp
+
+    def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if is_last else self._ddp.no_sync()

@@ -1,0 +1,142 @@
+"""DeepSpeed ZeRO, stages 1 to 3. Importing this module imports DeepSpeed."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime import lr_schedules
+from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from torch import Tensor, nn
+
+from dist_pref.backends.base import Backend
+from dist_pref.backends.deepspeed_config import ZeroConfig
+from dist_pref.backends.optimizer import build_optimizer
+from dist_pref.backends.options import EngineOptions
+from dist_pref.errors import UsageError
+from dist_pref.parallel.redirect import unwrap
+from dist_pref.parallel.spreading import in_units, receive
+from dist_pref.parallel.world import World
+
+_TAG = "zero"
+
+
+class DeepSpeed(Backend):
+    casts_weights = True
+
+    def __init__(self, name: str, options: EngineOptions, world: World, zero: ZeroConfig) -> None:
+        super().__init__(name, options, world)
+        if options.fp16 and not options.on_gpu:
+            raise UsageError("DeepSpeed has no fp16 on the CPU; use bf16.")
+        self.shards_weights = name == "zero3"
+        self._zero = zero
+        # On the CPU this takes a minute to compile, and only serves inference.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(dist_init_required=False)
+
+    def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if any(parameter.dtype != torch.float32 for parameter in trained):
+            raise UsageError(
+                "DeepSpeed keeps float32 master weights; remove dtype (save_dtype rounds the saved model)."
+            )
+        if self.compute_dtype is None and any(parameter.dtype != torch.float32 for parameter in model.parameters()):
+            raise UsageError("DeepSpeed holds all weights in one dtype; with dtype: bfloat16, set bf16: true.")
+        originals = [parameter.detach() for parameter in trained] if self.compute_dtype else []
+        config = self._spread(model, layers) | {"gradient_clipping": self.options.max_grad_norm}
+        self._engine, *_ = deepspeed.initialize(
+            model=model, optimizer=build_optimizer(model, self.options), config=config
+        )
+        # DeepSpeed makes its master weights from the 16-bit ones, which would lose an earlier run's small updates.
+        for parameter, original in zip(trained, originals, strict=False):
+            values = torch.empty_like(original, device=self.world.device)
+            safe_set_full_fp32_param(
+                parameter, self.world.from_main(values.copy_(original) if self.world.is_main else values)
+            )
+        return self._engine
+
+    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
+        config = self._spread(model, layers)
+        if not self.shards_weights:
+            return model
+        config["zero_optimization"].pop("offload_optimizer", None)
+        return deepspeed.initialize(model=model, config=config)[0]
+
+    def _spread(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
+        config = self._zero.for_model(model.config.get_text_config().hidden_size)
+        dtype = self.compute_dtype or torch.float32
+        for _, parameters in in_units(model, layers if self.shards_weights else []):
+            receive(parameters, self.world, dtype)
+            if self.shards_weights:
+                deepspeed.zero.Init(
+                    nn.ParameterList(parameters), config_dict_or_path=copy.deepcopy(config), dtype=dtype
+                )
+        return config
+
+    def release(self, wrapper: Any) -> None:
+        if self.shards_weights:
+            wrapper.destroy()
+            for parameter in wrapper.module.parameters():  # DeepSpeed's global tables outlive the engine
+                parameter.data = parameter.ds_tensor.data = parameter.data.new_empty(0)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
+        # Told, not counted: an epoch's last step may have fewer micro-batches.
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if not self._engine.is_gradient_accumulation_boundary():
+            self._engine.step()
+
+    def step(self, learning_rate: float) -> float:
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+
+    def learning_rates(self, total_steps: int) -> Callable[[int], float]:
+        if (schedule := self._zero.schedule(total_steps)) is None:
+            return super().learning_rates(total_steps)
+        kind, arguments = schedule
+        optimizer = torch.optim.SGD([torch.zeros(())], lr=self.options.learning_rate)
+        try:
+            scheduler = getattr(lr_schedules, kind)(optimizer, **arguments)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{self.options.deepspeed}: scheduler.params do not fit {kind}: {error}") from error
+        first = optimizer.param_groups[0]["lr"]
+
+        def after(steps: int) -> float:
+            scheduler.step(max(steps - 1, 0))
+            return optimizer.param_groups[0]["lr"] if steps else first
+
+        return after
+
+    def whole_parameters(
+        self, wrapper: nn.Module, *, only_trained: bool = False, write: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in unwrap(wrapper).named_parameters():
+            if parameter.requires_grad:
+                yield name, safe_get_full_fp32_param(parameter).detach()
+            elif not only_trained:
+                with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0 if write else None):
+                    yield name, parameter.detach()
+
+    @property
+    def state_format(self) -> str:
+        return f"{self.name} on {self.world.size} processes, {self._zero.offload} offloaded"
+
+    def save_state(self, folder: Path) -> None:
+        self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+
+    def load_state(self, folder: Path) -> None:
+        loaded, _ = self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+        if loaded is None:
+            raise UsageError(f"Cannot read DeepSpeed's files in {folder}.")

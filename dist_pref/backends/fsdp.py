@@ -1,0 +1,53 @@
+"""FSDP1 (`FullyShardedDataParallel`): each unit's parameters are flattened into one sharded vector."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+
+from dist_pref.backends.sharded import Sharded
+
+
+class Fsdp(Sharded):
+    def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
+        if not all(parameter.requires_grad for parameter in unit.parameters()):
+            # A flat vector has one dtype, and a gradient for all of it: give adapters units of their own.
+            for name, module in list(unit.named_modules()):
+                if name.split(".")[-2:-1] in (["lora_A"], ["lora_B"]) and not _is_wrapped(name, module):
+                    unit.set_submodule(name, self._wrap(module))
+        return self._wrap(unit)
+
+    def _wrap(self, module: nn.Module) -> nn.Module:
+        precision = MixedPrecision(self.compute_dtype, torch.float32) if self.compute_dtype else None
+        return FullyShardedDataParallel(
+            module,
+            sharding_strategy=ShardingStrategy.HYBRID_SHARD if self._mesh.ndim == 2 else ShardingStrategy.FULL_SHARD,
+            device_mesh=self._mesh,
+            device_id=self.world.device,
+            mixed_precision=precision,
+            use_orig_params=True,
+        )
+
+    def whole_parameters(
+        self, wrapper: Any, *, only_trained: bool = False, write: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        wrapper.check_is_root()  # or the first unit that is gathered would take itself for the root
+        for prefix, unit in wrapper.named_modules():
+            if not isinstance(unit, FullyShardedDataParallel):
+                continue
+            names = [name for name, p in _own_parameters(unit.module) if p.requires_grad or not only_trained]
+            if names:
+                with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=write):
+                    for name in names:
+                        full_name = f"{prefix}.{name}".replace("_fsdp_wrapped_module.", "").lstrip(".")
+                        yield full_name, unit.module.get_parameter(name).detach()
+
+
+def _is_wrapped(name: str, module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in name or isinstance(module, FullyShardedDataParallel)
+
+
+def _own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    return [(name, p) for name, p in module.named_parameters() if "_fsdp_wrapped_module" not in name]

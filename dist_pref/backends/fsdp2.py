@@ -1,0 +1,42 @@
+"""FSDP2 (`fully_shard`): each parameter is sharded by itself, as a DTensor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import distribute_tensor
+
+from dist_pref.backends.sharded import Sharded
+
+
+class Fsdp2(Sharded):
+    def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
+        offloads = self.options.cpu_offload == "all"
+        fully_shard(
+            unit,
+            mesh=self._mesh,
+            # A trained root holds the head, which backward needs at once.
+            reshard_after_forward=is_frozen or not is_root,
+            # The inputs are in the right dtype already, or in float32 for a reason.
+            mp_policy=MixedPrecisionPolicy(self.compute_dtype, torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(pin_memory=self.options.on_gpu) if offloads else OffloadPolicy(),
+        )
+        return unit
+
+    def _local(self, gradient: Any) -> Tensor:
+        return gradient.to_local()
+
+    def whole_parameters(
+        self, wrapper: Any, *, only_trained: bool = False, write: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        wrapper.reshard()  # after a forward with no backward, the root shows its gathered 16-bit copies
+        for name, parameter in wrapper.named_parameters():
+            if parameter.requires_grad or not only_trained:
+                shard = parameter.detach()
+                whole = shard.to(self.world.device).full_tensor()
+                yield name, whole
+                if write:
+                    mine = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
+                    shard.to_local().copy_(mine.to_local())

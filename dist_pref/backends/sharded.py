@@ -1,0 +1,46 @@
+"""What both generations of FSDP share: the device mesh, and sharding a model one layer at a time."""
+
+from abc import abstractmethod
+
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from dist_pref.backends.options import EngineOptions
+from dist_pref.backends.torch_engine import TorchEngine
+from dist_pref.errors import UsageError
+from dist_pref.parallel.spreading import in_units, receive
+from dist_pref.parallel.world import World
+
+
+class Sharded(TorchEngine):
+    shards_weights = casts_weights = True
+
+    def __init__(self, name: str, options: EngineOptions, world: World) -> None:
+        super().__init__(name, options, world)
+        shards = options.fsdp_shard_size or world.size
+        if world.size % shards:
+            sizes = ", ".join(str(size) for size in range(1, world.size + 1) if world.size % size == 0)
+            raise UsageError(f"fsdp_shard_size {shards} does not divide {world.size} processes; use one of {sizes}.")
+        shape = (shards,) if shards == world.size else (world.size // shards, shards)
+        self._mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        self._shard_group = self._mesh.get_group("shard")
+
+    @abstractmethod
+    def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
+        """Shard those of a module's parameters that no inner unit holds, and return what takes its place."""
+
+    def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+        return self._spread(model, layers, is_frozen=False, cast=False)
+
+    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
+        # Weights that never change need no master copy.
+        return self._spread(model, layers, is_frozen=True, cast=not will_be_written)
+
+    def _spread(self, model: nn.Module, layers: list[nn.Module], *, is_frozen: bool, cast: bool) -> nn.Module:
+        names = {module: name for name, module in model.named_modules()}
+        for unit, parameters in in_units(model, layers):
+            receive(parameters, self.world, self.compute_dtype if cast else None)
+            sharded = self._shard(unit, is_root=unit is model, is_frozen=is_frozen)
+            if unit is not model:
+                model.set_submodule(names[unit], sharded)
+        return sharded

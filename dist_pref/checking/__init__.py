@@ -1,0 +1,1 @@
+"""`dist-pref check`: the configured run against plain PyTorch."""

@@ -1,0 +1,121 @@
+"""Compares an observed step with the oracle's, and words the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_pref.checking.observed import Observed
+from dist_pref.checking.plain import Arithmetic, PlainModel
+from dist_pref.data.records import Pair
+from dist_pref.losses.objective import AnswerSums, discounted_sums, pair_losses, sum_answers
+from dist_pref.losses.options import LossOptions
+from dist_pref.models.building import Recipe
+
+_FLOAT32_LIMIT = 1e-4
+_TIMES_UNFUSED = 1.5
+
+
+class Row(NamedTuple):
+    quantity: str
+    error: float
+    # Of the model's own forward in the same 16-bit arithmetic; None in float32.
+    unfused_error: float | None = None
+
+    @property
+    def limit(self) -> float:
+        return max(_FLOAT32_LIMIT, _TIMES_UNFUSED * (self.unfused_error or 0))
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.limit
+
+
+def as_table(rows: Sequence[Row]) -> str:
+    lines = [f"{'Relative error of':24}{'this run':>10}{'unfused':>10}{'limit':>10}"]
+    for row in rows:
+        unfused = "" if row.unfused_error is None else f"{row.unfused_error:.1e}"
+        lines.append(
+            f"{row.quantity:24}{row.error:10.1e}{unfused:>10}{row.limit:10.1e}  {'ok' if row.passes else 'MISMATCH'}"
+        )
+    return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pairs: list[Pair]
+    observed: Observed
+    device: torch.device
+    # The run's, if it is not the oracle's.
+    arithmetic: Arithmetic | None
+
+    def rows(self, policy: Recipe, reference: Recipe, micro_batch: int, options: LossOptions) -> list[Row]:
+        observed = self.observed
+        loss, upstream = self._loss_and_upstream(micro_batch, options)
+        logps, gradients = [], []
+        for arithmetic in self._arithmetics:
+            model = PlainModel(policy, self.device, arithmetic)
+            logps.append(model.logps(self.pairs))
+            gradients.append(model.gradients(self.pairs, upstream))
+            del model
+
+        rows = [_row("policy log-probs", [observed.policy.logps], *([part] for part in logps))]
+        if observed.reference is not None:
+            logps = [
+                PlainModel(reference, self.device, arithmetic).logps(self.pairs) for arithmetic in self._arithmetics
+            ]
+            rows.append(_row("reference log-probs", [observed.reference], *([part] for part in logps)))
+        rows.append(Row("loss", abs(observed.loss - loss) / max(abs(loss), 1e-3)))
+        for group, names in _groups(list(gradients[0])).items():
+            rows.append(
+                _row(
+                    f"gradient: {group}", *([side[name] for name in names] for side in (observed.gradients, *gradients))
+                )
+            )
+        whole = _row("", *(list(side[name] for name in gradients[0]) for side in (observed.gradients, *gradients)))
+        norm = _norm(list(gradients[0].values()))
+        return [*rows, Row("gradient norm", abs(observed.grad_norm - norm) / max(norm, 1e-30), whole.unfused_error)]
+
+    @property
+    def _arithmetics(self) -> list[Arithmetic]:
+        return [Arithmetic(), self.arithmetic] if self.arithmetic else [Arithmetic()]
+
+    def _loss_and_upstream(self, micro_batch: int, options: LossOptions) -> tuple[float, Tensor]:
+        """The loss in one process, and its slope in each token's log-prob, both at the run's own log-probs.
+
+        Their rounding has a row of its own. Let into the slopes, it would swamp the gradients' rows with chance.
+        """
+        observed = self.observed
+        lengths = torch.tensor([[len(answer) for answer in pair[1:]] for pair in self.pairs]).T
+        logps = observed.policy.logps.clone().requires_grad_()
+        ref_logps = (
+            None if observed.reference is None else discounted_sums(observed.reference, lengths, options.ld_alpha)
+        )
+        sums = torch.stack(sum_answers(observed.policy._replace(logps=logps), ref_logps, lengths, options))
+        mean_chosen = lengths[0].float().mean().item()
+        losses = [pair_losses(AnswerSums(*part), mean_chosen, options)[0] for part in sums.split(micro_batch, -1)]
+        loss = torch.cat(losses).mean()
+        return loss.item(), torch.autograd.grad(loss, logps)[0]
+
+
+def _groups(names: list[str]) -> dict[str, list[str]]:
+    """Parameters by the part of the model they are in. The head and the embedding are where backends go wrong."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        in_layers = any(part.isdigit() for part in name.split("."))
+        groups.setdefault("layers" if in_layers else name.split(".")[-2], []).append(name)
+    return groups
+
+
+def _norm(tensors: Sequence[Tensor]) -> float:
+    return sum(torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2 for tensor in tensors) ** 0.5
+
+
+def _row(quantity: str, ours: list[Tensor], oracle: list[Tensor], unfused: list[Tensor] | None = None) -> Row:
+    def error(tensors: list[Tensor]) -> float:
+        gaps = sum(_norm([got - want]) ** 2 for got, want in zip(tensors, oracle, strict=True))
+        return gaps**0.5 / max(_norm(oracle), 1e-30)
+
+    return Row(quantity, error(ours), error(unfused) if unfused else None)

@@ -1,0 +1,59 @@
+"""What the run is compared with: one process, the model's own forward, full logits, one sequence at a time."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dist_pref.data.records import Pair
+from dist_pref.models.building import Recipe
+from dist_pref.models.training_mode import turn_dropout_off
+
+
+class Arithmetic(NamedTuple):
+    """The default is the oracle's."""
+
+    weights: torch.dtype = torch.float32
+    autocast: torch.dtype | None = None
+
+
+class PlainModel:
+    def __init__(self, recipe: Recipe, device: torch.device, arithmetic: Arithmetic) -> None:
+        self.root: nn.Module = replace(recipe, with_frozen_copy=False).assemble(
+            recipe.source.load(as_oracle=True), has_weights=True
+        )
+        turn_dropout_off(self.root)
+        for parameter in self.root.to(device).parameters():
+            parameter.data = parameter.data.to(arithmetic.weights)
+        self._device, self._autocast = device, arithmetic.autocast
+
+    def answer_logps(self, prompt: list[int], answer: list[int]) -> Tensor:
+        ids = torch.tensor([prompt + answer], device=self._device)
+        with torch.autocast(self._device.type, self._autocast) if self._autocast else nullcontext():
+            logits = self.root(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
+        return logits.float().log_softmax(1).gather(1, ids[0, len(prompt) :, None])[:, 0]
+
+    @torch.no_grad()
+    def logps(self, pairs: Sequence[Pair]) -> Tensor:
+        """[2, pairs, longest answer], with zeros past each answer's end."""
+        answers = [self.answer_logps(pair.prompt_ids, pair[side]) for side in (1, 2) for pair in pairs]
+        return nn.utils.rnn.pad_sequence(answers, batch_first=True).unflatten(0, (2, -1)).cpu()
+
+    def gradients(self, pairs: Sequence[Pair], upstream: Tensor) -> dict[str, Tensor]:
+        """Of `(logps * upstream).sum()`."""
+        # As loss scaling does, keep float16 gradients in range.
+        gain = 1 / upstream.abs().max().clamp(min=1e-30)
+        trained = {name: parameter for name, parameter in self.root.named_parameters() if parameter.requires_grad}
+        totals = {name: torch.zeros_like(parameter, dtype=torch.float32) for name, parameter in trained.items()}
+        for number, pair in enumerate(pairs):
+            for side, answer in enumerate(pair[1:]):
+                weights = (upstream[side, number, : len(answer)] * gain).to(self._device)
+                self.answer_logps(pair.prompt_ids, answer).backward(weights)
+            for name, parameter in trained.items():
+                if parameter.grad is not None:
+                    totals[name] += parameter.grad
+            self.root.zero_grad()
+        return {name: total.cpu() / gain for name, total in totals.items()}

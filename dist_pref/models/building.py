@@ -1,0 +1,105 @@
+"""Builds a model on every rank, while only rank 0 reads its weights and probes it."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig
+from torch import nn
+from transformers import PreTrainedModel
+
+from dist_pref.models import adapters
+from dist_pref.models.fingerprint import adapter_fingerprint, fingerprint
+from dist_pref.models.head import HeadShape, find_head_shape
+from dist_pref.models.loading import ModelSource
+from dist_pref.models.sharing import why_no_sharing
+from dist_pref.models.training_mode import evaluating
+from dist_pref.parallel.spreading import ParameterEntry, list_parameters, mirror, receive_buffers
+from dist_pref.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: ModelSource
+    new_adapter: LoraConfig | None = None
+    with_frozen_copy: bool = False  # of the source's adapter
+    is_trained: bool = False
+    seed: int = 0
+
+    def assemble(self, model: PreTrainedModel, *, has_weights: bool) -> nn.Module:
+        """`model` with its adapters."""
+        root = model
+        if adapter := self.source.adapter or self.new_adapter:
+            torch.manual_seed(self.seed)
+            root = adapters.attach(model, adapter, with_frozen_copy=self.with_frozen_copy)
+            if self.source.adapter and has_weights:
+                adapters.load_weights(root, self.source)
+        return root.train() if self.is_trained else root.requires_grad_(False).eval()
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What rank 0 learns from the loaded model, and tells the others."""
+
+    fingerprint: str  # leaves out a new adapter, which starts at zero
+    parameters: list[ParameterEntry]
+    head_shape: HeadShape
+    why_no_sharing: str | None
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    root: nn.Module  # what a backend wraps: the model, or its peft wrapper
+    model: PreTrainedModel
+    findings: Findings
+    # On rank 0, for a trained model: `root` as it was loaded, less its weights. It is filled in to save the result.
+    shell: nn.Module | None
+
+
+def build_model(
+    recipe: Recipe, world: World, vocab_size: int, *, probe_device: torch.device, try_sharing: bool
+) -> BuiltModel:
+    source = recipe.source
+    model = world.on_all(source.load if world.is_main else source.skeleton)
+
+    def assemble() -> tuple[nn.Module, str]:
+        identity = fingerprint(model, source.stored_config()) if world.is_main else ""
+        root = recipe.assemble(model, has_weights=world.is_main)
+        if world.is_main and source.adapter:
+            identity += adapter_fingerprint(root, adapters.TRAINED)
+        return root, identity
+
+    root, identity = world.on_all(assemble)
+    shell = _shell_of(root) if world.is_main and recipe.is_trained else None
+
+    def probe() -> Findings:
+        with _all_cores(), evaluating(root.to(probe_device)):
+            head_shape = find_head_shape(model, vocab_size)
+            reason = why_no_sharing(model, vocab_size) if try_sharing else None
+        return Findings(identity, list_parameters(root), head_shape, reason)
+
+    findings = world.on_main(probe)
+    if not world.is_main:
+        mirror(root, findings.parameters)
+    receive_buffers(root, world)
+    return BuiltModel(root, model, findings, shell)
+
+
+def _shell_of(root: nn.Module) -> nn.Module:
+    hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in root.parameters()}
+    return copy.deepcopy(root, memo=hollow)
+
+
+@contextmanager
+def _all_cores() -> Iterator[None]:
+    """Launchers give each process one thread, but the other ranks are waiting for this one."""
+    threads = torch.get_num_threads()
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        torch.set_num_threads(max(threads, min(int(os.environ["LOCAL_WORLD_SIZE"]) * 4, (os.cpu_count() or 2) // 2)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

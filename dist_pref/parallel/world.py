@@ -1,0 +1,115 @@
+"""The processes of a run, and what they do together. With one process, all of it is plain calls."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dist_pref.errors import UsageError
+
+T = TypeVar("T")
+
+
+def launched_processes() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def launched_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def alone(cls, on_gpu: bool) -> "World":
+        return cls(0, 1, torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
+
+    @classmethod
+    def join(cls, on_gpu: bool, timeout_seconds: int) -> "World":
+        """Join the launcher's process group or, with no launcher, make a group of one."""
+        if on_gpu:
+            local_rank = int(os.environ.get("LOCAL_RANK", 0))
+            if local_rank >= torch.cuda.device_count():
+                raise UsageError(
+                    f"Process {local_rank} of this node has no GPU, as there are {torch.cuda.device_count()}. "
+                    "Launch one process per GPU."
+                )
+            torch.cuda.set_device(local_rank)
+        if not dist.is_initialized():
+            alone: dict[str, Any] = (
+                {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            )
+            # Gloo carries host tensors only: with CUDA tensors it gives ZeRO-3 wrong gradients.
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(seconds=timeout_seconds), **alone
+            )
+            atexit.register(_leave)
+        elif on_gpu and "nccl" not in dist.get_backend():
+            raise UsageError(
+                f"The process group uses {dist.get_backend()}, but GPUs need NCCL; initialise it with nccl."
+            )
+        return cls(dist.get_rank(), dist.get_world_size(), cls.alone(on_gpu).device)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def barrier(self) -> None:
+        self.gather_objects(None)
+
+    def gather_objects(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_all(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank. If it meets bad input on one, all raise that error, and none is left waiting."""
+        try:
+            result = action()
+        except UsageError as error:
+            self.gather_objects(str(error))
+            raise
+        for rank, fault in enumerate(self.gather_objects(None)):
+            if fault is not None:
+                raise UsageError(f"On rank {rank}: {fault}")
+        return result
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give every rank its result or its error."""
+        result: Any = self.on_all(lambda: action() if self.is_main else None)
+        return self.gather_objects(result)[0]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def from_main(self, tensor: Tensor) -> Tensor:
+        """Overwrite `tensor` with rank 0's."""
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+        return tensor
+
+    def join_shares(self, share: Tensor, counts: list[int]) -> Tensor:
+        """All ranks' shares, of `counts` entries, joined in the last dimension. Gradients reach this rank's only."""
+        start, stop = sum(counts[: self.rank]), sum(counts[: self.rank + 1])
+        whole = self.sum(torch.nn.functional.pad(share.detach(), (start, sum(counts) - stop)))
+        return torch.cat([whole[..., :start], share, whole[..., stop:]], -1)
+
+
+def _leave() -> None:
+    # After an error other ranks may be inside a collective, and tearing the group down would wait for them.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

@@ -1,0 +1,108 @@
+"""The reference's log-probs for a whole dataset, kept on disk under a name made of all that they depend on."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dist_pref.backends.base import Backend
+from dist_pref.data.order import epoch_order, split
+from dist_pref.data.preparation import PairDataset
+from dist_pref.errors import UsageError
+from dist_pref.models.scoring import Scorer
+from dist_pref.training.config import Config
+from dist_pref.training.reporting import progress_bar
+from dist_pref.training.shares import Share
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class Reading(NamedTuple):
+    """A dataset, and the batches in which the policy will first meet it. Equal batches round alike."""
+
+    data: PairDataset
+    seed: int | None
+    pairs_per_device: int
+
+
+def cached_reference_logps(
+    reading: Reading, reference: Callable[[], Scorer], fingerprint: str, backend: Backend, config: Config
+) -> Tensor:
+    """[2, pairs], in host memory. `reference` is called only if they are not on disk."""
+    world = backend.world
+    depends_on = {
+        "format_version": FORMAT_VERSION,
+        "reference": fingerprint,
+        "data": reading.data.digest,
+        "ld_alpha": config.ld_alpha,
+        # The policy's rounding must be the reference's, or the first rewards are not 0.
+        "arithmetic": [
+            world.device.type,
+            str(backend.compute_dtype),
+            bool(backend.compute_dtype and backend.casts_weights),
+            config.layout,
+        ],
+    }
+    key = json.dumps(depends_on, sort_keys=True)
+    folder = Path(config.ref_cache_dir or Path(config.output_dir, "ref_cache"))
+    file = folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.safetensors"
+    logps = world.on_main(lambda: _read(file, key))
+    if logps is not None:
+        logger.info("Read the reference's scores from %s.", file)
+        return logps
+    scores = _score(reading, reference(), backend, config)
+    world.on_main(lambda: _write(file, key, scores))
+    logger.info("Precomputed the reference's scores into %s.", file)
+    return scores
+
+
+def _score(reading: Reading, reference: Scorer, backend: Backend, config: Config) -> Tensor:
+    data, world = reading.data, backend.world
+    size = (config.precompute_ref_batch_size or reading.pairs_per_device) * world.size
+    logps = torch.zeros(2, len(data), device=world.device)
+    with progress_bar("Reference", len(data), "pair", config) as progress:
+        for micro_batch in split(epoch_order(len(data), reading.seed, 0), size):
+            share = Share(data, micro_batch, backend)
+            logps[:, share.indices] = share.reference_logps(reference, config.ld_alpha)
+            progress.update(len(micro_batch))
+    if not world.sum(logps).isfinite().all():
+        raise UsageError("Some of the reference's log-probs are not finite; use bf16 or float32 in place of fp16.")
+    return logps.cpu()
+
+
+def _metadata(key: str, logps: Tensor) -> dict[str, str]:
+    return {"depends_on": key, "checksum": xxhash.xxh3_128_hexdigest(logps.numpy().tobytes())}
+
+
+def _read(file: Path, key: str) -> Tensor | None:
+    if not file.exists():
+        return None
+    with suppress(OSError, SafetensorError), safe_open(file, "pt") as stored:
+        logps = stored.get_tensor("logps")
+        if stored.metadata() == _metadata(key, logps):
+            return logps.clone()
+    logger.warning("%s is damaged; computing it again.", file)
+    return None
+
+
+def _write(file: Path, key: str, logps: Tensor) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent) as staging:
+            save_file({"logps": logps}, Path(staging, file.name), _metadata(key, logps))
+            Path(staging, file.name).replace(file)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(
+            f"Cannot write the reference's scores to {file.parent}: {error}. Set ref_cache_dir."
+        ) from error

@@ -1,0 +1,76 @@
+"""What must stay the same for a resumed run to equal the unbroken one."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from dist_pref.backends.options import OptimizerOptions
+from dist_pref.errors import UsageError
+from dist_pref.losses.options import LossOptions
+from dist_pref.models.options import LoraOptions
+from dist_pref.training.config import Config
+
+logger = logging.getLogger(__name__)
+
+# Models and data are compared by content instead, so their files may move.
+_FIXED_KEYS = (
+    *LossOptions.model_fields, *OptimizerOptions.model_fields, *LoraOptions.model_fields,
+    "dtype", "bf16", "fp16", "disable_dropout", "seed", "train_sampling_strategy",
+    "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
+    "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps",
+)  # fmt: skip
+_BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunIdentity:
+    config: dict[str, Any]
+    processes: int
+    pairs_per_step: int
+    state_format: str
+    data: str
+    policy: str
+    reference: str
+
+    def check_settings(self, config: Config, processes: int, state_format: str, data: str) -> None:
+        """All that can be compared before any model loads."""
+        now = config.resolved()
+        for key in _FIXED_KEYS:
+            # A key that is newer than the checkpoint had its default then.
+            before = self.config.get(key, Config.model_fields[key].default)
+            if now[key] != before:
+                raise _refusal(f"{key} was {before} and is now {now[key]}", "Set it back")
+        if data != self.data:
+            raise _refusal("the training data, as tokenised and cut, has changed", "Use the same data and data keys")
+        if state_format != self.state_format:
+            raise _refusal(
+                f"it was written by {self.state_format}, and this run is {state_format}", "Launch it as before"
+            )
+
+        size, accumulation = (now[key] for key in _BATCH_KEYS)
+        if size * accumulation * processes != self.pairs_per_step:
+            if any(now[key] != self.config[key] for key in _BATCH_KEYS):
+                raise _refusal(
+                    f"a step had {self.pairs_per_step} pairs and would now have {size * accumulation * processes}",
+                    f"Leave {' and '.join(_BATCH_KEYS)} as they were, or make them give as many",
+                )
+            logger.warning(
+                "A step keeps the checkpoint's %d pairs, so on %d processes it takes %d micro-batches, not %d.",
+                self.pairs_per_step, processes, -(-self.pairs_per_step // (size * processes)), accumulation,
+            )  # fmt: skip
+        micro_batch = self.config[_BATCH_KEYS[0]] * self.processes
+        if config.couples_pairs and size * processes != micro_batch:
+            raise _refusal(
+                f"the loss couples the {micro_batch} pairs of a micro-batch, and there would now be {size * processes}",
+                "Adjust per_device_train_batch_size",
+            )
+
+    def check_models(self, policy: str, reference: str) -> None:
+        if policy != self.policy:
+            raise _refusal("model_name_or_path is not the model that the run started from", "Give that model")
+        if reference != self.reference:
+            raise _refusal("the reference has changed", "Give the run's own")
+
+
+def _refusal(cause: str, fix: str) -> UsageError:
+    return UsageError(f"Cannot resume from the checkpoint: {cause}. {fix}, or start a new run in another output_dir.")

@@ -1,0 +1,45 @@
+"""The first things every command does on every rank: read the inputs' configs, and start the backend."""
+
+import logging
+from collections.abc import Callable
+
+from dist_pref.backends.base import Backend
+from dist_pref.backends.choice import start_backend
+from dist_pref.data.preparation import PairDataset
+from dist_pref.errors import UsageError
+from dist_pref.parallel.world import World
+from dist_pref.training.config import Config
+from dist_pref.training.inputs import Inputs
+
+logger = logging.getLogger(__name__)
+
+
+def start(config: Config) -> tuple[Backend, Inputs]:
+    backend = start_backend(config, lambda: _unsharded_bytes(config))
+    world = backend.world
+    precision = backend.compute_dtype or config.dtype
+    logger.info(
+        "Backend: %s, %d x %s, computing in %s.",
+        backend.name,
+        world.size,
+        world.device.type,
+        str(precision).removeprefix("torch."),
+    )
+    return backend, world.on_all(lambda: Inputs(config))
+
+
+def on_every_rank(read: Callable[[], PairDataset], world: World) -> PairDataset:
+    """Each rank reads the data itself, and takes its share of each step by index, so all must see the same."""
+    data = world.on_all(read)
+    if len(set(world.gather_objects(data.digest))) > 1:
+        raise UsageError("The processes read different data; give every node the same files and tokenizer.")
+    return data
+
+
+def _unsharded_bytes(config: Config) -> int:
+    inputs = Inputs(config)
+    weights = sum(parameter.nbytes for parameter in inputs.policy.skeleton().parameters())
+    # A full fine-tune adds gradients and AdamW's two moments.
+    policy_copies = 1 if inputs.trains_adapter else 4
+    has_own_reference = config.needs_reference and (config.ref_model_name_or_path or not inputs.trains_adapter)
+    return weights * (policy_copies + bool(has_own_reference and not config.precompute_ref_log_probs))

@@ -1,0 +1,61 @@
+"""Starts real multi-process runs. Starting is slow, so one launch takes many jobs."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BACKENDS = ["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"]
+SHARDED = ["fsdp", "fsdp2", "zero3"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(command, **environment):
+    paths = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    environment = os.environ | paths | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(list(map(str, command)), cwd=ROOT, env={k: str(v) for k, v in environment.items()}, **pipes)
+
+
+def finish(process, timeout=600):
+    """A hang is a failure."""
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        for child in [*psutil.Process(process.pid).children(recursive=True), process]:
+            child.kill()
+        pytest.fail(f"No end after {timeout} s:\n{process.communicate()[1][-3000:]}")
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def torchrun(ranks, *words):
+    rendezvous = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return finish(
+        start([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, *words])
+    )
+
+
+def run_jobs(folder, jobs, ranks=2):
+    """Run `jobs`, {name: (function in tests.worker, its arguments)}, in order. Returns each rank's results."""
+    folder.mkdir(exist_ok=True)
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    launch = torchrun(ranks, "-m", "tests.worker", folder)
+    assert launch.returncode == 0, (
+        "\n".join(line for line in launch.stderr.splitlines() if "[rank" in line)[:8000] or launch.stderr[-4000:]
+    )
+    results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
+    return {name: [result[name] for result in results] for name in jobs}

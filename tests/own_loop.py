@@ -1,0 +1,2 @@
+def own_loop():
+    pass

@@ -1,0 +1,279 @@
+"""Every backend, on two ranks under torchrun, against the oracle. One launch per backend serves all the tests here."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import dist_pref
+from tests import oracle, tiny
+from tests.launching import BACKENDS, ROOT, SHARDED, run_jobs
+from tests.parity import (
+    DEVICES,
+    PLAIN_SGD,
+    assert_as_close_as_unfused,
+    assert_equals_oracle,
+    assert_same_metrics,
+    assert_same_run,
+    read_metrics,
+)
+
+# Three steps of 8 pairs. The last has a micro-batch of 4 and one of 1, in which the second rank has nothing.
+ROWS = tiny.random_rows(21)
+LONG_ROWS = tiny.random_rows(21, longest=40)
+HEAD_SIZE = tiny.VOCAB * 64
+LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": ["q_proj", "v_proj", "down_proj"]}
+OTHER, ADAPTER = {"ref_model_name_or_path": "other"}, {"model_name_or_path": "adapter"}
+SYNC = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.3}
+CACHED = {"precompute_ref_log_probs": True}
+REFERENCES = {
+    "full-copy": ({}, "copy of"),
+    "full-other": (OTHER, "reference."),
+    "full-synced": (OTHER | SYNC, "moved towards the policy"),
+    "full-precomputed": (OTHER | CACHED, "Precomputed"),
+    "lora-off": (LORA, "its adapter off"),
+    "lora-other": (LORA | OTHER, "reference."),
+    "lora-continued": (ADAPTER, "a frozen copy of its adapter"),
+    "lora-precomputed": (ADAPTER | CACHED, "Precomputed"),
+}
+VARIANTS = {
+    "coupled": OTHER | {"loss_type": ["aot", "kto_pair", "sft"]},
+    "head-bias-clipped": OTHER | {"kind": "phi", "max_grad_norm": 0.5, "gradient_checkpointing": False},
+    "four-micro-batches": OTHER
+    | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "layout": "padded"},
+    "many-chunks": OTHER | {"head_memory_gib": 1.2e-6},
+}
+OFFLOADS = {"fsdp2": ["all"], "zero1": ["optimizer"], "zero2": ["optimizer"], "zero3": ["optimizer", "all"]}
+ADAM = {
+    "optim": "adamw",
+    "learning_rate": 1e-3,
+    "lr_scheduler_type": "linear",
+    "train_sampling_strategy": "random",
+    "max_steps": 6,
+    "logging_steps": 2,
+    "save_strategy": "steps",
+    "save_steps": 3,
+}
+RESUMES = {"live": {"bf16": True}, "synced": SYNC | {"ref_model_sync_steps": 2}, "cached": CACHED, "lora": LORA}
+SIXTEEN_BIT = {
+    "bf16": OTHER | {"bf16": True},
+    "bf16-lora": ADAPTER | {"bf16": True},
+    "fp16": OTHER | {"fp16": True},
+}
+
+
+class Launch:
+    """The jobs of one backend, and then their results."""
+
+    def __init__(self, folder, backend, device, model_pair):
+        self.folder, self.backend, self.device, self.model_pair = folder, backend, device, model_pair
+        self.jobs = {}
+        self.data = tiny.write_rows(folder / "rows.jsonl", ROWS)
+
+    def add(self, name, keys, function="train", kind="llama", tied=False):
+        models = self.model_pair(keys.get("kind", kind), tied=tied)
+        paths = {"other": models["ref_model_name_or_path"], "adapter": self.folder / f"adapter-{tied}"}
+        if not paths["adapter"].exists():
+            tiny.save_adapter(paths["adapter"], models["model_name_or_path"])
+        keys = {
+            key: str(paths[value]) if value in list(paths) else value for key, value in keys.items() if key != "kind"
+        }
+        defaults = PLAIN_SGD | {
+            "model_name_or_path": models["model_name_or_path"],
+            "dataset_name": self.data,
+            "output_dir": str(self.folder / name),
+            "backend": self.backend,
+            "use_cpu": self.device == "cpu",
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "ddp_timeout": 120,
+        }
+        if self.backend == "zero3":
+            defaults["deepspeed"] = self.partition_everything(keys.get("cpu_offload"))
+        self.jobs[name] = (function, defaults | keys)
+
+    def partition_everything(self, offload):
+        """A tiny model would stay below ZeRO-3's persistence threshold."""
+        name = f"zero3_offload_{offload}.json" if offload else "zero3.json"
+        values = json.loads((ROOT / "ds_configs" / name).read_text())
+        values["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        (self.folder / name).write_text(json.dumps(values))
+        return str(self.folder / name)
+
+    def __getitem__(self, name):
+        if name not in self.jobs:
+            pytest.skip(f"{self.backend} has no {name} on {self.device}")
+        ranks = self.results[name]
+        assert "error" not in ranks[0], ranks[0]["error"]
+        keys = {key: value for key, value in self.jobs[name][1].items() if key != "count_models"}
+        return SimpleNamespace(config=dist_pref.Config(**keys), ranks=ranks, log=ranks[0]["log"])
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def launch(request, device, tmp_path_factory, model_pair):
+    folder = tmp_path_factory.mktemp(request.param)
+    launch = Launch(folder, request.param, device, model_pair)
+    for name, (keys, _) in REFERENCES.items():
+        launch.add(f"{name}-untied", keys | {"count_models": name in ("full-other", "full-precomputed", "lora-off")})
+        launch.add(f"{name}-tied", keys, tied=True)
+    for name, keys in VARIANTS.items():
+        launch.add(name, keys)
+    # Its last step has one micro-batch.
+    short = {"dataset_name": tiny.write_rows(folder / "short.jsonl", ROWS[:19])}
+    for offload in OFFLOADS.get(launch.backend, ()):
+        launch.add(f"offload-{offload}", OTHER | SYNC | short | {"cpu_offload": offload, "save_strategy": "epoch"})
+
+    long = {"dataset_name": tiny.write_rows(folder / "long.jsonl", LONG_ROWS)}
+    for name, keys in SIXTEEN_BIT.items():
+        if name != "fp16" or device == "cuda":
+            launch.add(name, keys | long | {"beta": 0.01, "learning_rate": 0.3})
+            launch.add(f"check-{name}", keys | long, "check")
+    launch.add("check", OTHER, "check")
+    launch.add("check-lora", LORA, "check", tied=True)
+    if device == "cuda":
+        launch.add("overflow", OTHER | {"fp16": True, "beta": 5, "max_steps": 12, "learning_rate": 1e-4})
+    noisy = {
+        "model_name_or_path": tiny.save_model(folder / "noisy", attention_dropout=0.1),
+        "bf16": True,
+        "max_steps": 1,
+    }
+    launch.add("equal-live", noisy)
+    launch.add("equal-cached", noisy | CACHED)
+
+    for name, keys in RESUMES.items():
+        launch.add(f"unbroken-{name}", ADAM | keys)
+        launch.add(
+            f"resumed-{name}", ADAM | keys | {"resume_from_checkpoint": str(folder / f"unbroken-{name}/checkpoint-3")}
+        )
+
+    few = {"dataset_name": tiny.write_rows(folder / "five.jsonl", ROWS[:5]), "gradient_accumulation_steps": 1}
+    mid_run = {"eval_dataset_name": tiny.write_rows(folder / "one.jsonl", ROWS[5:6]), "eval_steps": 1}
+    launch.add("mid-run", OTHER | few | mid_run | {"save_strategy": "steps", "save_steps": 1})
+    launch.add("eval", OTHER | {"per_device_eval_batch_size": 2}, "evaluate")
+
+    tiny.write_rows(folder / "rank0.jsonl", ROWS)
+    tiny.write_rows(folder / "rank1.jsonl", [ROWS[0], ROWS[1] | {"chosen_ids": None}])
+    launch.add("bad-row", {"dataset_name": str(folder / "rank{rank}.jsonl")})
+    damaged = shutil.copytree(model_pair()["model_name_or_path"], folder / "damaged") / "model.safetensors"
+    save_file(
+        {name: tensor.clone() for name, tensor in load_file(damaged).items() if name != "model.norm.weight"}, damaged
+    )
+    launch.add("missing-tensor", {"model_name_or_path": str(damaged.parent)})
+
+    launch.results = run_jobs(folder, launch.jobs)
+    return launch
+
+
+@pytest.mark.parametrize("head", ["untied", "tied"])
+@pytest.mark.parametrize("name", REFERENCES)
+def test_reference(launch, name, head):
+    run = launch[f"{name}-{head}"]
+    assert f"Backend: {launch.backend}, 2 x {launch.device}" in run.log and REFERENCES[name][1] in run.log
+    assert f"Head: fused, in {'Triton' if launch.device == 'cuda' else 'plain torch'}" in run.log
+    assert_equals_oracle(run.config, ROWS, launch.device, ranks=2)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variant(launch, name):
+    assert_equals_oracle(launch[name].config, ROWS, launch.device, ranks=2)
+
+
+@pytest.mark.parametrize("offload", ["optimizer", "all"])
+def test_offload(launch, offload):
+    assert_equals_oracle(launch[f"offload-{offload}"].config, ROWS[:19], launch.device, ranks=2)
+
+
+def test_the_heads_really_are_sharded(launch):
+    for name in ("policy_head", "reference_head"):
+        sizes = [rank[name] for rank in launch["full-other-untied"].ranks]
+        if launch.backend in SHARDED:
+            assert HEAD_SIZE <= sum(sizes) < 1.01 * HEAD_SIZE
+        else:
+            assert sizes == [HEAD_SIZE] * 2
+
+
+def test_only_rank_0_ever_holds_a_sharded_model_whole(launch):
+    first, second = launch["full-other-untied"].ranks
+    assert first["read_weights"] and not second["read_weights"]
+    if launch.backend in SHARDED:
+        # The largest unit: the embedding, the head and the last norm.
+        assert 0 < second["most_whole"] <= 2 * HEAD_SIZE + 64
+
+
+def test_a_precomputed_or_shared_reference_takes_no_memory(launch):
+    held = {
+        name: max(rank["embeddings_held"] for rank in launch[f"{name}-untied"].ranks)
+        for name in ("full-other", "full-precomputed", "lora-off")
+    }
+    assert held == {"full-other": 2, "full-precomputed": 1, "lora-off": 1}
+
+
+def test_collectives_do_not_grow_with_the_number_of_chunks(launch):
+    assert launch["many-chunks"].ranks[0]["collectives"] == launch["full-other-untied"].ranks[0]["collectives"] > 0
+
+
+@pytest.mark.parametrize("name", SIXTEEN_BIT)
+def test_16_bits(launch, name):
+    assert_as_close_as_unfused(launch[name].config, LONG_ROWS, launch.device, 2, casts_weights=launch.backend != "ddp")
+
+
+def test_an_overflow_is_skipped_on_all_ranks(launch):
+    run = launch["overflow"]
+    assert 0 < read_metrics(run.config.output_dir)[-1]["skipped_steps"] < 12
+    assert "was skipped" in run.log and run.ranks[1]["log"].count("was skipped") == run.log.count("was skipped")
+    assert all(parameter.isfinite().all() for parameter in oracle.load(run.config.output_dir).parameters())
+
+
+@pytest.mark.parametrize("name", ["check", "check-lora", *(f"check-{name}" for name in SIXTEEN_BIT)])
+def test_check_passes(launch, name):
+    rows = launch[name].ranks[0]["rows"]
+    assert len(rows) >= 5 and all(row[-1] for row in rows), rows
+
+
+@pytest.mark.parametrize("name", ["equal-live", "equal-cached"])
+def test_policy_and_reference_start_equal_in_bf16_with_dropout(launch, name):
+    (first,) = read_metrics(launch[name].config.output_dir)
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6) and abs(first["rewards/chosen"]) < 1e-6
+    assert first["grad_norm"] > 0 and "differ" not in launch[name].log
+
+
+@pytest.mark.parametrize("name", RESUMES)
+def test_a_resumed_run_equals_the_unbroken_one(launch, name):
+    resumed = launch[f"resumed-{name}"]
+    assert "Resumed from" in resumed.log
+    # Attention's backward on a GPU sums in no fixed order.
+    assert_same_run(resumed.config, launch[f"unbroken-{name}"].config, 0 if launch.device == "cpu" else 1e-3)
+
+
+def test_evaluating_and_saving_in_mid_run_with_fewer_pairs_than_ranks(launch):
+    config = launch["mid-run"].config
+    assert_equals_oracle(config, ROWS[:5], launch.device, ranks=2)
+    _, want = oracle.score(oracle.load(config.output_dir), oracle.load(config.ref_model_name_or_path), ROWS[5:6])
+    assert_same_metrics(read_metrics(config.output_dir)[-1], want, prefix="eval_")
+    assert sorted(folder.name for folder in Path(config.output_dir).glob("*checkpoint*")) == [
+        "checkpoint-1",
+        "checkpoint-2",
+    ]
+
+
+def test_eval_counts_each_pair_once(launch):
+    run = launch["eval"]
+    _, want = oracle.score(
+        oracle.load(run.config.model_name_or_path), oracle.load(run.config.ref_model_name_or_path), ROWS
+    )
+    for scores in run.ranks:
+        assert_same_metrics(scores, want, prefix="eval_")
+
+
+@pytest.mark.parametrize("name, message", [("bad-row", "rank1.jsonl, row 2"), ("missing-tensor", "model.norm.weight")])
+def test_a_fault_on_one_rank_stops_all(launch, name, message):
+    assert all(message in rank["error"] for rank in launch.results[name])

@@ -1,0 +1,129 @@
+"""One rank of a test launch: runs the jobs of `launching.run_jobs`, and notes what a test cannot see from outside."""
+
+import gc
+import json
+import logging
+import os
+import shutil
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import dist_pref
+from dist_pref.checking.command import check as run_check
+from dist_pref.parallel import spreading
+from dist_pref.training import loop
+from tests.own_loop import own_loop  # noqa: F401  (a job)
+
+
+def local_size(parameter):
+    local = parameter.to_local() if hasattr(parameter, "to_local") else getattr(parameter, "ds_tensor", parameter)
+    return local.numel()
+
+
+def collectives():
+    return (
+        sum(group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
+        if dist.is_initialized()
+        else 0
+    )
+
+
+def train(**keys):
+    """The real run, watched."""
+    facts = {"most_whole": 0, "collectives": 0, "read_weights": False}
+    whole = []
+    real_fill, real_load, real_run = spreading.fill, loop.load_models, loop.run_pairs
+    real_read = transformers.AutoModelForCausalLM.from_pretrained
+
+    def fill(parameter, values):
+        whole.append((StorageWeakRef(values.untyped_storage()), values.numel()))
+        facts["most_whole"] = max(facts["most_whole"], sum(size for storage, size in whole if not storage.expired()))
+        real_fill(parameter, values)
+
+    def read(*args, **kwargs):
+        facts["read_weights"] = True
+        return real_read(*args, **kwargs)
+
+    def load_models(*args):
+        gc.collect()
+        before = {id(thing) for thing in gc.get_objects() if type(thing) is torch.nn.Embedding}
+        models = real_load(*args)
+        for name in ("policy", "reference"):
+            if scorer := getattr(models, name):
+                facts[f"{name}_head"] = local_size(scorer.model.get_output_embeddings().weight)
+        tables = [
+            thing.weight for thing in gc.get_objects() if type(thing) is torch.nn.Embedding and id(thing) not in before
+        ]
+        facts["embeddings_held"] = sum(not table.is_meta and local_size(table) > 0 for table in tables)
+        return models
+
+    def run_pairs(*args):
+        before = collectives()
+        metrics = real_run(*args)
+        facts["collectives"] += collectives() - before
+        return metrics
+
+    with (
+        mock.patch.object(spreading, "fill", fill),
+        mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", read),
+        mock.patch.object(loop, "load_models", load_models) if keys.pop("count_models", False) else nullcontext(),
+        mock.patch.object(loop, "run_pairs", run_pairs),
+    ):
+        dist_pref.train(dist_pref.Config(**keys))
+    return facts
+
+
+def evaluate(**keys):
+    return dist_pref.evaluate(dist_pref.Config(**keys))
+
+
+def check(**keys):
+    return {"rows": [(*row, row.passes) for row in run_check(dist_pref.Config(**keys))]}
+
+
+def delete(path):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(path)
+    dist.barrier()
+    return {}
+
+
+class Messages(logging.Handler):
+    text = ""
+
+    def emit(self, record):
+        self.text += record.getMessage() + "\n"
+
+
+def main(folder):
+    rank = int(os.environ["RANK"])
+    if 0 < torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        # Taken for separate hosts, NCCL ranks can share a card.
+        os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    logger = logging.getLogger("dist_pref")
+    logger.setLevel(logging.INFO)
+    results = {}
+    for name, (function, arguments) in json.loads((folder / "jobs.json").read_text()).items():
+        print(f"[rank{rank}] {name}", file=sys.stderr, flush=True)
+        logger.handlers = [messages := Messages()]
+        arguments = {
+            key: value.format(rank=rank) if isinstance(value, str) else value for key, value in arguments.items()
+        }
+        try:
+            result = globals()[function](**arguments)
+        except dist_pref.UsageError as error:
+            result = {"error": str(error)}
+        results[name] = result | {"log": messages.text}
+    (folder / f"rank{rank}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
