@@ -1,5 +1,8 @@
 """`token_logps` and the scores behind it against full float64 logits, for each implementation."""
 
+from importlib.metadata import version
+
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +20,8 @@ def device(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("the kernels are compiled on this machine")
         triton_head = pytest.importorskip("dist_pref.kernels.triton_head")
+        if version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+            pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
         monkeypatch.setattr(autograd, "kernels_for", lambda device: triton_head)
     return "cuda" if request.param == "cuda" else "cpu"
 

@@ -19,12 +19,11 @@ import dist_pref
 from dist_pref.checking.command import check as run_check
 from dist_pref.parallel import spreading
 from dist_pref.training import loop
-from tests.own_loop import own_loop  # noqa: F401  (a job)
+from tests.own_loop import misuse, own_loop  # noqa: F401  (jobs)
 
 
-def local_size(parameter):
-    local = parameter.to_local() if hasattr(parameter, "to_local") else getattr(parameter, "ds_tensor", parameter)
-    return local.numel()
+def local(parameter):
+    return parameter.to_local() if hasattr(parameter, "to_local") else getattr(parameter, "ds_tensor", parameter)
 
 
 def collectives():
@@ -57,11 +56,13 @@ def train(**keys):
         models = real_load(*args)
         for name in ("policy", "reference"):
             if scorer := getattr(models, name):
-                facts[f"{name}_head"] = local_size(scorer.model.get_output_embeddings().weight)
+                facts[f"{name}_head"] = local(scorer.model.get_output_embeddings().weight).numel()
         tables = [
             thing.weight for thing in gc.get_objects() if type(thing) is torch.nn.Embedding and id(thing) not in before
         ]
-        facts["embeddings_held"] = sum(not table.is_meta and local_size(table) > 0 for table in tables)
+        facts["embeddings_held"] = sum(
+            not table.is_meta and local(table).untyped_storage().nbytes() > 0 for table in tables
+        )
         return models
 
     def run_pairs(*args):

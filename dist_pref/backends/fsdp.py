@@ -30,6 +30,13 @@ class Fsdp(Sharded):
             use_orig_params=True,
         )
 
+    def release(self, wrapper: nn.Module) -> None:
+        # A flat parameter and its views hold each other in a cycle that the garbage collector cannot see.
+        for unit in FullyShardedDataParallel.fsdp_modules(wrapper):
+            for tensor in vars(unit._flat_param).values() if unit._flat_param is not None else ():
+                if isinstance(tensor, Tensor):
+                    tensor.untyped_storage().resize_(0)
+
     def whole_parameters(
         self, wrapper: Any, *, only_trained: bool = False, write: bool = False
     ) -> Iterator[tuple[str, Tensor]]:

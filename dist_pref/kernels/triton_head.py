@@ -14,6 +14,7 @@ from dist_pref.kernels.records import FLOAT16_GAIN, HeadOptions, Slopes, TokenSc
 NAME = "Triton"
 # Bits by which a logit may exceed its target's before the row needs a second pass. Squared, it still fits float32.
 _HEADROOM = 40
+_ROW_BLOCKS_IN_CACHE = 8
 
 
 class Tiling(NamedTuple):
@@ -23,19 +24,19 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
-    flatten: bool = False
-    per_sm: int = 0
-    group: int = 16
+    # Programs that share the tiles among them; None for one program a tile.
+    programs: int | None = None
 
 
 @functools.cache
 def _tiling(device: torch.device, dtype: torch.dtype, aligned: bool) -> Tiling:
     if device.type != "cuda":  # Triton's interpreter
-        return Tiling(32, 64, 32, 4, 1, tma=aligned)
+        return Tiling(32, 64, 32, 4, 1, tma=aligned, programs=3)
     if dtype == torch.float32:
         return Tiling(64, 128, 32, 8, 2)
-    if aligned and torch.cuda.get_device_capability(device)[0] == 9:
-        return Tiling(128, 256, 64, 8, 3, tma=True)
+    card = torch.cuda.get_device_properties(device)
+    if aligned and card.major == 9:
+        return Tiling(128, 256, 64, 8, 3, tma=True, programs=card.multi_processor_count)
     return Tiling(128, 128, 64, 8, 3)
 
 
@@ -69,7 +70,6 @@ def score(
         "HAS_CAP": has_cap,
     }
     work = triton.cdiv(tokens, tiling.rows) * tiles
-    programs = 132 * tiling.per_sm or 2**30
 
     def blocks(matrix: Tensor | None, *shape: int) -> Tensor | TensorDescriptor | None:
         return TensorDescriptor.from_tensor(matrix, list(shape)) if tiling.tma and matrix is not None else matrix
@@ -78,12 +78,11 @@ def score(
         kernels.target_logits[(tokens,)](
             hidden, weight, bias, targets, target_bits, scale, softcap, WIDTH=width, BLOCK=1024, HAS_CAP=has_cap
         )
-        kernels.product_tiles[(min(work, programs),)](
+        kernels.product_tiles[(min(work, tiling.programs or work),)](
             blocks(hidden, tiling.rows, tiling.depth), blocks(weight, tiling.columns, tiling.depth),
             bias, targets, target_bits, sums, blocks(values, tiling.rows, tiling.columns),
             tokens, sums.stride(0), scale, softcap,
-            WIDTH=width, ROWS=tiling.rows, DEPTH=tiling.depth, GROUP=tiling.group, TMA=tiling.tma,
-            PROGRAMS=programs, FLATTEN=tiling.flatten,
+            WIDTH=width, ROWS=tiling.rows, DEPTH=tiling.depth, GROUP=_ROW_BLOCKS_IN_CACHE, TMA=tiling.tma,
             STATISTICS=options.statistics, COLLISION=options.collision,
             num_warps=tiling.warps, num_stages=tiling.stages, **common,
         )  # fmt: skip

@@ -10,8 +10,13 @@ factor per token, and needs no second pass. A tile that rises more than HEADROOM
 own maximum instead, and step 3 rewrites that token's row. bfloat16 has the range to make this rare; float16 does not.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
+
+# A pointer, a tensor descriptor with TMA, or None for what is not wanted.
+Pointer: TypeAlias = tl.tensor
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -27,7 +32,7 @@ PLANES = 5
 
 
 @triton.jit
-def _to_bits(product, scale, softcap, HAS_CAP: tl.constexpr):
+def _to_bits(product: tl.tensor, scale: tl.tensor, softcap: tl.tensor, HAS_CAP: tl.constexpr) -> tl.tensor:
     if HAS_CAP:
         tanh = 1 - 2 / (tl.exp2(product * (2 * LOG2_E * scale / softcap)) + 1)
         return tanh * (softcap * LOG2_E)
@@ -36,21 +41,22 @@ def _to_bits(product, scale, softcap, HAS_CAP: tl.constexpr):
 
 
 @triton.jit
-def _cap_slope(bits, softcap):
+def _cap_slope(bits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     tanh = bits * (LN_2 / softcap)
     return 1 - tanh * tanh
 
 
 @triton.jit
-def _origin(peak, HEADROOM: tl.constexpr):
+def _origin(peak: tl.tensor, HEADROOM: tl.constexpr) -> tl.tensor:
     """Where a tile is measured from, relative to the target logit."""
     return tl.where(peak > HEADROOM, peak, 0.0)
 
 
 @triton.jit
 def _load_block(
-    Matrix, row, column, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr
-):
+    Matrix: Pointer, row: tl.tensor, column: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr, TMA: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if TMA:
         return Matrix.load([row, column])
     else:
@@ -61,9 +67,9 @@ def _load_block(
 
 @triton.jit(do_not_specialize_on_alignment=["Targets"])
 def target_logits(
-    Hidden, Weight, Bias, Targets, TargetBits, scale, softcap,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, HAS_CAP: tl.constexpr,
-):  # fmt: skip
+    Hidden: Pointer, Weight: Pointer, Bias: Pointer, Targets: Pointer, TargetBits: Pointer, scale: tl.tensor,
+    softcap: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, HAS_CAP: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     target = tl.load(Targets + token)
     terms = tl.zeros((BLOCK,), tl.float32)
@@ -79,15 +85,16 @@ def target_logits(
 
 @triton.jit(do_not_specialize=["tokens", "plane_stride"], do_not_specialize_on_alignment=["Targets"])
 def product_tiles(
-    Hidden, Weight, Bias, Targets, TargetBits, Sums, Values, tokens, plane_stride, scale, softcap,
-    VOCAB: tl.constexpr, WIDTH: tl.constexpr, VALUES_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
-    PROGRAMS: tl.constexpr, FLATTEN: tl.constexpr, TMA: tl.constexpr, HEADROOM: tl.constexpr,
-    HAS_CAP: tl.constexpr, STATISTICS: tl.constexpr, COLLISION: tl.constexpr,
-):  # fmt: skip
+    Hidden: Pointer, Weight: Pointer, Bias: Pointer, Targets: Pointer, TargetBits: Pointer, Sums: Pointer,
+    Values: Pointer, tokens: tl.tensor, plane_stride: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    VOCAB: tl.constexpr, WIDTH: tl.constexpr, VALUES_STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr, HEADROOM: tl.constexpr, HAS_CAP: tl.constexpr,
+    STATISTICS: tl.constexpr, COLLISION: tl.constexpr,
+) -> None:  # fmt: skip
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
     row_blocks = tl.cdiv(tokens, ROWS)
-    for index in tl.range(tl.program_id(0), row_blocks * TILES, PROGRAMS, flatten=FLATTEN):
+    # Flattened, the loop loads the next tile's operands while it finishes this one.
+    for index in tl.range(tl.program_id(0), row_blocks * TILES, tl.num_programs(0), flatten=TMA):
         # GROUP row blocks stay in the L2 cache while the weight streams past them.
         first_block = index // (GROUP * TILES) * GROUP
         group_blocks = tl.minimum(row_blocks - first_block, GROUP)
@@ -142,11 +149,11 @@ def product_tiles(
     do_not_specialize_on_alignment=["Targets", "Logps", "Entropy", "MeanLogit", "IsTop1", "LogCollision", "Factor"],
 )
 def finish_rows(
-    Targets, TargetBits, Sums, Logps, Entropy, MeanLogit, IsTop1, LogCollision, Values, Factor,
-    plane_stride, scale, softcap,
-    VOCAB: tl.constexpr, VALUES_STRIDE: tl.constexpr, COLUMNS: tl.constexpr, TILE_BLOCK: tl.constexpr,
-    HEADROOM: tl.constexpr, GAIN: tl.constexpr, HAS_CAP: tl.constexpr,
-):  # fmt: skip
+    Targets: Pointer, TargetBits: Pointer, Sums: Pointer, Logps: Pointer, Entropy: Pointer, MeanLogit: Pointer,
+    IsTop1: Pointer, LogCollision: Pointer, Values: Pointer, Factor: Pointer, plane_stride: tl.tensor, scale: tl.tensor,
+    softcap: tl.tensor, VOCAB: tl.constexpr, VALUES_STRIDE: tl.constexpr, COLUMNS: tl.constexpr,
+    TILE_BLOCK: tl.constexpr, HEADROOM: tl.constexpr, GAIN: tl.constexpr, HAS_CAP: tl.constexpr,
+) -> None:  # fmt: skip
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
     token = tl.program_id(0).to(tl.int64)
     tile = tl.arange(0, TILE_BLOCK)

@@ -1,0 +1,130 @@
+"""Writing, finding and refusing checkpoints, in one process. Each backend's resume is in test_backends."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dist_pref
+from dist_pref.backends.torch_engine import TorchEngine
+from tests import tiny
+from tests.parity import assert_same_run, read_metrics, run
+
+ROWS = tiny.random_rows(11)
+ADAM = {
+    "optim": "adamw",
+    "learning_rate": 1e-3,
+    "train_sampling_strategy": "random",
+    "max_steps": 6,
+    "save_strategy": "steps",
+    "save_steps": 3,
+}
+
+
+def checkpoints(config):
+    return sorted(folder.name for folder in Path(config.output_dir).glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"precompute_ref_log_probs": True}, {"use_peft": True, "disable_dropout": False}, {"fp16": True, "beta": 2}],
+    ids=lambda keys: ",".join(keys) or "live",
+)
+def test_a_finished_run_goes_on_as_if_unbroken(tmp_path, policy, keys):
+    unbroken = run(tmp_path, ROWS, **policy, **ADAM, **keys, output_dir=str(tmp_path / "unbroken"))
+    run(tmp_path, ROWS, **policy, **ADAM | {"max_steps": 3}, **keys)
+    shutil.rmtree(tmp_path / "out/ref_cache", ignore_errors=True)
+    moved = (
+        shutil.copytree(policy["model_name_or_path"], tmp_path / "moved") if not keys else policy["model_name_or_path"]
+    )
+    resumed = run(tmp_path, ROWS, model_name_or_path=str(moved), **ADAM, **keys, resume_from_checkpoint=True)
+    assert_same_run(resumed, unbroken)
+
+
+def test_a_crash_during_a_save_leaves_no_checkpoint_half_written(tmp_path, policy, monkeypatch):
+    keys = policy | ADAM | {"resume_from_checkpoint": True, "lr_scheduler_type": "cosine", "logging_steps": 2}
+    unbroken = run(tmp_path, ROWS, **keys, output_dir=str(tmp_path / "unbroken"))
+    save = TorchEngine.save_state
+
+    def die_the_second_time(backend, folder):
+        save(backend, folder)
+        if (tmp_path / "out/checkpoint-3").exists():
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TorchEngine, "save_state", die_the_second_time)
+        run(tmp_path, ROWS, **keys)
+    assert [folder.name for folder in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-3"]
+    assert_same_run(run(tmp_path, ROWS, **keys), unbroken)
+    assert not list(tmp_path.glob("out/.*"))
+
+
+def test_resuming_at_the_last_step_only_saves_the_model(tmp_path, policy):
+    first = run(tmp_path, ROWS, **policy, **ADAM)
+    checkpoint = f"{first.output_dir}/checkpoint-6"
+    assert_same_run(
+        run(tmp_path, ROWS, **policy, **ADAM, resume_from_checkpoint=checkpoint, output_dir=str(tmp_path / "again")),
+        first,
+    )
+
+
+@pytest.mark.parametrize(
+    "keys, expected",
+    [
+        ({"save_steps": 4}, [4, 6]),
+        ({"save_steps": 1, "save_total_limit": 2}, [5, 6]),
+        ({"save_strategy": "epoch", "save_steps": 500, "max_steps": 8}, [4, 8]),
+    ],
+)
+def test_which_checkpoints_are_kept(tmp_path, policy, keys, expected):
+    assert checkpoints(run(tmp_path, ROWS, **policy, **ADAM | keys)) == [f"checkpoint-{step}" for step in expected]
+
+
+def test_checkpoints_are_neither_resumed_nor_deleted_unasked(tmp_path, policy):
+    run(tmp_path, ROWS, **policy, **ADAM)
+    with pytest.raises(dist_pref.UsageError, match="already holds a run's checkpoints"):
+        run(tmp_path, ROWS, **policy, **ADAM)
+    config = run(tmp_path, ROWS, **policy, **ADAM | {"max_steps": 2}, overwrite_output_dir=True)
+    assert checkpoints(config) == ["checkpoint-2"] and len(read_metrics(config.output_dir)) == 2
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"beta": 0.2}, "beta was 0.1 and is now 0.2"),
+        ({"learning_rate": 0.5}, "learning_rate was"),
+        ({"seed": 1}, "seed was"),
+        ({"max_length": 10}, "training data, as tokenised and cut, has changed"),
+        ({"per_device_train_batch_size": 2}, "a step had 3 pairs and would now have 2"),
+        ({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}, "couples the 3 pairs"),
+        ({"max_steps": 2}, "past the run's 2"),
+        ({"ref_model_name_or_path": "other"}, "the reference has changed"),
+        ({"model_name_or_path": "other"}, "not the model that the run started from"),
+        ({"resume_from_checkpoint": "other"}, "has no checkpoint.json"),
+    ],
+)
+def test_a_changed_run_is_refused_and_nothing_is_lost(tmp_path, model_pair, policy, changes, message):
+    keys = policy | ADAM | {"loss_type": "aot", "max_steps": 3}
+    config = run(tmp_path, ROWS, **keys)
+    before = {file: file.read_bytes() for file in Path(config.output_dir).rglob("*") if file.is_file()}
+    changes = {
+        key: model_pair()["ref_model_name_or_path"] if value == "other" else value for key, value in changes.items()
+    }
+    with pytest.raises(dist_pref.UsageError, match=message):
+        run(tmp_path, ROWS, **keys | {"resume_from_checkpoint": True} | changes)
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(tmp_path, policy):
+    keys = policy | ADAM | {"resume_from_checkpoint": True}
+    folder = Path(run(tmp_path, ROWS, **keys).output_dir, "checkpoint-6")
+    shard = next(folder.rglob("*.distcp"))
+    shard.write_bytes(shard.read_bytes()[:100])
+    with pytest.raises(dist_pref.UsageError, match=r"checkpoint-6 is damaged.*Give an earlier one"):
+        run(tmp_path, ROWS, **keys)
+    index = json.loads((folder / "checkpoint.json").read_text())
+    assert index["format_version"] == 1
+    (folder / "checkpoint.json").write_text(json.dumps(index | {"format_version": 2}))
+    with pytest.raises(dist_pref.UsageError, match="from a newer dist_pref"):
+        run(tmp_path, ROWS, **keys)
