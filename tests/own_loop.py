@@ -1,4 +1,4 @@
-"""A user's own training loop, with the user's own wrappers, around the code of docs/own-loop.md. It runs in a worker."""
+"""A user's own training loop, with their own wrappers, around the code of docs/own-loop.md. It runs in a worker."""
 
 import functools
 import os

@@ -73,7 +73,8 @@ def run_oracle(config, rows, device="cpu", ranks=1, arithmetic=lambda model: mod
 
 def assert_same_metrics(got, want, tolerance=1e-4, prefix=""):
     for name, value in want.items():
-        assert got[prefix + name] == pytest.approx(value, rel=tolerance, abs=tolerance / 5), name
+        expected = None if value is None else pytest.approx(value, rel=tolerance, abs=tolerance / 5)
+        assert got[prefix + name] == expected, name
 
 
 def update_errors(start, got, want):

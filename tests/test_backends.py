@@ -276,4 +276,4 @@ def test_eval_counts_each_pair_once(launch):
 
 @pytest.mark.parametrize("name, message", [("bad-row", "rank1.jsonl, row 2"), ("missing-tensor", "model.norm.weight")])
 def test_a_fault_on_one_rank_stops_all(launch, name, message):
-    assert all(message in rank["error"] for rank in launch.results[name])
+    assert all(message in rank["error"] and "Crashed" not in rank["error"] for rank in launch.results[name])

@@ -28,7 +28,7 @@ def checkpoints(config):
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, {"precompute_ref_log_probs": True}, {"use_peft": True, "disable_dropout": False}, {"fp16": True, "beta": 2}],
+    [{}, {"precompute_ref_log_probs": True}, {"use_peft": True, "disable_dropout": False}, {"fp16": True, "beta": 0.4}],
     ids=lambda keys: ",".join(keys) or "live",
 )
 def test_a_finished_run_goes_on_as_if_unbroken(tmp_path, policy, keys):

@@ -46,7 +46,8 @@ def test_two_nodes_under_torchrun(tmp_path, keys):
     nodes = [
         script("torchrun", "train", keys | {"backend": "fsdp2"}, tmp_path, NODE_RANK=rank, **cluster) for rank in (0, 1)
     ]
-    assert "Backend: fsdp2, 2 x cpu" in [succeeded(node) for node in nodes][0].stderr
+    first, second = map(succeeded, nodes)
+    assert "Backend: fsdp2, 2 x cpu" in first.stderr and "Backend" not in second.stderr
     assert_equals_oracle(dist_pref.Config(**keys), ROWS, ranks=2)
 
 

@@ -1,4 +1,4 @@
-"""Adapters and the reference's cache, in one process. Every kind of reference under every backend is in test_backends."""
+"""Adapters and the reference's cache, in one process. Each backend's references are in test_backends."""
 
 import shutil
 

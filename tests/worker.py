@@ -4,8 +4,8 @@ import gc
 import json
 import logging
 import os
-import shutil
 import sys
+import traceback
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -26,18 +26,15 @@ def local(parameter):
     return parameter.to_local() if hasattr(parameter, "to_local") else getattr(parameter, "ds_tensor", parameter)
 
 
-def collectives():
-    return (
-        sum(group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
-        if dist.is_initialized()
-        else 0
-    )
+def collectives(device):
+    groups = dist.distributed_c10d._world.pg_map
+    return sum(group._get_backend(device)._get_sequence_number_for_group() for group in groups)
 
 
 def train(**keys):
     """The real run, watched."""
     facts = {"most_whole": 0, "collectives": 0, "read_weights": False}
-    whole = []
+    whole, device = [], torch.device("cpu" if keys["use_cpu"] else "cuda")
     real_fill, real_load, real_run = spreading.fill, loop.load_models, loop.run_pairs
     real_read = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -66,9 +63,9 @@ def train(**keys):
         return models
 
     def run_pairs(*args):
-        before = collectives()
+        before = collectives(device)
         metrics = real_run(*args)
-        facts["collectives"] += collectives() - before
+        facts["collectives"] += collectives(device) - before
         return metrics
 
     with (
@@ -87,14 +84,6 @@ def evaluate(**keys):
 
 def check(**keys):
     return {"rows": [(*row, row.passes) for row in run_check(dist_pref.Config(**keys))]}
-
-
-def delete(path):
-    dist.barrier()
-    if dist.get_rank() == 0:
-        shutil.rmtree(path)
-    dist.barrier()
-    return {}
 
 
 class Messages(logging.Handler):
@@ -122,6 +111,9 @@ def main(folder):
             result = globals()[function](**arguments)
         except dist_pref.UsageError as error:
             result = {"error": str(error)}
+        except Exception:  # it fails this job's tests, and leaves the other jobs their chance
+            result = {"error": f"Crashed: {traceback.format_exc()}"}
+            print(result["error"], file=sys.stderr, flush=True)
         results[name] = result | {"log": messages.text}
     (folder / f"rank{rank}.json").write_text(json.dumps(results))
 

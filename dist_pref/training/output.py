@@ -4,13 +4,14 @@ import logging
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import yaml
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from dist_pref.errors import UsageError
 from dist_pref.models.adapters import TRAINED
@@ -74,12 +75,9 @@ def save_model(shell: Any, weights: dict[str, Tensor], tokenizer: PreTrainedToke
     for name in list(weights):
         weight = weights.pop(name)
         fill(shell.get_parameter(name), weight.to(getattr(torch, config.save_dtype)) if config.save_dtype else weight)
-    adapter_only = (
-        {"selected_adapters": [TRAINED], "save_embedding_layers": False} if isinstance(shell, PeftModel) else {}
-    )
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-            shell.save_pretrained(staging, **adapter_only)
+            _save_pretrained(shell, staging)
             tokenizer.save_pretrained(staging)
             for stale in _saved_weights(folder):
                 stale.unlink()
@@ -92,4 +90,16 @@ def save_model(shell: Any, weights: dict[str, Tensor], tokenizer: PreTrainedToke
         raise UsageError(
             f"Cannot save the model to {folder}: {error}. Mend that, then resume from the last checkpoint."
         ) from error
-    logger.info("Saved the %s to %s.", "adapter" if adapter_only else "model", folder)
+    logger.info("Saved the %s to %s.", "adapter" if isinstance(shell, PeftModel) else "model", folder)
+
+
+def _save_pretrained(shell: Any, folder: str) -> None:
+    if isinstance(shell, PeftModel):
+        shell.save_pretrained(folder, selected_adapters=[TRAINED], save_embedding_layers=False)
+        return
+    # transformers may refuse to save generation settings that it has loaded, which must not cost a finished run.
+    settings, shell.generation_config = shell.generation_config, GenerationConfig()
+    # To unwrap a model, accelerate imports DeepSpeed, which fails on some machines. The shell has no wrapper.
+    with patch("transformers.modeling_utils.unwrap_model", lambda model, **_: model):
+        shell.save_pretrained(folder)
+    settings.to_json_file(Path(folder, "generation_config.json"))
