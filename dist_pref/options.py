@@ -43,6 +43,8 @@ class Options(BaseModel):
             return str(fault["ctx"]["error"])
         key, value = fault["loc"][0], fault["input"]
         match fault["type"]:
+            case "extra_forbidden" if key == "rpo_alpha":
+                return "Unknown key 'rpo_alpha'. Use loss_type: [sigmoid, sft], with loss_weights."
             case "extra_forbidden":
                 return f"Unknown key {key!r}.{nearest(key, cls.model_fields) or ' docs/config.md lists the keys.'}"
             case "missing":

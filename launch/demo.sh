@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains SmolLM2-135M-Instruct on the bundled sample, and shows its held-out reward accuracy before and after.
 set -euo pipefail
-source "$(dirname "$0")/environment.sh"
+source "$(dirname "$0")/environment.sh" ""
 dist-pref train launch/examples/demo.yaml
 python - <<'PYTHON'
 import json

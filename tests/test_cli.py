@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -33,7 +34,7 @@ def test_train_eval_and_inspect(tmp_path, model_pair):
 
     scores = json.loads(dist_pref("eval", file, "--model_name_or_path", out).stdout)
     _, want = oracle.score(oracle.load(out), oracle.load(keys["ref_model_name_or_path"]), ROWS, beta=0.5)
-    assert len(scores) == len(want)
+    assert all(name.startswith("eval_") for name in scores) and scores["eval_runtime"] > 0
     assert_same_metrics(scores, want, prefix="eval_")
 
     assert list(map(json.loads, dist_pref("inspect", "--json", file).stdout.splitlines())) == ROWS
@@ -89,6 +90,9 @@ def test_flags_and_yaml_agree(tmp_path):
         ('--lr_scheduler_kwargs {"min_lr":1}', "do not fit linear"),
         ("--eval_strategy epoch --eval_steps 5", "eval_steps has no effect"),
         ("--logging_steps 2.5", "whole number"),
+        ("--rpo_alpha 1", "loss_type: [sigmoid, sft]"),
+        ("--loss_type ./mine.py:loss", "not its path"),
+        ("--reference_free --f_divergence_type forward_kl", "measures from the reference"),
         ("--max_steps 0", "max_steps is 0"),
     ],
 )
@@ -119,6 +123,15 @@ def test_evaluation_never_falls_back_on_the_training_data(tmp_path, policy, caps
         == 2
     )
     assert "no split 'test'" in capsys.readouterr().err
+
+
+def test_a_repeated_key_is_refused_and_home_is_expanded(tmp_path):
+    file = tmp_path / "run.yaml"
+    file.write_text("model_name_or_path: any\noutput_dir: ~/out\n")
+    assert Config.from_file(file).output_dir == str(Path.home() / "out")
+    file.write_text("beta: 0.1\nbeta: 0.2\n")
+    with pytest.raises(ValueError, match="sets beta twice"):
+        Config.from_file(file)
 
 
 def test_help_lists_every_key(capsys):

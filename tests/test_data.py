@@ -5,6 +5,7 @@ import gzip
 import json
 
 import datasets
+import pyarrow.parquet
 import pytest
 
 import dist_pref
@@ -259,12 +260,65 @@ def test_kinds_of_file_agree_and_text_stays_text(read, tmp_path, name):
     assert read(tmp_path / name) == PAIRS
 
 
+def test_a_spreadsheets_blank_lines_are_not_pairs(read, tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,chosen,rejected\nQ,3,4\n,,\n")
+    assert read(tmp_path / "rows.csv") == [("<s>Q", "3</s>", "4</s>")]
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        ("rows.csv", "prompt,chosen,rejected\nQ,3,4\nHi, you,3,4\n", "line 3 has 4 fields, but the header has 3"),
+        ("rows.csv", "prompt,chosen,rejected\nQ,3\n", "line 2 has 2 fields"),
+        ("rows.csv", "prompt ,chosen,rejected\nQ,3,4\n", "rename it to 'prompt'"),
+        ("rows.csv", "prompt,chosen,rejected\n[{'role': 'user'}],3,4\n", "messages that are not valid JSON"),
+        ("rows.jsonl", '{"prompt": "Q"}\n\n{"prompt": \n', "line 3 is not valid JSON"),
+        ("rows.json", '[\n{"prompt": "Q"},\n]', "line 3 is not valid JSON"),
+    ],
+)
+def test_a_broken_file_is_named_with_its_line(read, tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(dist_pref.UsageError, match=message):
+        read(tmp_path / name)
+
+
+def test_a_csv_with_a_trailing_separator_or_messages_in_a_cell(read, tmp_path):
+    (tmp_path / "rows.csv").write_text('prompt,chosen,rejected\n"[{""role"": ""user"", ""content"": ""Q""}]",3,4,\n')
+    assert read(tmp_path / "rows.csv") == [(rendered(user("Q")), "3</s>", "4</s>")]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "openai"])
+def test_each_tool_call_is_scored_as_written(read, tmp_path, kind):
+    arguments = [{"n": 1}, {"day": "2025-03-01"}, *[{"n": 0.3}] * (kind != "parquet")]
+    calls = [{"name": "add", "arguments": values} for values in arguments]
+    stored = [call | {"arguments": json.dumps(call["arguments"])} if kind == "openai" else call for call in calls]
+    rows = [
+        {"prompt": "Q", "chosen": [assistant("") | {"tool_calls": [{"function": call}]}], "rejected": "4"}
+        for call in stored
+    ]
+    if kind == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), rows := tmp_path / "rows.parquet")
+    assert [pair[1] for pair in read(rows)] == [json.dumps(call) + "</s>" for call in calls]
+
+
+def test_unused_columns_are_named(read, log):
+    read([{"query": "Capital?", "chosen": "It is Paris", "rejected": "It is Rome"}])
+    assert "Columns that are not used: 'query'" in log.text
+
+
+def test_a_sequence_past_the_models_positions_is_refused(read, tmp_path):
+    with pytest.raises(dist_pref.UsageError, match="has only 32 positions; set max_length"):
+        read([ids(30, 3, 1)], model_name_or_path=tiny.save_model(tmp_path / "short", "gpt2", n_positions=32))
+
+
 def test_splits_and_slices(read, tmp_path):
     (tmp_path / "data").mkdir()
     tiny.write_rows(tmp_path / "data" / "train.jsonl", ROWS[:1])
     tiny.write_rows(tmp_path / "data" / "test.jsonl", ROWS)
     assert read(tmp_path / "data") == PAIRS[:1]
     assert read(tmp_path / "data", dataset_train_split="test[50%:]+train", dataset_num_proc=2) == PAIRS[::-1]
+    with pytest.raises(dist_pref.UsageError, match="widen the slice"):
+        read(tmp_path / "data", dataset_train_split="test[90%:]")
     with pytest.raises(dist_pref.UsageError, match="no split 'dev', only: train, test"):
         read(tmp_path / "data", dataset_train_split="dev")
 

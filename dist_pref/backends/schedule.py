@@ -63,7 +63,7 @@ class ScheduleOptions(Options):
                 total_steps,
                 self.lr_scheduler_kwargs,
             )
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, ZeroDivisionError) as error:
             raise UsageError(f"lr_scheduler_kwargs do not fit {self.lr_scheduler_type}: {error}") from error
         return lambda step: peak * scheduler.lr_lambdas[0](step)
 

@@ -11,6 +11,7 @@ from dist_pref.errors import UsageError
 Row = dict[str, Any]
 
 _HH_ANSWER = "\n\nAssistant:"
+_CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
 _MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
 
 
@@ -18,11 +19,23 @@ class Format(NamedTuple):
     name: str
     columns: tuple[str, ...]
     read: Callable[[Row], TextPair | ChatPair | Pair]
+    optional: tuple[str, ...] = _CHAT_COLUMNS
+
+    def unused(self, columns: Collection[str]) -> list[str]:
+        return [column for column in columns if column not in (*self.columns, *self.optional)]
+
+
+def refuse_media(columns: Collection[str]) -> None:
+    if media := _MEDIA_COLUMNS.intersection(columns):
+        raise UsageError(f"the column {media.pop()!r} holds media, but only text is supported; remove the column.")
 
 
 def recognise(columns: Collection[str]) -> Format:
-    if media := _MEDIA_COLUMNS.intersection(columns):
-        raise UsageError(f"the column {media.pop()!r} holds media, but only text is supported; remove the column.")
+    refuse_media(columns)
+    known_columns = {column for known in _FORMATS for column in (*known.columns, *known.optional)}
+    for column in columns:
+        if (plain := column.strip().lower()) in known_columns and plain not in columns:
+            raise UsageError(f"the column {column!r} would not be used; rename it to {plain!r}.")
     for candidate in _FORMATS:
         if set(candidate.columns) <= set(columns):
             return candidate
@@ -107,7 +120,7 @@ def _read_question(row: Row) -> ChatPair:
 def _read_explicit(row: Row) -> TextPair | ChatPair:
     if row["prompt"] is None and isinstance(row["chosen"], list):
         return _read_implicit(row)
-    has_chat_columns = any(row.get(column) for column in ("system", "tools", "chat_template_kwargs"))
+    has_chat_columns = any(column in row for column in _CHAT_COLUMNS)
     if not has_chat_columns and all(isinstance(row[column], str) for column in TextPair._fields):
         return TextPair(row["prompt"], row["chosen"], row["rejected"])
     chosen, rejected = _answers(row)
@@ -120,6 +133,8 @@ def _read_explicit(row: Row) -> TextPair | ChatPair:
 def _read_implicit(row: Row) -> TextPair | ChatPair:
     if not isinstance(row["chosen"], str):
         return _chat(row, [], *_answers(row))
+    if given := [column for column in _CHAT_COLUMNS if row.get(column)]:
+        raise UsageError(f"{given[0]!r} needs a conversation, but the row is plain text; add a 'prompt' column.")
     chosen, rejected = row["chosen"], _text(row, "rejected")
     prompt = chosen[: shared_length(chosen, rejected)]
     if _HH_ANSWER in prompt:
@@ -135,11 +150,11 @@ def _read_implicit(row: Row) -> TextPair | ChatPair:
 
 
 _FORMATS = (
-    Format("token ids", Pair._fields, _read_token_ids),
+    Format("token ids", Pair._fields, _read_token_ids, ()),
     Format("OpenAI", ("input", "preferred_output", "non_preferred_output"), _read_openai),
     Format("ShareGPT", ("conversations", "chosen", "rejected"), _read_sharegpt),
     Format("explicit prompt", ("prompt", "chosen", "rejected"), _read_explicit),
-    Format("Alpaca", ("instruction", "chosen", "rejected"), _read_alpaca),
+    Format("Alpaca", ("instruction", "chosen", "rejected"), _read_alpaca, ("input", "history", *_CHAT_COLUMNS)),
     *(
         Format("question", (column, "chosen", "rejected"), _read_question)
         for column in ("messages", "question", "input")

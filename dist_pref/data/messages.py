@@ -38,7 +38,7 @@ def as_messages(value: Any, column: str, role: str) -> list[Message]:
 def _as_message(turn: Any, column: str) -> Message:
     if not isinstance(turn, dict):
         raise UsageError(f"a turn in {column!r} is {describe(turn)}; it must have 'role' and 'content'.")
-    # Arrow gives every turn the keys of all the others, and templates ask whether a key is there.
+    # Templates ask whether a key is there, not whether it is null.
     message = {key: value for key, value in turn.items() if value is not None}
     if "from" in message:
         message = {"role": message["from"], "content": message.get("value")}
@@ -46,16 +46,27 @@ def _as_message(turn: Any, column: str) -> Message:
     if role == "function_call":
         calls = parse_json(content, column)
         calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
-        return {"role": "assistant", "content": "", "tool_calls": calls}
+        message, role, content = {"tool_calls": calls}, "assistant", ""
     if not isinstance(role, str) or role not in _ROLES:
         raise UsageError(f"unknown role {role!r} in {column!r}.{nearest(role, _ROLES)} Roles: {', '.join(_ROLES)}.")
-    if content is None and message.get("tool_calls"):
-        content = ""
+    if message.get("tool_calls"):
+        message["tool_calls"] = [_as_call(call, column) for call in message["tool_calls"]]
+        content = content or ""
     if isinstance(content, list):
         content = "".join(_text_of_part(part, column) for part in content)
     if not isinstance(content, str):
         raise UsageError(f"the content of a {role} turn in {column!r} is {describe(content)}; it must be text.")
     return message | {"role": _ROLES[role], "content": content}
+
+
+def _as_call(call: Any, column: str) -> dict[str, Any]:
+    """OpenAI writes a call's arguments as JSON text, but templates take a mapping."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UsageError(f"a tool call in {column!r} is {describe(call)}; it must have a name and arguments.")
+    if isinstance(function.get("arguments"), str):
+        function = function | {"arguments": parse_json(function["arguments"], f"{column}.arguments") or {}}
+    return call | {"function": function} if "function" in call else function
 
 
 def _text_of_part(part: Any, column: str) -> str:

@@ -10,13 +10,13 @@ from dist_pref.options import Options
 class DataOptions(Options):
     """Data"""
 
-    dataset_name: str | None = None
+    dataset_name: str | None = Field(default=None, min_length=1)
     """A file, a folder or a hub name."""
     dataset_config: str | None = None
     """The subset of a hub or folder dataset."""
     dataset_train_split: str = "train"
     """The split to train on. A file is one split, `train`; slices such as `train[:90%]` work."""
-    eval_dataset_name: str | None = None
+    eval_dataset_name: str | None = Field(default=None, min_length=1)
     """The data to evaluate on, if it is not a split of `dataset_name`."""
     dataset_test_split: str | None = None
     """The split to evaluate on. If unset: `test`, or else the evaluation data's only split."""

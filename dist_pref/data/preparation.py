@@ -10,9 +10,10 @@ import numpy as np
 import xxhash
 from transformers import PreTrainedTokenizerBase
 
-from dist_pref.data.formats import Format, Row, recognise
+from dist_pref.data.formats import Format, Row, recognise, refuse_media
 from dist_pref.data.options import DataOptions
 from dist_pref.data.records import ChatPair, Note, Pair, UnusableRow
+from dist_pref.data.sources import as_written, columns_of
 from dist_pref.data.tokenising import PairTokenizer
 from dist_pref.data.truncation import truncate
 from dist_pref.errors import UsageError
@@ -50,6 +51,7 @@ class PairDataset:
 @dataclass(frozen=True)
 class _RowReader:
     name: str
+    columns: list[str]
     format: Format
     tokenise: PairTokenizer
     vocab_size: int
@@ -58,7 +60,7 @@ class _RowReader:
     def __call__(self, row: Row, index: int) -> dict[str, Any]:
         notes: set[Note] = set()
         try:
-            pair = self._read(dict(row), notes)
+            pair = self._read(dict.fromkeys(self.columns) | as_written(row), notes)
         except UnusableRow as unusable:
             pair, notes = Pair([], [], []), {unusable.note}
         except UsageError as error:
@@ -71,6 +73,7 @@ class _RowReader:
         return pair._asdict() | lengths | marks
 
     def _read(self, row: Row, notes: set[Note]) -> Pair:
+        refuse_media(row)
         example = self.format.read(row)
         if self.options.chat_template_kwargs and not isinstance(example, ChatPair):
             raise UsageError("chat_template_kwargs is set, but the row is not a conversation; remove the key.")
@@ -88,14 +91,15 @@ class _RowReader:
 def prepare_pairs(
     rows: datasets.Dataset, name: str, tokenizer: PreTrainedTokenizerBase, vocab_size: int, options: DataOptions
 ) -> PairDataset:
-    if not len(rows):
-        raise UsageError(f"{name} has no rows in the chosen split.")
+    rows = rows.with_format(None)
+    columns = columns_of(rows)
     try:
-        row_format = recognise(rows.column_names)
+        row_format = recognise(columns)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
-    table = rows.with_format(None).map(
-        _RowReader(name, row_format, PairTokenizer(tokenizer, options.chat_template_kwargs), vocab_size, options),
+    tokenise = PairTokenizer(tokenizer, options.chat_template_kwargs)
+    table = rows.map(
+        _RowReader(name, columns, row_format, tokenise, vocab_size, options),
         with_indices=True,
         remove_columns=rows.column_names,
         features=_FEATURES,
@@ -107,6 +111,8 @@ def prepare_pairs(
     notes, hashes, *lengths = (table.data.column(column).to_numpy() for column in ("notes", "hash", *_LENGTHS))
     kept = np.flatnonzero(lengths[0])
     report = _report(notes)
+    if unused := row_format.unused(columns):
+        report += f"\n  Columns that are not used: {', '.join(map(repr, unused))}"
     if not len(kept):
         raise UsageError(f"{name}: none of its {len(rows)} rows is usable (read as {row_format.name}).{report}")
     logger.info("%s: kept %d of %d rows (format: %s).%s", name, len(kept), len(rows), row_format.name, report)

@@ -1,17 +1,22 @@
-"""Opens a file, folder or hub dataset with `datasets`."""
+"""Opens a file, folder or hub dataset, and gives its rows as dictionaries."""
 
 import glob
+import json
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import datasets
-import pandas
 from datasets.exceptions import DatasetsError
-from datasets.packaged_modules.csv.csv import CsvConfig
 
+from dist_pref.data.text_files import ROW_AS_JSON, SUFFIXES, read_text_files, suffix_of
 from dist_pref.errors import UsageError
 
-_BUILDERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+logger = logging.getLogger(__name__)
+
+_SUFFIXES = (*SUFFIXES, ".parquet")
+_ROWS_THAT_NAME_COLUMNS = 1000
 
 
 def load_rows(name: str, subset: str | None, split: str | None) -> datasets.Dataset:
@@ -23,16 +28,34 @@ def load_rows(name: str, subset: str | None, split: str | None) -> datasets.Data
         return _select(splits, split, name)
     except UsageError:
         raise
-    except (DatasetsError, OSError, ValueError, TypeError, StopIteration) as error:
-        cause = str(error.__cause__ or error) or "it holds no rows"
+    except (DatasetsError, OSError, ValueError, TypeError) as error:
+        cause = str(error.__cause__ or error)
         if not Path(name).exists():
             cause = f"there is no such file or folder, and as a hub dataset: {cause}"
         raise UsageError(f"Cannot read {name}: {cause}") from error
 
 
+def columns_of(rows: datasets.Dataset) -> list[str]:
+    if rows.column_names != [ROW_AS_JSON]:
+        return rows.column_names
+    return list({column: None for text in rows[:_ROWS_THAT_NAME_COLUMNS][ROW_AS_JSON] for column in json.loads(text)})
+
+
+def as_written(row: Mapping[str, Any]) -> dict[str, Any]:
+    if ROW_AS_JSON in row:
+        return json.loads(row[ROW_AS_JSON])
+    return {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
 def _open(name: str, subset: str | None) -> dict[str, datasets.Dataset]:
-    path = Path(name)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    path, suffix = Path(name), suffix_of(name)
     is_saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
     if subset is not None and (path.is_file() or is_saved):
         raise UsageError(f"{name} has no subsets; remove dataset_config.")
@@ -40,25 +63,20 @@ def _open(name: str, subset: str | None) -> dict[str, datasets.Dataset]:
         saved = datasets.load_from_disk(name)
         return saved if isinstance(saved, dict) else {"train": saved}
     if path.is_file():
-        if suffix not in _BUILDERS:
-            raise UsageError(f"Cannot tell what kind of file {name} is; name it {', '.join(_BUILDERS)}.")
-        as_text = _csv_as_text(name, "\t" if suffix == ".tsv" else ",") if _BUILDERS[suffix] == "csv" else {}
-        return datasets.load_dataset(_BUILDERS[suffix], data_files=glob.escape(name), **as_text)
-    if suffix in _BUILDERS and not path.exists():
+        if suffix not in _SUFFIXES:
+            raise UsageError(f"Cannot tell what kind of file {name} is; name it {', '.join(_SUFFIXES)}.")
+        if suffix == ".parquet":
+            return datasets.load_dataset("parquet", data_files=glob.escape(name))
+        return {"train": read_text_files([name])}
+    if path.is_dir():
+        files = datasets.load_dataset_builder(name, subset).config.data_files
+        for split, names in files.items():
+            logger.info("%s: the split %s is %s.", name, split, ", ".join(Path(file).name for file in names))
+        if all(suffix_of(file) in SUFFIXES for names in files.values() for file in names):
+            return {str(split): read_text_files(list(names)) for split, names in files.items()}
+    elif suffix in _SUFFIXES:
         raise UsageError(f"There is no file {path.absolute()}.")
-
-    builder = datasets.load_dataset_builder(name, subset)
-    as_text = {}
-    if isinstance(builder.config, CsvConfig):
-        as_text = _csv_as_text(next(iter(builder.config.data_files.values()))[0], builder.config.sep)
-    return datasets.load_dataset(name, subset, **as_text)
-
-
-def _csv_as_text(file: str, separator: str) -> dict[str, Any]:
-    """Reader arguments under which answers such as 007 and NA stay what they are."""
-    columns = pandas.read_csv(file, sep=separator, nrows=0).columns
-    features = datasets.Features({column: datasets.Value("string") for column in columns})
-    return {"sep": separator, "features": features, "na_filter": False}
+    return datasets.load_dataset(name, subset)
 
 
 def _select(splits: dict[str, datasets.Dataset], split: str, name: str) -> datasets.Dataset:
@@ -68,6 +86,7 @@ def _select(splits: dict[str, datasets.Dataset], split: str, name: str) -> datas
             "dataset_test_split (slices such as train[:90%] work), or give eval_dataset_name."
         )
     parts = datasets.ReadInstruction.from_spec(split).to_absolute({key: len(rows) for key, rows in splits.items()})
-    return datasets.concatenate_datasets(
-        [splits[part.splitname].select(range(len(splits[part.splitname]))[part.from_ : part.to]) for part in parts]
-    )
+    ranges = [(splits[part.splitname], range(len(splits[part.splitname]))[part.from_ : part.to]) for part in parts]
+    if not any(indices for _, indices in ranges):
+        raise UsageError(f"{name} has no rows in {split}; widen the slice.")
+    return datasets.concatenate_datasets([rows.select(indices) for rows, indices in ranges if indices])

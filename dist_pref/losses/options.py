@@ -79,6 +79,8 @@ class LossOptions(Options):
                     raise UsageError(
                         f"{loss.name} is defined for reverse_kl only; remove f_divergence_type or the loss."
                     )
+        if self.reference_free and self.is_changed("f_divergence_type"):
+            raise UsageError("f_divergence_type measures from the reference; remove it or reference_free.")
         if self.is_changed("f_alpha_divergence_coef") and self.f_divergence_type != "alpha_divergence":
             raise UsageError("f_alpha_divergence_coef needs f_divergence_type: alpha_divergence.")
         if "exo_pair" in names and not self.label_smoothing:

@@ -62,8 +62,9 @@ def find_loss(loss_type: str) -> Loss:
     if module:
         try:
             importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            raise UsageError(f"loss_type {loss_type!r}: {error}. Put its folder on PYTHONPATH.") from error
+        except (ModuleNotFoundError, TypeError) as error:
+            fix = "Give a module's name, not its path, and put its folder on PYTHONPATH."
+            raise UsageError(f"loss_type {loss_type!r}: {error}. {fix}") from error
     if name not in _LOSSES:
         raise UsageError(f"Unknown loss_type {name!r}.{nearest(name, _LOSSES)} The losses are: {', '.join(_LOSSES)}.")
     return _LOSSES[name]

@@ -51,6 +51,12 @@ class ModelSource:
     def vocab_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
+    @property
+    def most_positions(self) -> int | None:
+        """The size of a table of learned positions. Rotary ones have no hard limit."""
+        config = self.config.get_text_config()
+        return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+
     def stored_config(self) -> dict[str, Any]:
         """The model's config as its file has it, without the defaults of this version of transformers."""
         return PreTrainedConfig.get_config_dict(self.base.name, revision=self.base._revision)[0]

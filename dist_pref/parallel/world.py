@@ -88,8 +88,10 @@ class World:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0, and give every rank its result or its error."""
-        result: Any = self.on_all(lambda: action() if self.is_main else None)
-        return self.gather_objects(result)[0]
+        result: list[Any] = [self.on_all(lambda: action() if self.is_main else None)]
+        if self.size > 1:
+            dist.broadcast_object_list(result, 0)
+        return result[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

@@ -1,12 +1,13 @@
 """A run's whole config: every group of keys, and the checks that span groups."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
 import yaml
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.schedule import check_steps_or_share, in_steps
@@ -16,6 +17,10 @@ from dist_pref.losses.options import LossOptions
 from dist_pref.models.options import LoraOptions, ModelOptions, ReferenceOptions
 from dist_pref.options import OneOrMore, Options, nearest
 
+_PATH_KEYS = (
+    "model_name_or_path", "ref_model_name_or_path", "dataset_name", "eval_dataset_name", "chat_template_path",
+    "output_dir", "ref_cache_dir", "deepspeed", "resume_from_checkpoint",
+)  # fmt: skip
 # YAML reads a bare `no` as false.
 Strategy = Annotated[Literal["no", "steps", "epoch"], BeforeValidator(lambda value: "no" if value is False else value)]
 
@@ -40,7 +45,7 @@ class OutputOptions(Options):
     run_name: str | None = None
     """The name that the trackers get; the name of `output_dir` if unset."""
     eval_strategy: Strategy | None = None
-    """When to evaluate during training; if unset, every `eval_steps`. With evaluation data, the last step always is."""
+    """When to evaluate, besides after the last step. If unset: `steps` where `eval_steps` is set, else `no`."""
     eval_steps: float | None = Field(default=None, gt=0)
     """Steps between evaluations, or a share of the run; `logging_steps` if unset."""
     eval_on_start: bool = False
@@ -112,12 +117,22 @@ class Config(
     @classmethod
     def from_file(cls, path: str | Path, **overrides: Any) -> Self:
         try:
-            values = yaml.safe_load(Path(path).read_bytes()) or {}
+            text = Path(path).read_bytes()
+            values = yaml.safe_load(text) or {}
         except (OSError, yaml.YAMLError) as error:
             raise UsageError(f"Cannot read the config {path}: {error}") from error
         if not isinstance(values, dict):
             raise UsageError(f"The config {path} must hold lines of the form `key: value`.")
+        document = yaml.compose(text, yaml.SafeLoader)
+        written = [key.value for key, _ in document.value] if document and values else []
+        if repeated := [key for key in written if written.count(key) > 1]:
+            raise UsageError(f"The config {path} sets {repeated[0]} twice; keep one.")
         return cls(**{str(key): value for key, value in values.items()} | overrides)
+
+    @field_validator(*_PATH_KEYS)
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        return os.path.expanduser(value) if isinstance(value, str) else value
 
     def resolved(self) -> dict[str, Any]:
         """Every key, with the precision that this machine gives."""

@@ -1,5 +1,8 @@
 """Scores a dataset without training."""
 
+import math
+import time
+
 import numpy as np
 import torch
 
@@ -25,6 +28,7 @@ def evaluate(config: Config) -> dict[str, float]:
 
 @torch.no_grad()
 def score_dataset(data: PairDataset, models: Models, backend: Backend, config: Config) -> dict[str, float]:
+    began = time.perf_counter()
     with (
         evaluating(models.policy.model),
         progress_bar("Evaluating", len(data), "pair", config, leave=False) as progress,
@@ -32,4 +36,7 @@ def score_dataset(data: PairDataset, models: Models, backend: Backend, config: C
         means = run_pairs(
             data, np.arange(len(data)), config.per_device_eval_batch_size, models, backend, config, progress
         )
-    return {f"eval_{name}": value for name, value in means.items()}
+    seconds = time.perf_counter() - began
+    batches = math.ceil(len(data) / (config.per_device_eval_batch_size * backend.world.size))
+    speed = {"runtime": seconds, "samples_per_second": len(data) / seconds, "steps_per_second": batches / seconds}
+    return {f"eval_{name}": value for name, value in (means | speed).items()}

@@ -39,14 +39,27 @@ class Inputs:
         name = config.eval_dataset_name or config.dataset_name
         if name is None:
             raise UsageError("There is nothing to score: set eval_dataset_name or dataset_name.")
-        must_be_test = held_out and not config.eval_dataset_name
-        return self._pairs(name, config.dataset_test_split or ("test" if must_be_test else None))
+        split = config.dataset_test_split
+        if split is None and not config.eval_dataset_name:
+            if held_out:
+                split = "test"
+            elif config.is_changed("dataset_train_split"):
+                split = config.dataset_train_split
+        return self._pairs(name, split)
 
     def _pairs(self, name: str, split: str | None) -> PairDataset:
         config = self._config
         subset = config.dataset_config if config.dataset_name in (name, None) else None
         label = name if split in ("train", None) else f"{name} ({split})"
-        return prepare_pairs(load_rows(name, subset, split), label, self.tokenizer, self.vocab_size, config)
+        data = prepare_pairs(load_rows(name, subset, split), label, self.tokenizer, self.vocab_size, config)
+        longest = (data.lengths[:, 0] + data.lengths[:, 1:].max(1)).max()
+        for source in (self.policy, self.reference):
+            if source.most_positions and longest > source.most_positions:
+                raise UsageError(
+                    f"{label} has a sequence of {longest} tokens, but {source.name} has only "
+                    f"{source.most_positions} positions; set max_length to that."
+                )
+        return data
 
     @property
     def model_names(self) -> list[str]:

@@ -76,6 +76,8 @@ def train(config: Config) -> dict[str, float]:
         reference=models.reference_fingerprint,
     )
 
+    if not config.learning_rate:
+        logger.warning("learning_rate is 0, so nothing will be learnt.")
     logger.info("Training for %d steps of up to %d pairs.", total_steps, pairs_per_step)
     with Reporter(config, progress.step, total_steps, checkpoint.metric_lines if checkpoint else "") as reporter:
         steps = _Steps(
@@ -166,5 +168,7 @@ class _Steps:
         scores = (
             score_dataset(self.eval_data, self.models, self.backend, config) if self.eval_data and is_eval_step else {}
         )
+        if scores:
+            scores["eval_num_tokens"] = self.progress.num_tokens  # TRL repeats the training's count
         if scores or is_log_step or (step == 1 and config.logging_first_step):
             self.reporter.write(step, self.progress.summarise() | last_step | scores)
