@@ -50,7 +50,22 @@ def test_a_json_in_the_style_of_transformers_trains(tmp_path, model_pair):
         "per_device_train_batch_size": 2,
         "use_cpu": True,
     }  # fmt: skip
-    assert "Backend: zero3" in run_jobs(tmp_path, {"run": ("train", keys)})["run"][0]["log"]
+    typo = tmp_path / "typo.json"
+    typo.write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
+    saved = {"output_dir": str(tmp_path / "saved"), "warmup_steps": 0, "max_steps": 1, "save_strategy": "steps"}
+    jobs = {
+        "run": keys,
+        "typo": keys | {"deepspeed": str(typo)},
+        "no warm-up": keys | saved,
+        "other schedule": keys | saved | {"deepspeed": None, "backend": "zero3", "resume_from_checkpoint": True},
+    }
+    results = {
+        name: ranks[0]
+        for name, ranks in run_jobs(tmp_path, {name: ("train", job) for name, job in jobs.items()}).items()
+    }
+    assert "Backend: zero3" in results["run"]["log"] and "error" not in results["no warm-up"]
+    assert results["typo"]["error"].startswith(f"{typo}: ") and "overlap_com" in results["typo"]["error"]
+    assert "WarmupDecayLR" in results["other schedule"]["error"]
     # DeepSpeed's warm-up is logarithmic and lags a step. Left out of the file, clipping would be at 1.
     factors = [0, 0, 1, 1, 0.75, 0.5]
     assert_equals_oracle(dist_pref.Config(**keys), ROWS, ranks=2, learning_rates=[0.02 * factor for factor in factors])
@@ -102,6 +117,7 @@ def test_each_bundled_file_is_what_its_keys_choose(file):
         ({"backend": "zero3", "fsdp_shard_size": 2}, {}, "use: fsdp, fsdp2"),
         ({"backend": "fsdp2", "deepspeed": "ds.json"}, {}, "does not apply to backend fsdp2"),
         ({"fsdp_shard_size": 2, "deepspeed": "ds.json"}, {}, "No backend takes"),
+        ({"backend": "fsdp", "fsdp_shard_size": 1}, {}, "greater than or equal to 2"),
         ({"backend": "single"}, {"WORLD_SIZE": "2"}, "2 processes were launched"),
         ({}, {"ACCELERATE_USE_FSDP": "true"}, "the backend key decides"),
         ({}, {"ACCELERATE_MIXED_PRECISION": "fp16"}, "accelerate is set up for fp16"),

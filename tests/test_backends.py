@@ -58,7 +58,12 @@ ADAM = {
     "save_strategy": "steps",
     "save_steps": 3,
 }
-RESUMES = {"live": {"bf16": True}, "synced": SYNC | {"ref_model_sync_steps": 2}, "cached": CACHED, "lora": LORA}
+RESUMES = {
+    "live": {"bf16": True},
+    "synced": SYNC | {"ref_model_sync_steps": 2, "bf16": True},
+    "cached": CACHED,
+    "lora": LORA,
+}
 SIXTEEN_BIT = {
     "bf16": OTHER | {"bf16": True},
     "bf16-lora": ADAPTER | {"bf16": True},
@@ -138,6 +143,8 @@ def launch(request, device, tmp_path_factory, model_pair):
             launch.add(name, keys | long | {"beta": 0.01, "learning_rate": 0.3})
             launch.add(f"check-{name}", keys | long, "check")
     launch.add("check", OTHER, "check")
+    if launch.backend == "ddp":
+        launch.add("auto", {"backend": "auto", "max_steps": 1})
     launch.add("check-lora", LORA, "check", tied=True)
     if device == "cuda":
         launch.add("overflow", OTHER | {"fp16": True, "beta": 5, "max_steps": 12, "learning_rate": 1e-4})
@@ -154,6 +161,9 @@ def launch(request, device, tmp_path_factory, model_pair):
         launch.add(
             f"resumed-{name}", ADAM | keys | {"resume_from_checkpoint": str(folder / f"unbroken-{name}/checkpoint-3")}
         )
+
+    slow = {"bf16": True, "learning_rate": 1e-4, "max_steps": 1, "save_steps": 1}
+    launch.add("slow-sync", ADAM | SYNC | slow | {"cpu_offload": OFFLOADS.get(launch.backend, ["none"])[-1]})
 
     few = {"dataset_name": tiny.write_rows(folder / "five.jsonl", ROWS[:5]), "gradient_accumulation_steps": 1}
     mid_run = {"eval_dataset_name": tiny.write_rows(folder / "one.jsonl", ROWS[5:6]), "eval_steps": 1}
@@ -190,6 +200,10 @@ def test_variant(launch, name):
 @pytest.mark.parametrize("offload", ["optimizer", "all"])
 def test_offload(launch, offload):
     assert_equals_oracle(launch[f"offload-{offload}"].config, ROWS[:19], launch.device, ranks=2)
+
+
+def test_auto_does_not_shard_a_small_model(launch):
+    assert "Backend: ddp" in launch["auto"].log
 
 
 def test_the_heads_really_are_sharded(launch):
@@ -252,6 +266,13 @@ def test_a_resumed_run_equals_the_unbroken_one(launch, name):
     assert "Resumed from" in resumed.log
     # Attention's backward on a GPU sums in no fixed order.
     assert_same_run(resumed.config, launch[f"unbroken-{name}"].config, 0 if launch.device == "cpu" else 1e-3)
+
+
+def test_a_synced_reference_keeps_moves_that_bf16_would_round_away(launch):
+    config = launch["slow-sync"].config
+    start, policy = (oracle.load(path).lm_head.weight for path in (config.model_name_or_path, config.output_dir))
+    moved = load_file(f"{config.output_dir}/checkpoint-1/reference.safetensors")["lm_head.weight"] - start
+    assert (moved - 0.3 * (policy - start)).norm() < 0.01 * moved.norm()
 
 
 def test_evaluating_and_saving_in_mid_run_with_fewer_pairs_than_ranks(launch):

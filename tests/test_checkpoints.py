@@ -81,6 +81,14 @@ def test_which_checkpoints_are_kept(tmp_path, policy, keys, expected):
     assert checkpoints(run(tmp_path, ROWS, **policy, **ADAM | keys)) == [f"checkpoint-{step}" for step in expected]
 
 
+def test_going_back_to_an_earlier_checkpoint_gives_up_the_later_ones_only_when_asked(tmp_path, policy):
+    run(tmp_path, ROWS, **policy, **ADAM)
+    keys = policy | ADAM | {"max_steps": 4, "resume_from_checkpoint": str(tmp_path / "out/checkpoint-3")}
+    with pytest.raises(dist_pref.UsageError, match="later than checkpoint-3"):
+        run(tmp_path, ROWS, **keys)
+    assert checkpoints(run(tmp_path, ROWS, **keys, overwrite_output_dir=True)) == ["checkpoint-3", "checkpoint-4"]
+
+
 def test_checkpoints_are_neither_resumed_nor_deleted_unasked(tmp_path, policy):
     run(tmp_path, ROWS, **policy, **ADAM)
     with pytest.raises(dist_pref.UsageError, match="already holds a run's checkpoints"):

@@ -96,7 +96,7 @@ def test_hybrid_sharding_and_resuming_on_another_number_of_ranks(tmp_path, keys)
         assert_equals_oracle(
             dist_pref.Config(**{k: v for k, v in job_keys.items() if k != "count_models"}), ROWS, ranks=4
         )
-    assert "use one of 1, 2, 4" in results["three"][0]["error"]
+    assert "use one of: 2, 4" in results["three"][0]["error"]
 
     def resume(backend, written_by, **changes):
         checkpoint = str(tmp_path / f"four-{written_by}/checkpoint-2")

@@ -52,11 +52,13 @@ def save_model(folder, kind="llama", *, tied=False, drift=0.0, tokenizer=None, *
     return str(folder)
 
 
-def save_adapter(folder, base, **overrides):
+def save_adapter(folder, base, save_embedding_layers=False, **overrides):
     """A LoRA adapter that is not zero."""
     torch.manual_seed(1)
     keys = {"r": 4, "target_modules": ["q_proj", "v_proj", "down_proj"], "init_lora_weights": False} | overrides
-    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(**keys)).save_pretrained(folder)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(**keys)).save_pretrained(
+        folder, save_embedding_layers=save_embedding_layers
+    )
     return str(folder)
 
 

@@ -37,6 +37,12 @@ class DeepSpeed(Backend):
         # On the CPU this takes a minute to compile, and only serves inference.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(dist_init_required=False)
+        try:
+            deepspeed.DeepSpeedConfig(zero.for_model(hidden_size=64))
+        except (AssertionError, ValueError, deepspeed.DeepSpeedConfigError) as error:
+            raise zero.error(f"DeepSpeed refuses it: {error}") from error
+        # Rank 0's float32 values of frozen parameters that will be written: DeepSpeed keeps only 16 bits of them.
+        self._masters: dict[nn.Parameter, Tensor] = {}
 
     def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -53,13 +59,12 @@ class DeepSpeed(Backend):
         )
         # DeepSpeed makes its master weights from the 16-bit ones, which would lose an earlier run's small updates.
         for parameter, original in zip(trained, originals, strict=False):
-            values = torch.empty_like(original, device=self.world.device)
-            safe_set_full_fp32_param(
-                parameter, self.world.from_main(values.copy_(original) if self.world.is_main else values)
-            )
+            safe_set_full_fp32_param(parameter, self._from_main(original))
         return self._engine
 
     def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
+        if will_be_written and self.compute_dtype:
+            self._masters |= {parameter: parameter.detach() for parameter in model.parameters()}
         config = self._spread(model, layers)
         if not self.shards_weights:
             return model
@@ -76,6 +81,11 @@ class DeepSpeed(Backend):
                     nn.ParameterList(parameters), config_dict_or_path=copy.deepcopy(config), dtype=dtype
                 )
         return config
+
+    def _from_main(self, values: Tensor) -> Tensor:
+        """On the other ranks, `values` gives only the shape."""
+        copied = torch.empty_like(values, device=self.world.device)
+        return self.world.from_main(copied.copy_(values) if self.world.is_main else copied)
 
     def release(self, wrapper: Any) -> None:
         if self.shards_weights:
@@ -127,11 +137,16 @@ class DeepSpeed(Backend):
                 yield name, safe_get_full_fp32_param(parameter).detach()
             elif not only_trained:
                 with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0 if write else None):
-                    yield name, parameter.detach()
+                    master = self._masters.get(parameter)
+                    whole = parameter.detach() if master is None else self._from_main(master)
+                    yield name, whole
+                    if write and master is not None:
+                        parameter.detach().copy_(whole)
+                        self._masters[parameter] = whole.to("cpu" if self.world.is_main else "meta")
 
     @property
     def state_format(self) -> str:
-        return f"{self.name} on {self.world.size} processes, {self._zero.offload} offloaded"
+        return f"{self.name} on {self.world.size} processes, {self._zero.describe()}"
 
     def save_state(self, folder: Path) -> None:
         self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)

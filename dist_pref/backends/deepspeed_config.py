@@ -31,17 +31,17 @@ class ZeroConfig:
             raise UsageError(f"Cannot read the DeepSpeed config {self._file}: {error}") from error
         stage = self._get("zero_optimization.stage")
         if stage not in (1, 2, 3):
-            raise self._error(f"zero_optimization.stage is {stage}; use 1, 2 or 3, or backend: ddp with no file")
+            raise self.error(f"zero_optimization.stage is {stage}; use 1, 2 or 3, or backend: ddp with no file")
         self.backend = f"zero{stage}"
         if options.backend not in ("auto", self.backend):
             raise self._contradiction("zero_optimization.stage", "backend", options.backend)
         if options.is_changed("cpu_offload") and options.cpu_offload != self.offload:
-            raise self._error(f"it offloads {self.offload}, but the run's cpu_offload is {options.cpu_offload}")
+            raise self.error(f"it offloads {self.offload}, but the run's cpu_offload is {options.cpu_offload}")
         for key in _UNSUPPORTED:
             if self._get(key) not in (None, 1) and self._get(f"{key}.enabled") is not False:
-                raise self._error(f"{key} is not supported; remove it")
+                raise self.error(f"{key} is not supported; remove it")
         if self._get("zero_optimization.compute_grad_norm") is False:
-            raise self._error("zero_optimization.compute_grad_norm is false, but every step needs the norm; remove it")
+            raise self.error("zero_optimization.compute_grad_norm is false, but every step needs the norm; remove it")
         self._fill_batch_and_precision(processes)
         self._take_optimizer()
         self._take_scheduler()
@@ -53,6 +53,11 @@ class ZeroConfig:
             if self._get(f"zero_optimization.{key}.device") not in (None, "none"):
                 return name
         return "none"
+
+    def describe(self) -> str:
+        """What a resumed run must keep."""
+        schedule = f", scheduler {json.dumps(self._scheduler, sort_keys=True)}" if self._scheduler else ""
+        return f"{self.offload} offloaded{schedule}"
 
     def for_model(self, hidden_size: int) -> dict[str, Any]:
         """The config to give DeepSpeed. The sizes are those that transformers takes for "auto"."""
@@ -86,6 +91,7 @@ class ZeroConfig:
             if arguments.get(key, "auto") not in ("auto", value):
                 raise self._contradiction(f"scheduler.params.{key}", name, value, arguments[key])
             arguments[key] = value
+        arguments["warmup_num_steps"] = max(2, arguments["warmup_num_steps"])  # the least that DeepSpeed runs
         if arguments.get("warmup_min_lr") == "auto":
             arguments["warmup_min_lr"] = 0
         self._refuse_auto(arguments, "scheduler.params.")
@@ -120,7 +126,7 @@ class ZeroConfig:
         }
         for key in self._get("optimizer.params") or {}:
             if key not in ours:
-                raise self._error(f"optimizer.params.{key} is not supported; remove it")
+                raise self.error(f"optimizer.params.{key} is not supported; remove it")
             self._fill(f"optimizer.params.{key}", *ours[key])
         del self._values["optimizer"]
 
@@ -129,13 +135,11 @@ class ZeroConfig:
         if "scheduler" in self._values:
             kind, options = self._get("scheduler.type"), self._options
             if kind not in _SCHEDULES:
-                raise self._error(
-                    f"scheduler.type is {kind}; use one of {', '.join(_SCHEDULES)}, or remove the section"
-                )
+                raise self.error(f"scheduler.type is {kind}; use one of {', '.join(_SCHEDULES)}, or remove the section")
             if options.is_changed("lr_scheduler_type") and options.lr_scheduler_type not in _SCHEDULES[kind]:
                 raise self._contradiction("scheduler.type", "lr_scheduler_type", options.lr_scheduler_type)
             if options.lr_scheduler_kwargs:
-                raise self._error("its scheduler would ignore the run's lr_scheduler_kwargs; remove one of them")
+                raise self.error("its scheduler would ignore the run's lr_scheduler_kwargs; remove one of them")
         self._scheduler = self._values.pop("scheduler", None)
 
     def _get(self, path: str) -> Any:
@@ -158,15 +162,15 @@ class ZeroConfig:
             if isinstance(value, dict):
                 self._refuse_auto(value, f"{prefix}{key}.")
             elif value == "auto" and key != "keep_in_fp32_modules":  # there it is DeepSpeed's own word
-                raise self._error(f'{prefix}{key} is "auto", but no key of the run settles it; give a value')
+                raise self.error(f'{prefix}{key} is "auto", but no key of the run settles it; give a value')
 
     def _contradiction(self, path: str, name: str, ours: Any, theirs: Any = None) -> UsageError:
         theirs = self._get(path) if theirs is None else theirs
-        return self._error(
+        return self.error(
             f"{path} is {json.dumps(theirs)}, but the run's {name} is {json.dumps(ours)}; make them agree"
         )
 
-    def _error(self, fault: str) -> UsageError:
+    def error(self, fault: str) -> UsageError:
         return UsageError(f"{self._file}: {fault}.")
 
 

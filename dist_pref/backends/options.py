@@ -17,7 +17,8 @@ class BackendOptions(Options):
     """How the work is spread over the launched processes."""
     cpu_offload: Literal["none", "optimizer", "all"] = "none"
     """Keep the optimizer state (ZeRO), or the weights too (`fsdp2`, `zero3`), in host memory."""
-    fsdp_shard_size: int | None = Field(default=None, ge=1)
+    # With groups of one, FSDP stops sharding and no longer averages the gradients across the groups.
+    fsdp_shard_size: int | None = Field(default=None, ge=2)
     """Hybrid sharding: shard over groups of this many processes, usually a node, and replicate across the groups."""
     deepspeed: str | None = None
     """A DeepSpeed JSON file to use in place of the bundled one. Its stage chooses the backend."""

@@ -19,8 +19,10 @@ class Sharded(TorchEngine):
         super().__init__(name, options, world)
         shards = options.fsdp_shard_size or world.size
         if world.size % shards:
-            sizes = ", ".join(str(size) for size in range(1, world.size + 1) if world.size % size == 0)
-            raise UsageError(f"fsdp_shard_size {shards} does not divide {world.size} processes; use one of {sizes}.")
+            sizes = ", ".join(str(size) for size in range(2, world.size + 1) if world.size % size == 0)
+            raise UsageError(
+                f"fsdp_shard_size {shards} does not divide {world.size} processes; remove it, or use one of: {sizes}."
+            )
         shape = (shards,) if shards == world.size else (world.size // shards, shards)
         self._mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
         self._shard_group = self._mesh.get_group("shard")

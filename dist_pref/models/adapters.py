@@ -88,6 +88,11 @@ def attach(model: PreTrainedModel, adapter: LoraConfig, *, with_frozen_copy: boo
 
 def load_weights(adapted: PeftModel, source: ModelSource) -> None:
     weights = source.adapter_weights()
+    if others := [name for name in weights if ".lora_" not in name]:
+        raise UsageError(
+            f"The adapter {source.name} also holds {others[0]}, which is not supported; "
+            "merge it into its base model first."
+        )
     for name in adapted.peft_config:
         report = set_peft_model_state_dict(adapted, dict(weights), name)
         check_complete(source.name, [key for key in report.missing_keys if f".{name}." in key])

@@ -45,11 +45,7 @@ class Checkpoint:
 def list_checkpoints(output_dir: Path) -> list[Path]:
     """Oldest first."""
     folders = [folder for folder in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", folder.name)]
-    return sorted(folders, key=_step_of)
-
-
-def _step_of(folder: Path) -> int:
-    return int(folder.name.rpartition("-")[2])
+    return sorted(folders, key=lambda folder: int(folder.name.rpartition("-")[2]))
 
 
 def find_checkpoint(config: Config) -> Checkpoint | None:
@@ -119,12 +115,9 @@ def save_checkpoint(
             }
             (staging / _INDEX_FILE).write_text(json.dumps(index, indent=2))
             _flush(*staging.rglob("*"), staging)
-            if folder.exists():  # from before a resume at an earlier step
-                discard(folder)
             staging.rename(folder)
             _flush(output_dir)
-            older = [other for other in list_checkpoints(output_dir) if _step_of(other) <= progress.step]
-            for stale in older[: -config.save_total_limit] if config.save_total_limit else ():
+            for stale in list_checkpoints(output_dir)[: -config.save_total_limit] if config.save_total_limit else ():
                 discard(stale)
         logger.info("Wrote %s.", folder)
 

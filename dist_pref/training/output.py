@@ -38,11 +38,23 @@ def _is_in(checkpoint: Path | None, folder: Path) -> bool:
     return checkpoint is not None and checkpoint.resolve().parent == folder.resolve()
 
 
+def _superseded(folder: Path, resumed: Path | None) -> list[Path]:
+    """The folder's checkpoints that do not lead up to this run."""
+    checkpoints = list_checkpoints(folder)
+    own = [index for index, other in enumerate(checkpoints) if resumed and other.resolve() == resumed.resolve()]
+    return checkpoints[own[0] + 1 :] if own else checkpoints
+
+
 def check_output_dir(config: Config, sources: list[str], resumed: Path | None) -> None:
     folder = Path(config.output_dir)
     if any(Path(source).resolve() == folder.resolve() for source in sources):
         raise UsageError(
             "output_dir holds a model that this run reads, which would be lost; choose another output_dir."
+        )
+    if resumed and _is_in(resumed, folder) and _superseded(folder, resumed) and not config.overwrite_output_dir:
+        raise UsageError(
+            f"{folder} holds checkpoints later than {resumed.name}. Choose another output_dir, "
+            "or set overwrite_output_dir to delete them."
         )
     if not _is_in(resumed, folder) and not config.overwrite_output_dir:
         if list_checkpoints(folder):
@@ -62,9 +74,8 @@ def check_output_dir(config: Config, sources: list[str], resumed: Path | None) -
 def prepare_output_dir(config: Config, resumed: Path | None) -> None:
     """Called once the models have loaded, so that a run that cannot start deletes nothing."""
     folder = Path(config.output_dir)
-    if not _is_in(resumed, folder):
-        for checkpoint in list_checkpoints(folder):
-            discard(checkpoint)
+    for checkpoint in _superseded(folder, resumed):
+        discard(checkpoint)
     text = yaml.safe_dump(config.resolved(), allow_unicode=True)
     (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
 
