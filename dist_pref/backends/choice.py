@@ -34,7 +34,7 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
     if name in ("auto", "single") and processes == 1:
         return Single("single", options, World.alone(options.on_gpu))
 
-    world = World.join(options.on_gpu, options.ddp_timeout)
+    world = _join(options)
     if name == "auto":
         name = "ddp"
         if options.on_gpu and not options.ddp_find_unused_parameters:
@@ -44,11 +44,16 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
     return kinds[name](name, options, world)
 
 
+def _join(options: EngineOptions) -> World:
+    world = World.join(options.on_gpu, options.ddp_timeout)
+    return world.in_sequence_groups(options.sequence_parallel_size, options.ddp_timeout)
+
+
 def _start_deepspeed(options: EngineOptions, processes: int) -> Backend:
     zero = ZeroConfig(options, processes)
     if find_spec("deepspeed") is None:
         raise UsageError(f"The backend {zero.backend} needs DeepSpeed; run: pip install deepspeed")
-    world = World.join(options.on_gpu, options.ddp_timeout)
+    world = _join(options)
     # DeepSpeed reads both from the environment.
     os.environ.setdefault("LOCAL_RANK", "0")
     if not options.on_gpu:

@@ -100,9 +100,11 @@ class ZeroConfig:
     def _fill_batch_and_precision(self, processes: int) -> None:
         options = self._options
         size, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+        groups_of = options.sequence_parallel_size
         self._fill("train_micro_batch_size_per_gpu", "per_device_train_batch_size", size)
         self._fill("gradient_accumulation_steps", "gradient_accumulation_steps", accumulation)
-        self._fill("train_batch_size", "number of pairs per step", size * accumulation * processes)
+        self._fill("train_batch_size", "number of pairs per step", size * accumulation * processes // groups_of)
+        self._values["train_batch_size"] *= groups_of  # DeepSpeed takes every rank for a data-parallel one
         self._fill("gradient_clipping", "max_grad_norm", options.max_grad_norm)  # left out, DeepSpeed would clip at 1
         if "bfloat16" in self._values:  # DeepSpeed's older name
             self._values["bf16"] = self._values.pop("bfloat16")

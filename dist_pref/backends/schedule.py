@@ -25,7 +25,7 @@ class ScheduleOptions(Options):
     """Batches and schedule"""
 
     per_device_train_batch_size: int = Field(default=8, ge=1)
-    """Pairs in one micro-batch of one process."""
+    """Pairs in one micro-batch of one process, or of one sequence group."""
     gradient_accumulation_steps: int = Field(default=1, ge=1)
     """Micro-batches in one step."""
     num_train_epochs: float = Field(default=3.0, gt=0)

@@ -35,7 +35,7 @@ def check(config: Config) -> list[Row]:
     backend.options = config
 
     # Accumulation, if the run has it, with a last micro-batch that is one pair short.
-    micro_batch = config.per_device_train_batch_size * world.size
+    micro_batch = config.per_device_train_batch_size * world.data_size
     count = micro_batch if config.gradient_accumulation_steps == 1 else max(2, 2 * micro_batch - 1)
     indices = np.argsort(data.lengths.sum(1).clip(min=_MOST_TOKENS), kind="stable")[:count]
     recipe = policy_recipe(config, inputs, is_trained=True)

@@ -49,7 +49,7 @@ def observe(data: PairDataset, indices: np.ndarray, models: Models, backend: Bac
 def _token_scores(scorer: Scorer, data: PairDataset, indices: np.ndarray, size: int, backend: Backend) -> TokenScores:
     world, longest = backend.world, int(data.lengths[indices, 1:].max())
     parts = []
-    for micro_batch in split(indices, size * world.size):
+    for micro_batch in split(indices, size * world.data_size):
         share = Share(data, micro_batch, backend)
         scores, _ = share.score(scorer, statistics=True, collision=True)
         fields = torch.stack([field for field in scores if field is not None])

@@ -39,6 +39,7 @@ class Batch:
     segments: Segments | None
     # One entry per scored token; all the chosen answers, then all the rejected ones.
     sources: Tensor  # the position in the flattened input that predicts the token
+    host_sources: np.ndarray  # the same, to plan with
     targets: Tensor
     slots: Tensor  # its place in a flattened [2, pairs, longest_answer]
     lengths: Tensor  # [2, pairs]
@@ -99,6 +100,7 @@ def lay_out(pairs: Sequence[Pair], layout: Layout, device: torch.device) -> Batc
         position_ids=positions,
         segments=segments,
         sources=send(sources),
+        host_sources=sources,
         targets=send(np.concatenate(answers)),
         slots=send(_runs(np.arange(lengths.size) * longest, lengths.ravel())),
         lengths=send(lengths),

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from dist_pref.data.layout import Segments
 from dist_pref.errors import UsageError
 from dist_pref.models.segment_attention import AttentionRule, attend_segments
+from dist_pref.parallel.sequence import SequenceGroup
 
 IMPLEMENTATION = "dist_pref_shared_prompt"
 
@@ -45,6 +46,7 @@ def _attend(
     attention_mask: Any,
     *,
     pair_segments: Segments | None = None,
+    sequence_group: SequenceGroup | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -65,8 +67,17 @@ def _attend(
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    key, value = (states.index_select(0, pair_segments.key_index) for states in (key, value))
-    return attend_segments(query, key, value, pair_segments, rule)[None], None
+    if sequence_group is None:
+        return _attend_row(query, key, value, pair_segments, rule)[None], None
+    query, key, value = map(sequence_group.split_heads, (query, key, value))
+    tokens = sum(pair_segments.query_lengths)  # the rest is padding, to make the slices equal
+    output = _attend_row(query[:tokens], key, value, pair_segments, rule)
+    return sequence_group.join_heads(nn.functional.pad(output, (0, 0, 0, 0, 0, len(query) - tokens)))[None], None
+
+
+def _attend_row(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+    key, value = (states.index_select(0, segments.key_index) for states in (key, value))
+    return attend_segments(query, key, value, segments, rule)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

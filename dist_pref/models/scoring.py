@@ -13,7 +13,9 @@ from dist_pref.kernels.autograd import score_tokens
 from dist_pref.kernels.records import HeadOptions, TokenScores
 from dist_pref.models.head import HeadShape, backbone_of
 from dist_pref.models.sharing import scored_hidden_states
+from dist_pref.models.slicing import Slice
 from dist_pref.parallel.redirect import redirect_forward, replaced_forward
+from dist_pref.parallel.sequence import SequenceGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class Scorer:
     layout: Layout
     head_shape: HeadShape
     head_memory_gib: float
+    sequence: SequenceGroup
     # Turns a policy into the reference that shares its weights.
     switch: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -35,14 +38,16 @@ class Scorer:
             statistics=statistics,
             collision=collision,
         )
-        head = self.model.get_output_embeddings()
+        head, backbone = self.model.get_output_embeddings(), backbone_of(self.model)
+        part = Slice(batch, self.sequence) if self.sequence.size > 1 else None
 
         # The wrapper and the head are called, not read, so their hooks gather the weights and reduce the gradients.
         def fused_head(hidden: Tensor) -> TokenScores:
-            return score_tokens(hidden, head.weight, head.bias, batch.targets, options)
+            return score_tokens(hidden, head.weight, head.bias, (part or batch).targets, options)
 
         def forward() -> TokenScores:
-            return head(scored_hidden_states(backbone_of(self.model), batch))
+            return head(part.hidden_states(backbone) if part else scored_hidden_states(backbone, batch))
 
         with self.switch(), replaced_forward(head, fused_head):
-            return redirect_forward(self.wrapper, forward).map(batch.by_answer)
+            scores = redirect_forward(self.wrapper, forward)
+        return (scores.map(part.gather) if part else scores).map(batch.by_answer)

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dist_pref.errors import UsageError
+from dist_pref.parallel.sequence import SequenceGroup
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class World:
     rank: int
     size: int
     device: torch.device
+    sequence: SequenceGroup = field(default_factory=SequenceGroup)
 
     @classmethod
     def alone(cls, on_gpu: bool) -> "World":
@@ -60,6 +62,22 @@ class World:
                 f"The process group uses {dist.get_backend()}, but GPUs need NCCL; initialise it with nccl."
             )
         return cls(dist.get_rank(), dist.get_world_size(), cls.alone(on_gpu).device)
+
+    def in_sequence_groups(self, size: int, timeout_seconds: int) -> "World":
+        """Neighbouring ranks make a group, so that its heavy traffic stays within a node."""
+        if size == 1:
+            return self
+        group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout_seconds))
+        return replace(self, sequence=SequenceGroup(self.rank % size, size, group))
+
+    @property
+    def data_size(self) -> int:
+        """The number of sequence groups, each of which takes its own pairs."""
+        return self.size // self.sequence.size
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.sequence.size
 
     @property
     def is_main(self) -> bool:
@@ -94,8 +112,9 @@ class World:
         return result[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """In place, over the sequence groups: the ranks of one hold the same values."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor.zero_() if self.sequence.rank else tensor)
         return tensor
 
     def from_main(self, tensor: Tensor) -> Tensor:
@@ -105,8 +124,8 @@ class World:
         return tensor
 
     def join_shares(self, share: Tensor, counts: list[int]) -> Tensor:
-        """All ranks' shares, of `counts` entries, joined in the last dimension. Gradients reach this rank's only."""
-        start, stop = sum(counts[: self.rank]), sum(counts[: self.rank + 1])
+        """All groups' shares, of `counts` entries, joined in the last dimension. Gradients reach this one's only."""
+        start, stop = sum(counts[: self.data_rank]), sum(counts[: self.data_rank + 1])
         whole = self.sum(torch.nn.functional.pad(share.detach(), (start, sum(counts) - stop)))
         return torch.cat([whole[..., :start], share, whole[..., stop:]], -1)
 

@@ -150,6 +150,8 @@ class Config(
                 raise UsageError(f"{key} is set, but the loss is reference-free; remove one of the two.")
         if self.lora_dropout and self.is_changed("lora_dropout") and self.disable_dropout:
             raise UsageError("lora_dropout has no effect while disable_dropout is on; remove it, or turn that off.")
+        if self.sequence_parallel_size > 1 and self.layout == "padded":
+            raise UsageError("sequence_parallel_size needs the shared-prompt layout; remove layout.")
         if self.fp16 and self.dtype != "float32":
             raise UsageError("fp16 needs float32 weights for its loss scaling; remove dtype, or use bf16.")
         self.learning_rates(self.learning_rate, total_steps=10**9)

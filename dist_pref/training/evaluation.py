@@ -37,6 +37,6 @@ def score_dataset(data: PairDataset, models: Models, backend: Backend, config: C
             data, np.arange(len(data)), config.per_device_eval_batch_size, models, backend, config, progress
         )
     seconds = time.perf_counter() - began
-    batches = math.ceil(len(data) / (config.per_device_eval_batch_size * backend.world.size))
+    batches = math.ceil(len(data) / (config.per_device_eval_batch_size * backend.world.data_size))
     speed = {"runtime": seconds, "samples_per_second": len(data) / seconds, "steps_per_second": batches / seconds}
     return {f"eval_{name}": value for name, value in (means | speed).items()}

@@ -48,9 +48,9 @@ def train(config: Config) -> dict[str, float]:
     world.on_main(lambda: check_output_dir(config, inputs.model_names, resumed))
     if config.save_strategy != "no":
         checkpoints.check_shared_folder(Path(config.output_dir), world)
-    pairs_per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.size
+    pairs_per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
     if checkpoint:
-        checkpoint.identity.check_settings(config, world.size, backend.state_format, train_data.digest)
+        checkpoint.identity.check_settings(config, world.data_size, backend.state_format, train_data.digest)
         pairs_per_step = checkpoint.identity.pairs_per_step
     progress = checkpoint.progress if checkpoint else Progress()
     epoch_steps = steps_per_epoch(len(train_data), pairs_per_step)
@@ -68,7 +68,7 @@ def train(config: Config) -> dict[str, float]:
     world.on_main(lambda: prepare_output_dir(config, resumed))
     identity = RunIdentity(
         config=config.resolved(),
-        processes=world.size,
+        processes=world.data_size,
         pairs_per_step=pairs_per_step,
         state_format=backend.state_format,
         data=train_data.digest,

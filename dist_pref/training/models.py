@@ -158,6 +158,7 @@ class _Loader:
             layout=layout,
             head_shape=built.findings.head_shape,
             head_memory_gib=self.config.head_memory_gib,
+            sequence=self.backend.world.sequence,
         )
 
     def _use_best_layout(self, built: BuiltModel) -> Layout:
@@ -165,6 +166,8 @@ class _Loader:
             return "padded"
         if built.findings.why_no_sharing:
             reason = f"{type(built.model).__name__} cannot share prompts: {built.findings.why_no_sharing}"
+            if self.config.sequence_parallel_size > 1:
+                raise UsageError(f"{reason}. Sequence parallelism needs that layout; remove sequence_parallel_size.")
             if self.config.layout == "shared_prompt":
                 raise UsageError(f"{reason}. Set layout: padded.")
             logger.warning("Layout: padded. %s.", reason)

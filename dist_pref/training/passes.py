@@ -28,7 +28,7 @@ def run_pairs(
     """The metrics of the pairs at `indices`, over all ranks. With gradients on, also adds that of their mean loss."""
     world, metrics, is_training = backend.world, Metrics(options), torch.is_grad_enabled()
     chosen_tokens_per_pair = float(data.lengths[indices, 1].mean())
-    micro_batches = split(indices, pairs_per_device * world.size)
+    micro_batches = split(indices, pairs_per_device * world.data_size)
     for micro_batch in micro_batches:
         with backend.micro_batch(is_last=micro_batch is micro_batches[-1]) if is_training else nullcontext():
             share = Share(data, micro_batch, backend)
@@ -38,7 +38,7 @@ def run_pairs(
                 sums = AnswerSums(*world.join_shares(torch.stack(sums), share.counts))
             losses, pair_logps = pair_losses(sums, chosen_tokens_per_pair, options)
             if is_training:
-                backend.backward(losses.sum() * (world.size / len(indices)))  # backends average over the ranks
+                backend.backward(losses.sum() * (world.data_size / len(indices)))  # backends average over the ranks
         metrics.add(losses, pair_logps, sums)
         if progress is not None:
             progress.update(len(micro_batch))

@@ -69,7 +69,7 @@ def cached_reference_logps(
 
 def _score(reading: Reading, reference: Scorer, backend: Backend, config: Config) -> Tensor:
     data, world = reading.data, backend.world
-    size = (config.precompute_ref_batch_size or reading.pairs_per_device) * world.size
+    size = (config.precompute_ref_batch_size or reading.pairs_per_device) * world.data_size
     logps = torch.zeros(2, len(data), device=world.device)
     with progress_bar("Reference", len(data), "pair", config) as progress:
         for micro_batch in split(epoch_order(len(data), reading.seed, 0), size):

@@ -21,8 +21,8 @@ _STAND_IN = Pair([0], [0], [0])
 class Share:
     def __init__(self, data: PairDataset, micro_batch: np.ndarray, backend: Backend) -> None:
         world = backend.world
-        shares = np.array_split(micro_batch, world.size)
-        self.indices = shares[world.rank]
+        shares = np.array_split(micro_batch, world.data_size)
+        self.indices = shares[world.data_rank]
         self.counts = [len(share) for share in shares]
         self._backend = backend
         pairs = data.take(self.indices.tolist()) or [_STAND_IN]

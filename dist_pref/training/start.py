@@ -7,7 +7,8 @@ from dist_pref.backends.base import Backend
 from dist_pref.backends.choice import start_backend
 from dist_pref.data.preparation import PairDataset
 from dist_pref.errors import UsageError
-from dist_pref.parallel.world import World
+from dist_pref.models.slicing import check_can_slice
+from dist_pref.parallel.world import World, launched_processes
 from dist_pref.training.config import Config
 from dist_pref.training.inputs import Inputs
 
@@ -15,6 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 def start(config: Config) -> tuple[Backend, Inputs]:
+    if config.sequence_parallel_size > 1:  # before the groups are made
+        inputs = Inputs(config)
+        for source in (inputs.policy, inputs.reference):
+            check_can_slice(source, config.sequence_parallel_size, launched_processes())
     backend = start_backend(config, lambda: _unsharded_bytes(config))
     world = backend.world
     precision = backend.compute_dtype or config.dtype
@@ -25,6 +30,8 @@ def start(config: Config) -> tuple[Backend, Inputs]:
         world.device.type,
         str(precision).removeprefix("torch."),
     )
+    if world.sequence.size > 1:
+        logger.info("Sequence parallelism: %d groups of %d.", world.data_size, world.sequence.size)
     return backend, world.on_all(lambda: Inputs(config))
 
 
