@@ -1,15 +1,20 @@
-"""What the benchmarks share: model shapes, and the line that names the machine."""
+"""What the benchmarks share: model shapes, data, and the line that names the machine."""
 
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerBase
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 _LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "intermediate_size": 8192, "tie_word_embeddings": True}
 SHAPES = {
     "1b": _LLAMA_3 | {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32},
     "3b": _LLAMA_3 | {"hidden_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 24},
+    "8b": _LLAMA_3
+    | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+    | {"intermediate_size": 14336, "tie_word_embeddings": False},
     # To try the scripts without a GPU.
     "tiny": _LLAMA_3
     | {
@@ -21,11 +26,23 @@ SHAPES = {
     },
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WORDS = 1000
 
 
 def describe_machine() -> str:
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers", "trl"))
     return f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}; {packages}"
+
+
+def word_tokenizer() -> PreTrainedTokenizerFast:
+    """One token a word, so that text has exactly the lengths drawn."""
+    tokenizer = Tokenizer(
+        models.WordLevel(
+            {f"w{index}": index for index in range(WORDS - 2)} | {"<end>": WORDS - 2, "<pad>": WORDS - 1}, "w0"
+        )
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", pad_token="<pad>")
 
 
 def save_random_llama(shape: str, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
@@ -35,3 +52,19 @@ def save_random_llama(shape: str, tokenizer: PreTrainedTokenizerBase, folder: Pa
         config = LlamaConfig(**SHAPES[shape], **special, max_position_embeddings=8192)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def long_pair(length: float, seed: int) -> dict[str, list[int]]:
+    """Two sequences of `length` x 1024 tokens, of which 15/16 are their prompt."""
+    rng, answer = np.random.default_rng(seed), int(length * 64)
+    sizes = {"prompt_ids": 15 * answer, "chosen_ids": answer, "rejected_ids": answer}
+    return {column: rng.integers(WORDS - 2, size=size).tolist() for column, size in sizes.items()}
+
+
+def take_peak_gib() -> float:
+    """The most GPU memory allocated since the last call."""
+    if DEVICE == "cpu":
+        return float("nan")
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    torch.cuda.reset_peak_memory_stats()
+    return peak

@@ -1,4 +1,4 @@
-"""Saves a Llama-3.2-shaped model with random weights and a real tokenizer, to try `dist-pref train` at full size.
+"""Saves a Llama-3-shaped model with random weights and a real tokenizer, to try `dist-pref train` at full size.
 
 python -m benchmarks.random_model 1b HuggingFaceTB/SmolLM2-135M-Instruct runs/random-1b
 """

@@ -15,28 +15,15 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 import dist_pref
-from benchmarks.common import DEVICE, SHAPES, describe_machine, save_random_llama
+from benchmarks.common import DEVICE, SHAPES, WORDS, describe_machine, save_random_llama, word_tokenizer
 
 PAIRS, WARM_UP, TIMED = 8, 4, 10
 # The median and the log-normal sigma of prompt lengths, then of answer lengths.
 MIXES = {"chat": ((110, 0.9), (230, 0.7)), "long-prompt": ((600, 0.4), (110, 0.7))}
-WORDS = 1000
-
-
-def word_tokenizer() -> PreTrainedTokenizerFast:
-    """One token a word, so that text has exactly the lengths drawn."""
-    tokenizer = Tokenizer(
-        models.WordLevel(
-            {f"w{index}": index for index in range(WORDS - 2)} | {"<end>": WORDS - 2, "<pad>": WORDS - 1}, "w0"
-        )
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", pad_token="<pad>")
 
 
 def write_pairs(mix: str, file: Path) -> None:

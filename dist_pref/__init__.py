@@ -13,6 +13,7 @@ from dist_pref.losses.pairs import PairLogps
 from dist_pref.losses.registry import register_loss
 from dist_pref.parallel.gather import gather_parameters
 from dist_pref.parallel.redirect import redirect_forward
+from dist_pref.parallel.sliced_logps import gather_logps
 
 if TYPE_CHECKING:
     from dist_pref.training.config import Config
@@ -26,6 +27,7 @@ __all__ = [
     "PairLogps",
     "UsageError",
     "evaluate",
+    "gather_logps",
     "gather_parameters",
     "redirect_forward",
     "register_loss",

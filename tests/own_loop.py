@@ -18,13 +18,16 @@ from tests import oracle, tiny
 
 STEPS = [tiny.random_rows(4, seed=seed) for seed in range(3)]
 LEARNING_RATE = 0.05
-MANUAL = {}
-exec(
-    "\n".join(
-        re.findall(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/own-loop.md").read_text(), re.DOTALL)
-    ),
-    MANUAL,
-)
+
+
+def manual(page):
+    """What the page's Python examples define."""
+    text, names = (Path(__file__).parent.parent / "docs" / page).read_text(), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+    return names
+
+
+MANUAL = manual("own-loop.md")
 
 
 def join(device):

@@ -40,12 +40,19 @@ REFERENCES = {
     "lora-continued": (ADAPTER, "a frozen copy of its adapter"),
     "lora-precomputed": (ADAPTER | CACHED, "Precomputed"),
 }
+BUDGET = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_tokens_per_batch": 36}
+LONG_CONTEXT = {"activation_offloading": True, "mlp_tiles": 4}
 VARIANTS = {
     "coupled": OTHER | {"loss_type": ["aot", "kto_pair", "sft"]},
     "head-bias-clipped": OTHER | {"kind": "phi", "max_grad_norm": 0.5, "gradient_checkpointing": False},
     "four-micro-batches": OTHER
     | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "layout": "padded"},
     "many-chunks": OTHER | {"head_memory_gib": 1.2e-6},
+    # One micro-batch by the batch keys, and up to three by the budget.
+    "token-budget": OTHER | BUDGET,
+    "token-budget-precomputed": OTHER | BUDGET | CACHED | {"layout": "padded", "max_tokens_per_batch": 90},
+    "long-context": OTHER | LONG_CONTEXT,
+    "long-context-lora": ADAPTER | LONG_CONTEXT,
 }
 OFFLOADS = {"fsdp2": ["all"], "zero1": ["optimizer"], "zero2": ["optimizer"], "zero3": ["optimizer", "all"]}
 ADAM = {
@@ -136,6 +143,7 @@ def launch(request, device, tmp_path_factory, model_pair):
     short = {"dataset_name": tiny.write_rows(folder / "short.jsonl", ROWS[:19])}
     for offload in OFFLOADS.get(launch.backend, ()):
         launch.add(f"offload-{offload}", OTHER | SYNC | short | {"cpu_offload": offload, "save_strategy": "epoch"})
+        launch.add(f"offload-{offload}-budget", OTHER | BUDGET | short | {"cpu_offload": offload})
 
     long = {"dataset_name": tiny.write_rows(folder / "long.jsonl", LONG_ROWS)}
     for name, keys in SIXTEEN_BIT.items():
@@ -197,7 +205,7 @@ def test_variant(launch, name):
     assert_equals_oracle(launch[name].config, ROWS, launch.device, ranks=2)
 
 
-@pytest.mark.parametrize("offload", ["optimizer", "all"])
+@pytest.mark.parametrize("offload", ["optimizer", "all", "optimizer-budget", "all-budget"])
 def test_offload(launch, offload):
     assert_equals_oracle(launch[f"offload-{offload}"].config, ROWS[:19], launch.device, ranks=2)
 

@@ -17,9 +17,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import dist_pref
 from dist_pref.checking.command import check as run_check
+from dist_pref.models import scoring
 from dist_pref.parallel import spreading
 from dist_pref.training import loop
 from tests.own_loop import misuse, own_loop  # noqa: F401  (jobs)
+from tests.sliced_loop import sliced_loop  # noqa: F401  (a job)
 
 
 def local(parameter):
@@ -33,9 +35,10 @@ def collectives(device):
 
 def train(**keys):
     """The real run, watched."""
-    facts = {"most_whole": 0, "collectives": 0, "read_weights": False}
+    facts = {"most_whole": 0, "collectives": 0, "read_weights": False, "head_tokens": []}
     whole, device = [], torch.device("cpu" if keys["use_cpu"] else "cuda")
     real_fill, real_load, real_run = spreading.fill, loop.load_models, loop.run_pairs
+    real_score = scoring.score_tokens
     real_read = transformers.AutoModelForCausalLM.from_pretrained
 
     def fill(parameter, values):
@@ -46,6 +49,10 @@ def train(**keys):
     def read(*args, **kwargs):
         facts["read_weights"] = True
         return real_read(*args, **kwargs)
+
+    def score_tokens(hidden, *args):
+        facts["head_tokens"].append(len(hidden))
+        return real_score(hidden, *args)
 
     def load_models(*args):
         gc.collect()
@@ -72,6 +79,7 @@ def train(**keys):
         mock.patch.object(spreading, "fill", fill),
         mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", read),
         mock.patch.object(loop, "load_models", load_models) if keys.pop("count_models", False) else nullcontext(),
+        mock.patch.object(scoring, "score_tokens", score_tokens),
         mock.patch.object(loop, "run_pairs", run_pairs),
     ):
         dist_pref.train(dist_pref.Config(**keys))

@@ -28,6 +28,8 @@ class ScheduleOptions(Options):
     """Pairs in one micro-batch of one process, or of one sequence group."""
     gradient_accumulation_steps: int = Field(default=1, ge=1)
     """Micro-batches in one step."""
+    max_tokens_per_batch: int | None = Field(default=None, ge=1)
+    """Regroup each step's pairs into balanced micro-batches of at most this many tokens per process or group."""
     num_train_epochs: float = Field(default=3.0, gt=0)
     """Passes over the data."""
     max_steps: int = Field(default=-1, ge=-1)

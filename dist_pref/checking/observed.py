@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_pref.backends.base import Backend
-from dist_pref.data.order import split
+from dist_pref.data.micro_batches import Batching
 from dist_pref.data.preparation import PairDataset
 from dist_pref.errors import UsageError
 from dist_pref.kernels.records import TokenScores
@@ -37,7 +37,7 @@ def observe(data: PairDataset, indices: np.ndarray, models: Models, backend: Bac
     reference = _token_scores(models.reference, data, indices, size, backend).logps if models.reference else None
     before = backend.weights_on_main(models.policy.wrapper, only_trained=True)
     for _ in range(_MOST_TRIES):  # loss scaling skips steps until it has found its level
-        loss = run_pairs(data, indices, size, models, backend, config)["loss"]
+        loss = run_pairs(data, indices, config.train_batching, models, backend, config)["loss"]
         if math.isfinite(grad_norm := backend.step(_LEARNING_RATE)):
             after = backend.weights_on_main(models.policy.wrapper, only_trained=True)
             gradients = {name: (before.pop(name).float() - after.pop(name)) / _LEARNING_RATE for name in list(before)}
@@ -49,7 +49,7 @@ def observe(data: PairDataset, indices: np.ndarray, models: Models, backend: Bac
 def _token_scores(scorer: Scorer, data: PairDataset, indices: np.ndarray, size: int, backend: Backend) -> TokenScores:
     world, longest = backend.world, int(data.lengths[indices, 1:].max())
     parts = []
-    for micro_batch in split(indices, size * world.data_size):
+    for micro_batch in Batching(size).plan(indices, data.lengths, world.data_size, [scorer.layout]):
         share = Share(data, micro_batch, backend)
         scores, _ = share.score(scorer, statistics=True, collision=True)
         fields = torch.stack([field for field in scores if field is not None])

@@ -33,50 +33,52 @@ class Segments:
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    input_ids: Tensor  # [1, tokens] with a shared prompt, [2 * pairs, longest] when padded
-    attention_mask: Tensor
-    position_ids: Tensor | None
+    """In host memory, but for `segments`."""
+
+    # The model's arguments that have an entry for each token: [1, tokens] with a shared prompt, else a row an answer.
+    inputs: dict[str, np.ndarray]
     segments: Segments | None
     # One entry per scored token; all the chosen answers, then all the rejected ones.
-    sources: Tensor  # the position in the flattened input that predicts the token
-    host_sources: np.ndarray  # the same, to plan with
-    targets: Tensor
-    slots: Tensor  # its place in a flattened [2, pairs, longest_answer]
-    lengths: Tensor  # [2, pairs]
-    longest_answer: int
+    sources: np.ndarray  # the position in the flattened input that predicts the token
+    targets: np.ndarray
+    slots: np.ndarray  # its place in a flattened [2, pairs, longest answer]
+    lengths: np.ndarray  # [2, pairs]
 
-    def by_answer(self, per_token: Tensor) -> Tensor:
-        """[scored tokens] to [2, pairs, longest_answer], with zeros past each answer's end."""
-        grid = per_token.new_zeros(self.lengths.numel() * self.longest_answer)
-        return grid.index_copy(0, self.slots, per_token).view(2, -1, self.longest_answer)
+
+def send(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for it."""
+    tensor = torch.as_tensor(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def tokens_of(lengths: np.ndarray, layout: Layout) -> np.ndarray:
+    """From [pairs, 3] lengths, the positions that each pair takes in a batch of its own."""
+    return lengths.sum(1) if layout == "shared_prompt" else 2 * (lengths[:, 0] + lengths[:, 1:].max(1))
 
 
 def lay_out(pairs: Sequence[Pair], layout: Layout, device: torch.device) -> Batch:
-    def send(array: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
-        tensor = torch.as_tensor(array, dtype=dtype)
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
     answers = [pair.chosen_ids for pair in pairs] + [pair.rejected_ids for pair in pairs]
     prompts = np.array([len(pair.prompt_ids) for pair in pairs])
     lengths = np.array([len(answer) for answer in answers]).reshape(2, -1)
     chosen, rejected = lengths
 
-    positions = segments = None
+    segments = None
     if layout == "shared_prompt":
         ids = np.concatenate([part for pair in pairs for part in pair])[None]
-        mask = np.ones_like(ids)
         starts = _starts(prompts + chosen + rejected)[:-1]
         prompt_starts = np.stack([starts, starts])
         answer_starts = np.stack([starts + prompts, starts + prompts + chosen])
         query_lengths, key_lengths = _interleave(prompts + chosen, rejected), _interleave(*(prompts + lengths))
-        positions = send(_runs(_interleave(0 * prompts, prompts), query_lengths)[None])
+        positions = _runs(_interleave(0 * prompts, prompts), query_lengths)[None]
+        # A mask of ones keeps transformers from searching the positions for packed sequences.
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": positions}
         key_index = _runs(
             _interleave(starts, starts, answer_starts[1]), _interleave(prompts + chosen, prompts, rejected)
         )
         segments = Segments(
-            send(key_index),
-            send(_starts(query_lengths), torch.int32),
-            send(_starts(key_lengths), torch.int32),
+            send(key_index, device),
+            send(_starts(query_lengths).astype(np.int32), device),
+            send(_starts(key_lengths).astype(np.int32), device),
             tuple(query_lengths.tolist()),
             tuple(key_lengths.tolist()),
         )
@@ -87,24 +89,20 @@ def lay_out(pairs: Sequence[Pair], layout: Layout, device: torch.device) -> Batc
         ids[mask] = np.concatenate(
             [pair.prompt_ids + answer for pair, answer in zip([*pairs] * 2, answers, strict=True)]
         )
+        inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
         prompt_starts = np.arange(len(ids)).reshape(2, -1) * ids.shape[1]
         answer_starts = prompt_starts + prompts
 
     # Each token is predicted by the one before it, except that an answer's first is predicted by the prompt's last.
     sources = _runs(answer_starts.ravel() - 1, lengths.ravel())
     sources[_starts(lengths.ravel())[:-1]] = (prompt_starts + prompts - 1).ravel()
-    longest = int(lengths.max())
     return Batch(
-        input_ids=send(ids),
-        attention_mask=send(mask),
-        position_ids=positions,
+        inputs=inputs,
         segments=segments,
-        sources=send(sources),
-        host_sources=sources,
-        targets=send(np.concatenate(answers)),
-        slots=send(_runs(np.arange(lengths.size) * longest, lengths.ravel())),
-        lengths=send(lengths),
-        longest_answer=longest,
+        sources=sources,
+        targets=np.concatenate(answers),
+        slots=_runs(np.arange(lengths.size) * lengths.max(), lengths.ravel()),
+        lengths=lengths,
     )
 
 

@@ -57,7 +57,7 @@ def _attend(
     unknown = [name for name, given in others.items() if given is not None and given is not False]
     if unknown := sorted(set(unknown) - _BYSTANDERS):
         raise UsageError(f"its attention takes {', '.join(unknown)}")
-    if pair_segments is None:
+    if pair_segments is None or sequence_group is None:
         raise UsageError("it does not pass extra arguments on to its attention")
     if not isinstance(attention_mask, _MaskSummary) or not attention_mask.is_plain or is_causal is False:
         raise UsageError("its attention mask is neither causal nor a sliding window")
@@ -67,17 +67,15 @@ def _attend(
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    if sequence_group is None:
-        return _attend_row(query, key, value, pair_segments, rule)[None], None
-    query, key, value = map(sequence_group.split_heads, (query, key, value))
-    tokens = sum(pair_segments.query_lengths)  # the rest is padding, to make the slices equal
-    output = _attend_row(query[:tokens], key, value, pair_segments, rule)
-    return sequence_group.join_heads(nn.functional.pad(output, (0, 0, 0, 0, 0, len(query) - tokens)))[None], None
-
-
-def _attend_row(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
-    key, value = (states.index_select(0, segments.key_index) for states in (key, value))
-    return attend_segments(query, key, value, segments, rule)
+    query = sequence_group.split_heads(query)
+    key, value = (
+        sequence_group.split_heads(states).index_select(0, pair_segments.key_index) for states in (key, value)
+    )
+    padding = len(query) - sum(pair_segments.query_lengths)  # it makes the slices equal
+    output = attend_segments(query[:-padding] if padding else query, key, value, pair_segments, rule)
+    if padding:
+        output = nn.functional.pad(output, (0, 0, 0, 0, 0, padding))
+    return sequence_group.join_heads(output)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -15,7 +15,9 @@ from dist_pref.models import adapters
 from dist_pref.models.fingerprint import adapter_fingerprint, fingerprint
 from dist_pref.models.head import HeadShape, find_head_shape
 from dist_pref.models.loading import ModelSource
+from dist_pref.models.options import ModelOptions
 from dist_pref.models.sharing import why_no_sharing
+from dist_pref.models.tiling import find_mlps
 from dist_pref.models.training_mode import evaluating
 from dist_pref.parallel.spreading import ParameterEntry, list_parameters, mirror, receive_buffers
 from dist_pref.parallel.world import World
@@ -48,6 +50,7 @@ class Findings:
     parameters: list[ParameterEntry]
     head_shape: HeadShape
     why_no_sharing: str | None
+    mlps: list[str]  # if they are to be tiled
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class BuiltModel:
 
 
 def build_model(
-    recipe: Recipe, world: World, vocab_size: int, *, probe_device: torch.device, try_sharing: bool
+    recipe: Recipe, world: World, vocab_size: int, options: ModelOptions, *, probe_device: torch.device
 ) -> BuiltModel:
     source = recipe.source
     model = world.on_all(source.load if world.is_main else source.skeleton)
@@ -78,8 +81,9 @@ def build_model(
     def probe() -> Findings:
         with _all_cores(), evaluating(root.to(probe_device)):
             head_shape = find_head_shape(model, vocab_size)
-            reason = why_no_sharing(model, vocab_size) if try_sharing else None
-        return Findings(identity, list_parameters(root), head_shape, reason)
+            reason = why_no_sharing(model, vocab_size) if options.layout != "padded" else None
+            mlps = find_mlps(model) if options.mlp_tiles > 1 else []
+        return Findings(identity, list_parameters(root), head_shape, reason, mlps)
 
     findings = world.on_main(probe)
     if not world.is_main:

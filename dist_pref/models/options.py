@@ -25,8 +25,17 @@ class ModelOptions(Options):
     """What a trained head may keep for backward. Tokens beyond it are computed twice."""
     gradient_checkpointing: bool = True
     """Recompute each decoder layer in backward, to save memory."""
+    activation_offloading: bool = False
+    """Keep what checkpointing saves, each layer's input, in host memory."""
+    mlp_tiles: int = Field(default=1, ge=1, le=64)
+    """Run each MLP on this many parts of the tokens in turn, and recompute each part in backward."""
     disable_dropout: bool = True
     """Turn off every dropout, so that policy and reference start out equal."""
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        self.refuse_without("gradient_checkpointing", "activation_offloading")
+        return self
 
 
 class ReferenceOptions(Options):

@@ -8,14 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from dist_pref.data.layout import Batch, Layout
+from dist_pref.data.layout import Layout
 from dist_pref.kernels.autograd import score_tokens
 from dist_pref.kernels.records import HeadOptions, TokenScores
 from dist_pref.models.head import HeadShape, backbone_of
 from dist_pref.models.sharing import scored_hidden_states
 from dist_pref.models.slicing import Slice
 from dist_pref.parallel.redirect import redirect_forward, replaced_forward
-from dist_pref.parallel.sequence import SequenceGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +24,10 @@ class Scorer:
     layout: Layout
     head_shape: HeadShape
     head_memory_gib: float
-    sequence: SequenceGroup
     # Turns a policy into the reference that shares its weights.
     switch: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def __call__(self, batch: Batch, *, statistics: bool = False, collision: bool = False) -> TokenScores:
+    def __call__(self, batch: Slice, *, statistics: bool = False, collision: bool = False) -> TokenScores:
         """Scores shaped [2, pairs, longest answer]."""
         options = HeadOptions(
             scale=self.head_shape.scale,
@@ -39,15 +37,14 @@ class Scorer:
             collision=collision,
         )
         head, backbone = self.model.get_output_embeddings(), backbone_of(self.model)
-        part = Slice(batch, self.sequence) if self.sequence.size > 1 else None
 
         # The wrapper and the head are called, not read, so their hooks gather the weights and reduce the gradients.
         def fused_head(hidden: Tensor) -> TokenScores:
-            return score_tokens(hidden, head.weight, head.bias, (part or batch).targets, options)
+            return score_tokens(hidden, head.weight, head.bias, batch.targets, options)
 
         def forward() -> TokenScores:
-            return head(part.hidden_states(backbone) if part else scored_hidden_states(backbone, batch))
+            return head(scored_hidden_states(backbone, batch))
 
         with self.switch(), replaced_forward(head, fused_head):
             scores = redirect_forward(self.wrapper, forward)
-        return (scores.map(part.gather) if part else scores).map(batch.by_answer)
+        return scores.map(batch.by_answer)

@@ -7,21 +7,23 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from dist_pref.data.layout import Batch, lay_out
 from dist_pref.data.records import Pair
 from dist_pref.errors import UsageError
 from dist_pref.models.attention import IMPLEMENTATION
 from dist_pref.models.head import backbone_of
+from dist_pref.models.slicing import Slice
+from dist_pref.parallel.sequence import SequenceGroup
 
 _PROBE_LENGTHS = ((6, 7, 3), (4, 5, 4))
 
 
-def scored_hidden_states(backbone: nn.Module, batch: Batch) -> Tensor:
+def scored_hidden_states(backbone: nn.Module, batch: Slice) -> Tensor:
     """The hidden state that predicts each of `batch.targets`."""
-    sharing = {"position_ids": batch.position_ids, "pair_segments": batch.segments} if batch.segments else {}
-    # A shared row's mask is all ones; it keeps transformers from searching the positions for packed sequences.
-    output = backbone(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False, **sharing)
-    return output[0].flatten(0, 1).index_select(0, batch.sources)
+    return batch.predictors(backbone(**batch.inputs, use_cache=False)[0])
+
+
+def _by_answer(backbone: nn.Module, batch: Slice) -> Tensor:
+    return torch.stack([batch.by_answer(column) for column in scored_hidden_states(backbone, batch).float().T], -1)
 
 
 @torch.no_grad()
@@ -32,8 +34,8 @@ def why_no_sharing(model: PreTrainedModel, vocab_size: int) -> str | None:
         Pair(*(torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths))
         for lengths in _PROBE_LENGTHS
     ]
-    backbone, shared = backbone_of(model), lay_out(pairs, "shared_prompt", model.device)
-    expected = scored_hidden_states(backbone, lay_out(pairs, "padded", model.device)).float()
+    backbone, shared = backbone_of(model), Slice(pairs, "shared_prompt", SequenceGroup(), model.device)
+    expected = _by_answer(backbone, Slice(pairs, "padded", SequenceGroup(), model.device))
     first_pair_tokens = sum(_PROBE_LENGTHS[0])
 
     def poison_first_pair(module: nn.Module, ids: Tensor, embeddings: Tensor) -> Tensor:
@@ -41,10 +43,10 @@ def why_no_sharing(model: PreTrainedModel, vocab_size: int) -> str | None:
 
     try:
         with _sharing_attention(model):
-            hidden = scored_hidden_states(backbone, shared).float()
+            hidden = _by_answer(backbone, shared)
             # NaN shows a leak between pairs that would be lost in 16-bit rounding.
             with model.get_input_embeddings().register_forward_hook(poison_first_pair):
-                second_pair = scored_hidden_states(backbone, shared)[shared.sources >= first_pair_tokens]
+                second_pair = _by_answer(backbone, shared)[:, 1]
     except UsageError as error:
         return str(error)
     except Exception as error:  # the model's own code, on inputs that it was not written for

@@ -1,12 +1,14 @@
-"""One rank's part of a row under sequence parallelism."""
+"""One rank's part of a batch. Without sequence parallelism it is the whole."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dist_pref.data.layout import Batch
+from dist_pref.data.layout import Layout, lay_out, send
+from dist_pref.data.records import Pair
 from dist_pref.errors import UsageError
 from dist_pref.models.loading import ModelSource
 from dist_pref.parallel.sequence import SequenceGroup
@@ -18,43 +20,40 @@ class Slice:
     The two differ: after a long prompt, all the scored tokens lie in the last slices.
     """
 
-    def __init__(self, batch: Batch, sequence: SequenceGroup) -> None:
-        self._batch, self._sequence = batch, sequence
-        self._width = -(-batch.input_ids.shape[1] // sequence.size)
-        order = np.argsort(batch.host_sources, kind="stable")
-        sources = batch.host_sources[order]
+    def __init__(self, pairs: Sequence[Pair], layout: Layout, sequence: SequenceGroup, device: torch.device) -> None:
+        batch = lay_out(pairs, layout, device)
+        self._sequence, self._grid = sequence, (*batch.lengths.shape, int(batch.lengths.max()))
+        self.lengths = send(batch.lengths, device)
+        self.inputs: dict[str, Any] = {name: send(self._cut(rows), device) for name, rows in batch.inputs.items()}
+        if batch.segments:
+            self.inputs |= {"pair_segments": batch.segments, "sequence_group": sequence}
+
+        rank, size, width = sequence.rank, sequence.size, self.inputs["input_ids"].numel()
+        order = np.argsort(batch.sources, kind="stable")
         # Where each rank's tokens start in `order`: those that it holds, and those that it scores.
-        held = np.searchsorted(sources, np.arange(sequence.size + 1) * self._width)
-        scored = np.arange(sequence.size + 1) * len(order) // sequence.size
-        rank, device = sequence.rank, batch.targets.device
+        held = np.searchsorted(batch.sources[order], np.arange(size + 1) * width)
+        scored = np.arange(size + 1) * len(order) // size
         self._sent = np.diff(scored.clip(held[rank], held[rank + 1])).tolist()
         self._received = np.diff(held.clip(scored[rank], scored[rank + 1])).tolist()
-        self._sources = torch.from_numpy(sources[held[rank] : held[rank + 1]] - rank * self._width).to(device)
-        self._places = torch.from_numpy(order[scored[rank] : scored[rank + 1]]).to(device)
-        self.targets = batch.targets[self._places]
+        self._sources = send(batch.sources[order[held[rank] : held[rank + 1]]] - rank * width, device)
+        mine = order[scored[rank] : scored[rank + 1]]
+        self._slots, self.targets = send(batch.slots[mine], device), send(batch.targets[mine], device)
 
-    def hidden_states(self, backbone: nn.Module) -> Tensor:
-        """The hidden state that predicts each of `targets`."""
-        batch, sequence = self._batch, self._sequence
-        ids = self._cut(batch.input_ids)
-        output = backbone(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            position_ids=self._cut(batch.position_ids),
-            pair_segments=batch.segments,
-            sequence_group=sequence,
-            use_cache=False,
-        )
-        return sequence.exchange(output[0].flatten(0, 1).index_select(0, self._sources), self._sent, self._received)
+    def predictors(self, states: Tensor) -> Tensor:
+        """From a state for each of `inputs`' tokens, the one that predicts each of `targets`."""
+        held = states.flatten(0, 1).index_select(0, self._sources)
+        return self._sequence.exchange(held, self._sent, self._received)
 
-    def gather(self, per_token: Tensor) -> Tensor:
-        """From one value for each of this rank's `targets`, one for each of the batch's."""
-        return self._sequence.gather(per_token, self._places, len(self._batch.targets))
+    def by_answer(self, per_target: Tensor) -> Tensor:
+        """The whole group's values as [2, pairs, longest answer], with zeros past each answer's end."""
+        grid = per_target.new_zeros(self._grid).view(-1).index_copy(0, self._slots, per_target)
+        return self._sequence.sum_parts(grid).view(self._grid)
 
-    def _cut(self, row: Any) -> Tensor:
-        """Attention leaves the padding out."""
-        padded = nn.functional.pad(row, (0, self._width * self._sequence.size - row.shape[1]))
-        return padded.chunk(self._sequence.size, 1)[self._sequence.rank]
+    def _cut(self, rows: np.ndarray) -> np.ndarray:
+        """Attention leaves out the padding that makes the slices equal."""
+        size = self._sequence.size
+        padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % size)), "edge")
+        return np.split(padded, size, 1)[self._sequence.rank]
 
 
 def check_can_slice(source: ModelSource, size: int, processes: int) -> None:
@@ -68,7 +67,7 @@ def check_can_slice(source: ModelSource, size: int, processes: int) -> None:
         )
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = {part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)}
-    if size > 1 and (by_length := kinds & {"dynamic", "longrope"}):
+    if by_length := kinds & {"dynamic", "longrope"}:
         raise UsageError(
             f"{source.name} has {by_length.pop()} RoPE, which depends on the length, and a rank sees only its slice; "
             "remove sequence_parallel_size."

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -45,16 +45,18 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return marked or [module for module in model.modules() if type(module).__name__ in listed]
 
 
-def checkpoint_layers(model: nn.Module) -> None:
+def checkpoint_layers(model: nn.Module, *, offload: bool) -> None:
     """Wraps `forward`, not the call, so that a sharding backend's hooks do not run again in the recomputation."""
     layers = decoder_layers(model)
     if not layers:
         raise UsageError(f"Cannot find the layers of {type(model).__name__}; set gradient_checkpointing: false.")
     for layer in layers:
-        layer.forward = functools.partial(_checkpointed, layer.forward)
+        layer.forward = functools.partial(checkpointed, layer.forward, offload)
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def checkpointed(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    # A checkpoint saves only its positional tensors, so nothing else is offloaded.
+    with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else nullcontext():
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)

@@ -34,10 +34,12 @@ class SequenceGroup:
         """The inverse of `split_heads`."""
         return self.exchange(states).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1, 2)
 
-    def gather(self, values: Tensor, places: Tensor, total: int) -> Tensor:
-        """Each rank's `values`, at its `places` among `total`, on every rank."""
-        spread = values.new_zeros(total).index_copy(0, places, values)
-        return spread if self.size == 1 else _Sum.apply(spread, self.group)
+    def sum_parts(self, part: Tensor, *, averaged: bool = True) -> Tensor:
+        """The sum over the ranks, which all go on to compute the same loss from it.
+
+        Each rank then holds a part of one gradient. If those are `averaged`, backward makes up for that.
+        """
+        return part if self.size == 1 else _Sum.apply(part, self.size if averaged else 1, self.group)
 
 
 class _Exchange(torch.autograd.Function):
@@ -56,15 +58,15 @@ class _Exchange(torch.autograd.Function):
 
 
 class _Sum(torch.autograd.Function):
-    """Backward multiplies by the group's size: its ranks hold parts of one gradient, but backends average over them."""
+    """Backward only multiplies by `gain`: every rank has the same upstream gradient."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
-        ctx.size = dist.get_world_size(group)
-        total = values.clone()
+    def forward(ctx: Any, values: Tensor, gain: int, group: Any) -> Tensor:
+        ctx.gain = gain
+        total = values.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * ctx.size, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * ctx.gain, None, None

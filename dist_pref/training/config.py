@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.schedule import check_steps_or_share, in_steps
+from dist_pref.data.micro_batches import Batching
 from dist_pref.data.options import DataOptions
 from dist_pref.errors import UsageError
 from dist_pref.losses.options import LossOptions
@@ -139,6 +140,16 @@ class Config(
         return self.model_dump() | {"bf16": self.compute_dtype == torch.bfloat16}
 
     @property
+    def train_batching(self) -> Batching:
+        """A token budget may regroup the whole step."""
+        pooled = self.gradient_accumulation_steps if self.max_tokens_per_batch else 1
+        return Batching(self.per_device_train_batch_size * pooled, self.max_tokens_per_batch)
+
+    @property
+    def eval_batching(self) -> Batching:
+        return Batching(self.per_device_eval_batch_size, self.max_tokens_per_batch)
+
+    @property
     def evaluates(self) -> bool:
         asked = (self.eval_dataset_name, self.dataset_test_split, self.eval_steps, self.eval_on_start)
         return any(asked) or self.eval_strategy in ("steps", "epoch")
@@ -152,6 +163,11 @@ class Config(
             raise UsageError("lora_dropout has no effect while disable_dropout is on; remove it, or turn that off.")
         if self.sequence_parallel_size > 1 and self.layout == "padded":
             raise UsageError("sequence_parallel_size needs the shared-prompt layout; remove layout.")
+        if self.max_tokens_per_batch and self.couples_pairs:
+            raise UsageError(
+                "This loss couples the pairs of a micro-batch, which max_tokens_per_batch would regroup; "
+                "remove the key, or choose another loss."
+            )
         if self.fp16 and self.dtype != "float32":
             raise UsageError("fp16 needs float32 weights for its loss scaling; remove dtype, or use bf16.")
         self.learning_rates(self.learning_rate, total_steps=10**9)

@@ -21,7 +21,7 @@ def evaluate(config: Config) -> dict[str, float]:
     """The loss and metrics of `eval_dataset_name`, else of `dataset_name`, under keys that start with `eval_`."""
     backend, inputs = start(config)
     data = on_every_rank(lambda: inputs.eval_pairs(held_out=False), backend.world)
-    readings = [Reading(data, None, config.per_device_eval_batch_size)]
+    readings = [Reading(data, None, config.eval_batching)]
     models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), readings)
     return score_dataset(data, models, backend, config)
 
@@ -33,9 +33,7 @@ def score_dataset(data: PairDataset, models: Models, backend: Backend, config: C
         evaluating(models.policy.model),
         progress_bar("Evaluating", len(data), "pair", config, leave=False) as progress,
     ):
-        means = run_pairs(
-            data, np.arange(len(data)), config.per_device_eval_batch_size, models, backend, config, progress
-        )
+        means = run_pairs(data, np.arange(len(data)), config.eval_batching, models, backend, config, progress)
     seconds = time.perf_counter() - began
     batches = math.ceil(len(data) / (config.per_device_eval_batch_size * backend.world.data_size))
     speed = {"runtime": seconds, "samples_per_second": len(data) / seconds, "steps_per_second": batches / seconds}

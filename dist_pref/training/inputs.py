@@ -69,6 +69,13 @@ class Inputs:
     def trains_adapter(self) -> bool:
         return self._config.use_peft or self.policy.adapter is not None
 
+    def has_separate_reference(self, *, is_trained: bool) -> bool:
+        """Whether the reference needs weights of its own."""
+        config = self._config
+        return config.needs_reference and bool(
+            config.ref_model_name_or_path or (is_trained and not self.trains_adapter)
+        )
+
     def _check_adapters(self) -> None:
         config = self._config
         for source in (self.policy, self.reference):

@@ -59,9 +59,9 @@ def train(config: Config) -> dict[str, float]:
         raise UsageError(f"The checkpoint is at step {progress.step}, past the run's {total_steps}; raise max_steps.")
     learning_rate_after = backend.learning_rates(total_steps)
 
-    readings = [Reading(train_data, config.shuffle_seed, config.per_device_train_batch_size)]
+    readings = [Reading(train_data, config.shuffle_seed, config.train_batching)]
     if eval_data:
-        readings.append(Reading(eval_data, None, config.per_device_eval_batch_size))
+        readings.append(Reading(eval_data, None, config.eval_batching))
     models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), readings)
     if checkpoint:
         checkpoint.load(models, backend)
@@ -127,7 +127,7 @@ class _Steps:
         torch.manual_seed(
             int(np.random.SeedSequence([config.seed, progress.step, backend.world.rank]).generate_state(1)[0])
         )
-        metrics = run_pairs(self.train_data, indices, config.per_device_train_batch_size, self.models, backend, config)
+        metrics = run_pairs(self.train_data, indices, config.train_batching, self.models, backend, config)
         grad_norm = backend.step(learning_rate)
         prompt, chosen, rejected = self.train_data.lengths[indices].sum(0).tolist()
         progress.add_step(metrics, prompt, chosen + rejected, time.perf_counter() - began)

@@ -19,6 +19,7 @@ from dist_pref.models import adapters
 from dist_pref.models.attention import IMPLEMENTATION
 from dist_pref.models.building import BuiltModel, Recipe, build_model
 from dist_pref.models.scoring import Scorer
+from dist_pref.models.tiling import tile_mlps
 from dist_pref.models.training_mode import checkpoint_layers, decoder_layers, evaluating, turn_dropout_off
 from dist_pref.training.config import Config
 from dist_pref.training.inputs import Inputs
@@ -38,6 +39,10 @@ class Models:
     # In place of `reference`: each dataset's [2, pairs] log-probs, by its digest.
     precomputed: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def layouts(self) -> set[Layout]:
+        return {scorer.layout for scorer in (self.policy, self.reference) if scorer}
+
 
 def policy_recipe(config: Config, inputs: Inputs, *, is_trained: bool) -> Recipe:
     source = inputs.policy
@@ -52,8 +57,7 @@ def load_models(
     config: Config, inputs: Inputs, backend: Backend, recipe: Recipe, readings: Sequence[Reading]
 ) -> Models:
     loader = _Loader(config, inputs, backend, readings)
-    has_own_weights = config.ref_model_name_or_path or (recipe.is_trained and not inputs.trains_adapter)
-    if config.needs_reference and has_own_weights:
+    if inputs.has_separate_reference(is_trained=recipe.is_trained):
         return loader.with_separate_reference(recipe)
     models = loader.policy(loader.build(recipe), recipe)
     if not config.needs_reference:
@@ -117,8 +121,7 @@ class _Loader:
     def build(self, recipe: Recipe) -> BuiltModel:
         world = self.backend.world
         device = torch.device("cpu") if self.backend.shards_weights else world.device
-        try_sharing = self.config.layout != "padded"
-        return build_model(recipe, world, self.inputs.vocab_size, probe_device=device, try_sharing=try_sharing)
+        return build_model(recipe, world, self.inputs.vocab_size, self.config, probe_device=device)
 
     def policy(self, built: BuiltModel, recipe: Recipe) -> Models:
         scorer = self.trained(built) if recipe.is_trained else self.frozen(built)
@@ -133,15 +136,15 @@ class _Loader:
         return Models(scorer, built.shell, built.findings.fingerprint)
 
     def trained(self, built: BuiltModel) -> Scorer:
-        layout = self._use_best_layout(built)
+        layout = self._fit_to_run(built)
         if self.config.disable_dropout:
             turn_dropout_off(built.root)
         if self.config.gradient_checkpointing:
-            checkpoint_layers(built.model)
+            checkpoint_layers(built.model, offload=self.config.activation_offloading)
         return self._scorer(built, layout, self.backend.wrap_policy(built.root, decoder_layers(built.model)))
 
     def frozen(self, built: BuiltModel) -> Scorer:
-        layout, layers = self._use_best_layout(built), decoder_layers(built.model)
+        layout, layers = self._fit_to_run(built), decoder_layers(built.model)
         wrapper = self.backend.wrap_frozen(built.root, layers, will_be_written=self.config.sync_ref_model)
         return self._scorer(built, layout, wrapper)
 
@@ -158,8 +161,15 @@ class _Loader:
             layout=layout,
             head_shape=built.findings.head_shape,
             head_memory_gib=self.config.head_memory_gib,
-            sequence=self.backend.world.sequence,
         )
+
+    def _fit_to_run(self, built: BuiltModel) -> Layout:
+        layout = self._use_best_layout(built)
+        for reading in self.readings:
+            reading.batching.check_fits(reading.data.lengths, layout)
+        if self.config.mlp_tiles > 1:
+            tile_mlps(built.model, built.findings.mlps, self.config.mlp_tiles)
+        return layout
 
     def _use_best_layout(self, built: BuiltModel) -> Layout:
         if self.config.layout == "padded":

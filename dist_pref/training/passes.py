@@ -7,7 +7,7 @@ import torch
 from tqdm import tqdm
 
 from dist_pref.backends.base import Backend
-from dist_pref.data.order import split
+from dist_pref.data.micro_batches import Batching
 from dist_pref.data.preparation import PairDataset
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import AnswerSums, pair_losses, sum_answers
@@ -19,7 +19,7 @@ from dist_pref.training.shares import Share
 def run_pairs(
     data: PairDataset,
     indices: np.ndarray,
-    pairs_per_device: int,
+    batching: Batching,
     models: Models,
     backend: Backend,
     options: LossOptions,
@@ -28,7 +28,7 @@ def run_pairs(
     """The metrics of the pairs at `indices`, over all ranks. With gradients on, also adds that of their mean loss."""
     world, metrics, is_training = backend.world, Metrics(options), torch.is_grad_enabled()
     chosen_tokens_per_pair = float(data.lengths[indices, 1].mean())
-    micro_batches = split(indices, pairs_per_device * world.data_size)
+    micro_batches = batching.plan(indices, data.lengths, world.data_size, models.layouts)
     for micro_batch in micro_batches:
         with backend.micro_batch(is_last=micro_batch is micro_batches[-1]) if is_training else nullcontext():
             share = Share(data, micro_batch, backend)
@@ -41,7 +41,7 @@ def run_pairs(
                 backend.backward(losses.sum() * (world.data_size / len(indices)))  # backends average over the ranks
         metrics.add(losses, pair_logps, sums)
         if progress is not None:
-            progress.update(len(micro_batch))
+            progress.update(sum(share.counts))
     return metrics.means(world.sum)
 
 

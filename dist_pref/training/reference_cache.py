@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dist_pref.backends.base import Backend
-from dist_pref.data.order import epoch_order, split
+from dist_pref.data.micro_batches import Batching
+from dist_pref.data.order import epoch_order
 from dist_pref.data.preparation import PairDataset
 from dist_pref.errors import UsageError
 from dist_pref.models.scoring import Scorer
@@ -33,7 +34,7 @@ class Reading(NamedTuple):
 
     data: PairDataset
     seed: int | None
-    pairs_per_device: int
+    batching: Batching
 
 
 def cached_reference_logps(
@@ -69,13 +70,16 @@ def cached_reference_logps(
 
 def _score(reading: Reading, reference: Scorer, backend: Backend, config: Config) -> Tensor:
     data, world = reading.data, backend.world
-    size = (config.precompute_ref_batch_size or reading.pairs_per_device) * world.data_size
+    batching = Batching(
+        config.precompute_ref_batch_size or reading.batching.pairs_per_device, reading.batching.most_tokens
+    )
+    order = epoch_order(len(data), reading.seed, 0)
     logps = torch.zeros(2, len(data), device=world.device)
     with progress_bar("Reference", len(data), "pair", config) as progress:
-        for micro_batch in split(epoch_order(len(data), reading.seed, 0), size):
+        for micro_batch in batching.plan(order, data.lengths, world.data_size, [reference.layout]):
             share = Share(data, micro_batch, backend)
             logps[:, share.indices] = share.reference_logps(reference, config.ld_alpha)
-            progress.update(len(micro_batch))
+            progress.update(sum(share.counts))
     if not world.sum(logps).isfinite().all():
         raise UsageError("Some of the reference's log-probs are not finite; use bf16 or float32 in place of fp16.")
     return logps.cpu()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache, partial
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.choice import start_backend
@@ -16,11 +17,11 @@ logger = logging.getLogger(__name__)
 
 
 def start(config: Config) -> tuple[Backend, Inputs]:
+    read_inputs = cache(partial(Inputs, config))
     if config.sequence_parallel_size > 1:  # before the groups are made
-        inputs = Inputs(config)
-        for source in (inputs.policy, inputs.reference):
+        for source in (read_inputs().policy, read_inputs().reference):
             check_can_slice(source, config.sequence_parallel_size, launched_processes())
-    backend = start_backend(config, lambda: _unsharded_bytes(config))
+    backend = start_backend(config, lambda: _unsharded_bytes(config, read_inputs()))
     world = backend.world
     precision = backend.compute_dtype or config.dtype
     logger.info(
@@ -32,7 +33,7 @@ def start(config: Config) -> tuple[Backend, Inputs]:
     )
     if world.sequence.size > 1:
         logger.info("Sequence parallelism: %d groups of %d.", world.data_size, world.sequence.size)
-    return backend, world.on_all(lambda: Inputs(config))
+    return backend, world.on_all(read_inputs)
 
 
 def on_every_rank(read: Callable[[], PairDataset], world: World) -> PairDataset:
@@ -43,10 +44,9 @@ def on_every_rank(read: Callable[[], PairDataset], world: World) -> PairDataset:
     return data
 
 
-def _unsharded_bytes(config: Config) -> int:
-    inputs = Inputs(config)
+def _unsharded_bytes(config: Config, inputs: Inputs) -> int:
     weights = sum(parameter.nbytes for parameter in inputs.policy.skeleton().parameters())
     # A full fine-tune adds gradients and AdamW's two moments.
     policy_copies = 1 if inputs.trains_adapter else 4
-    has_own_reference = config.needs_reference and (config.ref_model_name_or_path or not inputs.trains_adapter)
-    return weights * (policy_copies + bool(has_own_reference and not config.precompute_ref_log_probs))
+    holds_reference = inputs.has_separate_reference(is_trained=True) and not config.precompute_ref_log_probs
+    return weights * (policy_copies + holds_reference)
