@@ -1,4 +1,4 @@
-"""Makes one process the fullest rank of a sequence group that is not there. Memory is real; values and times are not."""
+"""Makes one process the fullest rank of a sequence group that is not there. Memory is real; values are not."""
 
 from collections import Counter
 from collections.abc import Iterator

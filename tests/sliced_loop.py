@@ -1,4 +1,4 @@
-"""A user's own sequence-parallel step around the code of docs/long-context.md: two groups of two. It runs in a worker."""
+"""A sequence-parallel step around the code of docs/long-context.md, in two groups of two. It runs in a worker."""
 
 import torch
 import torch.distributed as dist
