@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import dist_pref
 from dist_pref.checking.command import check as run_check
-from dist_pref.models import scoring
+from dist_pref.models import head
 from dist_pref.parallel import spreading
 from dist_pref.training import loop
 from tests.own_loop import misuse, own_loop  # noqa: F401  (jobs)
@@ -38,7 +38,7 @@ def train(**keys):
     facts = {"most_whole": 0, "collectives": 0, "read_weights": False, "head_tokens": []}
     whole, device = [], torch.device("cpu" if keys["use_cpu"] else "cuda")
     real_fill, real_load, real_run = spreading.fill, loop.load_models, loop.run_pairs
-    real_score = scoring.score_tokens
+    real_score = head.score_tokens
     real_read = transformers.AutoModelForCausalLM.from_pretrained
 
     def fill(parameter, values):
@@ -71,7 +71,8 @@ def train(**keys):
 
     def run_pairs(*args):
         before = collectives(device)
-        metrics = real_run(*args)
+        with mock.patch.object(head, "score_tokens", score_tokens):
+            metrics = real_run(*args)
         facts["collectives"] += collectives(device) - before
         return metrics
 
@@ -79,7 +80,6 @@ def train(**keys):
         mock.patch.object(spreading, "fill", fill),
         mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", read),
         mock.patch.object(loop, "load_models", load_models) if keys.pop("count_models", False) else nullcontext(),
-        mock.patch.object(scoring, "score_tokens", score_tokens),
         mock.patch.object(loop, "run_pairs", run_pairs),
     ):
         dist_pref.train(dist_pref.Config(**keys))

@@ -10,12 +10,14 @@ from dist_pref.backends.single import Single
 
 
 class Ddp(Single):
-    def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+    def _wrap_trained(self, model: Any, layers: list[nn.Module]) -> nn.Module:
+        # A vision tower may go unused, and many models skip its last layers.
+        has_towers = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
         self._ddp = DistributedDataParallel(
             super()._wrap_trained(model, layers),
             init_sync=False,  # every rank has just received rank 0's weights
             broadcast_buffers=False,
-            find_unused_parameters=self.options.ddp_find_unused_parameters,
+            find_unused_parameters=self.options.ddp_find_unused_parameters or has_towers,
             gradient_as_bucket_view=True,
         )
         return self._ddp

@@ -10,7 +10,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime import lr_schedules
-from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, set_z3_leaf_module
 from torch import Tensor, nn
 
 from dist_pref.backends.base import Backend
@@ -18,6 +18,7 @@ from dist_pref.backends.deepspeed_config import ZeroConfig
 from dist_pref.backends.optimizer import build_optimizer
 from dist_pref.backends.options import EngineOptions
 from dist_pref.errors import UsageError
+from dist_pref.models.experts import blocks_of_separate_experts
 from dist_pref.parallel.redirect import unwrap
 from dist_pref.parallel.spreading import in_units, receive
 from dist_pref.parallel.world import World
@@ -50,7 +51,7 @@ class DeepSpeed(Backend):
             raise UsageError(
                 "DeepSpeed keeps float32 master weights; remove dtype (save_dtype rounds the saved model)."
             )
-        if self.compute_dtype is None and any(parameter.dtype != torch.float32 for parameter in model.parameters()):
+        if self.compute_dtype is None and any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
             raise UsageError("DeepSpeed holds all weights in one dtype; with dtype: bfloat16, set bf16: true.")
         originals = [parameter.detach() for parameter in trained] if self.compute_dtype else []
         config = self._spread(model, layers) | {"gradient_clipping": self.options.max_grad_norm}
@@ -74,6 +75,9 @@ class DeepSpeed(Backend):
     def _spread(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
         config = self._zero.for_model(model.config.get_text_config().hidden_size)
         dtype = self.compute_dtype or torch.float32
+        # ZeRO-3 gathers each module as it is called, which ranks that use different experts would do out of step.
+        for block in blocks_of_separate_experts(model):
+            set_z3_leaf_module(block, True)
         for _, parameters in in_units(model, layers if self.shards_weights else []):
             receive(parameters, self.world, dtype)
             if self.shards_weights:

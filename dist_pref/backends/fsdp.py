@@ -4,19 +4,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 
 from dist_pref.backends.sharded import Sharded
+from dist_pref.errors import UsageError
+from dist_pref.models.experts import blocks_of_separate_experts
 
 
 class Fsdp(Sharded):
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         if not all(parameter.requires_grad for parameter in unit.parameters()):
             # A flat vector has one dtype, and a gradient for all of it: give adapters units of their own.
-            for name, module in list(unit.named_modules()):
-                if name.split(".")[-2:-1] in (["lora_A"], ["lora_B"]) and not _is_wrapped(name, module):
-                    unit.set_submodule(name, self._wrap(module))
+            for factors in _plain_lora_factors(unit):
+                for name, factor in factors.items():
+                    factors[name] = self._wrap(factor)
+        if len({parameter.dtype for _, parameter in _own_parameters(unit)}) > 1:
+            raise UsageError(
+                "fsdp cannot hold this adapter beside 16-bit weights; use backend: fsdp2, or remove dtype."
+            )
         return self._wrap(unit)
 
     def _wrap(self, module: nn.Module) -> nn.Module:
@@ -52,8 +59,16 @@ class Fsdp(Sharded):
                         yield full_name, unit.module.get_parameter(name).detach()
 
 
-def _is_wrapped(name: str, module: nn.Module) -> bool:
-    return "_fsdp_wrapped_module" in name or isinstance(module, FullyShardedDataParallel)
+def _plain_lora_factors(unit: nn.Module) -> list[nn.ModuleDict]:
+    """Those that every rank calls, and that nothing reads without calling."""
+    in_experts = {module for block in blocks_of_separate_experts(unit) for module in block.modules()}
+    return [
+        factors
+        for name, layer in unit.named_modules()
+        if isinstance(layer, lora.Linear) and not layer.lora_variant
+        if layer not in in_experts and "_fsdp_wrapped_module" not in name
+        for factors in (layer.lora_A, layer.lora_B)
+    ]
 
 
 def _own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:

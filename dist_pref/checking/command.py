@@ -14,6 +14,7 @@ from dist_pref.models.building import Recipe
 from dist_pref.models.loading import ModelSource
 from dist_pref.training.config import Config
 from dist_pref.training.models import load_models, policy_recipe
+from dist_pref.training.reference_cache import Reading
 from dist_pref.training.start import on_every_rank, start
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def check(config: Config) -> list[Row]:
     # Plain SGD shows the gradient; dropout and a cached reference would leave nothing to compare.
     plain = {"optim": "sgd", "weight_decay": 0.0, "max_grad_norm": 0.0, "disable_dropout": True}
     short = {"per_device_train_batch_size": min(config.per_device_train_batch_size, _PAIRS_PER_DEVICE)}
-    config = config.model_copy(update=plain | short | {"precompute_ref_log_probs": False})
+    config = config.model_copy(update=plain | short | {"precompute_ref_log_probs": False, "router_aux_loss_coef": 0.0})
     backend.options = config
 
     # Accumulation, if the run has it, with a last micro-batch that is one pair short.
@@ -41,9 +42,11 @@ def check(config: Config) -> list[Row]:
     recipe = policy_recipe(config, inputs, is_trained=True)
     if recipe.new_adapter:  # as it starts, at zero, half of its gradient is zero
         recipe = replace(recipe, new_adapter=replace(recipe.new_adapter, init_lora_weights=False))
-    observed = observe(data, indices, load_models(config, inputs, backend, recipe, []), backend, config)
+    readings = [Reading(data, None, config.train_batching)]
+    observed = observe(data, indices, load_models(config, inputs, backend, recipe, readings), backend, config)
 
-    comparison = Comparison(data.take(indices.tolist()), observed, world.device, _arithmetic(config, backend))
+    pairs = list(zip(data.take(indices.tolist()), data.image_prompts(indices.tolist()), strict=True))
+    comparison = Comparison(pairs, observed, world.device, _arithmetic(config, backend))
     return world.on_main(lambda: comparison.rows(recipe, Recipe(inputs.reference), micro_batch, config))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dist_pref.checking.observed import Observed
 from dist_pref.checking.plain import Arithmetic, PlainModel
+from dist_pref.data.images import ImagePrompt
 from dist_pref.data.records import Pair
 from dist_pref.losses.objective import AnswerSums, discounted_sums, pair_losses, sum_answers
 from dist_pref.losses.options import LossOptions
@@ -45,7 +46,7 @@ def as_table(rows: Sequence[Row]) -> str:
 
 @dataclass(frozen=True)
 class Comparison:
-    pairs: list[Pair]
+    pairs: list[tuple[Pair, ImagePrompt | None]]
     observed: Observed
     device: torch.device
     # The run's, if it is not the oracle's.
@@ -88,7 +89,7 @@ class Comparison:
         Their rounding has a row of its own. Let into the slopes, it would swamp the gradients' rows with chance.
         """
         observed = self.observed
-        lengths = torch.tensor([[len(answer) for answer in pair[1:]] for pair in self.pairs]).T
+        lengths = torch.tensor([[len(answer) for answer in pair[1:]] for pair, _ in self.pairs]).T
         logps = observed.policy.logps.clone().requires_grad_()
         ref_logps = (
             None if observed.reference is None else discounted_sums(observed.reference, lengths, options.ld_alpha)

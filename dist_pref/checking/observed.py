@@ -49,9 +49,9 @@ def observe(data: PairDataset, indices: np.ndarray, models: Models, backend: Bac
 def _token_scores(scorer: Scorer, data: PairDataset, indices: np.ndarray, size: int, backend: Backend) -> TokenScores:
     world, longest = backend.world, int(data.lengths[indices, 1:].max())
     parts = []
-    for micro_batch in Batching(size).plan(indices, data.lengths, world.data_size, [scorer.layout]):
+    for micro_batch in Batching(size).plan(indices, data.lengths, world.data_size, []):
         share = Share(data, micro_batch, backend)
-        scores, _ = share.score(scorer, statistics=True, collision=True)
+        (scores, _), _ = share.score(scorer, statistics=True, collision=True)
         fields = torch.stack([field for field in scores if field is not None])
         padded = torch.nn.functional.pad(fields, (0, longest - fields.shape[-1]))
         parts.append(world.join_shares(padded.mT, share.counts).mT)

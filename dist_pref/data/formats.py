@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from dist_pref.data.images import IMAGE_COLUMNS
 from dist_pref.data.messages import as_messages, describe, parse_json
 from dist_pref.data.records import ChatPair, Message, Note, Pair, TextPair, UnusableRow
 from dist_pref.errors import UsageError
@@ -12,7 +13,7 @@ Row = dict[str, Any]
 
 _HH_ANSWER = "\n\nAssistant:"
 _CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
-_MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
+_MEDIA_COLUMNS = {"video", "videos", "audio", "audios"}
 
 
 class Format(NamedTuple):
@@ -22,17 +23,19 @@ class Format(NamedTuple):
     optional: tuple[str, ...] = _CHAT_COLUMNS
 
     def unused(self, columns: Collection[str]) -> list[str]:
-        return [column for column in columns if column not in (*self.columns, *self.optional)]
+        return [column for column in columns if column not in (*self.columns, *self.optional, *IMAGE_COLUMNS)]
 
 
 def refuse_media(columns: Collection[str]) -> None:
     if media := _MEDIA_COLUMNS.intersection(columns):
-        raise UsageError(f"the column {media.pop()!r} holds media, but only text is supported; remove the column.")
+        raise UsageError(
+            f"the column {media.pop()!r} holds media, but only text and images are supported; remove the column."
+        )
 
 
 def recognise(columns: Collection[str]) -> Format:
     refuse_media(columns)
-    known_columns = {column for known in _FORMATS for column in (*known.columns, *known.optional)}
+    known_columns = {column for known in _FORMATS for column in (*known.columns, *known.optional, *IMAGE_COLUMNS)}
     for column in columns:
         if (plain := column.strip().lower()) in known_columns and plain not in columns:
             raise UsageError(f"the column {column!r} would not be used; rename it to {plain!r}.")

@@ -7,6 +7,8 @@ from dist_pref.data.records import Message
 from dist_pref.errors import UsageError
 from dist_pref.options import nearest
 
+# Stands in a turn's text for an image part. No text holds it.
+IMAGE_MARK = "\0image\0"
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")
 }
@@ -70,6 +72,13 @@ def _as_call(call: Any, column: str) -> dict[str, Any]:
 
 
 def _text_of_part(part: Any, column: str) -> str:
+    if isinstance(part, dict) and {key: value for key, value in part.items() if value and key != "index"} == {
+        "type": "image"
+    }:
+        return IMAGE_MARK
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-        raise UsageError(f"a content part in {column!r} is {describe(part)}; only text is supported.")
+        raise UsageError(
+            f"a content part in {column!r} is {describe(part)}; it must be text, "
+            "or {'type': 'image'} with the image in the 'images' column."
+        )
     return part["text"]

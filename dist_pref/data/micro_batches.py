@@ -27,11 +27,11 @@ class Batching:
         pools = split(indices, self.pairs_per_device * ranks)
         if self.most_tokens is None:
             return [np.array_split(pool, ranks) for pool in pools]
-        layout: Layout = "padded" if "padded" in layouts else "shared_prompt"
+        layout: Layout = next((each for each in layouts if each != "shared_prompt"), "shared_prompt")
         return [batch for pool in pools for batch in _pack(pool, lengths, ranks, layout, self.most_tokens)]
 
     def check_fits(self, lengths: np.ndarray, layout: Layout) -> None:
-        largest = int(tokens_of(lengths, layout).max())
+        largest = int(tokens_of(lengths, layout).sum(1).max())
         if self.most_tokens is not None and largest > self.most_tokens:
             raise UsageError(
                 f"max_tokens_per_batch is {self.most_tokens}, but the largest pair takes {largest} tokens in the "
@@ -42,17 +42,17 @@ class Batching:
 def _pack(pool: np.ndarray, lengths: np.ndarray, ranks: int, layout: Layout, most_tokens: int) -> list[MicroBatch]:
     """Longest pair first, each into the emptiest share, with more shares until none is over the budget."""
     sizes = tokens_of(lengths[pool], layout)
-    order = np.argsort(-sizes, kind="stable")
+    order = np.argsort(-sizes.sum(1), kind="stable")
     shares = ranks * -(-int(sizes.sum()) // (ranks * most_tokens))
     while True:
-        loads, widths, owners = np.zeros(shares, np.int64), np.zeros(shares, np.int64), np.empty(len(pool), np.int64)
+        loads, counts, owners = np.zeros(shares, np.int64), np.zeros(shares, np.int64), np.empty(len(pool), np.int64)
+        widths = np.zeros((shares, sizes.shape[1]), np.int64)
         for pair in order:
-            # With padding, every pair of a share takes as much as its first and longest.
-            grown = loads + np.maximum(widths, sizes[pair])
+            wider = np.maximum(widths, sizes[pair])
+            # With padding, every pair of a share takes as much as its longest.
+            grown = loads + sizes[pair, 0] if layout == "shared_prompt" else (counts + 1) * wider.sum(1)
             owners[pair] = owner = grown.argmin()
-            loads[owner] = grown[owner]
-            if layout == "padded":
-                widths[owner] = max(widths[owner], sizes[pair])
+            loads[owner], counts[owner], widths[owner] = grown[owner], counts[owner] + 1, wider[owner]
         if loads.max() <= most_tokens or shares >= len(pool):
             break
         shares += ranks

@@ -38,6 +38,7 @@ class Note(Enum):
     NO_PROMPT = "dropped: there is no prompt, or the two sides share none"
     NO_ANSWER = "dropped: an answer has no tokens"
     NOT_ASSISTANT = "dropped: the two sides part at a turn that is not the assistant's"
+    IMAGE_CUT = "dropped: keep_end would cut a prompt that holds an image; raise max_length"
 
 
 class UnusableRow(Exception):

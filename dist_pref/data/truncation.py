@@ -20,3 +20,12 @@ def truncate(pair: Pair, max_length: int | None, mode: str) -> Pair:
     if room < 1:
         raise UnusableRow(Note.ANSWER_TOO_LONG)
     return Pair(prompt[-room:], chosen, rejected)
+
+
+def truncate_apart(pair: Pair, max_length: int | None, mode: str) -> Pair:
+    """For an encoder-decoder, where the prompt and each answer have `max_length` to themselves."""
+    prompt, chosen, rejected = truncate(pair, None, mode)
+    if max_length is None:
+        return pair
+    prompt = prompt[:max_length] if mode == "keep_start" else prompt[-max_length:]
+    return Pair(prompt, chosen[:max_length], rejected[:max_length])

@@ -19,6 +19,8 @@ class Metrics:
         self._options = options
         self._names: list[str] = []
         self._totals = torch.zeros((), dtype=torch.float64)
+        self._balancing: list[Tensor] = []
+        self._balancing_weight = 0.0
 
     @torch.no_grad()
     def add(self, losses: Tensor, pairs: PairLogps, sums: AnswerSums) -> None:
@@ -51,9 +53,18 @@ class Metrics:
         parts = torch.stack([part for fraction in fractions.values() for part in fraction])
         self._totals = self._totals + parts.sum(1, dtype=torch.float64)
 
+    def add_balancing(self, part: Tensor, pairs: int, weight: float) -> None:
+        """This rank's part of the experts' balancing loss, summed over the micro-batch's pairs, of which it has `pairs`."""
+        self._balancing.append(torch.stack([part.detach(), part.new_full((), pairs)]))
+        self._balancing_weight = weight
+
     def means(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, float]:
         sums, counts = sum_over_ranks(self._totals.clone()).view(-1, 2).T
-        return dict(zip(self._names, (sums / counts).tolist(), strict=True))
+        means = dict(zip(self._names, (sums / counts).tolist(), strict=True))
+        if self._balancing:
+            total, pairs = sum_over_ranks(torch.stack(self._balancing).sum(0)).tolist()
+            means |= {"aux_loss": total / pairs, "loss": means["loss"] + self._balancing_weight * total / pairs}
+        return means
 
     def _rewards(self, pairs: PairLogps) -> tuple[Tensor, Tensor]:
         """The implicit rewards of the first loss."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
-from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -17,26 +17,33 @@ from dist_pref.models.loading import ModelSource, check_complete
 from dist_pref.models.options import LoraOptions
 
 TRAINED, FROZEN_COPY = "default", "reference"
+# Our keys, and peft's.
+_SETTINGS = {
+    "lora_r": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "lora_modules_to_save": "modules_to_save",
+    "lora_trainable_token_indices": "trainable_token_indices",
+    "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}
 
 
-def new_adapter(options: LoraOptions, revision: str | None) -> LoraConfig:
+def new_adapter(options: LoraOptions, revision: str | None, *, is_encoder_decoder: bool) -> LoraConfig:
     targets = options.lora_target_modules
     return LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_2_SEQ_LM" if is_encoder_decoder else "CAUSAL_LM",
         revision=revision,
-        r=options.lora_r,
-        lora_alpha=options.lora_alpha,
-        lora_dropout=options.lora_dropout,
         target_modules="all-linear" if targets == ["all-linear"] else targets,
-        use_rslora=options.use_rslora,
+        **{name: getattr(options, key) for key, name in _SETTINGS.items()},
     )
 
 
 def check_adapter(adapter: PeftConfig, name: str) -> None:
-    """Refuse what the fused head would bypass, or what changes weights that the reference shares."""
+    """Refuse what our layouts would misplace, or what changes weights that the reference shares."""
     if not isinstance(adapter, LoraConfig):
         raise UsageError(f"{name} is a {adapter.peft_type.value} adapter; only LoRA is supported.")
-    extras = ("modules_to_save", "trainable_token_indices", "use_dora", "target_parameters", "alora_invocation_tokens")
+    extras = ("alora_invocation_tokens", "layer_replication")
     used = [key for key in extras if getattr(adapter, key, None)] + ["bias"] * (adapter.bias != "none")
     if adapter.init_lora_weights not in (True, False, "gaussian", "orthogonal", "eva"):
         used.append(f"init_lora_weights={adapter.init_lora_weights}")
@@ -48,12 +55,7 @@ def check_adapter(adapter: PeftConfig, name: str) -> None:
 
 def check_settings_agree(adapter: LoraConfig, options: LoraOptions) -> None:
     """A saved adapter brings its own settings."""
-    for key, name in {
-        "lora_r": "r",
-        "lora_alpha": "lora_alpha",
-        "lora_dropout": "lora_dropout",
-        "use_rslora": "use_rslora",
-    }.items():
+    for key, name in _SETTINGS.items():
         if options.is_changed(key) and getattr(options, key) != getattr(adapter, name):
             raise UsageError(
                 f"{key} is {getattr(options, key)}, but the adapter has {getattr(adapter, name)}; remove it."
@@ -71,41 +73,49 @@ def attach(model: PreTrainedModel, adapter: LoraConfig, *, with_frozen_copy: boo
     adapter.base_model_name_or_path = None
     try:
         adapted = get_peft_model(model, adapter, TRAINED)
-    except ValueError as error:
-        raise UsageError(f"Cannot add LoRA: {error} Set lora_target_modules, for example to all-linear.") from error
+    except (ValueError, TypeError, IndexError) as error:
+        raise UsageError(
+            f"Cannot add LoRA: {error} Check the lora_ keys; lora_target_modules may be all-linear."
+        ) from error
+    saved = [name for name, module in adapted.named_modules() if isinstance(module, AuxiliaryTrainingWrapper)]
+    for wanted in adapter.modules_to_save or ():
+        if not any(name.endswith(wanted) for name in saved):
+            raise UsageError(f"The adapter's modules_to_save names {wanted}, but the model has no such module.")
     if with_frozen_copy:
         adapted.add_adapter(FROZEN_COPY, copy.deepcopy(adapter))
         adapted.set_adapter(TRAINED)  # and freeze the other
-    for name, layer in adapted.named_modules():
-        if isinstance(layer, BaseTunerLayer) and (
-            type(layer) is not lora.Linear or layer is model.get_output_embeddings()
-        ):
-            raise UsageError(
-                f"LoRA on {name.rpartition('.')[2]} is not supported; adapt linear layers other than the head."
-            )
     return adapted
 
 
-def load_weights(adapted: PeftModel, source: ModelSource) -> None:
+def load_weights(adapted: PeftModel, source: ModelSource) -> list[str]:
+    """Returns the names of the base model's own tensors, such as resized embeddings, that the adapter replaces."""
     weights = source.adapter_weights()
-    if others := [name for name in weights if ".lora_" not in name]:
-        raise UsageError(
-            f"The adapter {source.name} also holds {others[0]}, which is not supported; "
-            "merge it into its base model first."
-        )
     for name in adapted.peft_config:
-        report = set_peft_model_state_dict(adapted, dict(weights), name)
-        check_complete(source.name, [key for key in report.missing_keys if f".{name}." in key])
+        try:
+            report = set_peft_model_state_dict(adapted, dict(weights), name)
+        except (KeyError, RuntimeError) as error:
+            raise UsageError(f"The adapter {source.name} does not fit its base model: {error}") from error
+        check_complete(source.name, [key for key in report.missing_keys if name in key.split(".")])
+        if report.unexpected_keys:
+            raise UsageError(
+                f"The adapter {source.name} holds {report.unexpected_keys[0]}, which its base model lacks."
+            )
+    return [
+        name
+        for name in adapted.state_dict()
+        if name not in report.missing_keys and not {TRAINED, FROZEN_COPY} & set(name.split("."))
+    ]
 
 
 @contextmanager
 def switched_to(model: nn.Module, adapter: str | None) -> Iterator[None]:
     """Run with another adapter, or none. peft's own switches flip `requires_grad`, which corrupts FSDP's gradients."""
-    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
-    for layer in layers:
+    kinds = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+    previous: list[Any] = [(layer, layer._active_adapter) for layer in model.modules() if isinstance(layer, kinds)]
+    for layer, _ in previous:
         layer._active_adapter = [adapter] if adapter else []
     try:
         yield
     finally:
-        for layer in layers:
-            layer._active_adapter = [TRAINED]
+        for layer, active in previous:
+            layer._active_adapter = active

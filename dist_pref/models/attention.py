@@ -1,41 +1,109 @@
 """Attention for the shared-prompt layout, as transformers calls it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from dist_pref.data.layout import Segments
 from dist_pref.errors import UsageError
 from dist_pref.models.segment_attention import AttentionRule, attend_segments
 from dist_pref.parallel.sequence import SequenceGroup
 
-IMPLEMENTATION = "dist_pref_shared_prompt"
+_IMPLEMENTATION = "dist_pref_shared_prompt"
 
 # Arguments that models hand down to attention but that do not change its result.
-_BYSTANDERS = {"position_ids", "cache_position", "position_embeddings", "return_dict"}
+_BYSTANDERS = {
+    "position_ids",
+    "cache_position",
+    "position_embeddings",
+    "return_dict",
+    "output_router_logits",
+    "logits_to_keep",
+}
+_STRANGE_MASK = "its attention mask is neither causal nor a sliding window"
 
 
 @dataclass(frozen=True)
-class _MaskSummary:
-    """Stands in for the mask tensor. Some models reveal their window only through the mask they ask for."""
+class Row:
+    """The shared-prompt row that a forward is running."""
 
-    window: int | None
-    is_plain: bool
+    segments: Segments
+    sequence: SequenceGroup
+    # In a probe: why the model cannot run the layout. Raising in mid-forward would upset a sharding wrapper's hooks.
+    objections: list[str] | None = None
+
+    def object(self, reason: str) -> None:
+        if self.objections is None:
+            raise UsageError(f"The model cannot share prompts: {reason}. Set layout: padded.")
+        self.objections.append(reason)
 
 
-def _summarise_mask(
-    *, mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> _MaskSummary:
-    def sees(query: int, key: int) -> bool:
-        return bool(mask_function(*torch.tensor([0, 0, query, key])))
+_row: ContextVar[Row] = ContextVar("row")
 
-    # Only custom overlays need vmap. A chunked mask, unlike a window, hides the token just before a chunk.
-    is_plain = not use_vmap and not sees(0, 1) and (local_size is None or sees(local_size, local_size - 1))
-    return _MaskSummary(local_size, is_plain)
+
+class _Mask:
+    """Stands in for the mask tensor, which reaches attention in every model, and in recomputation too.
+
+    Some models reveal their window only through the mask they ask for.
+    """
+
+    def __init__(self, row: Row, window: int | None) -> None:
+        self.row, self.window = row, window
+
+
+@contextmanager
+def running(row: Row) -> Iterator[None]:
+    token = _row.set(row)
+    try:
+        yield
+    finally:
+        _row.reset(token)
+
+
+@contextmanager
+def sharing_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Only for a while, and only in the language model, so that generation and vision towers keep their attention."""
+    kind = type(model.config.get_text_config())
+    configs = {id(config): config for module in model.modules() if type(config := vars(module).get("config")) is kind}
+    previous = [(config, config._attn_implementation) for config in configs.values()]
+    for config, _ in previous:
+        config._attn_implementation_internal = _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        for config, implementation in previous:
+            config._attn_implementation_internal = implementation
+
+
+def _make_mask(
+    *,
+    mask_function: Callable[..., Tensor],
+    device: torch.device,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_: Any,
+) -> _Mask:
+    row = _row.get()
+    # Only custom overlays need vmap.
+    if use_vmap or (row.objections is not None and not _is_plain(mask_function, row, local_size, device)):
+        row.object(_STRANGE_MASK)
+    return _Mask(row, local_size)
+
+
+def _is_plain(mask_function: Callable[..., Tensor], row: Row, window: int | None, device: torch.device) -> bool:
+    zero, index = torch.tensor(0, device=device), torch.arange(sum(row.segments.query_lengths), device=device)
+    distance = index[:, None] - index
+    is_visible = (distance >= 0) & (distance < (window or len(index)))
+    if (mask_function(zero, zero, index[:, None], index) != is_visible).any():
+        return False
+    # A chunked mask, unlike a window, hides the token just before a chunk, however far past the probe that lies.
+    return window is None or window < len(index) or bool(mask_function(zero, zero, zero + window, zero + window - 1))
 
 
 def _attend(
@@ -45,8 +113,6 @@ def _attend(
     value: Tensor,
     attention_mask: Any,
     *,
-    pair_segments: Segments | None = None,
-    sequence_group: SequenceGroup | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -54,29 +120,28 @@ def _attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, _Mask):
+        attention_mask = _Mask(_row.get(), None)
+        attention_mask.row.object(_STRANGE_MASK)
+    row = attention_mask.row
     unknown = [name for name, given in others.items() if given is not None and given is not False]
     if unknown := sorted(set(unknown) - _BYSTANDERS):
-        raise UsageError(f"its attention takes {', '.join(unknown)}")
-    if pair_segments is None or sequence_group is None:
-        raise UsageError("it does not pass extra arguments on to its attention")
-    if not isinstance(attention_mask, _MaskSummary) or not attention_mask.is_plain or is_causal is False:
-        raise UsageError("its attention mask is neither causal nor a sliding window")
+        row.object(f"its attention takes {', '.join(unknown)}")
+    if is_causal is False:
+        row.object(_STRANGE_MASK)
 
     # The mask, not `sliding_window`, is what the model's own eager attention obeys.
     rule = AttentionRule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    query = sequence_group.split_heads(query)
-    key, value = (
-        sequence_group.split_heads(states).index_select(0, pair_segments.key_index) for states in (key, value)
-    )
-    padding = len(query) - sum(pair_segments.query_lengths)  # it makes the slices equal
-    output = attend_segments(query[:-padding] if padding else query, key, value, pair_segments, rule)
+    query, key, value = (row.sequence.split_heads(x.squeeze(0).transpose(0, 1).to(dtype)) for x in (query, key, value))
+    key, value = (states.index_select(0, row.segments.key_index) for states in (key, value))
+    padding = len(query) - sum(row.segments.query_lengths)  # it makes the slices equal
+    output = attend_segments(query[:-padding] if padding else query, key, value, row.segments, rule)
     if padding:
         output = nn.functional.pad(output, (0, 0, 0, 0, 0, padding))
-    return sequence_group.join_heads(output)[None], None
+    return row.sequence.join_heads(output)[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, _summarise_mask)
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(_IMPLEMENTATION, _make_mask)

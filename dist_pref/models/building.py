@@ -2,23 +2,25 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from peft import LoraConfig
 from torch import nn
 from transformers import PreTrainedModel
 
+from dist_pref.data.images import ImagePrompt
 from dist_pref.models import adapters
 from dist_pref.models.fingerprint import adapter_fingerprint, fingerprint
-from dist_pref.models.head import HeadShape, find_head_shape
 from dist_pref.models.loading import ModelSource
 from dist_pref.models.options import ModelOptions
-from dist_pref.models.sharing import why_no_sharing
+from dist_pref.models.probing import probe, sample_batch
 from dist_pref.models.tiling import find_mlps
 from dist_pref.models.training_mode import evaluating
+from dist_pref.models.traits import Traits
 from dist_pref.parallel.spreading import ParameterEntry, list_parameters, mirror, receive_buffers
 from dist_pref.parallel.world import World
 
@@ -31,15 +33,15 @@ class Recipe:
     is_trained: bool = False
     seed: int = 0
 
-    def assemble(self, model: PreTrainedModel, *, has_weights: bool) -> nn.Module:
-        """`model` with its adapters."""
-        root = model
+    def assemble(self, model: PreTrainedModel, *, has_weights: bool) -> tuple[nn.Module, list[str]]:
+        """`model` with its adapters, and the names of its own tensors that they have replaced."""
+        root, replaced = model, []
         if adapter := self.source.adapter or self.new_adapter:
             torch.manual_seed(self.seed)
             root = adapters.attach(model, adapter, with_frozen_copy=self.with_frozen_copy)
             if self.source.adapter and has_weights:
-                adapters.load_weights(root, self.source)
-        return root.train() if self.is_trained else root.requires_grad_(False).eval()
+                replaced = adapters.load_weights(root, self.source)
+        return root.train() if self.is_trained else root.requires_grad_(False).eval(), replaced
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,7 @@ class Findings:
 
     fingerprint: str  # leaves out a new adapter, which starts at zero
     parameters: list[ParameterEntry]
-    head_shape: HeadShape
-    why_no_sharing: str | None
+    traits: Traits
     mlps: list[str]  # if they are to be tiled
 
 
@@ -63,30 +64,36 @@ class BuiltModel:
 
 
 def build_model(
-    recipe: Recipe, world: World, vocab_size: int, options: ModelOptions, *, probe_device: torch.device
+    recipe: Recipe,
+    world: World,
+    options: ModelOptions,
+    *,
+    probe_device: torch.device,
+    image_prompts: Sequence[tuple[list[int], ImagePrompt]],
 ) -> BuiltModel:
     source = recipe.source
-    model = world.on_all(source.load if world.is_main else source.skeleton)
+    # Quantised weights are more than their tensors, so cannot be sent.
+    has_weights = world.is_main or source.is_quantised
+    model = world.on_all(partial(source.load, world.device) if has_weights else source.skeleton)
 
     def assemble() -> tuple[nn.Module, str]:
         identity = fingerprint(model, source.stored_config()) if world.is_main else ""
-        root = recipe.assemble(model, has_weights=world.is_main)
+        root, replaced = recipe.assemble(model, has_weights=has_weights)
         if world.is_main and source.adapter:
-            identity += adapter_fingerprint(root, adapters.TRAINED)
+            identity += adapter_fingerprint(root, adapters.TRAINED, replaced)
         return root, identity
 
     root, identity = world.on_all(assemble)
     shell = _shell_of(root) if world.is_main and recipe.is_trained else None
 
-    def probe() -> Findings:
+    def examine() -> Findings:
         with _all_cores(), evaluating(root.to(probe_device)):
-            head_shape = find_head_shape(model, vocab_size)
-            reason = why_no_sharing(model, vocab_size) if options.layout != "padded" else None
-            mlps = find_mlps(model) if options.mlp_tiles > 1 else []
-        return Findings(identity, list_parameters(root), head_shape, reason, mlps)
+            traits = probe(model, probe_device, try_sharing=options.layout != "padded", prompts=image_prompts)
+            mlps = find_mlps(model, sample_batch(model, probe_device)) if options.mlp_tiles > 1 else []
+        return Findings(identity, list_parameters(root), traits, mlps)
 
-    findings = world.on_main(probe)
-    if not world.is_main:
+    findings = world.on_main(examine)
+    if not has_weights:
         mirror(root, findings.parameters)
     receive_buffers(root, world)
     return BuiltModel(root, model, findings, shell)

@@ -1,7 +1,7 @@
 """Names a model by what it computes, not by where it lies."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,8 +16,11 @@ def fingerprint(model: nn.Module, config: dict[str, Any]) -> str:
     return _digest(model.state_dict(), {key: value for key, value in config.items() if key not in _INCIDENTAL})
 
 
-def adapter_fingerprint(model: nn.Module, adapter: str) -> str:
-    weights = {name: tensor for name, tensor in model.state_dict().items() if f".{adapter}." in name}
+def adapter_fingerprint(model: nn.Module, adapter: str, others: Collection[str]) -> str:
+    """`others` are the base model's tensors that the adapter has replaced."""
+    weights = {
+        name: tensor for name, tensor in model.state_dict().items() if adapter in name.split(".") or name in others
+    }
     scales = [vars(module).get("scaling") for module in model.modules()]
     return _digest(weights, [scale.get(adapter) for scale in scales if isinstance(scale, dict)])
 
@@ -26,5 +29,5 @@ def _digest(tensors: Mapping[str, Tensor], settings: object) -> str:
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
     for name, tensor in tensors.items():
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()

@@ -1,64 +1,119 @@
-"""Finds what a model does between its backbone and its logits, by watching its forward, not its config."""
+"""Scores hidden states with a model's output layer, under any adapter on it.
 
-from dataclasses import dataclass
+Its modules are called with their forwards replaced, not read, so a wrapper's hooks gather the weights and reduce the
+gradients.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
+from peft.tuners import lora
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from dist_pref.errors import UsageError
-from dist_pref.parallel.redirect import replaced_forward
+from dist_pref.kernels.autograd import score_tokens
+from dist_pref.kernels.records import HeadOptions, TokenScores
+from dist_pref.parallel.redirect import redirect_forward, replaced_forward
 
-# Powers of two, which no dtype rounds: one far below any soft cap and one far above.
-_SMALL, _LARGE = 2.0**-8, 2.0**20
+# From hidden states, a weight and a bias.
+Projection = Callable[[Tensor, Tensor, Tensor | None], Any]
 
 
 @dataclass(frozen=True)
 class HeadShape:
-    """logits = softcap * tanh(scale * projection / softcap)"""
+    """logits = softcap * tanh((scale * projection[:vocab] + offset) / softcap)"""
 
-    scale: float
-    softcap: float | None
+    scale: float = 1.0
+    softcap: float | None = None
+    vocab: int | None = None  # if it is trimmed
+    offset: Tensor | None = None
 
-
-def backbone_of(model: PreTrainedModel) -> nn.Module:
-    if model.base_model is not model:
-        return model.base_model
-    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
-
-
-@torch.no_grad()
-def find_head_shape(model: PreTrainedModel, vocab_size: int) -> HeadShape:
-    """Feed known values to the model in place of its projection's, and see which logits it makes of them."""
-    head = model.get_output_embeddings()
-    if type(head) is not nn.Linear:
-        raise _refusal(model, f"its output layer is a {type(head).__name__}, not a plain linear layer")
-    ids = torch.arange(3, 6, device=model.device)[None] % vocab_size
-    ramp = torch.linspace(-256, 256, head.out_features, device=model.device)
-    projections = torch.stack([torch.full_like(ramp, _SMALL), torch.full_like(ramp, _LARGE), ramp])[None]
-    head_inputs: list[Tensor] = []
-
-    def project(hidden: Tensor) -> Tensor:
-        head_inputs.append(hidden.float())
-        return projections.clone()
-
-    with replaced_forward(head, project):
-        logits = model(input_ids=ids, use_cache=False).logits.float()
-    if len(head_inputs) != 1 or logits.shape != projections.shape:
-        raise _refusal(model, "its logits are not the result of one call to its output layer")
-
-    hidden = backbone_of(model)(input_ids=ids, use_cache=False)[0].float()
-    # Two runs of a 16-bit expert model need not agree to the bit.
-    if hidden.shape != head_inputs[0].shape or (hidden - head_inputs[0]).norm() > 0.02 * hidden.norm():
-        raise _refusal(model, "it transforms the hidden states between its backbone and its output layer")
-
-    scale, ceiling = logits[0, 0, 0].item() / _SMALL, logits[0, 1, 0].item()
-    softcap = ceiling if ceiling < scale * _LARGE / 2 else None
-    expected = softcap * torch.tanh(scale * projections / softcap) if softcap else scale * projections
-    if not torch.allclose(logits, expected, rtol=1e-4, atol=1e-4):
-        raise _refusal(model, "it changes the logits by more than a scale and a soft cap")
-    return HeadShape(scale, softcap)
+    def describe(self) -> str:
+        extras = [f", trimmed to {self.vocab}"] * bool(self.vocab) + [", with an offset"] * (self.offset is not None)
+        return f"scale {self.scale:.6g}, soft cap {self.softcap or 'none'}{''.join(extras)}"
 
 
-def _refusal(model: PreTrainedModel, cause: str) -> UsageError:
-    return UsageError(f"{type(model).__name__} is not supported: {cause}, so the fused head would score it wrongly.")
+def fused_scores(
+    head: nn.Module, hidden: Tensor, targets: Tensor, shape: HeadShape, options: HeadOptions
+) -> TokenScores:
+    options = replace(options, scale=shape.scale, softcap=shape.softcap)
+
+    def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> TokenScores:
+        if shape.vocab:
+            weight, bias = weight[: shape.vocab], None if bias is None else bias[: shape.vocab]
+        if shape.offset is not None:
+            offset = (shape.offset.to(hidden.device) / shape.scale).nan_to_num()
+            bias = offset if bias is None else bias + offset
+        return score_tokens(hidden, weight, bias, targets, options)
+
+    return call_with(head, hidden, project)
+
+
+def call_with(head: nn.Module, hidden: Tensor, project: Projection) -> Any:
+    """Call `head` with `project` in place of its product."""
+    with ExitStack() as stack:
+        for module in head.modules():
+            if forward := _FORWARDS.get(type(module).forward):
+                stack.enter_context(replaced_forward(module, partial(forward, module, project)))
+            if isinstance(module, lora.Linear):  # it calls its own parts
+                break
+        return head(hidden)
+
+
+def why_not_a_product(head: nn.Module | None) -> str | None:
+    """None if all that `head` does is one product that `call_with` can replace."""
+    if head is None:
+        return "it names no output layer"
+    for module in head.modules():
+        if isinstance(module, lora.Linear) and module.lora_variant:
+            return "its output layer has DoRA, or another variant of LoRA"
+        if next(module.children(), None) is None and next(module.parameters(), None) is not None:
+            if type(module).forward is not nn.Linear.forward and not isinstance(module, nn.ParameterDict):
+                return f"its output layer is a {type(module).__name__}, not a plain linear layer"
+    return None
+
+
+def _linear(layer: Any, project: Projection, hidden: Tensor) -> Any:
+    return project(hidden, layer.weight, layer.bias)
+
+
+def _trainable_tokens(layer: Any, project: Projection, hidden: Tensor) -> Any:
+    adapters = [] if layer.disable_adapters else layer.active_adapters
+    return project(hidden, layer.get_merged_weights(adapters), layer.base_layer.bias)
+
+
+def _lora(layer: Any, project: Projection, hidden: Tensor) -> Any:
+    """W h + s B A h = [W, B] [h, s A h]: one product, a little wider."""
+    is_off = layer.disable_adapters or layer.merged
+    names = [name for name in layer.active_adapters if name in layer.lora_A and not is_off]
+
+    def widen(names: list[str], states: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        if not names:
+            return project(states, weight, bias)
+        down, up, scale = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.scaling[names[0]]
+
+        def with_up(low: Tensor) -> Any:
+            # Zero columns keep the rows aligned for the fast kernel.
+            wide_states, wide_weight = (
+                torch.cat([left, nn.functional.pad(right.to(left.dtype), (0, -low.shape[1] % 8))], 1)
+                for left, right in ((states, scale * low), (weight, up.weight))
+            )
+            own_bias = None if up.bias is None else scale * up.bias
+            both = own_bias if bias is None else bias if own_bias is None else bias + own_bias
+            return widen(names[1:], wide_states, wide_weight, both)
+
+        dropped = layer.lora_dropout[names[0]](states[:, : hidden.shape[1]])
+        return redirect_forward(up, with_up, down(layer._cast_input_dtype(dropped, down.weight.dtype)))
+
+    return call_with(layer.base_layer, hidden, partial(widen, names))
+
+
+_FORWARDS: dict[Any, Callable[..., Any]] = {
+    nn.Linear.forward: _linear,
+    TrainableTokensLayer.forward: _trainable_tokens,
+    lora.Linear.forward: _lora,
+}

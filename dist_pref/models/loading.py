@@ -1,8 +1,11 @@
 """Reads tokenizers, configs and weights, and turns the libraries' errors into ours."""
 
 import copy
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +15,26 @@ from peft import PeftConfig, load_peft_weights
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoProcessor,
     AutoTokenizer,
+    BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 from transformers.utils import cached_file
 
 from dist_pref.errors import UsageError
 from dist_pref.models.options import ModelOptions
+
+_EMBEDDING = re.compile(r"\.(embed_tokens|wte|shared|lm_head)(\.base_layer|\.token_adapter\.base_layer)?\.weight$")
 
 
 class ModelSource:
@@ -44,12 +56,31 @@ class ModelSource:
                 self.config: PreTrainedConfig = self.base.config
             else:
                 self.config = AutoConfig.from_pretrained(name, **self._hub_arguments)
-        if self.config.is_encoder_decoder:
-            raise UsageError(f"{name} is an encoder-decoder; only causal language models are supported.")
+        # Some vision models also load as their language model alone, which is all that text needs.
+        self.with_vision = self.can_see and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        if self.is_quantised and find_spec("bitsandbytes") is None:
+            raise UsageError("4-bit weights need bitsandbytes; run: pip install bitsandbytes")
+
+    @property
+    def can_see(self) -> bool:
+        return type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not self.config.is_encoder_decoder
+
+    @property
+    def is_quantised(self) -> bool:
+        stored = getattr(self.config, "quantization_config", None) or {}
+        return self._options.load_in_4bit or bool(stored.get("load_in_4bit"))
+
+    @cached_property
+    def saved_vocab_size(self) -> int | None:
+        """The rows of an embedding that the adapter holds. Tokens may have been added to its base model's."""
+        if self.adapter is None:
+            return None
+        weights = self.adapter_weights()
+        return max((len(weights[name]) for name in weights if _EMBEDDING.search(name)), default=None)
 
     @property
     def vocab_size(self) -> int:
-        return self.config.get_text_config().vocab_size
+        return self.saved_vocab_size or self.config.get_text_config(decoder=True).vocab_size
 
     @property
     def most_positions(self) -> int | None:
@@ -76,29 +107,63 @@ class ModelSource:
             raise UsageError(f"{self.name} holds no tokenizer; save one there with tokenizer.save_pretrained.")
         return tokenizer
 
-    def load(self, *, as_oracle: bool = False) -> PreTrainedModel:
-        """The model, without any adapter, in host memory. The oracle is float32, with eager attention."""
-        base = self.base
+    def processor(self) -> ProcessorMixin:
+        if self.base is not self and not any(map(self.has_file, ("processor_config.json", "preprocessor_config.json"))):
+            return self.base.processor()
+        with self._reading():
+            processor = AutoProcessor.from_pretrained(self.name, **self._hub_arguments)
+        if not hasattr(processor, "image_processor"):
+            raise UsageError(f"{self.name} holds no image processor; save one there with processor.save_pretrained.")
+        return processor
+
+    def load(self, device: torch.device, *, as_oracle: bool = False) -> PreTrainedModel:
+        """The model, without any adapter: in host memory or, if it is quantised, on `device`.
+
+        The oracle is float32, with eager attention.
+        """
+        base, options = self.base, self._options
+        arguments = self._model_arguments(as_oracle)
+        if self.is_quantised:
+            arguments["device_map"] = {"": device}
+        if options.load_in_4bit:
+            arguments["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_compute_dtype=arguments["dtype"],
+                bnb_4bit_quant_type=options.bnb_4bit_quant_type,
+                bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
+            )
         with base._reading():
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = self._auto_class.from_pretrained(
                 base.name,
                 config=copy.deepcopy(self.config),
                 output_loading_info=True,
                 **base._hub_arguments,
-                **self._model_arguments(as_oracle),
+                **arguments,
             )
         check_complete(base.name, report["missing_keys"])
-        return model
+        return self._with_added_tokens(model)
 
     def skeleton(self) -> PreTrainedModel:
         """The same model with parameters that take no memory."""
         arguments = self._model_arguments(as_oracle=False) | {"trust_remote_code": self._options.trust_remote_code}
         with self._reading(), init_empty_weights(include_buffers=False):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), **arguments)
+            return self._with_added_tokens(self._auto_class.from_config(copy.deepcopy(self.config), **arguments))
 
     def adapter_weights(self) -> dict[str, Tensor]:
         with self._reading():
             return load_peft_weights(self.name, device="cpu", revision=self._revision)
+
+    @property
+    def _auto_class(self) -> Any:
+        if self.config.is_encoder_decoder:
+            return AutoModelForSeq2SeqLM
+        return AutoModelForImageTextToText if self.with_vision else AutoModelForCausalLM
+
+    def _with_added_tokens(self, model: PreTrainedModel) -> PreTrainedModel:
+        if self.saved_vocab_size:
+            torch.manual_seed(0)  # the new rows are fingerprinted before the adapter's replace them
+            model.resize_token_embeddings(self.saved_vocab_size, mean_resizing=False)
+        return model
 
     def _model_arguments(self, as_oracle: bool) -> dict[str, Any]:
         # SDPA has no soft cap, and some versions of transformers drop it in silence.
@@ -112,7 +177,7 @@ class ModelSource:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             where = "" if Path(self.name).is_dir() else " (there is no such folder, so it was taken as a hub name)"
             raise UsageError(f"Cannot load {self.name}{where}: {error}") from error
 

@@ -19,8 +19,16 @@ class ModelOptions(Options):
     """Run code that comes with the model."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype of the trained weights. `bfloat16` halves their memory, but rounds small updates away."""
+    load_in_4bit: bool = False
+    """Hold the frozen weights in 4 bits, through bitsandbytes. With LoRA, this is QLoRA."""
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"
+    """The 4-bit format."""
+    use_bnb_nested_quant: bool = False
+    """Quantise the quantisation's scales too."""
     layout: Literal["auto", "shared_prompt", "padded"] = "auto"
     """`shared_prompt` runs no padding and each prompt once. `auto` takes it if the model passes a check at start-up."""
+    router_aux_loss_coef: float | None = Field(default=None, ge=0)
+    """The weight of the experts' balancing loss; the model's own if unset."""
     head_memory_gib: float = Field(default=2.5, ge=0)
     """What a trained head may keep for backward. Tokens beyond it are computed twice."""
     gradient_checkpointing: bool = True
@@ -35,6 +43,7 @@ class ModelOptions(Options):
     @model_validator(mode="after")
     def _check_model(self) -> Self:
         self.refuse_without("gradient_checkpointing", "activation_offloading")
+        self.refuse_without("load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
         return self
 
 
@@ -77,9 +86,15 @@ class LoraOptions(Options):
     lora_dropout: float = Field(default=0.05, ge=0, lt=1)
     """Applies only with `disable_dropout: false`."""
     lora_target_modules: OneOrMore[str] | None = None
-    """Names of the linear layers to adapt, or `all-linear`; peft's choice for the model if unset."""
+    """Names of the layers to adapt, the head and the embedding among them, or `all-linear`; peft's choice for the model if unset."""
+    lora_modules_to_save: OneOrMore[str] | None = None
+    """Names of modules, such as `lm_head`, of which a copy is trained in full and saved with the adapter."""
+    lora_trainable_token_indices: OneOrMore[int] | None = None
+    """Ids of tokens, such as added ones, whose embeddings are trained and saved with the adapter."""
     use_rslora: bool = False
     """Scale by `lora_alpha / sqrt(lora_r)`."""
+    use_dora: bool = False
+    """Train each row's magnitude apart from its direction (DoRA)."""
 
     @model_validator(mode="after")
     def _check_lora(self) -> Self:

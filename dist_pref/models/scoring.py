@@ -1,50 +1,85 @@
 """Scores a batch with a model: the one path of policy and reference, in training and evaluation, on every backend."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from dist_pref.data.layout import Layout
-from dist_pref.kernels.autograd import score_tokens
 from dist_pref.kernels.records import HeadOptions, TokenScores
-from dist_pref.models.head import HeadShape, backbone_of
-from dist_pref.models.sharing import scored_hidden_states
+from dist_pref.kernels.unfused import score_logits
+from dist_pref.models.attention import sharing_attention
+from dist_pref.models.experts import Routing, recording_routers, sum_routing
+from dist_pref.models.forward import head_input, run_model
+from dist_pref.models.head import HeadShape, fused_scores
+from dist_pref.models.rotary import rope_by_row
 from dist_pref.models.slicing import Slice
-from dist_pref.parallel.redirect import redirect_forward, replaced_forward
+from dist_pref.models.traits import Traits
+from dist_pref.parallel.redirect import redirect_forward
+
+
+class Scored(NamedTuple):
+    tokens: TokenScores  # [2, pairs, longest answer]
+    routing: Routing | None
+
+
+def score(
+    model: PreTrainedModel, traits: Traits, batch: Slice, options: HeadOptions, top_k: int | None = None
+) -> Scored:
+    """To be called within the forward of the model's wrapper. With `top_k`, also sum up the experts' routing."""
+    asked = {"output_router_logits": True} if top_k else {}
+    with arranged_for(batch, model, traits), recording_routers(model) if top_k else nullcontext([]) as router_logits:
+        if isinstance(traits.head, HeadShape):
+            hidden = batch.predictors(head_input(model, batch, **asked))
+            scores = fused_scores(model.get_output_embeddings(), hidden, batch.targets, traits.head, options)
+        else:
+            scores = score_logits(batch.predictors(run_model(model, batch, **asked).logits), batch.targets, options)
+    if scores.logps.requires_grad:
+        _during_backward(scores.logps, lambda: arranged_for(batch, model, traits))
+    routing = sum_routing(router_logits, batch, top_k) if top_k and router_logits else None
+    return Scored(scores.map(batch.by_answer), routing)
+
+
+@contextmanager
+def arranged_for(batch: Slice, model: PreTrainedModel, traits: Traits) -> Iterator[None]:
+    is_shared, lengths = batch.whole.segments is not None, None
+    if not is_shared:
+        copies = batch.whole.copies
+        lengths = (copies.shape[1] - copies[:, ::-1].argmax(1)).tolist()
+    with (
+        sharing_attention(model) if is_shared else nullcontext(),
+        rope_by_row(model, lengths) if traits.longest_with_fixed_rope else nullcontext(),
+    ):
+        yield
+
+
+def _during_backward(output: Tensor, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Checkpointed layers run again in backward, and must find the model as forward did."""
+
+    def enter(_: Tensor) -> None:
+        stack = ExitStack()
+        stack.enter_context(context())
+        torch.autograd.Variable._execution_engine.queue_callback(stack.close)
+
+    output.register_hook(enter)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
     wrapper: nn.Module  # what the backend made of the model
     model: PreTrainedModel
-    layout: Layout
-    head_shape: HeadShape
+    traits: Traits
     head_memory_gib: float
     # Turns a policy into the reference that shares its weights.
     switch: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def __call__(self, batch: Slice, *, statistics: bool = False, collision: bool = False) -> TokenScores:
-        """Scores shaped [2, pairs, longest answer]."""
-        options = HeadOptions(
-            scale=self.head_shape.scale,
-            softcap=self.head_shape.softcap,
-            memory_gib=self.head_memory_gib,
-            statistics=statistics,
-            collision=collision,
-        )
-        head, backbone = self.model.get_output_embeddings(), backbone_of(self.model)
-
-        # The wrapper and the head are called, not read, so their hooks gather the weights and reduce the gradients.
-        def fused_head(hidden: Tensor) -> TokenScores:
-            return score_tokens(hidden, head.weight, head.bias, batch.targets, options)
-
-        def forward() -> TokenScores:
-            return head(scored_hidden_states(backbone, batch))
-
-        with self.switch(), replaced_forward(head, fused_head):
-            scores = redirect_forward(self.wrapper, forward)
-        return scores.map(batch.by_answer)
+    def __call__(
+        self, batch: Slice, *, statistics: bool = False, collision: bool = False, routing: bool = False
+    ) -> Scored:
+        options = HeadOptions(memory_gib=self.head_memory_gib, statistics=statistics, collision=collision)
+        top_k = self.traits.top_k if routing else None
+        with self.switch():
+            return redirect_forward(self.wrapper, lambda: score(self.model, self.traits, batch, options, top_k))

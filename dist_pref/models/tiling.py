@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dist_pref.errors import UsageError
+from dist_pref.models.forward import run_model
+from dist_pref.models.slicing import Slice
 from dist_pref.models.training_mode import checkpointed, decoder_layers
 
 _USUAL_NAMES = ("mlp", "feed_forward", "ffn")
 
 
 @torch.no_grad()
-def find_mlps(model: PreTrainedModel) -> list[str]:
+def find_mlps(model: PreTrainedModel, batch: Slice) -> list[str]:
     """The names of the layers' dense MLPs that are seen to treat each token by itself."""
     in_layers = {child for layer in decoder_layers(model) for child in layer.children()}
     candidates = {
@@ -34,12 +36,12 @@ def find_mlps(model: PreTrainedModel) -> list[str]:
         if len(args) == 1 and not kwargs and isinstance(output, Tensor) and output.shape == args[0].shape:
             # NaN in one token shows any leak, in any precision.
             poisoned = args[0].index_fill(-2, torch.tensor([1], device=output.device), torch.nan)
-            is_tokenwise[name] = mlp.forward(poisoned).isnan().any(-1).sum() == 1
+            is_tokenwise[name] = mlp.forward(poisoned).isnan().any(-1).sum() == output.shape[:-2].numel()
 
     with ExitStack() as hooks:
         for name, mlp in candidates.items():
             hooks.enter_context(mlp.register_forward_hook(functools.partial(watch, name), with_kwargs=True))
-        model(input_ids=torch.arange(3, 7, device=model.device)[None], use_cache=False)
+        run_model(model, batch)
     if not any(is_tokenwise.values()):
         raise UsageError(f"{type(model).__name__} has no dense MLP that can be tiled; remove mlp_tiles.")
     return [name for name in is_tokenwise if is_tokenwise[name]]

@@ -31,18 +31,21 @@ def turn_dropout_off(model: nn.Module) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
+    modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         yield
     finally:
-        model.train(was_training)
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
     listed = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     marked = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    return marked or [module for module in model.modules() if type(module).__name__ in listed]
+    layers = marked or [module for module in model.modules() if type(module).__name__ in listed]
+    inner = {module for layer in layers for module in layer.modules() if module is not layer}
+    return [layer for layer in layers if layer not in inner]
 
 
 def checkpoint_layers(model: nn.Module, *, offload: bool) -> None:

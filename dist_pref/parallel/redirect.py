@@ -1,7 +1,7 @@
 """Runs other code in place of a module's forward, so that the hooks around that forward still fire."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -54,14 +54,18 @@ def unwrap(model: nn.Module) -> nn.Module:
     return unwrap(wrapper.module) if kinds & _WRAPPERS else model
 
 
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    return replaced(module, "forward", forward)
+
+
 @contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    previous = vars(module).get("forward")
-    vars(module)["forward"] = forward
+def replaced(module: nn.Module, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    previous = vars(module).get(method)
+    vars(module)[method] = function
     try:
         yield
     finally:
         if previous is None:
-            del vars(module)["forward"]
+            del vars(module)[method]
         else:
-            vars(module)["forward"] = previous
+            vars(module)[method] = previous

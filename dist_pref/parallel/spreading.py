@@ -50,8 +50,9 @@ def in_units(model: nn.Module, layers: list[nn.Module]) -> Iterator[tuple[nn.Mod
 def receive(parameters: list[nn.Parameter], world: World, dtype: torch.dtype | None = None) -> None:
     """Put rank 0's values on every rank's device, in place, so that ties hold."""
     for parameter in parameters:
-        if world.is_main:
-            parameter.data = world.from_main(parameter.data.to(world.device, dtype).contiguous())
+        if not parameter.is_meta:
+            kind = dtype if parameter.is_floating_point() else None  # quantised weights are bytes
+            parameter.data = world.from_main(parameter.data.to(world.device, kind).contiguous())
         else:
             values = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=world.device)
             fill(parameter, world.from_main(values))

@@ -165,8 +165,8 @@ class Config(
             raise UsageError("sequence_parallel_size needs the shared-prompt layout; remove layout.")
         if self.max_tokens_per_batch and self.couples_pairs:
             raise UsageError(
-                "This loss couples the pairs of a micro-batch, which max_tokens_per_batch would regroup; "
-                "remove the key, or choose another loss."
+                f"{next((loss.name for loss in self.losses if loss.couples_pairs), 'use_weighting with an NLL term')} "
+                "couples the pairs of a micro-batch, which max_tokens_per_batch would regroup; remove one of the two."
             )
         if self.fp16 and self.dtype != "float32":
             raise UsageError("fp16 needs float32 weights for its loss scaling; remove dtype, or use bf16.")

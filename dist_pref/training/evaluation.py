@@ -1,6 +1,5 @@
 """Scores a dataset without training."""
 
-import math
 import time
 
 import numpy as np
@@ -28,13 +27,15 @@ def evaluate(config: Config) -> dict[str, float]:
 
 @torch.no_grad()
 def score_dataset(data: PairDataset, models: Models, backend: Backend, config: Config) -> dict[str, float]:
-    began = time.perf_counter()
+    began, indices = time.perf_counter(), np.arange(len(data))
     with (
         evaluating(models.policy.model),
         progress_bar("Evaluating", len(data), "pair", config, leave=False) as progress,
     ):
-        means = run_pairs(data, np.arange(len(data)), config.eval_batching, models, backend, config, progress)
+        means = run_pairs(data, indices, config.eval_batching, models, backend, config, progress)
     seconds = time.perf_counter() - began
-    batches = math.ceil(len(data) / (config.per_device_eval_batch_size * backend.world.data_size))
+    batches = len(
+        config.eval_batching.plan(indices, data.lengths, backend.world.data_size, models.layouts(data.lengths))
+    )
     speed = {"runtime": seconds, "samples_per_second": len(data) / seconds, "steps_per_second": batches / seconds}
     return {f"eval_{name}": value for name, value in (means | speed).items()}

@@ -1,9 +1,15 @@
 """Everything a run reads before any weights: model configs, the tokenizer and the data."""
 
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from dist_pref.data.encoding import CausalEncoding, EncoderDecoderEncoding, VisionEncoding
+from dist_pref.data.images import IMAGE_COLUMNS, ImagePrompt
 from dist_pref.data.preparation import PairDataset, prepare_pairs
-from dist_pref.data.sources import load_rows
+from dist_pref.data.sources import columns_of, load_rows
 from dist_pref.errors import UsageError
 from dist_pref.models.adapters import check_adapter, check_settings_agree
 from dist_pref.models.loading import ModelSource
@@ -20,10 +26,14 @@ class Inputs:
                 self.tokenizer.chat_template = Path(config.chat_template_path).read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise UsageError(f"Cannot read chat_template_path: {error}") from error
+        # Real prompts with images, for the probes.
+        self.image_prompts: list[tuple[list[int], ImagePrompt]] = []
         self.reference = self.policy
         if config.ref_model_name_or_path:
             self.reference = ModelSource(config.ref_model_name_or_path, None, config)
             self._check_shared_vocabulary()
+        if self.reference.config.is_encoder_decoder != self.policy.config.is_encoder_decoder:
+            raise UsageError("Only one of the policy and the reference is an encoder-decoder; use two of one kind.")
         self._check_adapters()
         self.vocab_size = min(self.policy.vocab_size, self.reference.vocab_size)
 
@@ -51,8 +61,16 @@ class Inputs:
         config = self._config
         subset = config.dataset_config if config.dataset_name in (name, None) else None
         label = name if split in ("train", None) else f"{name} ({split})"
-        data = prepare_pairs(load_rows(name, subset, split), label, self.tokenizer, self.vocab_size, config)
-        longest = (data.lengths[:, 0] + data.lengths[:, 1:].max(1)).max()
+        rows, folder = load_rows(name, subset, split), Path(name) if Path(name).is_dir() else Path(name).parent
+        data = prepare_pairs(rows, label, folder, self._encoding(columns_of(rows), label), self.vocab_size, config)
+        pair, image_prompt = data.stand_in
+        if data.images and image_prompt and not self.image_prompts:
+            # If batches will mix pairs with and without images, so does the probe.
+            self.image_prompts = [(pair.prompt_ids, image_prompt)] * (2 if data.images.is_present.all() else 1)
+        if data.images and config.sequence_parallel_size > 1:
+            raise UsageError(f"{label} has images, which cannot be split over ranks; remove sequence_parallel_size.")
+        prompts, answers = data.lengths[:, 0], data.lengths[:, 1:].max(1)
+        longest = (np.maximum(prompts, answers) if self.policy.config.is_encoder_decoder else prompts + answers).max()
         for source in (self.policy, self.reference):
             if source.most_positions and longest > source.most_positions:
                 raise UsageError(
@@ -60,6 +78,32 @@ class Inputs:
                     f"{source.most_positions} positions; set max_length to that."
                 )
         return data
+
+    def _encoding(self, columns: list[str], label: str) -> CausalEncoding:
+        if set(IMAGE_COLUMNS) & set(columns):
+            for source in (self.policy, self.reference):
+                if not source.can_see:
+                    raise UsageError(
+                        f"{label} has a column of images, but {source.name} is not a decoder-only vision-language "
+                        "model; use one, or remove the column."
+                    )
+                source.with_vision = True
+        if self.policy.with_vision:
+            return VisionEncoding(self._processor, self._config)
+        kind = EncoderDecoderEncoding if self.policy.config.is_encoder_decoder else CausalEncoding
+        return kind(self.tokenizer, self._config)
+
+    @cached_property
+    def _processor(self) -> ProcessorMixin:
+        processor = self.policy.processor()
+        if self._config.chat_template_path or processor.chat_template is None:
+            processor.chat_template = self.tokenizer.chat_template
+        return processor
+
+    @property
+    def preprocessor(self) -> PreTrainedTokenizerBase | ProcessorMixin:
+        """What to save beside the model."""
+        return self._processor if self.policy.with_vision else self.tokenizer
 
     @property
     def model_names(self) -> list[str]:

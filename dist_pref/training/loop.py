@@ -50,6 +50,7 @@ def train(config: Config) -> dict[str, float]:
         checkpoints.check_shared_folder(Path(config.output_dir), world)
     pairs_per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
     if checkpoint:
+        config = checkpoint.identity.fill_in(config)
         checkpoint.identity.check_settings(config, world.data_size, backend.state_format, train_data.digest)
         pairs_per_step = checkpoint.identity.pairs_per_step
     progress = checkpoint.progress if checkpoint else Progress()
@@ -76,6 +77,17 @@ def train(config: Config) -> dict[str, float]:
         reference=models.reference_fingerprint,
     )
 
+    is_short_of_memory = config.sequence_parallel_size > 1 or config.activation_offloading or config.mlp_tiles > 1
+    if (
+        eval_data
+        and is_short_of_memory
+        and config.per_device_eval_batch_size > 2 * config.per_device_train_batch_size
+        and not config.max_tokens_per_batch
+    ):
+        logger.warning(
+            "per_device_eval_batch_size is %d, so evaluation may need more memory than training.",
+            config.per_device_eval_batch_size,
+        )
     if not config.learning_rate:
         logger.warning("learning_rate is 0, so nothing will be learnt.")
     logger.info("Training for %d steps of up to %d pairs.", total_steps, pairs_per_step)
@@ -85,7 +97,7 @@ def train(config: Config) -> dict[str, float]:
         )
         steps.run(learning_rate_after)
     weights = backend.weights_on_main(models.policy.wrapper, only_trained=inputs.trains_adapter)
-    world.on_main(lambda: save_model(models.shell, weights, inputs.tokenizer, config))
+    world.on_main(lambda: save_model(models.shell, weights, inputs, config))
     return world.on_main(reporter.last_line)
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
+import numpy as np
 import torch
 from peft import LoraConfig
 from torch import Tensor, nn
@@ -14,14 +15,15 @@ from torch import Tensor, nn
 from dist_pref.backends.base import Backend
 from dist_pref.data.layout import Layout
 from dist_pref.errors import UsageError
-from dist_pref.kernels.autograd import kernels_for
 from dist_pref.models import adapters
-from dist_pref.models.attention import IMPLEMENTATION
 from dist_pref.models.building import BuiltModel, Recipe, build_model
+from dist_pref.models.experts import blocks_of_separate_experts, give_every_expert_a_gradient
 from dist_pref.models.scoring import Scorer
 from dist_pref.models.tiling import tile_mlps
 from dist_pref.models.training_mode import checkpoint_layers, decoder_layers, evaluating, turn_dropout_off
+from dist_pref.models.traits import balancing_weight
 from dist_pref.training.config import Config
+from dist_pref.training.fitting import check_settings_fit
 from dist_pref.training.inputs import Inputs
 from dist_pref.training.reference_cache import Reading, cached_reference_logps
 
@@ -39,16 +41,21 @@ class Models:
     # In place of `reference`: each dataset's [2, pairs] log-probs, by its digest.
     precomputed: dict[str, Tensor] = field(default_factory=dict)
 
-    @property
-    def layouts(self) -> set[Layout]:
-        return {scorer.layout for scorer in (self.policy, self.reference) if scorer}
+    balancing_weight: float = 0.0
+
+    def layouts(self, lengths: np.ndarray) -> list[Layout]:
+        return [scorer.traits.layout_for(lengths) for scorer in (self.policy, self.reference) if scorer]
 
 
 def policy_recipe(config: Config, inputs: Inputs, *, is_trained: bool) -> Recipe:
     source = inputs.policy
     adapter: LoraConfig | None = None
     if is_trained and config.use_peft and not source.adapter:
-        adapter = adapters.new_adapter(config, config.model_revision)
+        adapter = adapters.new_adapter(
+            config, config.model_revision, is_encoder_decoder=source.config.is_encoder_decoder
+        )
+    if is_trained and source.is_quantised and not inputs.trains_adapter:
+        raise UsageError("4-bit weights cannot be trained; set use_peft: true.")
     copies = is_trained and source.adapter is not None and config.needs_reference and not config.ref_model_name_or_path
     return Recipe(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
 
@@ -99,6 +106,8 @@ class _Loader:
         )
         built = self.build(Recipe(self.inputs.reference))
         findings, reference, precomputed = built.findings, None, {}
+        if self.inputs.reference is not self.inputs.policy:
+            findings.traits.warn_of_slow_paths()
         if config.precompute_ref_log_probs:
             scorer = cache(partial(self.frozen, built))  # if every score is on disk, it is never spread
             precomputed = self.precompute(scorer, findings.fingerprint)
@@ -119,34 +128,44 @@ class _Loader:
         return replace(models, reference_fingerprint=findings.fingerprint, reference=reference, precomputed=precomputed)
 
     def build(self, recipe: Recipe) -> BuiltModel:
-        world = self.backend.world
-        device = torch.device("cpu") if self.backend.shards_weights else world.device
-        return build_model(recipe, world, self.inputs.vocab_size, self.config, probe_device=device)
+        backend = self.backend
+        if recipe.source.is_quantised and backend.shards_weights:
+            raise UsageError(f"{backend.name} cannot shard 4-bit weights; use backend ddp, zero1 or zero2.")
+        device = torch.device("cpu") if backend.shards_weights else backend.world.device
+        built = build_model(
+            recipe, backend.world, self.config, probe_device=device, image_prompts=self.inputs.image_prompts
+        )
+        check_settings_fit(built.findings.traits, self.config, self.readings)
+        if self.config.mlp_tiles > 1:
+            tile_mlps(built.model, built.findings.mlps, self.config.mlp_tiles)
+        return built
 
     def policy(self, built: BuiltModel, recipe: Recipe) -> Models:
+        findings = built.findings
+        weight = balancing_weight(built.model, findings.traits, self.config.router_aux_loss_coef)
+        if weight and self.config.max_tokens_per_batch:
+            raise UsageError(
+                "The experts' balancing loss is taken over a micro-batch, which max_tokens_per_batch would regroup; "
+                "remove that key, or set router_aux_loss_coef: 0."
+            )
         scorer = self.trained(built) if recipe.is_trained else self.frozen(built)
-        name, shape = kernels_for(self.backend.world.device).NAME, scorer.head_shape
-        logger.info("Head: fused, in %s; scale %.6g, soft cap %s.", name, shape.scale, shape.softcap or "none")
-        if scorer.layout == "shared_prompt":
-            logger.info("Layout: shared_prompt (no padding, each prompt once); it matches the model's own forward.")
-        elif self.config.layout == "padded":
-            logger.info("Layout: padded, as the config asks.")
-        if getattr(built.model.config.get_text_config(), "router_aux_loss_coef", 0):
-            logger.warning("The experts' balancing loss (router_aux_loss_coef) is not part of the objective.")
-        return Models(scorer, built.shell, built.findings.fingerprint)
+        findings.traits.announce(self.backend.world.device)
+        return Models(scorer, built.shell, findings.fingerprint, balancing_weight=weight)
 
     def trained(self, built: BuiltModel) -> Scorer:
-        layout = self._fit_to_run(built)
         if self.config.disable_dropout:
             turn_dropout_off(built.root)
+        for block in blocks_of_separate_experts(built.model):
+            give_every_expert_a_gradient(block)
         if self.config.gradient_checkpointing:
             checkpoint_layers(built.model, offload=self.config.activation_offloading)
-        return self._scorer(built, layout, self.backend.wrap_policy(built.root, decoder_layers(built.model)))
+        return self._scorer(built, self.backend.wrap_policy(built.root, decoder_layers(built.model)))
 
     def frozen(self, built: BuiltModel) -> Scorer:
-        layout, layers = self._fit_to_run(built), decoder_layers(built.model)
-        wrapper = self.backend.wrap_frozen(built.root, layers, will_be_written=self.config.sync_ref_model)
-        return self._scorer(built, layout, wrapper)
+        layers = decoder_layers(built.model)
+        return self._scorer(
+            built, self.backend.wrap_frozen(built.root, layers, will_be_written=self.config.sync_ref_model)
+        )
 
     def precompute(self, reference: Callable[[], Scorer], fingerprint: str) -> dict[str, Tensor]:
         return {
@@ -154,36 +173,9 @@ class _Loader:
             for reading in self.readings
         }
 
-    def _scorer(self, built: BuiltModel, layout: Layout, wrapper: nn.Module) -> Scorer:
-        return Scorer(
-            wrapper=wrapper,
-            model=built.model,
-            layout=layout,
-            head_shape=built.findings.head_shape,
-            head_memory_gib=self.config.head_memory_gib,
-        )
-
-    def _fit_to_run(self, built: BuiltModel) -> Layout:
-        layout = self._use_best_layout(built)
-        for reading in self.readings:
-            reading.batching.check_fits(reading.data.lengths, layout)
-        if self.config.mlp_tiles > 1:
-            tile_mlps(built.model, built.findings.mlps, self.config.mlp_tiles)
-        return layout
-
-    def _use_best_layout(self, built: BuiltModel) -> Layout:
-        if self.config.layout == "padded":
-            return "padded"
-        if built.findings.why_no_sharing:
-            reason = f"{type(built.model).__name__} cannot share prompts: {built.findings.why_no_sharing}"
-            if self.config.sequence_parallel_size > 1:
-                raise UsageError(f"{reason}. Sequence parallelism needs that layout; remove sequence_parallel_size.")
-            if self.config.layout == "shared_prompt":
-                raise UsageError(f"{reason}. Set layout: padded.")
-            logger.warning("Layout: padded. %s.", reason)
-            return "padded"
-        built.model.set_attn_implementation(IMPLEMENTATION)
-        return "shared_prompt"
+    def _scorer(self, built: BuiltModel, wrapper: nn.Module) -> Scorer:
+        traits, memory = built.findings.traits, self.config.head_memory_gib
+        return Scorer(wrapper=wrapper, model=built.model, traits=traits, head_memory_gib=memory)
 
 
 @contextmanager

@@ -10,14 +10,17 @@ import torch
 import yaml
 from peft import PeftModel
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig
 
 from dist_pref.errors import UsageError
 from dist_pref.models.adapters import TRAINED
+from dist_pref.models.loading import ModelSource
 from dist_pref.parallel.spreading import fill
 from dist_pref.training.checkpoints import discard, list_checkpoints
 from dist_pref.training.config import Config
+from dist_pref.training.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +83,7 @@ def prepare_output_dir(config: Config, resumed: Path | None) -> None:
     (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
 
 
-def save_model(shell: Any, weights: dict[str, Tensor], tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
+def save_model(shell: Any, weights: dict[str, Tensor], inputs: Inputs, config: Config) -> None:
     """An earlier model in the folder stays whole until the new one is written."""
     folder = Path(config.output_dir)
     for name in list(weights):
@@ -88,8 +91,11 @@ def save_model(shell: Any, weights: dict[str, Tensor], tokenizer: PreTrainedToke
         fill(shell.get_parameter(name), weight.to(getattr(torch, config.save_dtype)) if config.save_dtype else weight)
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-            _save_pretrained(shell, staging)
-            tokenizer.save_pretrained(staging)
+            if isinstance(shell, PeftModel):
+                _save_adapter(shell, staging, inputs.policy)
+            else:
+                _save_whole(shell, staging)
+            inputs.preprocessor.save_pretrained(staging)
             for stale in _saved_weights(folder):
                 stale.unlink()
             for file in Path(staging).rglob("*"):
@@ -104,10 +110,15 @@ def save_model(shell: Any, weights: dict[str, Tensor], tokenizer: PreTrainedToke
     logger.info("Saved the %s to %s.", "adapter" if isinstance(shell, PeftModel) else "model", folder)
 
 
-def _save_pretrained(shell: Any, folder: str) -> None:
-    if isinstance(shell, PeftModel):
-        shell.save_pretrained(folder, selected_adapters=[TRAINED], save_embedding_layers=False)
-        return
+def _save_adapter(shell: PeftModel, folder: str, source: ModelSource) -> None:
+    shell.save_pretrained(folder, selected_adapters=[TRAINED], save_embedding_layers=False)
+    if source.saved_vocab_size:  # the frozen embeddings that the starting adapter brought
+        file = Path(folder, "adapter_model.safetensors")
+        weights = source.adapter_weights() | {name: tensor.clone() for name, tensor in load_file(file).items()}
+        save_file(weights, file, {"format": "pt"})
+
+
+def _save_whole(shell: Any, folder: str) -> None:
     # transformers may refuse to save generation settings that it has loaded, which must not cost a finished run.
     settings, shell.generation_config = shell.generation_config, GenerationConfig()
     # To unwrap a model, accelerate imports DeepSpeed, which fails on some machines. The shell has no wrapper.

@@ -12,6 +12,7 @@ from dist_pref.data.preparation import PairDataset
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import AnswerSums, pair_losses, sum_answers
 from dist_pref.losses.options import LossOptions
+from dist_pref.models.experts import Routing
 from dist_pref.training.models import Models
 from dist_pref.training.shares import Share
 
@@ -28,29 +29,37 @@ def run_pairs(
     """The metrics of the pairs at `indices`, over all ranks. With gradients on, also adds that of their mean loss."""
     world, metrics, is_training = backend.world, Metrics(options), torch.is_grad_enabled()
     chosen_tokens_per_pair = float(data.lengths[indices, 1].mean())
-    micro_batches = batching.plan(indices, data.lengths, world.data_size, models.layouts)
+    micro_batches = batching.plan(indices, data.lengths, world.data_size, models.layouts(data.lengths[indices]))
     for micro_batch in micro_batches:
         with backend.micro_batch(is_last=micro_batch is micro_batches[-1]) if is_training else nullcontext():
             share = Share(data, micro_batch, backend)
-            sums = _sum_answers(share, data, models, options)
+            sums, routing = _sum_answers(share, data, models, options)
             if options.couples_pairs:
                 # Every rank then has the whole micro-batch's loss, and the gradient of its own pairs.
                 sums = AnswerSums(*world.join_shares(torch.stack(sums), share.counts))
             losses, pair_logps = pair_losses(sums, chosen_tokens_per_pair, options)
+            total = losses.sum()
+            if routing:  # the micro-batch's term counts once for each of its pairs
+                balancing = routing.balancing_loss(world.sum) * sum(share.counts)
+                total = total + models.balancing_weight * balancing
+                metrics.add_balancing(balancing, len(share.indices), models.balancing_weight)
             if is_training:
-                backend.backward(losses.sum() * (world.data_size / len(indices)))  # backends average over the ranks
+                backend.backward(total * (world.data_size / len(indices)))  # backends average over the ranks
         metrics.add(losses, pair_logps, sums)
         if progress is not None:
             progress.update(sum(share.counts))
     return metrics.means(world.sum)
 
 
-def _sum_answers(share: Share, data: PairDataset, models: Models, options: LossOptions) -> AnswerSums:
+def _sum_answers(
+    share: Share, data: PairDataset, models: Models, options: LossOptions
+) -> tuple[AnswerSums, Routing | None]:
     # The reference goes first, so that its activations are gone before the policy's are kept.
     ref_logps = None
     if models.reference:
         ref_logps = share.reference_logps(models.reference, options.ld_alpha)
-    scores, lengths = share.score(models.policy, statistics=True, collision=options.use_weighting)
+    wanted = {"statistics": True, "collision": options.use_weighting, "routing": models.balancing_weight > 0}
+    (scores, routing), lengths = share.score(models.policy, **wanted)
     if models.precomputed:
         ref_logps = models.precomputed[data.digest][:, share.indices].to(lengths.device, non_blocking=True)
-    return sum_answers(scores, ref_logps, lengths, options)
+    return sum_answers(scores, ref_logps, lengths, options), routing

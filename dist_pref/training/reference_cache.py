@@ -76,7 +76,9 @@ def _score(reading: Reading, reference: Scorer, backend: Backend, config: Config
     order = epoch_order(len(data), reading.seed, 0)
     logps = torch.zeros(2, len(data), device=world.device)
     with progress_bar("Reference", len(data), "pair", config) as progress:
-        for micro_batch in batching.plan(order, data.lengths, world.data_size, [reference.layout]):
+        for micro_batch in batching.plan(
+            order, data.lengths, world.data_size, [reference.traits.layout_for(data.lengths)]
+        ):
             share = Share(data, micro_batch, backend)
             logps[:, share.indices] = share.reference_logps(reference, config.ld_alpha)
             progress.update(sum(share.counts))

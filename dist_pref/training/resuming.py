@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 # Models and data are compared by content instead, so their files may move.
 _FIXED_KEYS = (
     *LossOptions.model_fields, *OptimizerOptions.model_fields, *LoraOptions.model_fields,
-    "dtype", "bf16", "fp16", "disable_dropout", "seed", "train_sampling_strategy",
+    "router_aux_loss_coef", "dtype", "bf16", "fp16", "disable_dropout", "seed", "train_sampling_strategy",
     "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
     "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps",
 )  # fmt: skip
@@ -32,13 +32,21 @@ class RunIdentity:
     policy: str
     reference: str
 
+    def fill_in(self, config: Config) -> Config:
+        """A run from before `router_aux_loss_coef` had no balancing loss, and goes on without."""
+        if config.router_aux_loss_coef is not None:
+            return config
+        return config.model_copy(update={"router_aux_loss_coef": self._before("router_aux_loss_coef")})
+
+    def _before(self, key: str) -> Any:
+        """A key that is newer than the checkpoint had its default then."""
+        return self.config.get(key, 0.0 if key == "router_aux_loss_coef" else Config.model_fields[key].default)
+
     def check_settings(self, config: Config, processes: int, state_format: str, data: str) -> None:
         """All that can be compared before any model loads."""
         now = config.resolved()
         for key in _FIXED_KEYS:
-            # A key that is newer than the checkpoint had its default then.
-            before = self.config.get(key, Config.model_fields[key].default)
-            if now[key] != before:
+            if now[key] != (before := self._before(key)):
                 raise _refusal(f"{key} was {before} and is now {now[key]}", "Set it back")
         if data != self.data:
             raise _refusal("the training data, as tokenised and cut, has changed", "Use the same data and data keys")

@@ -45,6 +45,8 @@ def on_every_rank(read: Callable[[], PairDataset], world: World) -> PairDataset:
 
 
 def _unsharded_bytes(config: Config, inputs: Inputs) -> int:
+    if inputs.policy.is_quantised:  # they cannot be sharded
+        return 0
     weights = sum(parameter.nbytes for parameter in inputs.policy.skeleton().parameters())
     # A full fine-tune adds gradients and AdamW's two moments.
     policy_copies = 1 if inputs.trains_adapter else 4

@@ -1,0 +1,102 @@
+"""RoPE that changes with the sequence's length, as `longrope` and `dynamic` do past the length a model was built for.
+
+transformers goes by a batch's longest sequence, so a pair's log-probs would depend on its neighbours. Here each
+sequence goes by its own length.
+"""
+
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from dist_pref.parallel.redirect import replaced_forward
+
+_FARTHEST = 2**24
+
+
+class RotaryCall(NamedTuple):
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def positions(self) -> Tensor | None:
+        return next(filter(_is_positions, tree_leaves((self.args, self.kwargs))), None)
+
+    def at(self, positions: Tensor) -> Any:
+        """The call with other positions."""
+        # `dynamic` remembers the longest sequence that it has met, until a short one comes.
+        for given in (torch.zeros_like(positions[..., :1]), positions):
+            args, kwargs = tree_map(lambda leaf, given=given: given if _is_positions(leaf) else leaf, self[1:])
+            result = self.forward(*args, **kwargs)
+        return result
+
+
+def _is_positions(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.int64 and value.ndim >= 2
+
+
+def _rotaries(model: nn.Module) -> list[nn.Module]:
+    """Those of the language model, which are the ones that take positions."""
+    return [module for module in model.modules() if "Rotary" in type(module).__name__ and hasattr(module, "rope_type")]
+
+
+@contextmanager
+def watching_rotaries(model: nn.Module) -> Iterator[list[RotaryCall]]:
+    calls: list[RotaryCall] = []
+
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = RotaryCall(module.forward, args, kwargs)
+        if call.positions is not None:
+            calls.append(call)
+
+    with ExitStack() as hooks:
+        for module in _rotaries(model):
+            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+        yield calls
+
+
+def longest_with_fixed_rope(calls: Sequence[RotaryCall]) -> int | None:
+    """The length past which a sequence's early tokens are rotated differently; None if there is none."""
+
+    def changes(call: RotaryCall, length: int) -> bool:
+        near = torch.ones_like(call.positions[..., :2])
+        far = near * torch.tensor([1, length - 1], device=near.device)
+        both = zip(tree_leaves(call.at(far)), tree_leaves(call.at(near)), strict=True)
+        return any(not torch.equal(one[..., 0, :], other[..., 0, :]) for one, other in both)
+
+    limits = [
+        bisect.bisect(range(_FARTHEST), False, 3, key=partial(changes, call)) - 1
+        for call in calls
+        if changes(call, _FARTHEST)
+    ]
+    return min(limits, default=None)
+
+
+@contextmanager
+def rope_by_row(model: nn.Module, lengths: Sequence[int] | None) -> Iterator[None]:
+    """`lengths` has one entry for each row of a padded batch; None is for a row whose sequences are all short."""
+    with ExitStack() as stack:
+        for module in _rotaries(model):
+            stack.enter_context(replaced_forward(module, partial(_by_row, module.forward, lengths)))
+        yield
+
+
+def _by_row(forward: Callable[..., Any], lengths: Sequence[int] | None, *args: Any, **kwargs: Any) -> Any:
+    call = RotaryCall(forward, args, kwargs)
+    if (positions := call.positions) is None:
+        return forward(*args, **kwargs)
+    if lengths is None:
+        return call.at(positions)
+    *axes, _, width = positions.shape
+    rows = positions.expand(*axes, len(lengths), width).split(1, -2)
+    results = [
+        tree_map_only(Tensor, partial(nn.functional.pad, pad=(0, 0, 0, width - length)), call.at(row[..., :length]))
+        for row, length in zip(rows, lengths, strict=True)
+    ]
+    return tree_map(lambda *parts: torch.cat(parts, -3), *results)
