@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import tempfile
 
@@ -25,15 +26,17 @@ def pytest_unconfigure():
 @pytest.fixture(scope="session")
 def model_pair(tmp_path_factory):
     """Makes the config keys for a tiny policy and a reference that differs from it."""
-    from tests import tiny
+    from tests import tiny, tiny_vision
 
     @functools.cache
     def make(kind="llama", **overrides):
         folder = tmp_path_factory.mktemp(kind)
         overrides = {key: list(value) if isinstance(value, tuple) else value for key, value in overrides.items()}
+        overrides = {key: json.loads(value) if key == "rope_parameters" else value for key, value in overrides.items()}
+        save = tiny_vision.save_model if kind in tiny_vision.KINDS else tiny.save_model
         return {
-            "model_name_or_path": tiny.save_model(folder / "policy", kind, **overrides),
-            "ref_model_name_or_path": tiny.save_model(folder / "reference", kind, drift=0.01, **overrides),
+            "model_name_or_path": save(folder / "policy", kind, **overrides),
+            "ref_model_name_or_path": save(folder / "reference", kind, drift=0.01, **overrides),
         }
 
     return make

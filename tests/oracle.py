@@ -9,7 +9,15 @@ from types import SimpleNamespace
 
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM
+from PIL import Image
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 DEFAULTS = {
     "loss_type": ["sigmoid"],
@@ -24,6 +32,7 @@ DEFAULTS = {
     "discopop_tau": 0.05,
     "simpo_gamma": 0.5,
     "cpo_alpha": None,
+    "router_aux_loss_coef": None,
 }
 s = torch.sigmoid
 
@@ -32,13 +41,43 @@ def ls(x):
     return torch.log(s(x))
 
 
-def load(path, device="cpu"):
+def load(path, device="cpu", **arguments):
     """A model, or a trainable adapter on its base model."""
     if Path(path, "adapter_config.json").exists():
-        base = load(PeftConfig.from_pretrained(path).base_model_name_or_path)
+        base = load(
+            PeftConfig.from_pretrained(path).base_model_name_or_path, device if arguments else "cpu", **arguments
+        )
+        if (
+            Path(path, "tokenizer.json").exists()
+            and len(tokenizer := AutoTokenizer.from_pretrained(path)) > base.config.get_text_config().vocab_size
+        ):
+            base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         return PeftModel.from_pretrained(base, path, is_trainable=True, torch_device="cpu").to(device).eval()
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
-    return model.to(device).eval()
+    config = AutoConfig.from_pretrained(path)
+    kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else kind
+    return kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", **arguments).to(device).eval()
+
+
+def with_images(path, row):
+    """A row of text and image files, as token ids and the processor's other outputs for each whole sequence."""
+    processor, images = AutoProcessor.from_pretrained(path), [Image.open(file).convert("RGB") for file in row["images"]]
+    question = [
+        {"role": "user", "content": [{"type": "image"}] * len(images) + [{"type": "text", "text": row["prompt"]}]}
+    ]
+
+    def inputs(turns, **keys):
+        text = processor.apply_chat_template(turns, tokenize=False, **keys)
+        return processor(
+            text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt"
+        )
+
+    tokenised = {"prompt_ids": inputs(question, add_generation_prompt=True)["input_ids"][0].tolist()}
+    for side in ("chosen", "rejected"):
+        whole = inputs([*question, {"role": "assistant", "content": [{"type": "text", "text": row[side]}]}])
+        tokenised[f"{side}_ids"] = whole.pop("input_ids")[0, len(tokenised["prompt_ids"]) :].tolist()
+        tokenised[f"{side}_ids_others"] = dict(whole)
+    return tokenised
 
 
 class SixteenBit(torch.nn.Module):
@@ -47,6 +86,7 @@ class SixteenBit(torch.nn.Module):
     def __init__(self, model, dtype, casts_weights):
         super().__init__()
         self.model, self.dtype, self.casts_weights, self.device = model, dtype, casts_weights, model.device
+        self.config = model.config
 
     def forward(self, **inputs):
         copies = {name: p.to(self.dtype) for name, p in self.model.named_parameters() if self.casts_weights}
@@ -54,20 +94,39 @@ class SixteenBit(torch.nn.Module):
             return torch.func.functional_call(self.model, copies, (), inputs)
 
 
-def read_answer(model, prompt, answer):
-    ids = torch.tensor([prompt + answer], device=model.device)
-    logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].double().cpu()
+def read_answer(model, prompt, answer, others):
+    def row(ids):
+        return torch.tensor([ids], device=model.device)
+
+    if model.config.is_encoder_decoder:
+        logits = model(input_ids=row(prompt), labels=row(answer), use_cache=False).logits[0]
+    else:
+        if "dynamic" in str(getattr(model.config, "rope_parameters", "")):  # make it forget longer sequences
+            model(input_ids=row([0]), use_cache=False)
+        others = {name: value.to(model.device) for name, value in others.items()}
+        logits = model(input_ids=row(prompt + answer), **others, use_cache=False).logits[0, len(prompt) - 1 : -1]
+    logits = logits.double().cpu()
     return SimpleNamespace(
         logits=logits, logps=logits.log_softmax(1)[range(len(answer)), answer], ids=torch.tensor(answer)
     )
 
 
 def read_side(model, rows, side, ld_alpha):
-    answers = [read_answer(model, row["prompt_ids"], row[side]) for row in rows]
+    answers = [read_answer(model, row["prompt_ids"], row[side], row.get(f"{side}_others", {})) for row in rows]
     shared = [min(len(row["chosen_ids"]), len(row["rejected_ids"])) for row in rows]
     tail = 1 if ld_alpha is None else ld_alpha
     sums = [a.logps[:n].sum() + tail * a.logps[n:].sum() for a, n in zip(answers, shared, strict=True)]
     return answers, torch.stack(sums)
+
+
+def balancing_loss(model, rows):
+    """The model's own, on a padded batch of all the rows' sequences."""
+    sequences = [torch.tensor(row["prompt_ids"] + row[side]) for side in ("chosen_ids", "rejected_ids") for row in rows]
+    ids, mask = (
+        torch.nn.utils.rnn.pad_sequence(part, batch_first=True).to(model.device)
+        for part in (sequences, list(map(torch.ones_like, sequences)))
+    )
+    return model(input_ids=ids, attention_mask=mask, output_router_logits=True, use_cache=False).aux_loss.cpu()
 
 
 def f_prime(x, o):
@@ -146,6 +205,13 @@ def score(policy, reference, rows, micro_batch=None, **keys):
             weights = [(a.logps - a.logits.softmax(1).square().sum(1).log()).mean().exp().item() for a in side]
             losses = losses * torch.tensor(weights, dtype=torch.float64)
 
+    weight = (
+        getattr(policy.config, "router_aux_loss_coef", 0) if o.router_aux_loss_coef is None else o.router_aux_loss_coef
+    )
+    if weight:
+        balancing = torch.cat([balancing_loss(policy, [rows[i] for i in group]).expand(len(group)) for group in groups])
+        losses = losses + weight * balancing
+
     if names[0] in ("simpo", "orpo"):
         reward_c, reward_r = o.beta * pc / nc, o.beta * pr / nr
     else:
@@ -166,6 +232,8 @@ def score(policy, reference, rows, micro_batch=None, **keys):
     }
     if {"simpo", "cpo", "orpo"} & set(names):
         metrics["nll_loss"] = nll
+    if weight:
+        metrics["aux_loss"] = balancing
     if "orpo" in names:
         metrics["log_odds_chosen"] = log_odds(pc / nc) - log_odds(pr / nr)
         metrics["log_odds_ratio"] = ls(metrics["log_odds_chosen"])

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import BitsAndBytesConfig
 
 import dist_pref
 from tests import oracle, tiny
@@ -41,12 +42,28 @@ def run(folder, rows, device="cpu", **keys):
     return config
 
 
+def load(config, path, device="cpu"):
+    if not config.load_in_4bit:
+        return oracle.load(path, device)
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return oracle.load(
+        path, device, quantization_config=four_bits, device_map={"": "cpu" if config.use_cpu else "cuda"}
+    )
+
+
 def starting_model(config, device="cpu"):
-    model = oracle.load(config.model_name_or_path, device)
+    model = load(config, config.model_name_or_path, device)
     if config.use_peft and not isinstance(model, PeftModel):
         model.cpu()
         torch.manual_seed(config.seed)
-        adapter = LoraConfig(r=config.lora_r, lora_alpha=config.lora_alpha, target_modules=config.lora_target_modules)
+        adapter = LoraConfig(
+            r=config.lora_r,
+            lora_alpha=config.lora_alpha,
+            target_modules="all-linear" if config.lora_target_modules == ["all-linear"] else config.lora_target_modules,
+            modules_to_save=config.lora_modules_to_save,
+            trainable_token_indices=config.lora_trainable_token_indices,
+            use_dora=config.use_dora,
+        )
         model = get_peft_model(model, adapter).to(device).eval()
     return model
 
@@ -55,7 +72,7 @@ def run_oracle(config, rows, device="cpu", ranks=1, arithmetic=lambda model: mod
     """The oracle's metrics and trained model for a config that goes once through `rows` in order."""
     policy = starting_model(config, device)
     is_free = set(config.loss_type) <= {"simpo", "cpo", "orpo"}
-    reference = oracle.load(config.ref_model_name_or_path or config.model_name_or_path, device)
+    reference = load(config, config.ref_model_name_or_path or config.model_name_or_path, device)
 
     @torch.no_grad()
     def sync(step):
@@ -79,7 +96,9 @@ def assert_same_metrics(got, want, tolerance=1e-4, prefix=""):
 
 def update_errors(start, got, want):
     """Each parameter's error relative to its update. Updates that float32 weights cannot resolve count as larger."""
-    start, got, want = (dict(model.cpu().named_parameters()) for model in (start, got, want))
+    start, got, want = (
+        {name: p for name, p in model.cpu().named_parameters() if p.is_floating_point()} for model in (start, got, want)
+    )
     assert got.keys() == want.keys()
     with torch.no_grad():
         sizes = {name: (want[name] - start[name]).norm() for name in want}
@@ -97,7 +116,7 @@ def assert_equals_oracle(config, rows, device="cpu", tolerance=1e-4, **keys):
     assert [line["step"] for line in logged] == list(range(1, len(history) + 1))
     for got_metrics, want_metrics in zip(logged, history, strict=True):
         assert_same_metrics(got_metrics, want_metrics, tolerance)
-    errors = update_errors(starting_model(config), oracle.load(config.output_dir), want)
+    errors = update_errors(starting_model(config), load(config, config.output_dir), want)
     assert max(errors.values()) < tolerance, errors
 
 

@@ -331,7 +331,7 @@ def test_splits_and_slices(read, tmp_path):
         ([{"prompt": "Q", "chosen": 3, "rejected": 4}], r"'chosen' is 3 \(int\)"),
         ([ids(300, 1, 1)], "row 1: token id 299 is outside the model's vocabulary of 271"),
         ([{"prompt": "Q", "good": "3", "bad": "4"}], "fit no known format"),
-        ([{"prompt": "Q", "images": ["a.png"], **TEXTS}], "only text is supported"),
+        ([{"prompt": "Q", "images": ["a.png"], **TEXTS}], "is not a decoder-only vision-language model"),
         ([{"query": "Q", **TEXTS}], "none of its 1 rows is usable"),
         ([{"prompt": "Q" * 2000, **TEXTS}], "none of its 1 rows is usable.*\n.*max_length"),
         ([], "Cannot read"),

@@ -1,9 +1,12 @@
 """Each kind of model is scored as its own forward scores it, in the layout it can run, or is refused."""
 
+import functools
+import json
 import math
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import LlamaForCausalLM
 
 import dist_pref
 from tests import oracle, tiny
@@ -11,6 +14,7 @@ from tests.parity import (
     DEVICES,
     assert_as_close_as_unfused,
     assert_equals_oracle,
+    assert_same_run,
     read_metrics,
     run,
 )
@@ -30,11 +34,47 @@ KINDS = {
     "learned-positions": ("gpt2", {"tied": True}, "shared_prompt"),
     "latent-attention": ("deepseek_v3", LATENT, "shared_prompt"),
     "experts": ("mixtral", {"num_local_experts": 4}, "shared_prompt"),
+    "transform-before-head": ("bert", {"is_decoder": True, "pad_token_id": 2}, "shared_prompt"),
+    "scaled-hidden-states": ("minicpm3", LATENT | {"dim_model_base": 16, "scale_emb": 1}, "shared_prompt"),
+    "cap-under-another-key": (
+        "recurrent_gemma",
+        {"num_hidden_layers": 3, "lru_width": 64, "logits_soft_cap": 2.0},
+        "padded",
+    ),
+    "key-that-is-not-used": ("mpt", {"logit_scale": 0.2}, "padded"),
+    "t5": ("t5", {}, "padded; the encoder reads each prompt once"),
+    "offset-after-head": ("bart", {}, "padded; the encoder"),
+    "decoder-starts-with-last-token": ("mbart", {}, "padded; the encoder"),
     "convolution": ("lfm2", {"layer_types": ("conv", "full_attention")}, "padded"),
     "state-space": ("mamba", {}, "padded"),
     "alibi": ("bloom", {}, "padded"),
     "sinks": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}, "padded"),
     "chunked": ("llama4_text", {"attention_chunk_size": 32, "intermediate_size_mlp": 96, "moe_layers": ()}, "padded"),
+}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+PAST_A_THRESHOLD = {
+    "window": ("mistral", {"sliding_window": 40}),
+    "chunked": ("llama4_text", KINDS["chunked"][1] | {"attention_chunk_size": 40, "attn_temperature_tuning": False}),
+    "temperature": (
+        "llama4_text",
+        KINDS["chunked"][1] | {"no_rope_layers": (0, 0), "floor_scale": 40, "attn_scale": 0.5},
+    ),
+    "sinks": ("gpt_oss", KINDS["sinks"][1] | {"sliding_window": 40}),
+    "longrope": (
+        "phi3",
+        {
+            "rope_parameters": json.dumps(LONGROPE),
+            "original_max_position_embeddings": 40,
+            "max_position_embeddings": 160,
+        },
+    ),
+    "dynamic": (
+        "llama",
+        {
+            "rope_parameters": json.dumps({"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}),
+            "max_position_embeddings": 40,
+        },
+    ),
 }
 
 
@@ -43,7 +83,7 @@ KINDS = {
 def test_kind_of_model(tmp_path, model_pair, log, kind, device):
     model_type, overrides, layout = KINDS[kind]
     config = run(tmp_path, ROWS, device, **model_pair(model_type, **overrides), learning_rate=0.1)
-    assert f"Layout: {layout}" in log.text
+    assert f"Layout: {layout}" in log.text and "Head: fused" in log.text
     assert_equals_oracle(config, ROWS, device)
 
 
@@ -83,10 +123,92 @@ def test_policy_and_reference_start_equal_in_bf16_with_dropout(tmp_path, kind, r
     assert abs(read_metrics(config.output_dir)[0]["rewards/chosen"]) > 1e-4
 
 
-def test_a_transform_before_the_head_is_refused(tmp_path):
-    path = tiny.save_model(tmp_path / "model", "bert", is_decoder=True, pad_token_id=2)
-    with pytest.raises(dist_pref.UsageError, match="transforms the hidden states"):
-        run(tmp_path, ROWS, model_name_or_path=path)
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", PAST_A_THRESHOLD)
+def test_what_starts_past_the_probe(tmp_path, model_pair, kind, device):
+    """The sequences of the third pair lie on either side of the threshold, and the last batch is short again."""
+    model_type, overrides = PAST_A_THRESHOLD[kind]
+    sizes = [(50, 20, 3), (4, 2, 6), (30, 25, 4), (35, 5, 4), (3, 5, 4)]
+    rows = [{key: list(range(3, 3 + size)) for key, size in zip(ROWS[0], pair, strict=True)} for pair in sizes]
+    rows = [row | {"rejected_ids": [9, *row["rejected_ids"][1:]]} for row in rows]
+    config = run(tmp_path, rows, device, **model_pair(model_type, **overrides), learning_rate=0.1)
+    assert_equals_oracle(config, rows, device)
+
+
+@pytest.mark.parametrize("kind", ["trimmed", "learned-scale", "bias-of-zeros", "strange-function"])
+def test_unusual_head(tmp_path, model_pair, log, monkeypatch, kind):
+    """Each is Llama with another ending, for the oracle as for us."""
+    own_forward = LlamaForCausalLM.forward
+
+    def forward(model, **inputs):
+        output, weight = own_forward(model, **inputs), model.model.norm.weight
+        output.logits = {
+            "trimmed": lambda logits: 0.5 * logits[..., :250],
+            "learned-scale": lambda logits: logits * weight[0],
+            "bias-of-zeros": lambda logits: logits + (weight - weight.detach()).repeat(5)[: tiny.VOCAB],
+            "strange-function": lambda logits: logits.clamp(max=2),
+        }[kind](output.logits)
+        return output
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", forward)
+    rows = [{key: [token % 250 for token in ids] for key, ids in row.items()} for row in ROWS]
+    config = run(
+        tmp_path,
+        rows,
+        **model_pair(),
+        use_weighting=kind == "learned-scale",
+        learning_rate=0.1 if kind != "learned-scale" else 100,
+    )
+    assert ("scale 0.5, soft cap none, trimmed to 250" if kind == "trimmed" else "Head: unfused") in log.text
+    assert_equals_oracle(config, rows)
+
+
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
+    with pytest.raises(dist_pref.UsageError, match="depend on later tokens"):
+        run(tmp_path, ROWS, model_name_or_path=tiny.save_model(tmp_path / "model", "bert", pad_token_id=2))
+
+
+@pytest.mark.parametrize("layout", ["shared_prompt", "padded"])
+@pytest.mark.parametrize("weight", [0, 0.1])
+def test_the_balancing_loss(tmp_path, model_pair, weight, layout):
+    keys = {
+        "router_aux_loss_coef": weight,
+        "layout": layout,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+    }
+    config = run(tmp_path, ROWS[:5], **model_pair("mixtral", num_local_experts=4), **keys, learning_rate=0.1)
+    assert ("aux_loss" in read_metrics(config.output_dir)[0]) == bool(weight)
+    assert_equals_oracle(config, ROWS[:5])
+
+
+def test_a_balancing_loss_that_cannot_be_honoured_is_refused(tmp_path, model_pair, policy):
+    with pytest.raises(dist_pref.UsageError, match="reports no balancing loss"):
+        run(tmp_path, ROWS, **policy, router_aux_loss_coef=0.1)
+    with pytest.raises(dist_pref.UsageError, match="set router_aux_loss_coef: 0"):
+        run(tmp_path, ROWS, **model_pair("mixtral", num_local_experts=4), max_tokens_per_batch=99)
+
+
+def test_a_checkpoint_from_before_the_balancing_loss_goes_on_without_it(tmp_path, model_pair):
+    keys = model_pair("mixtral", num_local_experts=4) | {"save_strategy": "steps", "save_steps": 1}
+    unbroken = run(tmp_path, ROWS, **keys, router_aux_loss_coef=0)
+    file = tmp_path / "out/checkpoint-1/checkpoint.json"
+    index = json.loads(file.read_text())
+    del index["run"]["config"]["router_aux_loss_coef"]
+    file.write_text(json.dumps(index))
+    resumed = run(tmp_path, ROWS, **keys, resume_from_checkpoint=str(file.parent), output_dir=str(tmp_path / "again"))
+    assert_same_run(resumed, unbroken)
+
+
+def test_an_encoder_decoder_takes_text_with_a_limit_for_each_side(tmp_path, model_pair):
+    rows = [
+        {"prompt": "abcdefgh", "chosen": "xy", "rejected": "uvwxyzuv"},
+        {"prompt": [{"role": "user", "content": "q"}], "chosen": "r", "rejected": "s"},
+    ]
+    encode = functools.partial(tiny.make_tokenizer().encode, add_special_tokens=False)
+    want = [("abcdef", "xy</s>", "uvwxyz"), ("q</s>", "r</s>", "s</s>")]
+    config = run(tmp_path, rows, **model_pair("t5"), max_length=6, learning_rate=0.1)
+    assert_equals_oracle(config, [dict(zip(ROWS[0], map(encode, texts), strict=True)) for texts in want])
 
 
 def test_a_missing_tensor_is_named(tmp_path):

@@ -28,7 +28,7 @@ CACHED = {"precompute_ref_log_probs": True}
 RUNS = {
     f"{backend}-{ranks // size}x{size}": (ranks, size, {"backend": backend}, {})
     for backend in BACKENDS
-    for ranks, size in [(4, 1), (2, 2), (4, 2), (4, 4)]
+    for ranks, size in [(2, 1), (2, 2), (4, 2), (4, 4)]
 } | {
     "windows-and-caps": (4, 4, {"backend": "fsdp2", "learning_rate": 0.1}, GEMMA),
     "one-key-head": (2, 2, {"backend": "zero2"}, {"num_key_value_heads": 1}),
@@ -50,7 +50,7 @@ REFUSED = {
     "dynamic-rope": (
         2,
         {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, "max_position_embeddings": 32},
-        "RoPE",
+        "RoPE changes past 32 tokens",
     ),
     "alibi": (2, {"kind": "bloom"}, "Sequence parallelism needs that layout"),
 }

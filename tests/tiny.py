@@ -6,7 +6,7 @@ import random
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 CHAT_TEMPLATE = (
     "{% if tools %}<turn>tools\n{{ tools | tojson }}</s>{% endif %}"
@@ -15,6 +15,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 VOCAB = 271
+ENCODER_DECODERS = ("t5", "bart", "mbart", "switch_transformers")
 
 
 def make_tokenizer(*, adds="<s> $A", template=CHAT_TEMPLATE, bos="<s>"):
@@ -31,6 +32,8 @@ def make_tokenizer(*, adds="<s> $A", template=CHAT_TEMPLATE, bos="<s>"):
 
 def save_model(folder, kind="llama", *, tied=False, drift=0.0, tokenizer=None, **overrides):
     """A random model with a head large enough to reach a soft cap. `drift` makes a reference that differs from it."""
+    if kind in ENCODER_DECODERS:
+        return save_encoder_decoder(folder, kind, drift)
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": VOCAB}
     if kind not in ("gpt2", "bloom", "mamba"):
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 96, "head_dim": 16}
@@ -38,17 +41,50 @@ def save_model(folder, kind="llama", *, tied=False, drift=0.0, tokenizer=None, *
     config = AutoConfig.for_model(
         kind, **sizes | special | {"tie_word_embeddings": tied, "initializer_range": 0.08} | overrides
     )
+    return save_random(folder, AutoModelForCausalLM, config, tokenizer or make_tokenizer(), drift)
+
+
+def save_encoder_decoder(folder, kind, drift):
+    special = {
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": 2,
+        "decoder_start_token_id": 1,
+        "forced_eos_token_id": 1,
+    }
+    sizes = {"d_kv": 16, "d_ff": 96, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 4}
+    if kind == "switch_transformers":
+        sizes |= {
+            "num_experts": 24,
+            "num_sparse_encoder_layers": 1,
+            "num_sparse_decoder_layers": 1,
+            "router_aux_loss_coef": 0.0,
+        }
+        sizes |= {"router_jitter_noise": 0.0}
+    if "bart" in kind:
+        sizes = {
+            f"{side}_{key}": size
+            for side in ("encoder", "decoder")
+            for key, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 96}.items()
+        }
+        sizes["init_std"] = 0.08
+    config = AutoConfig.for_model(kind, d_model=64, vocab_size=VOCAB, **sizes, **special)
+    return save_random(folder, AutoModelForSeq2SeqLM, config, make_tokenizer(adds="$A </s>", template=None), drift)
+
+
+def save_random(folder, auto_class, config, preprocessor, drift):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = auto_class.from_config(config, attn_implementation="eager")
     with torch.no_grad():
         head = model.get_output_embeddings()
         head.weight *= 3
-        if head.bias is not None:
-            head.bias.normal_()
+        for bias in (head.bias, getattr(model, "final_logits_bias", None)):
+            if bias is not None:
+                bias.normal_()
         for parameter in model.parameters():
             parameter += drift * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    preprocessor.save_pretrained(folder)
     return str(folder)
 
 

@@ -26,7 +26,6 @@ _BYSTANDERS = {
     "output_router_logits",
     "logits_to_keep",
 }
-_STRANGE_MASK = "its attention mask is neither causal nor a sliding window"
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,8 @@ class _Mask:
     Some models reveal their window only through the mask they ask for.
     """
 
-    def __init__(self, row: Row, window: int | None) -> None:
-        self.row, self.window = row, window
+    def __init__(self, row: Row, window: int | None, *, is_plain: bool) -> None:
+        self.row, self.window, self.is_plain = row, window, is_plain
 
 
 @contextmanager
@@ -91,9 +90,8 @@ def _make_mask(
 ) -> _Mask:
     row = _row.get()
     # Only custom overlays need vmap.
-    if use_vmap or (row.objections is not None and not _is_plain(mask_function, row, local_size, device)):
-        row.object(_STRANGE_MASK)
-    return _Mask(row, local_size)
+    is_plain = not use_vmap and (row.objections is None or _is_plain(mask_function, row, local_size, device))
+    return _Mask(row, local_size, is_plain=is_plain)
 
 
 def _is_plain(mask_function: Callable[..., Tensor], row: Row, window: int | None, device: torch.device) -> bool:
@@ -121,14 +119,13 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _Mask):
-        attention_mask = _Mask(_row.get(), None)
-        attention_mask.row.object(_STRANGE_MASK)
+        attention_mask = _Mask(_row.get(), None, is_plain=False)
     row = attention_mask.row
     unknown = [name for name, given in others.items() if given is not None and given is not False]
     if unknown := sorted(set(unknown) - _BYSTANDERS):
         row.object(f"its attention takes {', '.join(unknown)}")
-    if is_causal is False:
-        row.object(_STRANGE_MASK)
+    if is_causal is False or not attention_mask.is_plain:
+        row.object("its attention mask is neither causal nor a sliding window")
 
     # The mask, not `sliding_window`, is what the model's own eager attention obeys.
     rule = AttentionRule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)

@@ -86,7 +86,8 @@ class ModelSource:
     def most_positions(self) -> int | None:
         """The size of a table of learned positions. Rotary ones have no hard limit."""
         config = self.config.get_text_config()
-        return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+        size = getattr(config, "max_position_embeddings", None) or 0
+        return None if getattr(config, "rope_parameters", None) or size < 1 else size
 
     def stored_config(self) -> dict[str, Any]:
         """The model's config as its file has it, without the defaults of this version of transformers."""

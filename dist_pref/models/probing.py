@@ -157,6 +157,7 @@ class _Probe:
 
 
 def _gap(logits: Tensor, expected: Tensor) -> float:
-    """Relative. Logits that the model masks out are left out."""
-    is_open = expected > -1e30
-    return ((logits - expected)[is_open].norm() / expected[is_open].norm()).item()
+    """Relative, and blind to what the softmax is blind to: a common shift, and logits that are masked out."""
+    is_open = (expected > -1e30).flatten(0, -2).all(0)
+    logits, expected = (each[..., is_open] - each[..., is_open].mean(-1, keepdim=True) for each in (logits, expected))
+    return ((logits - expected).norm() / expected.norm()).item()

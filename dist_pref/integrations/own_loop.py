@@ -1,0 +1,96 @@
+"""The loss and metrics of a batch, for a training loop that is not ours."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+
+from dist_pref.errors import UsageError
+from dist_pref.integrations.padded import PaddedScorer, model_within
+from dist_pref.kernels.records import HeadOptions
+from dist_pref.losses.metrics import Metrics
+from dist_pref.losses.objective import discounted_sums, pair_losses, sum_answers
+from dist_pref.losses.options import LossOptions
+from dist_pref.models.adapters import switched_to
+from dist_pref.models.scoring import Scored
+from dist_pref.models.training_mode import evaluating
+from dist_pref.models.traits import balancing_weight
+from dist_pref.parallel.redirect import redirect_forward, unwrap
+
+
+class PreferenceLoss:
+    """Scores padded batches with the fused head and the shared prompt. Every rank must make the same calls.
+
+    Args:
+        model: A transformers or peft model, plain or under DDP, FSDP, FSDP2 or DeepSpeed.
+        ref_model: The same kinds. If None, a peft `model` serves with its adapters off.
+        router_aux_loss_coef: The weight of the experts' balancing loss; the model's own if None.
+        **loss_keys: The config's loss keys, such as `loss_type` and `beta`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        ref_model: nn.Module | None = None,
+        *,
+        head_memory_gib: float = 2.5,
+        router_aux_loss_coef: float | None = None,
+        **loss_keys: Any,
+    ) -> None:
+        self._options = LossOptions(**loss_keys)
+        if ref_model is not None and not self._options.needs_reference:
+            raise UsageError("ref_model is given, but the loss is reference-free; remove one of the two.")
+        if ref_model is None and self._options.needs_reference and not isinstance(unwrap(model), PeftModel):
+            raise UsageError("This loss needs a reference: give ref_model, or set reference_free=True.")
+        self._model, self._policy = model, PaddedScorer(model_within(model))
+        self._ref_model = model if ref_model is None else ref_model
+        self._reference = self._policy if ref_model is None else PaddedScorer(model_within(ref_model))
+        if ref_model is not None and self._reference.model is self._policy.model:
+            raise UsageError("ref_model is the model itself, so every reward would be 0; load a second copy.")
+        if not head_memory_gib >= 0 or not (router_aux_loss_coef or 0) >= 0:
+            raise UsageError("head_memory_gib and router_aux_loss_coef must be 0 or more.")
+        self._head = HeadOptions(memory_gib=head_memory_gib, statistics=True, collision=self._options.use_weighting)
+        self._asked_balancing = router_aux_loss_coef
+        self._balancing: float | None = None
+
+    def __call__(self, *, input_ids: Tensor, labels: Tensor, **model_inputs: Any) -> tuple[Tensor, dict[str, float]]:
+        """This rank's mean loss, and its metrics. Tensors are [2 * pairs, length], the chosen half first.
+
+        `labels` are as transformers takes them: not shifted, and -100 on the prompt and the padding.
+        """
+        inputs, options, ref_logps = model_inputs | {"input_ids": input_ids}, self._options, None
+        if options.needs_reference:
+            shares_weights = self._reference is self._policy
+            with (
+                torch.no_grad(),
+                evaluating(self._reference.model),
+                switched_to(self._model, None) if shares_weights else nullcontext(),
+            ):
+                scored = redirect_forward(self._ref_model, lambda: self._reference(inputs, labels, HeadOptions(), None))
+        scores, routing = redirect_forward(self._model, self._policy_forward(inputs, labels))
+
+        is_scored = labels != -100
+        lengths = (is_scored if self._policy.model.config.is_encoder_decoder else is_scored[:, 1:]).sum(1).view(2, -1)
+        if options.needs_reference:
+            ref_logps = discounted_sums(scored.tokens.logps, lengths, options.ld_alpha)
+        sums, metrics = sum_answers(scores, ref_logps, lengths, options), Metrics(options)
+        losses, pair_logps = pair_losses(sums, max(lengths[0].sum().item(), 1) / lengths.shape[1], options)
+        metrics.add(losses, pair_logps, sums)
+        loss = losses.mean()
+        if routing and self._balancing:
+            balancing = routing.balancing_loss()
+            metrics.add_balancing(balancing, 1, self._balancing)
+            loss = loss + self._balancing * balancing
+        return loss, metrics.means(lambda own: own)
+
+    def _policy_forward(self, inputs: dict[str, Any], labels: Tensor) -> Callable[[], Scored]:
+        def forward() -> Scored:
+            traits = self._policy.traits(labels.device)
+            if self._balancing is None:
+                self._balancing = balancing_weight(self._policy.model, traits, self._asked_balancing)
+            return self._policy(inputs, labels, self._head, traits.top_k if self._balancing else None)
+
+        return forward

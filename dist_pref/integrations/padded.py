@@ -1,0 +1,93 @@
+"""Scores the padded batches that other trainers make, with a model that they have loaded and wrapped."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from dist_pref.data.layout import IGNORED, Batch, from_rows, lay_out
+from dist_pref.data.records import Pair
+from dist_pref.errors import UsageError
+from dist_pref.kernels.records import HeadOptions
+from dist_pref.models.probing import probe
+from dist_pref.models.scoring import Scored, score
+from dist_pref.models.slicing import Slice
+from dist_pref.models.traits import Traits
+from dist_pref.parallel.redirect import unwrap
+
+
+def model_within(wrapper: nn.Module) -> PreTrainedModel:
+    model: Any = unwrap(wrapper)
+    if isinstance(model, PeftModel):
+        for adapter in model.peft_config.values():
+            if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+                raise UsageError("Prompt learning and activated LoRA go by a token's place in a padded row; use LoRA.")
+        model = model.get_base_model()
+    if not isinstance(model, PreTrainedModel):
+        raise UsageError(f"Expected a transformers model, perhaps wrapped, but found a {type(model).__name__}.")
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise UsageError(
+            "The model is spread over devices by device_map; load it on one, and launch a process per GPU."
+        )
+    return model
+
+
+class PaddedScorer:
+    """Its methods are to be called within the forward of the model's wrapper, where the weights can be reached."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self._traits: Traits | None = None
+
+    def traits(self, device: torch.device) -> Traits:
+        if self._traits is None:
+            self._traits = probe(self.model, device)
+            self._traits.announce(device)
+        return self._traits
+
+    def __call__(self, inputs: dict[str, Any], labels: Tensor, options: HeadOptions, top_k: int | None) -> Scored:
+        """`labels` are as transformers takes them: not shifted, and IGNORED where not scored."""
+        traits, device = self.traits(labels.device), labels.device
+        return score(self.model, traits, Slice(self._lay_out(inputs, labels, traits), device), options, top_k)
+
+    def _lay_out(self, inputs: dict[str, Any], labels: Tensor, traits: Traits) -> Batch:
+        others = {name: value for name, value in inputs.items() if value is not None}
+        ids, targets = others.pop("input_ids").cpu().numpy(), labels.cpu().numpy()
+        mask = others.pop("attention_mask").cpu().numpy() if "attention_mask" in others else np.ones_like(ids)
+        rows = {"input_ids": ids, "attention_mask": mask}
+        self._check(ids, targets, traits.is_encoder_decoder)
+        if traits.is_encoder_decoder:
+            return from_rows(rows | {"labels": targets}, targets, np.ones_like(targets), others)
+        pairs = [] if others else _as_pairs(ids, mask, targets)
+        if pairs and not traits.why_padded(np.array([list(map(len, pair)) for pair in pairs])):
+            return lay_out(pairs, "shared_prompt", labels.device)
+        return from_rows(rows, np.pad(targets[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED), mask, others)
+
+    def _check(self, ids: np.ndarray, labels: np.ndarray, is_encoder_decoder: bool) -> None:
+        if labels.ndim != 2 or len(labels) % 2 or not labels.size:
+            raise UsageError(f"labels is {labels.shape}; it must be [2 * pairs, length], the chosen half first.")
+        if ids.shape != labels.shape and not (is_encoder_decoder and len(ids) in (len(labels), len(labels) // 2)):
+            raise UsageError(f"input_ids is {ids.shape} but labels is {labels.shape}; do not shift the labels.")
+        vocab = self.model.config.get_text_config(decoder=True).vocab_size
+        if (outside := labels[(labels != IGNORED) & ((labels < 0) | (labels >= vocab))]).size:
+            raise UsageError(f"The label {outside[0]} is outside the vocabulary of {vocab}; mark padding with -100.")
+
+
+def _as_pairs(ids: np.ndarray, mask: np.ndarray, labels: np.ndarray) -> list[Pair]:
+    """Empty unless every row is a prompt, a scored answer and padding, and each pair's two prompts are the same."""
+    sides = []
+    for row, is_token, row_labels in zip(ids, mask, labels, strict=True):
+        length, scored = is_token.sum(), np.flatnonzero(row_labels != IGNORED)
+        start = length - len(scored)
+        if not (
+            0 < start < length and is_token[:length].all() and (row_labels[start:length] == row[start:length]).all()
+        ):
+            return []
+        sides.append((row[:start].tolist(), row[start:length].tolist()))
+    halves = list(zip(sides[: len(ids) // 2], sides[len(ids) // 2 :], strict=True))
+    if any(chosen[0] != rejected[0] for chosen, rejected in halves):
+        return []
+    return [Pair(*chosen, rejected[1]) for chosen, rejected in halves]

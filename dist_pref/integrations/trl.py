@@ -1,0 +1,98 @@
+"""TRL's `DPOTrainer` with our head and layout. Its data, losses, logging and wrappers stay its own."""
+
+import functools
+import types
+from collections.abc import Collection
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from dist_pref.data.layout import IGNORED
+from dist_pref.errors import UsageError
+from dist_pref.integrations.padded import PaddedScorer, model_within
+from dist_pref.kernels.records import HeadOptions
+from dist_pref.models.experts import blocks_of_separate_experts
+
+try:
+    import trl
+    from trl.trainer import dpo_trainer
+    from trl.trainer.utils import FusedCausalLMOutput
+except ImportError as error:
+    raise ImportError("dist_pref.integrations.trl needs TRL 1.20; run: pip install 'trl>=1.20,<1.21'") from error
+
+__all__ = ["DPOTrainer"]
+
+_REFUSED = {
+    "torch_compile": "the layout differs for every batch, and cannot be traced",
+    "neftune_noise_alpha": "its noise is scaled by the padded length, and both answers would share the prompt's",
+    "padding_free": "TRL would ignore it, and this trainer runs no padding anyway",
+}
+# Arguments that TRL or peft pass along, and that do not change the scores.
+_BYSTANDERS = {"use_cache", "return_dict"}
+
+
+class DPOTrainer(trl.DPOTrainer):
+    """Takes the arguments of `trl.DPOTrainer`."""
+
+    @functools.wraps(trl.DPOTrainer.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for config in (*args, *kwargs.values()):
+            if isinstance(config, trl.DPOConfig):
+                _check_config(config)
+        # TRL gives policy and reference their heads before it wraps them, or precomputes with them.
+        with patch.object(dpo_trainer, "add_fused_lm_head", self._add_head):
+            super().__init__(*args, **kwargs)
+
+    def _add_head(self, model: PreTrainedModel, outputs: Collection[str] = ()) -> None:
+        model_within(self.model)
+        parallelism = self.accelerator.parallelism_config
+        if parallelism and parallelism.non_data_parallel_size > 1:
+            raise UsageError(
+                "Tensor, context and sequence parallelism are not supported under TRL; "
+                "use `dist-pref train` with sequence_parallel_size."
+            )
+        if self.is_deepspeed_enabled and blocks_of_separate_experts(model):
+            raise UsageError(
+                f"{type(model).__name__}'s experts would put DeepSpeed's ranks out of step; use `dist-pref train`."
+            )
+        options = HeadOptions(statistics="entropy" in outputs, collision="log_sum_sq_probs" in outputs)
+        _replace_forward(model, PaddedScorer(model), options)
+
+
+def _check_config(config: Any) -> None:
+    for key, reason in _REFUSED.items():
+        if getattr(config, key):
+            raise UsageError(f"{key} is not supported: {reason}. Remove it from DPOConfig.")
+
+
+def _replace_forward(model: PreTrainedModel, scorer: PaddedScorer, options: HeadOptions) -> None:
+    own_forward = model.forward
+
+    @functools.wraps(type(model).forward)  # `generate` checks its arguments against the signature
+    def forward(_: PreTrainedModel, *args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
+        if not fused_lm_head:
+            return own_forward(*args, **inputs)
+        labels, balances = inputs.pop("labels"), inputs.pop("output_router_logits", False)
+        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) if balances else None
+        scores, routing = scorer({k: v for k, v in inputs.items() if k not in _BYSTANDERS}, labels, options, top_k)
+        is_scored = labels[:, 1:] != IGNORED
+        scores = scores.map(functools.partial(_by_position, is_scored))
+        return FusedCausalLMOutput(
+            log_probs=scores.logps,
+            entropy=scores.entropy,
+            log_sum_sq_probs=scores.log_collision,
+            mean_logits=scores.mean_logit,
+            is_top1=None if scores.is_top1 is None else scores.is_top1.bool(),
+            label_mask=is_scored,
+            aux_loss=routing.balancing_loss() if routing else scores.logps.new_zeros(()),
+        )
+
+    model.forward = types.MethodType(forward, model)
+
+
+def _by_position(is_scored: Tensor, by_answer: Tensor) -> Tensor:
+    """[2, pairs, longest answer] to the shape of `is_scored`, with zeros where nothing is scored."""
+    return torch.nn.functional.pad(by_answer.flatten(0, 1), (1, 0)).gather(1, is_scored.cumsum(1) * is_scored)

@@ -1,0 +1,71 @@
+"""What peft can add to LoRA, new and continued, against the oracle on peft's own forward."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from tests import tiny
+from tests.parity import DEVICES, assert_equals_oracle, run
+
+ROWS = tiny.random_rows(6)
+TOKENS = sorted({token for row in ROWS for token in row["chosen_ids"]})[:8]
+# In peft's keys.
+EXTRAS = {
+    "head": {"target_modules": ["q_proj", "lm_head"]},
+    "embedding": {"target_modules": ["q_proj", "embed_tokens"]},
+    "modules-to-save": {"modules_to_save": ["lm_head", "embed_tokens", "norm"]},
+    "trainable-tokens": {"trainable_token_indices": TOKENS},
+    "dora": {"use_dora": True},
+    "dora-on-head": {"use_dora": True, "target_modules": ["q_proj", "lm_head"]},
+}
+
+
+def as_config_keys(peft_keys):
+    return {"use_peft": True, "lora_r": 4} | {
+        key if key == "use_dora" else f"lora_{key}": value for key, value in peft_keys.items()
+    }
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("start, tied", [("new", False), ("saved", False), ("saved", True)])
+@pytest.mark.parametrize("name", EXTRAS)
+def test_extra(tmp_path, model_pair, log, name, start, tied, device):
+    base = model_pair(tied=tied)["model_name_or_path"]
+    keys = {"model_name_or_path": base} | as_config_keys(EXTRAS[name])
+    if start == "saved":
+        keys = {"model_name_or_path": tiny.save_adapter(tmp_path / "adapter", base, **EXTRAS[name])}
+    config = run(tmp_path, ROWS, device, **keys)
+    assert ("Head: unfused" if name == "dora-on-head" else "Head: fused") in log.text
+    assert_equals_oracle(config, ROWS, device)
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [272]}], ids=str
+)
+def test_an_adapter_that_added_tokens(tmp_path, policy, keys):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(policy["model_name_or_path"]), tiny.make_tokenizer()
+    tokenizer.add_tokens([f"<new{index}>" for index in range(tiny.VOCAB + 3 - len(tokenizer))])
+    torch.manual_seed(5)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    adapter = get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False, **keys))
+    adapter.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    rows = [row | {"chosen_ids": [272, *row["chosen_ids"], 273]} for row in ROWS]
+    assert_equals_oracle(run(tmp_path, rows, model_name_or_path=str(tmp_path / "adapter")), rows)
+
+
+def test_lora_on_stacked_experts(tmp_path, model_pair):
+    base = model_pair("mixtral", num_local_experts=4)["model_name_or_path"]
+    adapter = tiny.save_adapter(
+        tmp_path / "adapter", base, target_modules=["q_proj"], target_parameters=["experts.down_proj"]
+    )
+    assert_equals_oracle(run(tmp_path, ROWS, model_name_or_path=adapter), ROWS)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_qlora(tmp_path, policy, log, device):
+    keys = as_config_keys({"target_modules": ["q_proj", "down_proj"]})
+    config = run(tmp_path, ROWS, device, **policy, **keys, load_in_4bit=True)
+    assert "Head: fused" in log.text and "Layout: shared_prompt" in log.text
+    assert_equals_oracle(config, ROWS, device)

@@ -1,0 +1,108 @@
+"""Vision-language models, against the oracle that gives the processor one whole sequence at a time."""
+
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+from transformers import AutoProcessor
+
+import dist_pref
+from dist_pref.checking.command import check
+from tests import oracle, tiny
+from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, run
+from tests.tiny_vision import as_conversation, rows_with_images
+
+LAYOUTS = {"llava": "shared_prompt", "llava_next": "shared_prompt", "idefics3": "shared_prompt", "gemma3": "padded"}
+
+
+@pytest.fixture
+def llava(model_pair):
+    return model_pair("llava") | {"use_cpu": True, "disable_tqdm": True}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_kind_of_model(tmp_path, model_pair, log, kind, device):
+    rows, models = rows_with_images(tmp_path, [1, 0, 2, 0, 0, 0, 1]), model_pair(kind)
+    config = run(tmp_path, list(map(as_conversation, rows)), device, **models, learning_rate=0.1)
+    assert f"Layout: {LAYOUTS[kind]}" in log.text and "Head: fused" in log.text
+    # Convolutions on a GPU round their inputs to 10 bits.
+    tolerance = 1e-4 if device == "cpu" else 5e-3
+    assert_equals_oracle(config, [oracle.with_images(config.output_dir, row) for row in rows], device, tolerance)
+
+
+def test_an_image_is_encoded_once_for_each_pair(tmp_path, llava):
+    encoded = []
+
+    def note(module, _, output):
+        if isinstance(module, torch.nn.Conv2d) and torch.is_grad_enabled():
+            encoded.append(len(output))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        run(tmp_path, rows_with_images(tmp_path, [1, 2, 1]), **llava)
+    assert encoded == [4]
+
+
+@pytest.mark.parametrize("form", ["text", "parts", "sharegpt", "relative-path", "parquet"])
+def test_ways_to_give_an_image(tmp_path, llava, form):
+    (row,) = rows_with_images(tmp_path, [1])
+    parts = [{"type": "image", "text": None}, {"type": "text", "text": row["prompt"]}]
+    turns = {side: {"from": "gpt", "value": row[side]} for side in ("chosen", "rejected")}
+    written = {
+        "parts": row | {"prompt": [{"role": "user", "content": parts}]},
+        "sharegpt": turns
+        | {"conversations": [{"from": "human", "value": "<image>" + row["prompt"]}], "images": row["images"]},
+        "relative-path": {key: row[key] for key in ("prompt", "chosen", "rejected")}
+        | {"image": Path(row["images"][0]).name},
+    }.get(form, row)
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [written])
+    if form == "parquet":
+        table = datasets.Dataset.from_list(
+            [row | {"images": [{"bytes": Path(row["images"][0]).read_bytes(), "path": None}]}]
+        )
+        table.cast_column("images", datasets.List(datasets.Image())).to_parquet(file := str(tmp_path / "rows.parquet"))
+    paths = llava["model_name_or_path"], llava["ref_model_name_or_path"]
+    _, want = oracle.score(*map(oracle.load, paths), [oracle.with_images(paths[0], row)])
+    assert_same_metrics(dist_pref.evaluate(dist_pref.Config(**llava, dataset_name=file)), want, prefix="eval_")
+
+
+def test_precomputed_scores_follow_the_pixels(tmp_path, llava):
+    first, second = rows_with_images(tmp_path, [1, 1])
+    keys = llava | {"precompute_ref_log_probs": True, "ref_cache_dir": str(tmp_path / "cache")}
+    scores = []
+    for _ in range(2):
+        scores.append(
+            dist_pref.evaluate(dist_pref.Config(**keys, dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", [first])))
+        )
+        Path(first["images"][0]).write_bytes(Path(second["images"][0]).read_bytes())
+    assert scores[0]["eval_logps/chosen"] != scores[1]["eval_logps/chosen"]
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+def test_truncation_never_cuts_an_image(tmp_path, llava, log):
+    rows = rows_with_images(tmp_path, [1, 5])
+    run(tmp_path, rows, **llava, max_length=50, truncation_mode="keep_end")
+    assert "1 dropped: keep_end would cut a prompt that holds an image; raise max_length (first: row 2)" in log.text
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"images": ["absent.png"]}, "row 1: cannot read the image 'absent.png'"),
+        ({"images": ["rows.jsonl"]}, "row 1: cannot read the image"),
+        ({"prompt": "<image><image>?"}, "a place for 2 images, but the 'images' column holds 1"),
+        ({"chosen": [{"role": "assistant", "content": [{"type": "image"}]}]}, "images belong in the prompt"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, llava, change, message):
+    with pytest.raises(dist_pref.UsageError, match=message):
+        run(tmp_path, [rows_with_images(tmp_path, [1])[0] | change], **llava)
+
+
+def test_lora_saves_the_processor_and_passes_check(tmp_path, llava):
+    config = run(
+        tmp_path, rows_with_images(tmp_path, [1, 1, 0]), **llava, use_peft=True, lora_target_modules="all-linear"
+    )
+    assert hasattr(AutoProcessor.from_pretrained(config.output_dir), "image_processor")
+    assert all(row.passes for row in check(config))
