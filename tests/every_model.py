@@ -167,7 +167,10 @@ def compare(kind):
             return "refused", str(error)
         except Exception as error:
             return "CRASHED", f"{type(error).__name__}: {error}"
-        (got,), trained = read_metrics(config.output_dir), dict(load(config.output_dir).named_parameters())
+        (got,), trained = (
+            read_metrics(config.output_dir),
+            dict(type(policy).from_pretrained(config.output_dir, attn_implementation="eager").named_parameters()),
+        )
         if "aux_loss" in got:
             policy, want = oracle_step(folder, None)
 

@@ -56,7 +56,10 @@ def load(path, device="cpu", **arguments):
     config = AutoConfig.from_pretrained(path)
     kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else kind
-    return kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", **arguments).to(device).eval()
+    model = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", **arguments)
+    for module in model.modules():
+        vars(module)["support_avx512bf16_for_cpu"] = False  # bitsandbytes' path for inference only
+    return model.to(device).eval()
 
 
 def with_images(path, row):

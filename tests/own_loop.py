@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
 
-from dist_pref import gather_parameters, redirect_forward, token_logps
+from dist_pref import PreferenceLoss, gather_parameters, redirect_forward, token_logps
 from tests import oracle, tiny
 
 STEPS = [tiny.random_rows(4, seed=seed) for seed in range(3)]
@@ -40,7 +40,7 @@ def join(device):
 
 def wrap(model, wrapper, trained=True):
     device = model.device
-    units = [*model.model.layers, *[model.lm_head] * wrapper.endswith("own-head")]
+    units = [*model.get_decoder().layers, *[model.lm_head] * wrapper.endswith("own-head")]
     if wrapper == "ddp":
         return torch.nn.parallel.DistributedDataParallel(model, device_ids=[device] if device.type == "cuda" else None)
     if wrapper.startswith("fsdp2"):
@@ -119,6 +119,37 @@ def own_loop(wrapper, way, model_name_or_path, ref_model_name_or_path, device, o
         losses.append(loss.item())
     save_file(whole_weights(wrapped, model), f"{output}-{dist.get_rank()}")
     return {"losses": losses}
+
+
+def preference_loss(wrapper, model_name_or_path, device, output, ref_model_name_or_path=None, **keys):
+    """`PreferenceLoss` on a model that is wrapped already, with transformers' own checkpointing."""
+    device, reference = join(device), None
+    model = oracle.load(model_name_or_path, device).train()
+    model.gradient_checkpointing_enable()
+    wrapped = wrap(model, wrapper)
+    if ref_model_name_or_path:
+        reference = oracle.load(ref_model_name_or_path, device).requires_grad_(False)
+        reference = reference if wrapper == "ddp" else wrap(reference, wrapper, trained=False)
+    optimizer = wrapped if wrapper == "zero3" else torch.optim.SGD(wrapped.parameters(), LEARNING_RATE)
+    loss_of, losses = PreferenceLoss(wrapped, reference, **keys), []
+    for rows in STEPS:
+        loss, metrics = loss_of(**padded(rows[dist.get_rank() :: 2], device))
+        wrapped.backward(loss) if wrapper == "zero3" else loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(metrics["loss"])
+    save_file(whole_weights(wrapped, model), f"{output}-{dist.get_rank()}")
+    return {"losses": losses}
+
+
+def padded(rows, device="cpu"):
+    ids, labels = batch(rows, device)
+    ends = (labels != -100).cumsum(1).argmax(1, keepdim=True)
+    return {
+        "input_ids": ids,
+        "attention_mask": (torch.arange(ids.shape[1], device=device) <= ends).long(),
+        "labels": labels,
+    }
 
 
 def misuse(wrapper, way, model_name_or_path, device):

@@ -1,5 +1,7 @@
 """`dist-pref check` passes a sound run and fails a broken one. Each backend's run of it is in test_backends."""
 
+from dataclasses import replace
+
 import pytest
 
 from dist_pref.backends.torch_engine import TorchEngine
@@ -49,7 +51,8 @@ def test_a_wrong_gradient_scale_fails(check, monkeypatch, flags):
 
 
 def test_a_missed_soft_cap_fails(check, monkeypatch, model_pair):
-    monkeypatch.setattr(building, "find_head_shape", lambda *_: HeadShape(1.0, None))
+    real = building.probe
+    monkeypatch.setattr(building, "probe", lambda *args, **kwargs: replace(real(*args, **kwargs), head=HeadShape()))
     status, mismatches, _ = check(models=model_pair("gemma2", final_logit_softcapping=3.0))
     assert status == 1 and {"policy log-probs", "reference log-probs"} <= set(mismatches)
 

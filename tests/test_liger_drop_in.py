@@ -1,11 +1,13 @@
-"""`FusedLinearDPOLoss` against full logits."""
+"""The drop-ins for Liger, against full logits and against Liger."""
 
 import inspect
 from types import SimpleNamespace
 
 import pytest
 import torch
+from liger_kernel import chunked_loss
 
+import dist_pref
 from dist_pref import FusedLinearDPOLoss
 from tests import oracle
 from tests.parity import DEVICES
@@ -98,3 +100,47 @@ def test_misuse_is_refused():
         FusedLinearDPOLoss(use_ref_model=False)(weight, hidden[:5], target[:5])
     with pytest.raises(ValueError, match="label_smoothing has no effect"):
         FusedLinearDPOLoss(loss_type="hinge", label_smoothing=0.1)
+
+
+BESIDE_LIGER = [
+    ("DPO", {"compute_nll_loss": True, "alpha": 0.4}),
+    ("CPO", {}),
+    ("CPO", {"alpha": 0.4, "label_smoothing": 0.1, "average_log_prob": True, "ignore_index": 0}),
+    ("CPO", {"compute_nll_loss": False}),
+    ("SimPO", {}),
+    ("SimPO", {"alpha": 0.4, "label_smoothing": 0.1, "gamma": 1.5}),
+    ("ORPO", {}),
+    ("ORPO", {"compute_nll_loss": False}),
+    ("KTO", {}),
+    ("KTO", {"use_ref_model": True, "average_log_prob": True}),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("with_optional_argument", [False, True])
+@pytest.mark.parametrize("name, keys", BESIDE_LIGER, ids=str)
+def test_beside_liger_itself(name, keys, with_optional_argument, device):
+    ours, theirs = getattr(dist_pref, f"FusedLinear{name}Loss"), getattr(chunked_loss, f"LigerFusedLinear{name}Loss")
+    for method in ("__init__", "forward"):
+        got, want = (
+            [(p.name, p.default) for p in inspect.signature(getattr(kind, method)).parameters.values()]
+            for kind in (ours, theirs)
+        )
+        assert got == want
+
+    weight, hidden, target, bias, *reference = make(device, keys.get("ignore_index", -100))
+    arguments = {"lin_weight": weight, "_input": hidden, "target": target} | (
+        {"bias": bias} if with_optional_argument else {}
+    )
+    if name in ("DPO", "KTO"):
+        arguments |= dict(zip(("ref_input", "ref_weight", "ref_bias"), reference, strict=True))
+    if name == "KTO":
+        arguments["preference_labels"] = torch.tensor([1, 0, 0, 1, 1, 1], dtype=torch.bool, device=device)
+        arguments["kl"] = torch.tensor([0.3], device=device) if with_optional_argument else None
+    if name == "ORPO" and with_optional_argument:
+        arguments["nll_target"] = target.clamp(min=0)
+    results = []
+    for kind in (ours, theirs):
+        loss, outputs = kind(beta=0.02, compiled=False, **keys)(**arguments)
+        results.append([loss, *outputs, *torch.autograd.grad(loss, [weight, hidden, *[bias] * with_optional_argument])])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)

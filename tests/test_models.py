@@ -49,7 +49,11 @@ KINDS = {
     "state-space": ("mamba", {}, "padded"),
     "alibi": ("bloom", {}, "padded"),
     "sinks": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}, "padded"),
-    "chunked": ("llama4_text", {"attention_chunk_size": 32, "intermediate_size_mlp": 96, "moe_layers": ()}, "padded"),
+    "chunked": (
+        "llama4_text",
+        {"attention_chunk_size": 32, "intermediate_size_mlp": 96, "moe_layers": (), "router_aux_loss_coef": 0.0},
+        "padded",
+    ),
 }
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 PAST_A_THRESHOLD = {

@@ -26,6 +26,7 @@ LOOPS = {f"{wrapper}-redirect": (wrapper, "redirect", {}) for wrapper in WRAPPER
     "zero3-gather-bias": ("zero3", "gather", {"kind": "phi"}),
     "zero3-gather-tied": ("zero3", "gather", {"tied": True}),
 }
+SCORED = ["ddp", "fsdp", "fsdp-flat-own-head", "fsdp2", "fsdp2-own-head", "zero3"]
 REFUSED = {
     "ddp bare": "each rank would keep its own gradients",
     "fsdp bare": "sharded by FSDP",
@@ -43,6 +44,9 @@ def launch(request, tmp_path_factory, model_pair):
     for name, (wrapper, way, model) in LOOPS.items():
         keys = {"wrapper": wrapper, "way": way, "device": request.param, "output": str(folder / name)}
         jobs[name] = ("own_loop", keys | model_pair(**model))
+    for wrapper in SCORED:
+        keys = {"wrapper": wrapper, "device": request.param, "output": str(folder / f"{wrapper}-scored")}
+        jobs[f"{wrapper}-scored"] = ("preference_loss", keys | model_pair())
     for name in [*ALLOWED, *REFUSED]:
         wrapper, way, *_ = name.split()
         path = model_pair(tied=ALLOWED.get(name, False))["model_name_or_path"]
@@ -50,7 +54,7 @@ def launch(request, tmp_path_factory, model_pair):
     return jobs, run_jobs(folder, jobs)
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("name", [*LOOPS, *(f"{wrapper}-scored" for wrapper in SCORED)])
 def test_the_manuals_script_equals_the_oracle(launch, name):
     keys, ranks = launch[0][name][1], launch[1][name]
     start, got, want = (oracle.load(keys["model_name_or_path"]) for _ in range(3))

@@ -20,7 +20,8 @@ from dist_pref.checking.command import check as run_check
 from dist_pref.models import head
 from dist_pref.parallel import spreading
 from dist_pref.training import loop
-from tests.own_loop import misuse, own_loop  # noqa: F401  (jobs)
+from tests.accelerated import accelerate_example, trl_trainer  # noqa: F401  (jobs)
+from tests.own_loop import misuse, own_loop, preference_loss  # noqa: F401  (jobs)
 from tests.sliced_loop import sliced_loop  # noqa: F401  (a job)
 
 

@@ -95,11 +95,11 @@ def load_weights(adapted: PeftModel, source: ModelSource) -> list[str]:
             report = set_peft_model_state_dict(adapted, dict(weights), name)
         except (KeyError, RuntimeError) as error:
             raise UsageError(f"The adapter {source.name} does not fit its base model: {error}") from error
-        check_complete(source.name, [key for key in report.missing_keys if name in key.split(".")])
-        if report.unexpected_keys:
-            raise UsageError(
-                f"The adapter {source.name} holds {report.unexpected_keys[0]}, which its base model lacks."
-            )
+        distinct = dict(adapted.named_parameters())  # a tied tensor is stored once
+        check_complete(source.name, [key for key in report.missing_keys if name in key.split(".") and key in distinct])
+        # peft writes a saved embedding a second time, under a name that it never reads.
+        if strays := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
+            raise UsageError(f"The adapter {source.name} holds {strays[0]}, which its base model lacks.")
     return [
         name
         for name in adapted.state_dict()

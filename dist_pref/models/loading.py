@@ -142,6 +142,10 @@ class ModelSource:
                 **arguments,
             )
         check_complete(base.name, report["missing_keys"])
+        for module in model.modules():
+            # On some CPUs, bitsandbytes would repack a layer for inference on its first call without gradients.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         return self._with_added_tokens(model)
 
     def skeleton(self) -> PreTrainedModel:

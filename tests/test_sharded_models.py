@@ -1,0 +1,82 @@
+"""Each kind of model on two ranks that use different parts of it, against the oracle."""
+
+import pytest
+
+from tests import oracle, tiny
+from tests.launching import run_jobs
+from tests.parity import DEVICES, assert_equals_oracle
+from tests.test_adapters import EXTRAS
+from tests.test_backends import OTHER, Launch
+from tests.tiny_vision import as_conversation, rows_with_images
+
+# In the last micro-batch the second rank has nothing.
+ROWS = tiny.random_rows(13)
+# Rank 0 sees only token 3, and rank 1 only token 4, so each routes to experts of its own.
+ONE_TOKEN_EACH = [
+    {key: [3 + n // 2 % 2] * size for key, size in zip(ROWS[0], (2, 3 + n, 2), strict=True)} for n in range(8)
+]
+# By micro-batch: images on rank 0 alone, on neither, on rank 1 alone, and on both.
+IMAGES = [1, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 0, 1]
+KINDS = {
+    "experts": ("mixtral", {"router_aux_loss_coef": 0.1}),
+    "experts-coupled": ("mixtral", {"router_aux_loss_coef": 0.1, "loss_type": "aot"}),
+    "experts-sliced": ("mixtral", {"router_aux_loss_coef": 0.1, "sequence_parallel_size": 2}),
+    "separate-experts": ("switch_transformers", {}),
+    "t5": ("t5", {}),
+    "bart": ("bart", {}),
+    "llava": ("llava", {}),
+    "idefics3": ("idefics3", {}),
+}
+EVERYWHERE = ["experts", "separate-experts", "t5", "llava", "head", "modules-to-save", "dora"]
+JOBS = {
+    "ddp": [*EVERYWHERE, "qlora"],
+    "fsdp": EVERYWHERE,
+    "zero2": ["separate-experts", "llava", "qlora"],
+} | dict.fromkeys(["fsdp2", "zero3"], (*KINDS, *EXTRAS, "transform-before-head"))
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def launches(device, tmp_path_factory, model_pair):
+    """One launch serves all the backends."""
+    launches, base = {}, model_pair()["model_name_or_path"]
+    for backend, names in JOBS.items():
+        folder = tmp_path_factory.mktemp(backend)
+        launch = launches[backend] = Launch(folder, backend, device, model_pair)
+        launch.rows = {}
+        for name in names:
+            kind, keys = KINDS.get(name, ("llama", {}))
+            rows = written = ONE_TOKEN_EACH if name in ("experts", "separate-experts") else ROWS
+            if name in EXTRAS:
+                keys = {"model_name_or_path": tiny.save_adapter(folder / f"{name}-adapter", base, **EXTRAS[name])}
+            elif name == "qlora":
+                keys = {"use_peft": True, "load_in_4bit": True}
+            elif name == "transform-before-head":
+                keys = model_pair("bert", is_decoder=True, pad_token_id=2)
+            else:
+                keys = keys | OTHER | {"kind": kind}
+            if kind in ("llava", "idefics3"):
+                written = rows_with_images(folder, IMAGES)
+                rows = [oracle.with_images(model_pair(kind)["model_name_or_path"], row) for row in written]
+                written = list(map(as_conversation, written))
+            data = tiny.write_rows(folder / f"{name}.jsonl", written)
+            launch.add(name, keys | {"dataset_name": data, "learning_rate": 0.1})
+            launch.rows[name] = rows
+    jobs = {f"{backend} {name}": job for backend, launch in launches.items() for name, job in launch.jobs.items()}
+    results = run_jobs(tmp_path_factory.mktemp("launch"), jobs)
+    for backend, launch in launches.items():
+        launch.results = {name: results[f"{backend} {name}"] for name in launch.jobs}
+    return launches
+
+
+@pytest.mark.parametrize("backend, name", [(backend, name) for backend in JOBS for name in JOBS[backend]])
+def test_it_equals_the_oracle(launches, backend, name, device):
+    launch = launches[backend]
+    config = launch[name].config
+    # Convolutions on a GPU round their inputs to 10 bits.
+    tolerance = 5e-3 if device == "cuda" and name in ("llava", "idefics3") else 1e-4
+    assert_equals_oracle(config, launch.rows[name], device, tolerance, ranks=2 // config.sequence_parallel_size)

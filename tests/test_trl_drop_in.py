@@ -1,0 +1,124 @@
+"""Our `DPOTrainer` beside TRL's own, and the manual's loop under `Accelerator.prepare`."""
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from dist_pref import UsageError
+from tests import oracle
+from tests.accelerated import ROWS, trl_trainer
+from tests.launching import run_jobs
+from tests.own_loop import LEARNING_RATE, STEPS
+from tests.parity import DEVICES, assert_same_metrics, update_errors
+from tests.tiny_vision import rows_with_images
+
+VARIANTS = {
+    "default": ("llama", {}),
+    "lora": ("llama", {"lora": True, "ref_model_name_or_path": None}),
+    "mixed-losses": (
+        "llama",
+        {"loss_type": ["ipo", "sft"], "ld_alpha": 0.5, "use_weighting": True, "learning_rate": 1.0},
+    ),
+    "precomputed": ("llama", {"precompute_ref_log_probs": True}),
+    "unequal-prompts": ("llama", {"max_length": 14, "truncation_mode": "keep_end"}),
+    "reentrant": ("llama", {"gradient_checkpointing_kwargs": {"use_reentrant": True}}),
+    "experts": ("mixtral", {"router_aux_loss_coef": 0.1}),
+}
+# accelerate shards only on GPUs.
+SET_UPS = [
+    ("ddp", "cpu"),
+    *(pytest.param((set_up, "cuda"), marks=pytest.mark.gpu) for set_up in ("ddp", "fsdp", "fsdp2", "zero3")),
+]
+WRAPPERS = {
+    "ddp": "DistributedDataParallel",
+    "fsdp": "FullyShardedDataParallel",
+    "fsdp2": "FSDPLlama",
+    "zero3": "partitioned: True",
+}
+
+
+def assert_same_logs(ours, theirs):
+    assert len([line for line in theirs["lines"] if "loss" in line]) == 5 and "eval_loss" in theirs["lines"][-1]
+    for got, want in zip(ours["lines"], theirs["lines"], strict=True):
+        assert got.keys() == want.keys()
+        assert_same_metrics(
+            got, {k: v for k, v in want.items() if not k.endswith(("runtime", "second", "time", "mfu"))}
+        )
+    assert ours["generated"] == theirs["generated"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_it_logs_what_trl_logs(tmp_path, model_pair, log, name, device):
+    kind, keys = VARIANTS[name]
+    keys = model_pair(kind) | keys | {"use_cpu": device == "cpu"}
+    assert_same_logs(*(trl_trainer(ours, output_dir=str(tmp_path), **keys) for ours in (True, False)))
+    assert "Head: fused" in log.text and "Layout: shared_prompt" in log.text
+
+
+def test_it_runs_no_padding_and_each_prompt_once(tmp_path, model_pair):
+    shapes = []
+
+    def note(module, _, output):
+        if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
+            shapes.append(tuple(output.shape[:2]))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        trl_trainer(True, output_dir=str(tmp_path), **model_pair(), rows=[ROWS[0]] * 4, max_steps=1, use_cpu=True)
+    assert shapes == [(1, 2 * (len("Say: yes no") + 3))] * 2  # a start token and two end tokens
+
+
+def test_images_pass_through(tmp_path, model_pair):
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    rows = [
+        {key: [{"role": role, "content": row[key]}] for key, role in roles.items()}
+        | {"images": list(map(Image.open, row["images"]))}
+        for row in rows_with_images(tmp_path, [1, 2, 1, 1])
+    ]
+    keys = model_pair("llava") | {"rows": rows, "use_cpu": True}
+    assert_same_logs(*(trl_trainer(ours, output_dir=str(tmp_path), **keys) for ours in (True, False)))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"torch_compile": True}, {"neftune_noise_alpha": 5.0}, {"padding_free": True}], ids=str
+)
+def test_an_option_that_cannot_be_honoured_is_an_error(tmp_path, policy, keys):
+    with pytest.raises(UsageError, match=f"{next(iter(keys))} is not supported"):
+        trl_trainer(True, output_dir=str(tmp_path), **policy, **keys, use_cpu=True)
+
+
+@pytest.fixture(scope="module", params=SET_UPS, ids="-".join)
+def launch(request, tmp_path_factory, model_pair):
+    (set_up, device), folder = request.param, tmp_path_factory.mktemp("accelerate")
+    keys = model_pair() | {"set_up": set_up, "use_cpu": device == "cpu"}
+    jobs = {} if set_up == "fsdp" else {"example": ("accelerate_example", keys | {"output": str(folder / "example")})}
+    for name, others in {"full": {"ref_model_name_or_path": None}, "lora": VARIANTS["lora"][1]}.items():
+        for ours in (True, False):
+            jobs[f"{name}-{ours}"] = "trl_trainer", keys | others | {"ours": ours, "output_dir": str(folder)}
+    return set_up, jobs, run_jobs(folder, jobs)
+
+
+@pytest.mark.parametrize("name", ["full", "lora"])
+def test_two_ranks_log_what_trl_logs(launch, name):
+    set_up, _, results = launch
+    ours, theirs = (results[f"{name}-{ours}"][0] for ours in (True, False))
+    assert "error" not in theirs, theirs["error"]
+    assert "error" not in ours, ours["error"]
+    assert WRAPPERS[set_up] in ours["wrapper"].replace("PeftModel", "Llama") and "Layout: shared_prompt" in ours["log"]
+    assert_same_logs(ours, theirs)
+
+
+def test_two_ranks_run_the_manuals_accelerate_loop(launch):
+    set_up, jobs, results = launch
+    if "example" not in jobs:
+        pytest.skip("test_own_loop.py has FSDP1")
+    keys, ranks = jobs["example"][1], results["example"]
+    assert "error" not in ranks[0], ranks[0]["error"]
+    assert WRAPPERS[set_up] in ranks[0]["wrapper"]
+    start, got, want = (oracle.load(keys["model_name_or_path"]) for _ in range(3))
+    history = oracle.train(want, oracle.load(keys["ref_model_name_or_path"]), STEPS, [LEARNING_RATE] * len(STEPS))
+    losses = torch.tensor([rank["losses"] for rank in ranks]).mean(0)
+    assert losses.tolist() == pytest.approx([step["loss"] for step in history], rel=1e-4)
+    got.load_state_dict(load_file(f"{keys['output']}-1"))
+    assert max(update_errors(start, got, want).values()) < 1e-4
