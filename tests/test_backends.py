@@ -89,7 +89,7 @@ class Launch:
     def add(self, name, keys, function="train", kind="llama", tied=False):
         models = self.model_pair(keys.get("kind", kind), tied=tied)
         paths = {"other": models["ref_model_name_or_path"], "adapter": self.folder / f"adapter-{tied}"}
-        if not paths["adapter"].exists():
+        if "adapter" in keys.values() and not paths["adapter"].exists():
             tiny.save_adapter(paths["adapter"], models["model_name_or_path"])
         keys = {
             key: str(paths[value]) if value in list(paths) else value for key, value in keys.items() if key != "kind"

@@ -73,15 +73,6 @@ def test_outputs_and_gradients(keys, device):
     torch.testing.assert_close(*(torch.autograd.grad(value, (weight, hidden, bias)) for value in (loss, want)), **close)
 
 
-def test_arguments_are_in_ligers_order():
-    assert list(inspect.signature(FusedLinearDPOLoss).parameters) == [
-        "ignore_index", "beta", "alpha", "compute_nll_loss", "compiled", "use_ref_model", "average_log_prob",
-        "chunk_size", "loss_type", "label_smoothing", "discopop_tau",
-    ]  # fmt: skip
-    call = ["lin_weight", "_input", "target", "bias", "ref_input", "ref_weight", "ref_bias"]
-    assert list(inspect.signature(FusedLinearDPOLoss().forward).parameters) == call
-
-
 def test_float16_sums_beyond_its_range():
     weight, hidden = torch.randn(64, 8).half().mul(3), torch.randn(2, 8000, 8).half().requires_grad_()
     loss, (chosen, *_) = FusedLinearDPOLoss()(

@@ -11,9 +11,10 @@ from tests.tiny_vision import as_conversation, rows_with_images
 
 # In the last micro-batch the second rank has nothing.
 ROWS = tiny.random_rows(13)
-# Rank 0 sees only token 3, and rank 1 only token 4, so each routes to experts of its own.
-ONE_TOKEN_EACH = [
-    {key: [3 + n // 2 % 2] * size for key, size in zip(ROWS[0], (2, 3 + n, 2), strict=True)} for n in range(8)
+# Each rank sees two tokens of its own, and so routes to few experts.
+FEW_TOKENS = [
+    {"prompt_ids": [token] * 2, "chosen_ids": [token] * (1 + n), "rejected_ids": [token + 2] * 2}
+    for n, token in enumerate([3, 3, 4, 4] * 2)
 ]
 # By micro-batch: images on rank 0 alone, on neither, on rank 1 alone, and on both.
 IMAGES = [1, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 0, 1]
@@ -50,7 +51,7 @@ def launches(device, tmp_path_factory, model_pair):
         launch.rows = {}
         for name in names:
             kind, keys = KINDS.get(name, ("llama", {}))
-            rows = written = ONE_TOKEN_EACH if name in ("experts", "separate-experts") else ROWS
+            rows = written = FEW_TOKENS if name in ("experts", "separate-experts") else ROWS
             if name in EXTRAS:
                 keys = {"model_name_or_path": tiny.save_adapter(folder / f"{name}-adapter", base, **EXTRAS[name])}
             elif name == "qlora":
@@ -64,7 +65,7 @@ def launches(device, tmp_path_factory, model_pair):
                 rows = [oracle.with_images(model_pair(kind)["model_name_or_path"], row) for row in written]
                 written = list(map(as_conversation, written))
             data = tiny.write_rows(folder / f"{name}.jsonl", written)
-            launch.add(name, keys | {"dataset_name": data, "learning_rate": 0.1})
+            launch.add(name, keys | {"dataset_name": data, "learning_rate": 0.1, "ddp_timeout": 20})
             launch.rows[name] = rows
     jobs = {f"{backend} {name}": job for backend, launch in launches.items() for name, job in launch.jobs.items()}
     results = run_jobs(tmp_path_factory.mktemp("launch"), jobs)

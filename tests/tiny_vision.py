@@ -24,7 +24,7 @@ SQUARE = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16
 GRIDS = [[16, 32], [32, 16], [32, 32]]
 
 
-def save_model(folder, kind, drift=0.0):
+def save_model(folder, kind, drift=0.0, tied=False):
     marks = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=tiny.make_tokenizer().backend_tokenizer,
@@ -59,7 +59,7 @@ def save_model(folder, kind, drift=0.0):
         images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=4, **template)
         text, keys = text | {"model_type": "gemma3_text", "sliding_window": 12}, keys | {"mm_tokens_per_image": 4}
-    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, initializer_range=0.08, **keys)
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, initializer_range=0.08, tie_word_embeddings=tied, **keys)
     # Gemma's projector starts at zero, which would hide the images.
     return tiny.save_random(folder, AutoModelForImageTextToText, config, processor, drift + 0.02)
 

@@ -3,11 +3,12 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from accelerate import init_empty_weights
 from peft import LoraConfig
 from torch import nn
 from transformers import PreTrainedModel
@@ -38,7 +39,8 @@ class Recipe:
         root, replaced = model, []
         if adapter := self.source.adapter or self.new_adapter:
             torch.manual_seed(self.seed)
-            root = adapters.attach(model, adapter, with_frozen_copy=self.with_frozen_copy)
+            with nullcontext() if has_weights else init_empty_weights(include_buffers=False):
+                root = adapters.attach(model, adapter, with_frozen_copy=self.with_frozen_copy)
             if self.source.adapter and has_weights:
                 replaced = adapters.load_weights(root, self.source)
         return root.train() if self.is_trained else root.requires_grad_(False).eval(), replaced

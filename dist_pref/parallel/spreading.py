@@ -67,4 +67,6 @@ def receive_buffers(model: nn.Module, world: World) -> None:
     slots = [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
     dtypes = world.on_main(lambda: [module.get_buffer(name).dtype for module, name in slots])
     for (module, name), dtype in zip(slots, dtypes, strict=True):
-        setattr(module, name, world.from_main(module.get_buffer(name).to(world.device, dtype).contiguous()))
+        buffer = module.get_buffer(name)
+        values = torch.empty(buffer.shape) if buffer.is_meta else buffer
+        setattr(module, name, world.from_main(values.to(world.device, dtype).contiguous()))
