@@ -9,6 +9,7 @@ import json
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from trl import DPOConfig, DPOTrainer
 
 import dist_pref
 from benchmarks.common import DEVICE, SHAPES, WORDS, describe_machine, save_random_llama, word_tokenizer
+from dist_pref.integrations import trl as drop_in
 
 PAIRS, WARM_UP, TIMED = 8, 4, 10
 # The median and the log-normal sigma of prompt lengths, then of answer lengths.
@@ -46,7 +48,7 @@ def run_dist_pref(model: Path, data: Path, keys: dict[str, Any]) -> list[dict[st
     return [json.loads(line) for line in Path(keys["output_dir"], "metrics.jsonl").read_text().splitlines()]
 
 
-def run_trl(model: Path, data: Path, keys: dict[str, Any]) -> list[dict[str, float]]:
+def run_trl(kind: type[DPOTrainer], model: Path, data: Path, keys: dict[str, Any]) -> list[dict[str, float]]:
     lines = []
 
     class Clock(TrainerCallback):
@@ -56,10 +58,17 @@ def run_trl(model: Path, data: Path, keys: dict[str, Any]) -> list[dict[str, flo
 
     config = DPOConfig(**keys, model_init_kwargs={"dtype": torch.bfloat16})
     rows = datasets.load_dataset("json", data_files=str(data), split="train")
-    trainer = DPOTrainer(str(model), args=config, train_dataset=rows, callbacks=[Clock()])
+    trainer = kind(str(model), args=config, train_dataset=rows, callbacks=[Clock()])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return lines
+
+
+TRAINERS = {
+    "TRL": partial(run_trl, DPOTrainer),
+    "the TRL drop-in": partial(run_trl, drop_in.DPOTrainer),
+    "dist_pref": run_dist_pref,
+}
 
 
 def main() -> None:
@@ -78,7 +87,7 @@ def main() -> None:
             data = Path(scratch, f"{mix}.jsonl")
             write_pairs(mix, data)
             means = {}
-            for name, run in {"TRL": run_trl, "dist_pref": run_dist_pref}.items():
+            for name, run in TRAINERS.items():
                 gc.collect()
                 if DEVICE == "cuda":
                     torch.cuda.empty_cache()

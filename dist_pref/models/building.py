@@ -89,7 +89,7 @@ def build_model(
     shell = _shell_of(root) if world.is_main and recipe.is_trained else None
 
     def examine() -> Findings:
-        with _all_cores(), evaluating(root.to(probe_device)):
+        with _all_cores(), _leaving_no_hooks(root), evaluating(root.to(probe_device)):
             traits = probe(model, probe_device, try_sharing=options.layout != "padded", prompts=image_prompts)
             mlps = find_mlps(model, sample_batch(model, probe_device)) if options.mlp_tiles > 1 else []
         return Findings(identity, list_parameters(root), traits, mlps)
@@ -104,6 +104,18 @@ def build_model(
 def _shell_of(root: nn.Module) -> nn.Module:
     hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in root.parameters()}
     return copy.deepcopy(root, memo=hollow)
+
+
+@contextmanager
+def _leaving_no_hooks(root: nn.Module) -> Iterator[None]:
+    """transformers hooks a model's layers when their outputs are first asked for. On rank 0 that would come before
+    ZeRO-3's hooks and on the others after, so their backward passes would differ."""
+    before = {module: set(module._forward_hooks) for module in root.modules()}
+    yield
+    for module, known in before.items():
+        vars(module).pop("_output_capturing_hooks_installed", None)
+        for key in set(module._forward_hooks) - known:
+            del module._forward_hooks[key]
 
 
 @contextmanager
