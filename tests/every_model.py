@@ -65,12 +65,14 @@ LAYER_KEYS = (
 # What the rules above do not settle.
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 40, "hc_lowrank": 8}
+INDEXER |= {"indexer_compress_ratio": 4}
+SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 3}
 OVERRIDES = {
     "bailing_hybrid": {"num_expert_group": 1},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
-    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gemma3n_text": SHARED_KEYS,
     "inkling_text": {"unpadded_vocab_size": 260},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},

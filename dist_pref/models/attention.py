@@ -101,7 +101,12 @@ def _is_plain(mask_function: Callable[..., Tensor], row: Row, window: int | None
     if (mask_function(zero, zero, index[:, None], index) != is_visible).any():
         return False
     # A chunked mask, unlike a window, hides the token just before a chunk, however far past the probe that lies.
-    return window is None or window < len(index) or bool(mask_function(zero, zero, zero + window, zero + window - 1))
+    if window is None or window < len(index):
+        return True
+    try:  # with indices on the host, where one past the row's end cannot harm the device
+        return bool(mask_function(*torch.tensor([0, 0, window, window - 1])))
+    except IndexError:
+        return False
 
 
 def _attend(

@@ -44,9 +44,9 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     listed = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     marked = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     layers = marked or [module for module in model.modules() if type(module).__name__ in listed]
-    if not layers:  # the oldest models mark none
-        lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-        layers = list(next((each for each in lists if len(each) > 1 and any(each[0].children())), ()))
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    if not layers and len(lists) == 1:  # the oldest models mark none
+        layers = list(lists[0])
     inner = {module for layer in layers for module in layer.modules() if module is not layer}
     return [layer for layer in layers if layer not in inner]
 
