@@ -33,10 +33,11 @@ ROWS = [
 ROWS[1] |= {"prompt_ids": list(range(3, 33)), "chosen_ids": list(range(40, 75)), "rejected_ids": [9, 8, 7]}
 LEARNING_RATE, TOLERANCE, MOST_PARAMETERS = 64.0, 1e-3, 60e6
 SIZES = {
-    64: "hidden_size d_model n_embd emb_dim embedding_size embedding_dim word_embed_proj_dim lru_width attention_hidden_size "
-    "input_embedding_size output_embedding_size hidden_size_global projection_dim",
+    64: "hidden_size d_model n_embd emb_dim embedding_size embedding_dim word_embed_proj_dim lru_width "
+    "attention_hidden_size input_embedding_size output_embedding_size hidden_size_global projection_dim",
     96: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner d_ff dff dim_ff ffn_hidden_size "
-    "intermediate_size_mlp dense_intermediate_size mlp_intermediate_size prefix_dense_intermediate_size feed_forward_size",
+    "intermediate_size_mlp dense_intermediate_size mlp_intermediate_size prefix_dense_intermediate_size "
+    "feed_forward_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size",
     16: "head_dim d_head dim_head d_kv kv_channels kv_lora_rank q_lora_rank o_lora_rank qk_rope_head_dim v_head_dim "
@@ -48,8 +49,8 @@ SIZES = {
     "linear_num_value_heads linear_num_heads swa_num_attention_heads",
     2: "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts",
     1: "n_group topk_group n_groups mamba_n_groups",
-    40: "sliding_window sliding_window_size attention_chunk_size window_size attention_window_size original_max_position_embeddings "
-    "floor_scale index_topk keep_window_size local_attention",
+    40: "sliding_window sliding_window_size attention_chunk_size window_size attention_window_size "
+    "original_max_position_embeddings floor_scale index_topk keep_window_size local_attention",
     tiny.VOCAB: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
 }
 SIZES = {key: size for size, keys in SIZES.items() for key in keys.split()}

@@ -33,6 +33,8 @@ def as_config_keys(peft_keys):
 def test_extra(tmp_path, model_pair, log, name, start, tied, device):
     base = model_pair(tied=tied)["model_name_or_path"]
     keys = {"model_name_or_path": base} | as_config_keys(EXTRAS[name])
+    if "dora" in name:  # a new one differs from its base by rounding, whose sign would decide the first accuracy
+        keys |= model_pair(tied=tied)
     if start == "saved":
         keys = {"model_name_or_path": tiny.save_adapter(tmp_path / "adapter", base, **EXTRAS[name])}
     config = run(tmp_path, ROWS, device, **keys)

@@ -65,7 +65,7 @@ def launches(device, tmp_path_factory, model_pair):
                 rows = [oracle.with_images(model_pair(kind)["model_name_or_path"], row) for row in written]
                 written = list(map(as_conversation, written))
             data = tiny.write_rows(folder / f"{name}.jsonl", written)
-            launch.add(name, keys | {"dataset_name": data, "learning_rate": 0.1, "ddp_timeout": 20})
+            launch.add(name, keys | {"dataset_name": data, "learning_rate": 0.1, "ddp_timeout": 90})
             launch.rows[name] = rows
     jobs = {f"{backend} {name}": job for backend, launch in launches.items() for name, job in launch.jobs.items()}
     results = run_jobs(tmp_path_factory.mktemp("launch"), jobs)

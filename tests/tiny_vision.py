@@ -47,10 +47,8 @@ def save_model(folder, kind, drift=0.0, tied=False):
         processor = transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(**SQUARE), tokenizer, **llava)
     elif kind == "llava_next":
         images = transformers.LlavaNextImageProcessorPil(**SQUARE, image_grid_pinpoints=GRIDS)
-        processor, keys = (
-            transformers.LlavaNextProcessor(images, tokenizer, **llava),
-            keys | {"image_grid_pinpoints": GRIDS},
-        )
+        processor = transformers.LlavaNextProcessor(images, tokenizer, **llava)
+        keys |= {"image_grid_pinpoints": GRIDS}
     elif kind == "idefics3":
         images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=1, **template)
@@ -59,7 +57,8 @@ def save_model(folder, kind, drift=0.0, tied=False):
         images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=4, **template)
         text, keys = text | {"model_type": "gemma3_text", "sliding_window": 12}, keys | {"mm_tokens_per_image": 4}
-    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, initializer_range=0.08, tie_word_embeddings=tied, **keys)
+    keys |= {"initializer_range": 0.08, "tie_word_embeddings": tied}
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, **keys)
     # Gemma's projector starts at zero, which would hide the images.
     return tiny.save_random(folder, AutoModelForImageTextToText, config, processor, drift + 0.02)
 

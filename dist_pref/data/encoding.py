@@ -1,4 +1,4 @@
-"""Takes a row's text, and any images, to the token ids of a pair within `max_length`. Each kind of model has its way."""
+"""Takes a row's text, and any images, to the token ids of a pair within `max_length`, for each kind of model."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -68,7 +68,7 @@ class EncoderDecoderEncoding(CausalEncoding):
 
 
 class VisionEncoding(CausalEncoding):
-    """The processor's template writes a placeholder for each image, which the processor widens to the image's tokens."""
+    """The template writes a placeholder for each image, which the processor widens to the image's tokens."""
 
     def __init__(self, processor: ProcessorMixin, options: DataOptions) -> None:
         super().__init__(processor.tokenizer, options)

@@ -21,7 +21,7 @@ IMAGE_COLUMNS = ("images", "image")
 
 def read_images(row: Mapping[str, Any], folder: Path) -> list[Image]:
     """Relative paths start from `folder`."""
-    entries = []
+    entries: list[Any] = []
     for value in map(row.get, IMAGE_COLUMNS):
         entries += value if isinstance(value, list) else [value]
     return [_read_image(entry, folder) for entry in entries if entry not in (None, "")]
@@ -76,7 +76,7 @@ def process(prompts: Sequence[ImagePrompt | None]) -> ImageInputs:
 
 
 def spread_over(values: np.ndarray, prompt_tokens: int, answer_tokens: int) -> np.ndarray:
-    """A per-token output of the processor, continued over an answer: its tokens count as the prompt's last, a text one."""
+    """A per-token output of the processor, continued over an answer like the prompt's last token, which is text."""
     return values[np.minimum(np.arange(prompt_tokens + answer_tokens), prompt_tokens - 1)]
 
 

@@ -1,7 +1,7 @@
 """Drop-ins for Liger's fused preference losses: its constructors, calls and return values, on `token_logps`.
 
 `compiled` and `chunk_size` choose how Liger does its work, not what it returns; here every value of them gives the
-Triton head, in chunks of tokens. Settings are read on every call, since scripts schedule `beta` by setting the attribute.
+Triton head, in chunks of tokens. Settings are read on every call, since scripts schedule `beta` by setting it.
 """
 
 from dataclasses import dataclass, replace
@@ -265,7 +265,7 @@ class FusedLinearKTOLoss(torch.nn.Module):
         ref_bias: Tensor | None = None,
         kl: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Returns the loss and the sums of log-probs, logits and rewards, each over the chosen and the rejected rows."""
+        """Returns the loss and the sums of log-probs, logits and rewards, each of the chosen and the rejected rows."""
         if (
             preference_labels is None
             or preference_labels.dtype != torch.bool

@@ -37,7 +37,6 @@ _BYSTANDERS = {"use_cache", "return_dict"}
 class DPOTrainer(trl.DPOTrainer):
     """Takes the arguments of `trl.DPOTrainer`."""
 
-    @functools.wraps(trl.DPOTrainer.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for config in (*args, *kwargs.values()):
             if isinstance(config, trl.DPOConfig):

@@ -54,7 +54,7 @@ class Metrics:
         self._totals = self._totals + parts.sum(1, dtype=torch.float64)
 
     def add_balancing(self, part: Tensor, pairs: int, weight: float) -> None:
-        """This rank's part of the experts' balancing loss, summed over the micro-batch's pairs, of which it has `pairs`."""
+        """This rank's part of the balancing loss, summed over the micro-batch's pairs, of which it has `pairs`."""
         self._balancing.append(torch.stack([part.detach(), part.new_full((), pairs)]))
         self._balancing_weight = weight
 

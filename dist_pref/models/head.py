@@ -71,9 +71,9 @@ def why_not_a_product(head: nn.Module | None) -> str | None:
     for module in head.modules():
         if isinstance(module, lora.Linear) and module.lora_variant:
             return "its output layer has DoRA, or another variant of LoRA"
-        if next(module.children(), None) is None and next(module.parameters(), None) is not None:
-            if type(module).forward is not nn.Linear.forward and not isinstance(module, nn.ParameterDict):
-                return f"its output layer is a {type(module).__name__}, not a plain linear layer"
+        is_layer = not any(True for _ in module.children()) and any(True for _ in module.parameters())
+        if is_layer and type(module).forward is not nn.Linear.forward and not isinstance(module, nn.ParameterDict):
+            return f"its output layer is a {type(module).__name__}, not a plain linear layer"
     return None
 
 

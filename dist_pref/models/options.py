@@ -86,7 +86,7 @@ class LoraOptions(Options):
     lora_dropout: float = Field(default=0.05, ge=0, lt=1)
     """Applies only with `disable_dropout: false`."""
     lora_target_modules: OneOrMore[str] | None = None
-    """Names of the layers to adapt, the head and the embedding among them, or `all-linear`; peft's choice for the model if unset."""
+    """Names of the layers to adapt, or `all-linear`, which leaves out the head; peft's choice if unset."""
     lora_modules_to_save: OneOrMore[str] | None = None
     """Names of modules, such as `lm_head`, of which a copy is trained in full and saved with the adapter."""
     lora_trainable_token_indices: OneOrMore[int] | None = None

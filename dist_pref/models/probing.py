@@ -55,7 +55,8 @@ class _Probe:
         # Special tokens, such as an image's placeholder, lie at the ends of a vocabulary.
         vocab, rng = model.config.get_text_config(decoder=True).vocab_size, np.random.default_rng(0)
         self.text = [Pair(*(rng.integers(vocab // 4, vocab // 2, n).tolist() for n in lengths)) for lengths in _LENGTHS]
-        self.pairs, self.images = list(self.text), [None] * len(self.text)
+        self.pairs = list(self.text)
+        self.images: list[ImagePrompt | None] = [None] * len(self.text)
         for index, (ids, image_prompt) in enumerate(prompts):
             self.pairs[index], self.images[index] = self.text[index]._replace(prompt_ids=ids), image_prompt
         dtypes = {parameter.dtype for parameter in model.parameters()}
@@ -106,9 +107,8 @@ class _Probe:
         """Of the last pair's rejected answer, as a user would ask for them: no padding, and the answer cut short."""
         prompt, _, answer = self.pairs[-1]
         if self.padded == "encoder_decoder":
-            inputs = {"input_ids": [prompt], "labels": [answer]}
-            inputs = {name: torch.tensor(ids, device=self.device) for name, ids in inputs.items()}
-            return self.model.forward(**inputs, use_cache=False).logits[0].float()
+            ids, labels = (torch.tensor([part], device=self.device) for part in (prompt, answer))
+            return self.model.forward(input_ids=ids, labels=labels, use_cache=False).logits[0].float()
         inputs = sequence_inputs(prompt, answer[:1], self.images[-1], self.device, self.model.dtype)
         return self.model.forward(**inputs, use_cache=False).logits[0, -2:].float()
 

@@ -25,8 +25,12 @@ class RotaryCall(NamedTuple):
     kwargs: dict[str, Any]
 
     @property
-    def positions(self) -> Tensor | None:
-        return next(filter(_is_positions, tree_leaves((self.args, self.kwargs))), None)
+    def takes_positions(self) -> bool:
+        return any(map(_is_positions, tree_leaves(self[1:])))
+
+    @property
+    def positions(self) -> Tensor:
+        return next(filter(_is_positions, tree_leaves(self[1:])))
 
     def at(self, positions: Tensor) -> Any:
         """The call with other positions."""
@@ -42,7 +46,6 @@ def _is_positions(value: Any) -> bool:
 
 
 def _rotaries(model: nn.Module) -> list[nn.Module]:
-    """Those of the language model, which are the ones that take positions."""
     return [module for module in model.modules() if "Rotary" in type(module).__name__ and hasattr(module, "rope_type")]
 
 
@@ -52,7 +55,7 @@ def watching_rotaries(model: nn.Module) -> Iterator[list[RotaryCall]]:
 
     def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call = RotaryCall(module.forward, args, kwargs)
-        if call.positions is not None:
+        if call.takes_positions:
             calls.append(call)
 
     with ExitStack() as hooks:
@@ -89,8 +92,9 @@ def rope_by_row(model: nn.Module, lengths: Sequence[int] | None) -> Iterator[Non
 
 def _by_row(forward: Callable[..., Any], lengths: Sequence[int] | None, *args: Any, **kwargs: Any) -> Any:
     call = RotaryCall(forward, args, kwargs)
-    if (positions := call.positions) is None:
+    if not call.takes_positions:
         return forward(*args, **kwargs)
+    positions = call.positions
     if lengths is None:
         return call.at(positions)
     *axes, _, width = positions.shape

@@ -30,8 +30,10 @@ def score(
     model: PreTrainedModel, traits: Traits, batch: Slice, options: HeadOptions, top_k: int | None = None
 ) -> Scored:
     """To be called within the forward of the model's wrapper. With `top_k`, also sum up the experts' routing."""
-    asked = {"output_router_logits": True} if top_k else {}
-    with arranged_for(batch, model, traits), recording_routers(model) if top_k else nullcontext([]) as router_logits:
+    asked: dict[str, Any] = {"output_router_logits": True} if top_k else {}
+    with ExitStack() as stack:
+        stack.enter_context(arranged_for(batch, model, traits))
+        router_logits = stack.enter_context(recording_routers(model)) if top_k else []
         if isinstance(traits.head, HeadShape):
             hidden = batch.predictors(head_input(model, batch, **asked))
             scores = fused_scores(model.get_output_embeddings(), hidden, batch.targets, traits.head, options)
