@@ -73,7 +73,8 @@ OVERRIDES = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
-    "gemma3n_text": SHARED_KEYS,
+    # Its sparsity is a ReLU, and rounding decides the gradient of a value that falls on the kink.
+    "gemma3n_text": SHARED_KEYS | {"activation_sparsity_pattern": [0.0] * 6},
     "inkling_text": {"unpadded_vocab_size": 260},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
