@@ -33,7 +33,15 @@ def afresh():
 
 
 def trl_trainer(
-    ours, model_name_or_path, output_dir, ref_model_name_or_path=None, set_up=None, lora=False, rows=ROWS, **keys
+    ours,
+    model_name_or_path,
+    output_dir,
+    ref_model_name_or_path=None,
+    reference=None,
+    set_up=None,
+    lora=False,
+    rows=ROWS,
+    **keys,
 ):
     import trl
 
@@ -62,7 +70,7 @@ def trl_trainer(
         config, data = trl.DPOConfig(output_dir, **defaults | keys), datasets.Dataset.from_list(rows)
         trainer = (DPOTrainer if ours else trl.DPOTrainer)(
             model_name_or_path,
-            ref_model=ref_model_name_or_path and oracle.load(ref_model_name_or_path),
+            ref_model=reference or (ref_model_name_or_path and oracle.load(ref_model_name_or_path)),
             args=config,
             train_dataset=data,
             eval_dataset=data.select(range(4)),

@@ -28,7 +28,9 @@ def test_the_config_reference_is_current():
     assert page.read_text() == expected
 
 
-@pytest.mark.parametrize("code", [code for code in python_blocks("python.md") + python_blocks("drop-ins.md") if "torch.randn" in code])
+@pytest.mark.parametrize(
+    "code", [code for code in python_blocks("python.md") + python_blocks("drop-ins.md") if "torch.randn" in code]
+)
 def test_head_examples_give_gradients(code):
     names = {}
     exec(code, names)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import IA3Config, get_peft_model
 
 from dist_pref import PreferenceLoss, UsageError
 from tests import oracle, tiny
@@ -60,6 +61,36 @@ def test_an_encoder_decoder(model_pair, copies):
     assert_equals_oracle(model, reference, batch, PreferenceLoss(model, reference))
 
 
+def test_several_forwards_in_one_backward(model_pair):
+    model, reference = map(oracle.load, model_pair().values())
+    model.train().gradient_checkpointing_enable()
+    loss_of, batch, parameters = PreferenceLoss(model, reference), padded(ROWS), list(model.parameters())
+    loss = model(**batch).loss + loss_of(**padded(ROWS[:2]))[0] + loss_of(**padded(ROWS[2:]), use_cache=False)[0]
+    ours = torch.autograd.grad(loss, parameters)
+    theirs = torch.autograd.grad(model(**batch).loss + 2 * oracle.score(model, reference, ROWS)[0], parameters)
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+    assert model.config._attn_implementation == "eager"
+
+
+def test_another_kind_of_adapter_on_the_head_runs_unfused(policy, log):
+    base = policy["model_name_or_path"]
+    adapter = IA3Config(target_modules=["v_proj", "lm_head"], feedforward_modules=[], init_ia3_weights=False)
+    model = get_peft_model(oracle.load(base), adapter)
+    assert_equals_oracle(model, oracle.load(base), padded(ROWS), PreferenceLoss(model))
+    assert "Head: unfused" in log.text
+
+
+def test_what_would_train_wrongly_is_refused(tmp_path, policy, model_pair):
+    merged = oracle.load(tiny.save_adapter(tmp_path, policy["model_name_or_path"]))
+    merged.merge_adapter()
+    with pytest.raises(UsageError, match="is merged"):
+        PreferenceLoss(merged)
+    experts, reference = map(oracle.load, model_pair("mixtral").values())
+    experts.train().gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(UsageError, match="use_reentrant"):
+        PreferenceLoss(experts, reference)(**padded(ROWS))
+
+
 def test_misuse_is_explained(model_pair):
     model, reference = map(oracle.load, model_pair().values())
     batch = padded(ROWS)
@@ -68,6 +99,7 @@ def test_misuse_is_explained(model_pair):
         "the model itself": lambda: PreferenceLoss(model, model),
         "Did you mean 'beta'": lambda: PreferenceLoss(model, reference, betta=1),
         "do not shift": lambda: PreferenceLoss(model, reference)(**batch | {"labels": batch["labels"][:, 1:]}),
+        "next token": lambda: PreferenceLoss(model, reference)(**batch | {"labels": batch["labels"].roll(-1, 1)}),
         "chosen half first": lambda: PreferenceLoss(model, reference)(**{k: v[:3] for k, v in batch.items()}),
     }.items():
         with pytest.raises(UsageError, match=message):

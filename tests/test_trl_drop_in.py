@@ -1,5 +1,7 @@
 """Our `DPOTrainer` beside TRL's own, and the manual's loop under `Accelerator.prepare`."""
 
+import copy
+
 import pytest
 import torch
 from PIL import Image
@@ -67,6 +69,26 @@ def test_it_runs_no_padding_and_each_prompt_once(tmp_path, model_pair):
     with torch.nn.modules.module.register_module_forward_hook(note):
         trl_trainer(True, output_dir=str(tmp_path), **model_pair(), rows=[ROWS[0]] * 4, max_steps=1, use_cpu=True)
     assert shapes == [(1, 2 * (len("Say: yes no") + 3))] * 2  # a start token and two end tokens
+
+
+def test_autocast_does_not_outlive_a_step(tmp_path, policy):
+    trl_trainer(True, output_dir=str(tmp_path), **policy, bf16=True, max_steps=1, use_cpu=True)
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_second_round_with_a_copy_as_its_reference(tmp_path, policy):
+    rounds = []
+    for ours in (True, False):
+        model, keys = oracle.load(policy["model_name_or_path"]), {"output_dir": str(tmp_path), "use_cpu": True}
+        trl_trainer(ours, model, **keys, max_steps=1)
+        rounds.append(trl_trainer(ours, model, reference=copy.deepcopy(model), **keys))
+    assert_same_logs(*rounds)
+
+
+def test_an_encoder_decoder_is_refused(tmp_path, model_pair):
+    model, reference = map(oracle.load, model_pair("t5").values())
+    with pytest.raises(UsageError, match="encoder the answer"):
+        trl_trainer(True, model, str(tmp_path), reference=reference, use_cpu=True)
 
 
 def test_images_pass_through(tmp_path, model_pair):

@@ -45,6 +45,8 @@ class PreferenceLoss:
             raise UsageError("ref_model is given, but the loss is reference-free; remove one of the two.")
         if ref_model is None and self._options.needs_reference and not isinstance(unwrap(model), PeftModel):
             raise UsageError("This loss needs a reference: give ref_model, or set reference_free=True.")
+        if ref_model is None and self._options.needs_reference:
+            _check_base_is_untouched(unwrap(model))
         self._model, self._policy = model, PaddedScorer(model_within(model))
         self._ref_model = model if ref_model is None else ref_model
         self._reference = self._policy if ref_model is None else PaddedScorer(model_within(ref_model))
@@ -94,3 +96,12 @@ class PreferenceLoss:
             return self._policy(inputs, labels, self._head, traits.top_k if self._balancing else None)
 
         return forward
+
+
+def _check_base_is_untouched(model: Any) -> None:
+    if any(getattr(layer, "merged_adapters", None) for layer in model.modules()):
+        raise UsageError(
+            "The adapter is merged, so cannot be turned off for the reference; unmerge it, or give ref_model."
+        )
+    if any(getattr(adapter, "bias", "none") != "none" for adapter in model.peft_config.values()):
+        raise UsageError("The adapter trains the base model's biases, which would move the reference; give ref_model.")

@@ -1,5 +1,6 @@
 """Scores the padded batches that other trainers make, with a model that they have loaded and wrapped."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ from dist_pref.models.scoring import Scored, score
 from dist_pref.models.slicing import Slice
 from dist_pref.models.traits import Traits
 from dist_pref.parallel.redirect import unwrap
+
+logger = logging.getLogger(__name__)
+
+# Arguments that trainers and peft pass along, and that do not change the scores.
+_BYSTANDERS = ("use_cache", "return_dict")
 
 
 def model_within(wrapper: nn.Module) -> PreTrainedModel:
@@ -41,6 +47,7 @@ class PaddedScorer:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self._traits: Traits | None = None
+        self._has_warned = False
 
     def traits(self, device: torch.device) -> Traits:
         if self._traits is None:
@@ -51,10 +58,16 @@ class PaddedScorer:
     def __call__(self, inputs: dict[str, Any], labels: Tensor, options: HeadOptions, top_k: int | None) -> Scored:
         """`labels` are as transformers takes them: not shifted, and IGNORED where not scored."""
         traits, device = self.traits(labels.device), labels.device
-        return score(self.model, traits, Slice(self._lay_out(inputs, labels, traits), device), options, top_k)
+        scored = score(self.model, traits, Slice(self._lay_out(inputs, labels, traits), device), options, top_k)
+        is_cut_off = (
+            scored.routing and scored.tokens.logps.requires_grad and not scored.routing.probabilities.requires_grad
+        )
+        if is_cut_off and self.model.is_gradient_checkpointing:
+            raise UsageError("Reentrant checkpointing leaves the balancing loss no gradient; set use_reentrant: False.")
+        return scored
 
     def _lay_out(self, inputs: dict[str, Any], labels: Tensor, traits: Traits) -> Batch:
-        others = {name: value for name, value in inputs.items() if value is not None}
+        others = {name: value for name, value in inputs.items() if value is not None and name not in _BYSTANDERS}
         ids, targets = others.pop("input_ids").cpu().numpy(), labels.cpu().numpy()
         mask = others.pop("attention_mask").cpu().numpy() if "attention_mask" in others else np.ones_like(ids)
         rows = {"input_ids": ids, "attention_mask": mask}
@@ -64,6 +77,14 @@ class PaddedScorer:
         pairs = [] if others else _as_pairs(ids, mask, targets)
         if pairs and not traits.why_padded(np.array([list(map(len, pair)) for pair in pairs])):
             return lay_out(pairs, "shared_prompt", labels.device)
+        if not (pairs or traits.why_no_sharing or self._has_warned):
+            self._has_warned = True
+            cause = (
+                f"it also has {', '.join(others)}"
+                if others
+                else "not every pair is one prompt, two answers and padding"
+            )
+            logger.warning("Layout: a batch runs padded, as will others like it: %s.", cause)
         return from_rows(rows, np.pad(targets[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED), mask, others)
 
     def _check(self, ids: np.ndarray, labels: np.ndarray, is_encoder_decoder: bool) -> None:
@@ -71,6 +92,10 @@ class PaddedScorer:
             raise UsageError(f"labels is {labels.shape}; it must be [2 * pairs, length], the chosen half first.")
         if ids.shape != labels.shape and not (is_encoder_decoder and len(ids) in (len(labels), len(labels) // 2)):
             raise UsageError(f"input_ids is {ids.shape} but labels is {labels.shape}; do not shift the labels.")
+        if not is_encoder_decoder and (is_scored := labels[:, :-1] != IGNORED).any():
+            scored = labels[:, :-1][is_scored]
+            if (scored == ids[:, 1:][is_scored]).all() and (scored != ids[:, :-1][is_scored]).any():
+                raise UsageError("labels holds each position's next token; do not shift the labels.")
         vocab = self.model.config.get_text_config(decoder=True).vocab_size
         if (outside := labels[(labels != IGNORED) & ((labels < 0) | (labels >= vocab))]).size:
             raise UsageError(f"The label {outside[0]} is outside the vocabulary of {vocab}; mark padding with -100.")

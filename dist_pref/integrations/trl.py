@@ -15,6 +15,7 @@ from dist_pref.errors import UsageError
 from dist_pref.integrations.padded import PaddedScorer, model_within
 from dist_pref.kernels.records import HeadOptions
 from dist_pref.models.experts import blocks_of_separate_experts
+from dist_pref.parallel.redirect import replaced_forward
 
 try:
     import trl
@@ -30,8 +31,6 @@ _REFUSED = {
     "neftune_noise_alpha": "its noise is scaled by the padded length, and both answers would share the prompt's",
     "padding_free": "TRL would ignore it, and this trainer runs no padding anyway",
 }
-# Arguments that TRL or peft pass along, and that do not change the scores.
-_BYSTANDERS = {"use_cache", "return_dict"}
 
 
 class DPOTrainer(trl.DPOTrainer):
@@ -47,6 +46,8 @@ class DPOTrainer(trl.DPOTrainer):
 
     def _add_head(self, model: PreTrainedModel, outputs: Collection[str] = ()) -> None:
         model_within(self.model)
+        if model.config.is_encoder_decoder:
+            raise UsageError("TRL would give an encoder-decoder's encoder the answer too; use `dist-pref train`.")
         parallelism = self.accelerator.parallelism_config
         if parallelism and parallelism.non_data_parallel_size > 1:
             raise UsageError(
@@ -58,7 +59,7 @@ class DPOTrainer(trl.DPOTrainer):
                 f"{type(model).__name__}'s experts would put DeepSpeed's ranks out of step; use `dist-pref train`."
             )
         options = HeadOptions(statistics="entropy" in outputs, collision="log_sum_sq_probs" in outputs)
-        _replace_forward(model, PaddedScorer(model), options)
+        _replace_forward(model, options)
 
 
 def _check_config(config: Any) -> None:
@@ -67,29 +68,48 @@ def _check_config(config: Any) -> None:
             raise UsageError(f"{key} is not supported: {reason}. Remove it from DPOConfig.")
 
 
-def _replace_forward(model: PreTrainedModel, scorer: PaddedScorer, options: HeadOptions) -> None:
-    own_forward = model.forward
+def _replace_forward(model: PreTrainedModel, options: HeadOptions) -> None:
+    # Kept on the model, not in the closure, so that a deep copy scores itself.
+    vars(model).setdefault("_forward_without_head", model.forward)
+    model._padded_scorer = PaddedScorer(model)
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against the signature
-    def forward(_: PreTrainedModel, *args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
+    def forward(self: PreTrainedModel, *args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
         if not fused_lm_head:
-            return own_forward(*args, **inputs)
-        labels, balances = inputs.pop("labels"), inputs.pop("output_router_logits", False)
-        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) if balances else None
-        scores, routing = scorer({k: v for k, v in inputs.items() if k not in _BYSTANDERS}, labels, options, top_k)
-        is_scored = labels[:, 1:] != IGNORED
-        scores = scores.map(functools.partial(_by_position, is_scored))
-        return FusedCausalLMOutput(
-            log_probs=scores.logps,
-            entropy=scores.entropy,
-            log_sum_sq_probs=scores.log_collision,
-            mean_logits=scores.mean_logit,
-            is_top1=None if scores.is_top1 is None else scores.is_top1.bool(),
-            label_mask=is_scored,
-            aux_loss=routing.balancing_loss() if routing else scores.logps.new_zeros(()),
-        )
+            return self._forward_without_head(*args, **inputs)
+        # accelerate wraps `forward` in an autocast that must not be entered twice.
+        with replaced_forward(self, types.MethodType(type(self).forward, self)):
+            return _fused_output(self._padded_scorer, options, *args, **inputs)
 
     model.forward = types.MethodType(forward, model)
+
+
+def _fused_output(
+    scorer: PaddedScorer,
+    options: HeadOptions,
+    input_ids: Tensor,
+    *,
+    labels: Tensor,
+    output_router_logits: bool = False,
+    **inputs: Any,
+) -> FusedCausalLMOutput:
+    config = scorer.model.config.get_text_config()
+    top_k = getattr(config, "num_experts_per_tok", None) if output_router_logits else None
+    scores, routing = scorer(inputs | {"input_ids": input_ids}, labels, options, top_k)
+    is_scored = labels[:, 1:] != IGNORED
+    scores = scores.map(functools.partial(_by_position, is_scored))
+    nll = -scores.logps.sum() / is_scored.sum().clamp(min=1)
+    balancing = routing.balancing_loss() if routing else nll.new_zeros(())
+    return FusedCausalLMOutput(
+        loss=nll + getattr(config, "router_aux_loss_coef", 0) * balancing,
+        log_probs=scores.logps,
+        entropy=scores.entropy,
+        log_sum_sq_probs=scores.log_collision,
+        mean_logits=scores.mean_logit,
+        is_top1=None if scores.is_top1 is None else scores.is_top1.bool(),
+        label_mask=is_scored,
+        aux_loss=balancing,
+    )
 
 
 def _by_position(is_scored: Tensor, by_answer: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """Attention for the shared-prompt layout, as transformers calls it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from dist_pref.data.layout import Segments
 from dist_pref.errors import UsageError
@@ -65,12 +66,28 @@ def running(row: Row) -> Iterator[None]:
         _row.reset(token)
 
 
-@contextmanager
-def sharing_attention(model: PreTrainedModel) -> Iterator[None]:
+def sharing_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     """Only for a while, and only in the language model, so that generation and vision towers keep their attention."""
     kind = type(model.config.get_text_config())
-    configs = {id(config): config for module in model.modules() if type(config := vars(module).get("config")) is kind}
-    previous = [(config, config._attn_implementation) for config in configs.values()]
+    modules = [module for module in model.modules() if type(vars(module).get("config")) is kind]
+    for module in modules:
+        if "_follows_mask" not in vars(module) and not isinstance(module, PreTrainedModel):
+            module.forward, module._follows_mask = partial(_following_mask, module.config, module.forward), True
+    return _switched({id(module.config): module.config for module in modules}.values())
+
+
+def _following_mask(config: PreTrainedConfig, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Backward recomputes layers of any earlier forward, ours or not. Each one's mask tells which it was."""
+    is_ours = any(isinstance(argument, _Mask) for argument in (*args, *kwargs.values()))
+    if not is_ours or config._attn_implementation == _IMPLEMENTATION:
+        return forward(*args, **kwargs)
+    with _switched([config]):
+        return forward(*args, **kwargs)
+
+
+@contextmanager
+def _switched(configs: Iterable[PreTrainedConfig]) -> Iterator[None]:
+    previous = [(config, config._attn_implementation) for config in configs]
     for config, _ in previous:
         config._attn_implementation_internal = _IMPLEMENTATION
     try:

@@ -13,14 +13,17 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from dist_pref.kernels.autograd import score_tokens
 from dist_pref.kernels.records import HeadOptions, TokenScores
-from dist_pref.parallel.redirect import redirect_forward, replaced_forward
+from dist_pref.parallel.redirect import redirect_forward, replaced_forward, unwrap
 
 # From hidden states, a weight and a bias.
 Projection = Callable[[Tensor, Tensor, Tensor | None], Any]
+# They hold or call other modules, and leave the result as it is.
+_CONDUITS = (AuxiliaryTrainingWrapper, nn.ModuleDict, nn.ParameterDict)
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,9 @@ def why_not_a_product(head: nn.Module | None) -> str | None:
     for module in head.modules():
         if isinstance(module, lora.Linear) and module.lora_variant:
             return "its output layer has DoRA, or another variant of LoRA"
-        is_layer = not any(True for _ in module.children()) and any(True for _ in module.parameters())
-        if is_layer and type(module).forward is not nn.Linear.forward and not isinstance(module, nn.ParameterDict):
-            return f"its output layer is a {type(module).__name__}, not a plain linear layer"
+        is_known = type(module).forward in _FORWARDS or isinstance(module, _CONDUITS) or unwrap(module) is not module
+        if not is_known and next(module.parameters(), None) is not None:
+            return f"its output layer holds a {type(module).__name__}, not only a plain linear layer"
     return None
 
 

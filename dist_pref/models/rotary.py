@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from dist_pref.errors import UsageError
+from dist_pref.models.training_mode import decoder_layers
 from dist_pref.parallel.redirect import replaced_forward
 
 _FARTHEST = 2**24
@@ -82,8 +84,13 @@ def longest_with_fixed_rope(calls: Sequence[RotaryCall]) -> int | None:
 
 
 @contextmanager
-def rope_by_row(model: nn.Module, lengths: Sequence[int] | None) -> Iterator[None]:
-    """`lengths` has one entry for each row of a padded batch; None is for a row whose sequences are all short."""
+def rope_by_row(model: nn.Module, lengths: Sequence[int] | None, limit: int) -> Iterator[None]:
+    """`lengths` has one entry for each row of a padded batch; None is for a row whose sequences are within `limit`."""
+    if lengths and max(lengths) > limit and any(map(_rotaries, decoder_layers(model))):
+        # Backward would recompute them outside this context.
+        raise UsageError(
+            f"{type(model).__name__} changes its RoPE within each layer past {limit} tokens; set max_length to that."
+        )
     with ExitStack() as stack:
         for module in _rotaries(model):
             stack.enter_context(replaced_forward(module, partial(_by_row, module.forward, lengths)))

@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from dist_pref.kernels.records import HeadOptions, TokenScores
@@ -39,8 +38,6 @@ def score(
             scores = fused_scores(model.get_output_embeddings(), hidden, batch.targets, traits.head, options)
         else:
             scores = score_logits(batch.predictors(run_model(model, batch, **asked).logits), batch.targets, options)
-    if scores.logps.requires_grad:
-        _during_backward(scores.logps, lambda: arranged_for(batch, model, traits))
     routing = sum_routing(router_logits, batch, top_k) if top_k and router_logits else None
     return Scored(scores.map(batch.by_answer), routing)
 
@@ -53,20 +50,11 @@ def arranged_for(batch: Slice, model: PreTrainedModel, traits: Traits) -> Iterat
         lengths = (copies.shape[1] - copies[:, ::-1].argmax(1)).tolist()
     with (
         sharing_attention(model) if is_shared else nullcontext(),
-        rope_by_row(model, lengths) if traits.longest_with_fixed_rope else nullcontext(),
+        rope_by_row(model, lengths, traits.longest_with_fixed_rope)
+        if traits.longest_with_fixed_rope
+        else nullcontext(),
     ):
         yield
-
-
-def _during_backward(output: Tensor, context: Callable[[], AbstractContextManager[Any]]) -> None:
-    """Checkpointed layers run again in backward, and must find the model as forward did."""
-
-    def enter(_: Tensor) -> None:
-        stack = ExitStack()
-        stack.enter_context(context())
-        torch.autograd.Variable._execution_engine.queue_callback(stack.close)
-
-    output.register_hook(enter)
 
 
 @dataclass(frozen=True, kw_only=True)
