@@ -63,6 +63,8 @@ def test_lora_on_stacked_experts(tmp_path, model_pair):
         tmp_path / "adapter", base, target_modules=["q_proj"], target_parameters=["experts.down_proj"]
     )
     assert_equals_oracle(run(tmp_path, ROWS, model_name_or_path=adapter), ROWS)
+    keys = {"use_peft": True, "lora_target_modules": "all-linear", "overwrite_output_dir": True, "learning_rate": 0.1}
+    assert_equals_oracle(run(tmp_path, ROWS, model_name_or_path=base, **keys), ROWS)
 
 
 @pytest.mark.parametrize("device", DEVICES)

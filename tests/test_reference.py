@@ -72,7 +72,7 @@ def test_a_saved_adapter_opens_in_peft_and_is_scored_against_its_base(tmp_path, 
     [
         (None, {"use_peft": True, "lora_target_modules": ["nothing"]}, "lora_target_modules may be all-linear"),
         (None, {"use_peft": True, "lora_modules_to_save": ["nothing"]}, "has no such module"),
-        (None, {"use_peft": True, "lora_trainable_token_indices": [999]}, "Cannot add LoRA"),
+        (None, {"use_peft": True, "lora_trainable_token_indices": [999]}, "distinct ids from 0 to 270"),
         (None, {"load_in_4bit": True}, "set use_peft"),
         (None, {"use_peft": True, "sync_ref_model": True}, "cannot serve LoRA"),
         (None, {"lora_r": 4}, "lora_r has no effect without use_peft"),

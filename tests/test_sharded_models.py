@@ -4,9 +4,9 @@ import pytest
 
 from tests import oracle, tiny
 from tests.launching import run_jobs
-from tests.parity import DEVICES, assert_equals_oracle
+from tests.parity import DEVICES, assert_equals_oracle, assert_same_run
 from tests.test_adapters import EXTRAS
-from tests.test_backends import OTHER, Launch
+from tests.test_backends import ADAM, OTHER, Launch
 from tests.tiny_vision import as_conversation, rows_with_images
 
 # In the last micro-batch the second rank has nothing.
@@ -67,6 +67,15 @@ def launches(device, tmp_path_factory, model_pair):
             data = tiny.write_rows(folder / f"{name}.jsonl", written)
             launch.add(name, keys | {"dataset_name": data, "learning_rate": 0.1, "ddp_timeout": 90})
             launch.rows[name] = rows
+        if backend != "zero2":  # LLaVA never uses its tower's last layer, which then has no optimizer state
+            keys = ADAM | {
+                "kind": "llava",
+                "dataset_name": str(folder / "llava.jsonl"),
+                "max_steps": 2,
+                "save_steps": 1,
+            }
+            launch.add("unbroken", keys)
+            launch.add("resumed", keys | {"resume_from_checkpoint": str(folder / "unbroken/checkpoint-1")})
     jobs = {f"{backend} {name}": job for backend, launch in launches.items() for name, job in launch.jobs.items()}
     results = run_jobs(tmp_path_factory.mktemp("launch"), jobs)
     for backend, launch in launches.items():
@@ -81,3 +90,9 @@ def test_it_equals_the_oracle(launches, backend, name, device):
     # Convolutions on a GPU round their inputs to 10 bits.
     tolerance = 5e-3 if device == "cuda" and name in ("llava", "idefics3") else 1e-4
     assert_equals_oracle(config, launch.rows[name], device, tolerance, ranks=2 // config.sequence_parallel_size)
+
+
+@pytest.mark.parametrize("backend", [backend for backend in JOBS if backend != "zero2"])
+def test_a_run_with_unused_weights_resumes(launches, backend, device):
+    launch = launches[backend]
+    assert_same_run(launch["resumed"].config, launch["unbroken"].config, 0 if device == "cpu" else 1e-3)

@@ -5,13 +5,14 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from transformers import AutoProcessor
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import dist_pref
 from dist_pref.checking.command import check
 from tests import oracle, tiny
-from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, run
-from tests.tiny_vision import as_conversation, rows_with_images
+from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, assert_same_run, run
+from tests.tiny_vision import SIZES, as_conversation, rows_with_images
 
 LAYOUTS = {"llava": "shared_prompt", "llava_next": "shared_prompt", "idefics3": "shared_prompt", "gemma3": "padded"}
 
@@ -92,12 +93,71 @@ def test_truncation_never_cuts_an_image(tmp_path, llava, log):
         ({"images": ["absent.png"]}, "row 1: cannot read the image 'absent.png'"),
         ({"images": ["rows.jsonl"]}, "row 1: cannot read the image"),
         ({"prompt": "<image><image>?"}, "a place for 2 images, but the 'images' column holds 1"),
+        ({"prompt": "<image>?", "images": []}, "the row has no image"),
         ({"chosen": [{"role": "assistant", "content": [{"type": "image"}]}]}, "images belong in the prompt"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, llava, change, message):
     with pytest.raises(dist_pref.UsageError, match=message):
         run(tmp_path, [rows_with_images(tmp_path, [1])[0] | change], **llava)
+
+
+def test_a_run_with_unused_weights_resumes(tmp_path, llava):
+    rows, keys = (
+        rows_with_images(tmp_path, [1] * 6),
+        llava | {"optim": "adamw", "save_strategy": "steps", "save_steps": 1},
+    )
+    unbroken = run(tmp_path, rows, **keys)
+    again = {"resume_from_checkpoint": str(tmp_path / "out/checkpoint-1"), "output_dir": str(tmp_path / "again")}
+    assert_same_run(run(tmp_path, rows, **keys, **again), unbroken)
+
+
+def test_a_model_trained_on_text_keeps_its_processor(tmp_path, model_pair):
+    config = run(tmp_path, tiny.random_rows(3), **model_pair("gemma3"))
+    assert hasattr(AutoProcessor.from_pretrained(config.output_dir), "image_processor")
+
+
+def test_a_tower_that_text_does_not_need_is_kept_on_request(tmp_path, log):
+    text = SIZES | {
+        "vocab_size": tiny.VOCAB,
+        "layer_types": ["full_attention"] * 2,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+    }
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    path, rows = (
+        tiny.save_random(tmp_path / "model", AutoModelForImageTextToText, config, tiny.make_tokenizer(), 0),
+        tiny.random_rows(3),
+    )
+    keys = {"overwrite_output_dir": True, "learning_rate": 0.1}
+    assert_equals_oracle(run(tmp_path, rows, model_name_or_path=path, keep_vision_tower=True, **keys), rows)
+    adapter = run(
+        tmp_path,
+        rows,
+        model_name_or_path=path,
+        keep_vision_tower=True,
+        use_peft=True,
+        lora_target_modules="q_proj",
+        **keys,
+    ).output_dir
+    run(tmp_path, rows, model_name_or_path=adapter, output_dir=str(tmp_path / "continued"))
+    assert "only the language model" not in log.text
+    run(tmp_path, rows, model_name_or_path=path, **keys)
+    assert "only the language model" in log.text
+
+
+def test_qlora_with_a_projector_that_is_trained_whole(tmp_path, llava):
+    keys = {
+        "use_peft": True,
+        "load_in_4bit": True,
+        "lora_modules_to_save": "multi_modal_projector",
+        "lora_target_modules": "q_proj",
+    }
+    config = run(tmp_path, rows_with_images(tmp_path, [1, 1]), **llava, **keys)
+    name = "model.multi_modal_projector.linear_1.weight"
+    trained = load_file(f"{config.output_dir}/adapter_model.safetensors")[f"base_model.model.{name}"]
+    assert 0 < (trained - oracle.load(config.model_name_or_path).get_parameter(name)).norm() < 0.1
 
 
 def test_lora_saves_the_processor_and_passes_check(tmp_path, llava):

@@ -86,8 +86,15 @@ class TorchEngine(Backend):
 
     def load_state(self, folder: Path) -> None:
         state = self._state()
+        # A weight that has had no gradient has no optimizer state there, and keeps this fresh one.
+        for moments in state["optimizer"].get("state", {}).values():
+            moments.get("step", torch.zeros(())).zero_()
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
         with _explained(f"Cannot read {folder}"):
-            dcp.load(state, checkpoint_id=folder, no_dist=self.name == "single")
+            dcp.load(state, checkpoint_id=folder, planner=planner, no_dist=self.name == "single")
+        stored = planner.metadata.state_dict_metadata if planner.metadata else {}
+        if absent := [name for name in state["model"] if f"model.{name}" not in stored]:
+            raise UsageError(f"Cannot read {folder}: it lacks the weight {absent[0]}.")
         set_state_dict(
             self._policy,
             self._optimizer,

@@ -68,7 +68,8 @@ class Comparison:
                 PlainModel(reference, self.device, arithmetic).logps(self.pairs) for arithmetic in self._arithmetics
             ]
             rows.append(_row("reference log-probs", [observed.reference], *([part] for part in logps)))
-        rows.append(Row("loss", abs(observed.loss - loss) / max(abs(loss), 1e-3)))
+        # Attention may take another kernel when gradients are wanted, and round differently.
+        rows.append(Row("loss", abs(observed.loss - loss) / max(abs(loss), 1e-3), rows[0].unfused_error))
         for group, names in _groups(list(gradients[0])).items():
             rows.append(
                 _row(

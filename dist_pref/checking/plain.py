@@ -23,7 +23,7 @@ class Arithmetic(NamedTuple):
 
 class PlainModel:
     def __init__(self, recipe: Recipe, device: torch.device, arithmetic: Arithmetic) -> None:
-        model = recipe.source.load(device, as_oracle=True)
+        model = recipe.load(device, as_oracle=True)
         self.root, _ = replace(recipe, with_frozen_copy=False).assemble(model, has_weights=True)
         turn_dropout_off(self.root)
         for parameter in self.root.to(device).parameters():

@@ -70,20 +70,25 @@ class EncoderDecoderEncoding(CausalEncoding):
 class VisionEncoding(CausalEncoding):
     """The template writes a placeholder for each image, which the processor widens to the image's tokens."""
 
-    def __init__(self, processor: ProcessorMixin, options: DataOptions) -> None:
+    def __init__(self, processor: ProcessorMixin, options: DataOptions, *, text_is_chat: bool) -> None:
+        """Only the template can place an image. With `text_is_chat`, plain rows without one take it too."""
         super().__init__(processor.tokenizer, options)
-        self.processor = processor
+        self.processor, self._text_is_chat = processor, text_is_chat
         self._tokenise = PairTokenizer(processor.tokenizer, options.chat_template_kwargs, _PartsTemplate(processor))
 
     def encode(self, example: Example, images: list[Image], notes: set[Note]) -> Encoded:
-        if not images:
-            return super().encode(example, images, notes)
-        if isinstance(example, Pair):
-            raise UsageError("token ids cannot have images; give the prompt and the answers as text or messages.")
-        if isinstance(example, TextPair):
+        if isinstance(example, TextPair) and (images or self._text_is_chat):
             roles = ("user", "assistant", "assistant")
             prompt, chosen, rejected = ([{"role": r, "content": text}] for r, text in zip(roles, example, strict=True))
             example = ChatPair(prompt, chosen, rejected)
+        placeholder = getattr(self.processor, "image_token_id", None)
+        if not images:
+            encoded = super().encode(example, images, notes)
+            if any(placeholder in ids for ids in encoded.whole):
+                raise UsageError("the text has an image's placeholder, but the row has no image in a column 'images'.")
+            return encoded
+        if not isinstance(example, ChatPair):
+            raise UsageError("token ids cannot have images; give the prompt and the answers as text or messages.")
         example = _with_marks(example, len(images))
         pair = self._tokenise(example, notes)
         text = self._tokenise.render(example.prompt, example, add_generation_prompt=True)
@@ -91,7 +96,6 @@ class VisionEncoding(CausalEncoding):
         # The prompt's last tokens are not part of the pair's prompt if they merge with an answer's first.
         merged = self._tokenise.encode([text])[0][len(pair.prompt_ids) :]
         end = len(widened) - len(merged)
-        placeholder = getattr(self.processor, "image_token_id", None)
         if widened[end:] != merged or placeholder in pair.chosen_ids + pair.rejected_ids:
             raise UsageError("an image falls among the scored tokens; images belong in the prompt.")
         return Encoded(pair._replace(prompt_ids=widened[:end]), text)

@@ -68,6 +68,10 @@ def process(prompts: Sequence[ImagePrompt | None]) -> ImageInputs:
         )
     except ValueError as error:
         raise UsageError(f"the processor refuses the row: {error}") from error
+    if "labels" in outputs:
+        raise UsageError(
+            "the processor makes its own labels, for prefix attention as in PaliGemma, which is not supported."
+        )
     is_token = outputs.pop("attention_mask").bool()
     names = [name for name, value in outputs.items() if isinstance(value, Tensor) and value.shape[:2] == is_token.shape]
     rows = ({name: outputs[name][row][kept].numpy() for name in names} for row, kept in enumerate(is_token))

@@ -64,7 +64,7 @@ class PairTokenizer:
     def render(self, messages: list[Message], pair: ChatPair, add_generation_prompt: bool) -> str:
         if self._template.chat_template is None:
             raise UsageError(
-                "the row is a conversation, but the tokenizer has no chat template; set chat_template_path."
+                "the row has turns or images, but the tokenizer has no chat template; set chat_template_path."
             )
         kwargs = self._template_kwargs | pair.template_kwargs
         if kwargs.get("tools") and "tools" not in self._template.get_chat_template(tools=kwargs["tools"]):

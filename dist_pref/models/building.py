@@ -34,6 +34,10 @@ class Recipe:
     is_trained: bool = False
     seed: int = 0
 
+    def load(self, device: torch.device, *, as_oracle: bool = False) -> PreTrainedModel:
+        trained_whole = getattr(self.source.adapter or self.new_adapter, "modules_to_save", None) or ()
+        return self.source.load(device, unquantised=trained_whole, as_oracle=as_oracle)
+
     def assemble(self, model: PreTrainedModel, *, has_weights: bool) -> tuple[nn.Module, list[str]]:
         """`model` with its adapters, and the names of its own tensors that they have replaced."""
         root, replaced = model, []
@@ -76,7 +80,7 @@ def build_model(
     source = recipe.source
     # Quantised weights are more than their tensors, so cannot be sent.
     has_weights = world.is_main or source.is_quantised
-    model = world.on_all(partial(source.load, world.device) if has_weights else source.skeleton)
+    model = world.on_all(partial(recipe.load, world.device) if has_weights else source.skeleton)
 
     def assemble() -> tuple[nn.Module, str]:
         identity = fingerprint(model, source.stored_config()) if world.is_main else ""

@@ -57,9 +57,29 @@ class ModelSource:
             else:
                 self.config = AutoConfig.from_pretrained(name, **self._hub_arguments)
         # Some vision models also load as their language model alone, which is all that text needs.
-        self.with_vision = self.can_see and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        self.with_vision = self.can_see and (
+            options.keep_vision_tower
+            or self.needs_processor
+            or (self.adapter is not None and self._adapter_needs_vision())
+        )
         if self.is_quantised and find_spec("bitsandbytes") is None:
             raise UsageError("4-bit weights need bitsandbytes; run: pip install bitsandbytes")
+
+    @property
+    def needs_processor(self) -> bool:
+        """Even for text: the chat template of a model that is for vision alone takes no plain strings."""
+        return self.can_see and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+
+    def _adapter_needs_vision(self) -> bool:
+        return self.drops_vision_for_text and any(".language_model." in name for name in self.adapter_weights())
+
+    @property
+    def drops_vision_for_text(self) -> bool:
+        kind = type(self.config)
+        return self.can_see and MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None) not in (
+            None,
+            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind],
+        )
 
     @property
     def can_see(self) -> bool:
@@ -94,9 +114,12 @@ class ModelSource:
         return PreTrainedConfig.get_config_dict(self.base.name, revision=self.base._revision)[0]
 
     def has_file(self, file: str) -> bool:
+        return self.path_of(file) is not None
+
+    def path_of(self, file: str) -> str | None:
         # An unreachable hub is reported by whatever must be read next.
         quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        return cached_file(self.name, file, revision=self._revision, **quietly) is not None
+        return cached_file(self.name, file, revision=self._revision, **quietly)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if self.base is not self and not self.has_file("tokenizer_config.json"):
@@ -117,7 +140,9 @@ class ModelSource:
             raise UsageError(f"{self.name} holds no image processor; save one there with processor.save_pretrained.")
         return processor
 
-    def load(self, device: torch.device, *, as_oracle: bool = False) -> PreTrainedModel:
+    def load(
+        self, device: torch.device, *, unquantised: Collection[str] = (), as_oracle: bool = False
+    ) -> PreTrainedModel:
         """The model, without any adapter: in host memory or, if it is quantised, on `device`.
 
         The oracle is float32, with eager attention.
@@ -132,6 +157,7 @@ class ModelSource:
                 bnb_4bit_compute_dtype=arguments["dtype"],
                 bnb_4bit_quant_type=options.bnb_4bit_quant_type,
                 bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
+                llm_int8_skip_modules=self._with_head(unquantised) if unquantised else None,
             )
         with base._reading():
             model, report = self._auto_class.from_pretrained(
@@ -163,6 +189,12 @@ class ModelSource:
         if self.config.is_encoder_decoder:
             return AutoModelForSeq2SeqLM
         return AutoModelForImageTextToText if self.with_vision else AutoModelForCausalLM
+
+    def _with_head(self, endings: Collection[str]) -> list[str]:
+        """The full names of these modules, and of the head, which transformers spares only if none is named."""
+        model = self.skeleton()
+        head = model.get_output_embeddings()
+        return [name for name, module in model.named_modules() if module is head or name.endswith(tuple(endings))]
 
     def _with_added_tokens(self, model: PreTrainedModel) -> PreTrainedModel:
         if self.saved_vocab_size:

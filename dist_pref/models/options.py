@@ -19,6 +19,8 @@ class ModelOptions(Options):
     """Run code that comes with the model."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype of the trained weights. `bfloat16` halves their memory, but rounds small updates away."""
+    keep_vision_tower: bool = False
+    """Load a vision-language model whole although the data is text, so that the saved model or adapter fits it."""
     load_in_4bit: bool = False
     """Hold the frozen weights in 4 bits, through bitsandbytes. With LoRA, this is QLoRA."""
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"

@@ -80,10 +80,14 @@ class _Probe:
                 f"{self.name} is not supported: its forward does not give one row of logits for each token "
                 f"({type(error).__name__}: {error})."
             ) from error
-        if not _gap(expected[1, -1, : len(alone)], alone) < min(10 * self.tolerance, 0.3):
+        if any(hasattr(module, "batch_prioritized_routing") for module in self.model.modules()):  # in training only
+            raise UsageError(
+                f"{self.name} is not supported: its experts drop tokens by a capacity that the batch shares."
+            )
+        if not _gap(expected[1, -1, : len(alone)], alone) < min(10 * self.tolerance, 0.3) or self._sees_ahead(text):
             raise UsageError(
                 f"{self.name} is not supported: its logits depend on later tokens or on padding. "
-                "An encoder, such as BERT, needs is_decoder: true in its config."
+                "Use a causal model; BERT and its kin become one with is_decoder: true in their config."
             )
         traits = Traits(
             name=self.name,
@@ -111,6 +115,16 @@ class _Probe:
             return self.model.forward(input_ids=ids, labels=labels, use_cache=False).logits[0].float()
         inputs = sequence_inputs(prompt, answer[:1], self.images[-1], self.device, self.model.dtype)
         return self.model.forward(**inputs, use_cache=False).logits[0, -2:].float()
+
+    def _sees_ahead(self, batch: Slice) -> bool:
+        """Equal shapes round alike, so this is sharp in 16 bits too. Experts' shapes follow the tokens."""
+        if self.padded != "padded" or any("expert" in name for name, _ in self.model.named_modules()):
+            return False
+        others = [
+            pair._replace(chosen_ids=pair.chosen_ids[::-1], rejected_ids=pair.rejected_ids[::-1]) for pair in self.text
+        ]
+        changed = Slice(lay_out(others, self.padded, self.device), self.device)
+        return _gap(self._logits(changed)[:, :, 0], self._logits(batch)[:, :, 0]) > 1e-3
 
     def _why_fused_differs(self, traits: Traits, batch: Slice) -> str | None:
         expected = score(self.model, replace(traits, head="it is being checked"), batch, HeadOptions()).tokens.logps

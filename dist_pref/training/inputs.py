@@ -1,10 +1,9 @@
 """Everything a run reads before any weights: model configs, the tokenizer and the data."""
 
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers import ProcessorMixin
 
 from dist_pref.data.encoding import CausalEncoding, EncoderDecoderEncoding, VisionEncoding
 from dist_pref.data.images import IMAGE_COLUMNS, ImagePrompt
@@ -26,6 +25,7 @@ class Inputs:
                 self.tokenizer.chat_template = Path(config.chat_template_path).read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise UsageError(f"Cannot read chat_template_path: {error}") from error
+        self.processor: ProcessorMixin | None = None
         # Real prompts with images, for the probes.
         self.image_prompts: list[tuple[list[int], ImagePrompt]] = []
         self.reference = self.policy
@@ -34,6 +34,8 @@ class Inputs:
             self._check_shared_vocabulary()
         if self.reference.config.is_encoder_decoder != self.policy.config.is_encoder_decoder:
             raise UsageError("Only one of the policy and the reference is an encoder-decoder; use two of one kind.")
+        if config.keep_vision_tower and not self.policy.can_see:
+            raise UsageError(f"{self.policy.name} is not a vision-language model; remove keep_vision_tower.")
         self._check_adapters()
         self.vocab_size = min(self.policy.vocab_size, self.reference.vocab_size)
 
@@ -80,7 +82,7 @@ class Inputs:
         return data
 
     def _encoding(self, columns: list[str], label: str) -> CausalEncoding:
-        if set(IMAGE_COLUMNS) & set(columns):
+        if has_column := bool(set(IMAGE_COLUMNS) & set(columns)):
             for source in (self.policy, self.reference):
                 if not source.can_see:
                     raise UsageError(
@@ -88,22 +90,19 @@ class Inputs:
                         "model; use one, or remove the column."
                     )
                 source.with_vision = True
-        if self.policy.with_vision:
-            return VisionEncoding(self._processor, self._config)
+            if type(self.reference.config) is not type(self.policy.config):
+                raise UsageError("The reference gets the policy's processed images, so must be of the same kind.")
+        if has_column or self.policy.needs_processor:
+            self.processor = self.processor or self._load_processor()
+            return VisionEncoding(self.processor, self._config, text_is_chat=has_column)
         kind = EncoderDecoderEncoding if self.policy.config.is_encoder_decoder else CausalEncoding
         return kind(self.tokenizer, self._config)
 
-    @cached_property
-    def _processor(self) -> ProcessorMixin:
+    def _load_processor(self) -> ProcessorMixin:
         processor = self.policy.processor()
         if self._config.chat_template_path or processor.chat_template is None:
             processor.chat_template = self.tokenizer.chat_template
         return processor
-
-    @property
-    def preprocessor(self) -> PreTrainedTokenizerBase | ProcessorMixin:
-        """What to save beside the model."""
-        return self._processor if self.policy.with_vision else self.tokenizer
 
     @property
     def model_names(self) -> list[str]:
@@ -127,6 +126,11 @@ class Inputs:
                 check_adapter(source.adapter, source.name)
         if self.policy.adapter:
             check_settings_agree(self.policy.adapter, config)
+        tokens = config.lora_trainable_token_indices or []
+        if len(set(tokens) & set(range(self.policy.vocab_size))) < len(tokens):
+            raise UsageError(
+                f"lora_trainable_token_indices must be distinct ids from 0 to {self.policy.vocab_size - 1}."
+            )
         if config.sync_ref_model and (self.trains_adapter or self.reference.adapter):
             raise UsageError("sync_ref_model mixes whole weights, so it cannot serve LoRA; remove one of the two.")
 

@@ -54,8 +54,15 @@ def policy_recipe(config: Config, inputs: Inputs, *, is_trained: bool) -> Recipe
         adapter = adapters.new_adapter(
             config, config.model_revision, is_encoder_decoder=source.config.is_encoder_decoder
         )
+    if adapter and config.disable_dropout:  # peft refuses a rate on stacked experts
+        adapter.lora_dropout = 0.0
     if is_trained and source.is_quantised and not inputs.trains_adapter:
         raise UsageError("4-bit weights cannot be trained; set use_peft: true.")
+    if is_trained and source.drops_vision_for_text and not source.with_vision:
+        logger.warning(
+            "The data is text, so only the language model of %s is loaded and saved; see keep_vision_tower.",
+            source.name,
+        )
     copies = is_trained and source.adapter is not None and config.needs_reference and not config.ref_model_name_or_path
     return Recipe(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
 

@@ -1,6 +1,7 @@
 """The run's folder: what may be written there, the resolved config, and the final model. Rank 0 calls these."""
 
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _WEIGHT_FILES = (
     "adapter_model.safetensors",
     "adapter_config.json",
 )
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def _saved_weights(folder: Path) -> list[Path]:
@@ -95,7 +97,10 @@ def save_model(shell: Any, weights: dict[str, Tensor], inputs: Inputs, config: C
                 _save_adapter(shell, staging, inputs.policy)
             else:
                 _save_whole(shell, staging)
-            inputs.preprocessor.save_pretrained(staging)
+            (inputs.processor or inputs.tokenizer).save_pretrained(staging)
+            if hasattr(shell.config, "vision_config") and not inputs.processor:
+                for source in filter(None, map(inputs.policy.base.path_of, _PROCESSOR_FILES)):
+                    shutil.copyfile(source, Path(staging, Path(source).name))
             for stale in _saved_weights(folder):
                 stale.unlink()
             for file in Path(staging).rglob("*"):

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 # Models and data are compared by content instead, so their files may move.
 _FIXED_KEYS = (
     *LossOptions.model_fields, *OptimizerOptions.model_fields, *LoraOptions.model_fields,
+    "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant", "keep_vision_tower",
     "router_aux_loss_coef", "dtype", "bf16", "fp16", "disable_dropout", "seed", "train_sampling_strategy",
     "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
     "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps",
