@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -184,3 +186,22 @@ def test_trackers_get_the_metrics(tmp_path, model_pair):
     events = EventAccumulator(f"{config.output_dir}/runs/trial").Reload().Scalars("rewards/margins")
     logged = {line["step"]: line["rewards/margins"] for line in read_metrics(config.output_dir)}
     assert {event.step: event.value for event in events} == pytest.approx(logged)
+
+
+def test_a_run_leaves_its_curves_and_a_card_but_spares_the_users_readme(tmp_path, model_pair):
+    rows, keys = tiny.random_rows(6), model_pair() | {"overwrite_output_dir": True}
+    config = run(tmp_path, rows, **keys, eval_dataset_name=str(tmp_path / "rows.jsonl"))
+    readme = tmp_path / "out/README.md"
+    card = ModelCard.load(readme)
+    assert card.data.library_name == "transformers" and str(tmp_path.parent) not in card.content
+    assert f"| Loss, evaluation | {read_metrics(config.output_dir)[-1]['eval_loss']:.4g} |" in card.text
+    # matplotlib's first two colours: one line for training, and one for evaluation.
+    assert {(31, 119, 180), (255, 127, 14)} <= {
+        color for _, color in Image.open(tmp_path / "out/curves.png").convert("RGB").getcolors(2**24)
+    }
+
+    run(tmp_path, rows, **keys, use_peft=True)
+    assert ModelCard.load(readme).data.library_name == "peft"
+    readme.write_text("My notes")
+    run(tmp_path, rows, **keys)
+    assert readme.read_text() == "My notes" and (tmp_path / "out/MODEL_CARD.md").exists()

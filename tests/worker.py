@@ -19,7 +19,7 @@ import dist_pref
 from dist_pref.checking.command import check as run_check
 from dist_pref.models import head
 from dist_pref.parallel import spreading
-from dist_pref.training import loop
+from dist_pref.training import loop, summary
 from tests.accelerated import accelerate_example, trl_trainer  # noqa: F401  (jobs)
 from tests.own_loop import misuse, own_loop, preference_loss  # noqa: F401  (jobs)
 from tests.sliced_loop import sliced_loop  # noqa: F401  (a job)
@@ -78,6 +78,7 @@ def train(**keys):
         return metrics
 
     with (
+        mock.patch.object(summary, "_draw_curves"),  # slower than the run itself
         mock.patch.object(spreading, "fill", fill),
         mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", read),
         mock.patch.object(loop, "load_models", load_models) if keys.pop("count_models", False) else nullcontext(),

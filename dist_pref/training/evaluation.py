@@ -14,6 +14,7 @@ from dist_pref.training.passes import run_pairs
 from dist_pref.training.reference_cache import Reading
 from dist_pref.training.reporting import progress_bar
 from dist_pref.training.start import on_every_rank, start
+from dist_pref.training.stopping import explaining_out_of_memory
 
 
 def evaluate(config: Config) -> dict[str, float]:
@@ -21,8 +22,9 @@ def evaluate(config: Config) -> dict[str, float]:
     backend, inputs = start(config)
     data = on_every_rank(lambda: inputs.eval_pairs(held_out=False), backend.world)
     readings = [Reading(data, None, config.eval_batching)]
-    models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), readings)
-    return score_dataset(data, models, backend, config)
+    with explaining_out_of_memory(config):
+        models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), readings)
+        return score_dataset(data, models, backend, config)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from dist_pref.training.reference_sync import move_reference
 from dist_pref.training.reporting import Progress, Reporter
 from dist_pref.training.resuming import RunIdentity
 from dist_pref.training.start import on_every_rank, start
+from dist_pref.training.stopping import deferring_sigterm, explaining_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,15 @@ _LARGEST_FIRST_GAP = 0.01
 
 
 def train(config: Config) -> dict[str, float]:
-    """Train, and leave the model in `config.output_dir`. Returns the last line of `metrics.jsonl`."""
+    """Train, and leave the model in `config.output_dir`. Returns the last line of `metrics.jsonl`.
+
+    After SIGTERM it ends the step, writes a checkpoint and raises `SystemExit`.
+    """
+    with explaining_out_of_memory(config):
+        return _train(config)
+
+
+def _train(config: Config) -> dict[str, float]:
     backend, inputs = start(config)
     world = backend.world
     train_data = on_every_rank(inputs.train_pairs, world)
@@ -95,7 +105,8 @@ def train(config: Config) -> dict[str, float]:
         steps = _Steps(
             config, backend, models, train_data, eval_data, identity, progress, reporter, epoch_steps, total_steps
         )
-        steps.run(learning_rate_after)
+        with deferring_sigterm(world) as is_asked_to_stop:
+            steps.run(learning_rate_after, is_asked_to_stop)
     weights = backend.weights_on_main(models.policy.wrapper, only_trained=inputs.trains_adapter)
     world.on_main(lambda: save_model(models.shell, weights, inputs, config))
     return world.on_main(reporter.last_line)
@@ -115,7 +126,7 @@ class _Steps:
     total_steps: int
     skipped_in_a_row: int = 0
 
-    def run(self, learning_rate_after: Callable[[int], float]) -> None:
+    def run(self, learning_rate_after: Callable[[int], float], is_asked_to_stop: Callable[[], bool]) -> None:
         config, models, progress = self.config, self.models, self.progress
         if self.eval_data and config.eval_on_start and not progress.step:
             self.reporter.write(0, score_dataset(self.eval_data, models, self.backend, config))
@@ -130,8 +141,17 @@ class _Steps:
             self._log(
                 {"grad_norm": grad_norm, "learning_rate": learning_rate, "epoch": progress.step / self.epoch_steps}
             )
-            if config.saves_after(progress.step, self.epoch_steps, self.total_steps):
+            stops, saves = is_asked_to_stop(), config.save_strategy != "no"
+            if (stops and saves) or config.saves_after(progress.step, self.epoch_steps, self.total_steps):
                 checkpoints.save_checkpoint(config, self.identity, progress, models, self.backend)
+            if stops:
+                outcome = (
+                    "resume_from_checkpoint: true goes on from here"
+                    if saves
+                    else "save_strategy is no, so nothing is saved"
+                )
+                logger.warning("Stopped by SIGTERM after step %d; %s.", progress.step, outcome)
+                raise SystemExit(128 + signal.SIGTERM)
 
     def _update(self, indices: np.ndarray, learning_rate: float) -> float:
         config, backend, progress, began = self.config, self.backend, self.progress, time.perf_counter()

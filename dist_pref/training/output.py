@@ -22,6 +22,7 @@ from dist_pref.parallel.spreading import fill
 from dist_pref.training.checkpoints import discard, list_checkpoints
 from dist_pref.training.config import Config
 from dist_pref.training.inputs import Inputs
+from dist_pref.training.summary import write_summary
 
 logger = logging.getLogger(__name__)
 
@@ -113,10 +114,12 @@ def save_model(shell: Any, weights: dict[str, Tensor], inputs: Inputs, config: C
             f"Cannot save the model to {folder}: {error}. Mend that, then resume from the last checkpoint."
         ) from error
     logger.info("Saved the %s to %s.", "adapter" if isinstance(shell, PeftModel) else "model", folder)
+    write_summary(config, inputs.policy.base.name, is_adapter=inputs.trains_adapter)
 
 
 def _save_adapter(shell: PeftModel, folder: str, source: ModelSource) -> None:
     shell.save_pretrained(folder, selected_adapters=[TRAINED], save_embedding_layers=False)
+    Path(folder, "README.md").unlink(missing_ok=True)  # peft's empty card
     if source.saved_vocab_size:  # the frozen embeddings that the starting adapter brought
         file = Path(folder, "adapter_model.safetensors")
         weights = source.adapter_weights() | {name: tensor.clone() for name, tensor in load_file(file).items()}
