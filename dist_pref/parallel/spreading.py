@@ -64,7 +64,12 @@ def fill(parameter: nn.Parameter, values: Tensor) -> None:
 
 
 def receive_buffers(model: nn.Module, world: World) -> None:
-    slots = [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+    # A probe may have left two names on one buffer, on rank 0 alone.
+    slots = [
+        (module, name)
+        for module in model.modules()
+        for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
+    ]
     dtypes = world.on_main(lambda: [module.get_buffer(name).dtype for module, name in slots])
     for (module, name), dtype in zip(slots, dtypes, strict=True):
         buffer = module.get_buffer(name)

@@ -1,8 +1,10 @@
 """The processes of a run, and what they do together. With one process, all of it is plain calls."""
 
 import atexit
+import gc
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -133,4 +135,7 @@ class World:
 def _leave() -> None:
     # After an error other ranks may be inside a collective, and tearing the group down would wait for them.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
+        gc.collect()  # a wrapper that outlives the run keeps the group's threads alive
         dist.destroy_process_group()
+        # A gloo thread that is still dropping its last tensor when Python shuts down aborts the process.
+        time.sleep(0.2)
