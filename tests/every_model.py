@@ -70,6 +70,7 @@ INDEXER |= {"indexer_compress_ratio": 4}
 SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 3}
 OVERRIDES = {
     "bailing_hybrid": {"num_expert_group": 1},
+    "blt": {"encoder_hash_byte_group_vocab": 100},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},

@@ -1,4 +1,4 @@
-"""What a run does when it is told to stop, or runs out of memory."""
+"""What a run does when it is told to stop, is killed, or runs out of memory."""
 
 import signal
 import sys
@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import dist_pref
-from tests import tiny
+from tests import kills, tiny
 from tests.launching import finish, free_port, start
 from tests.parity import PLAIN_SGD, assert_same_run, read_metrics, run
 
@@ -40,6 +40,11 @@ def test_sigterm_to_one_rank_saves_on_all_and_the_run_goes_on(tmp_path, model_pa
         dist_pref.train(config)
     assert_same_run(resumed, unbroken, 1e-4)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("backend, by_torchrun", [("fsdp2", True), ("zero3", False)])
+def test_a_killed_run_ends_as_the_unbroken_one(tmp_path, backend, by_torchrun):
+    kills.assert_survives(tmp_path, backend, 2, by_torchrun)
 
 
 def test_running_out_of_memory_names_the_settings_that_are_left(tmp_path, policy):

@@ -7,6 +7,7 @@ from tests.launching import run_jobs
 from tests.parity import DEVICES, assert_equals_oracle, assert_same_run
 from tests.test_adapters import EXTRAS
 from tests.test_backends import ADAM, OTHER, Launch
+from tests.test_models import PAST_A_THRESHOLD
 from tests.tiny_vision import as_conversation, rows_with_images
 
 # In the last micro-batch the second rank has nothing.
@@ -33,7 +34,7 @@ JOBS = {
     "ddp": [*EVERYWHERE, "qlora"],
     "fsdp": EVERYWHERE,
     "zero2": ["separate-experts", "llava", "qlora"],
-} | dict.fromkeys(["fsdp2", "zero3"], (*KINDS, *EXTRAS, "transform-before-head"))
+} | dict.fromkeys(["fsdp2", "zero3"], (*KINDS, *EXTRAS, "transform-before-head", "long-rope"))
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -56,6 +57,8 @@ def launches(device, tmp_path_factory, model_pair):
                 keys = {"model_name_or_path": tiny.save_adapter(folder / f"{name}-adapter", base, **EXTRAS[name])}
             elif name == "qlora":
                 keys = {"use_peft": True, "load_in_4bit": True}
+            elif name == "long-rope":  # some ranks' batches pass its limit and run padded, while the others' share
+                keys = model_pair("llama", **PAST_A_THRESHOLD["dynamic"][1] | {"max_position_embeddings": 18})
             elif name == "transform-before-head":
                 keys = model_pair("bert", is_decoder=True, pad_token_id=2)
             else:

@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from dist_pref.data.layout import IGNORED
 from dist_pref.errors import UsageError
 from dist_pref.integrations.padded import PaddedScorer, model_within
 from dist_pref.kernels.records import HeadOptions
@@ -43,10 +44,8 @@ class PreferenceLoss:
         self._options = LossOptions(**loss_keys)
         if ref_model is not None and not self._options.needs_reference:
             raise UsageError("ref_model is given, but the loss is reference-free; remove one of the two.")
-        if ref_model is None and self._options.needs_reference and not isinstance(unwrap(model), PeftModel):
-            raise UsageError("This loss needs a reference: give ref_model, or set reference_free=True.")
         if ref_model is None and self._options.needs_reference:
-            _check_base_is_untouched(unwrap(model))
+            _check_is_own_reference(unwrap(model))
         self._model, self._policy = model, PaddedScorer(model_within(model))
         self._ref_model = model if ref_model is None else ref_model
         self._reference = self._policy if ref_model is None else PaddedScorer(model_within(ref_model))
@@ -74,7 +73,7 @@ class PreferenceLoss:
                 scored = redirect_forward(self._ref_model, lambda: self._reference(inputs, labels, HeadOptions(), None))
         scores, routing = redirect_forward(self._model, self._policy_forward(inputs, labels))
 
-        is_scored = labels != -100
+        is_scored = labels != IGNORED
         lengths = (is_scored if self._policy.model.config.is_encoder_decoder else is_scored[:, 1:]).sum(1).view(2, -1)
         if options.needs_reference:
             ref_logps = discounted_sums(scored.tokens.logps, lengths, options.ld_alpha)
@@ -98,7 +97,9 @@ class PreferenceLoss:
         return forward
 
 
-def _check_base_is_untouched(model: Any) -> None:
+def _check_is_own_reference(model: Any) -> None:
+    if not isinstance(model, PeftModel):
+        raise UsageError("This loss needs a reference: give ref_model, or set reference_free=True.")
     if any(getattr(layer, "merged_adapters", None) for layer in model.modules()):
         raise UsageError(
             "The adapter is merged, so cannot be turned off for the reference; unmerge it, or give ref_model."

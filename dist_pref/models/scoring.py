@@ -44,16 +44,15 @@ def score(
 
 @contextmanager
 def arranged_for(batch: Slice, model: PreTrainedModel, traits: Traits) -> Iterator[None]:
-    is_shared, lengths = batch.whole.segments is not None, None
-    if not is_shared:
-        copies = batch.whole.copies
-        lengths = (copies.shape[1] - copies[:, ::-1].argmax(1)).tolist()
-    with (
-        sharing_attention(model) if is_shared else nullcontext(),
-        rope_by_row(model, lengths, traits.longest_with_fixed_rope)
-        if traits.longest_with_fixed_rope
-        else nullcontext(),
-    ):
+    with ExitStack() as stack:
+        lengths = None
+        if batch.whole.segments:
+            stack.enter_context(sharing_attention(model))
+        else:
+            copies = batch.whole.copies
+            lengths = (copies.shape[1] - copies[:, ::-1].argmax(1)).tolist()
+        if limit := traits.longest_with_fixed_rope:
+            stack.enter_context(rope_by_row(model, lengths, limit))
         yield
 
 

@@ -87,19 +87,7 @@ def _train(config: Config) -> dict[str, float]:
         reference=models.reference_fingerprint,
     )
 
-    is_short_of_memory = config.sequence_parallel_size > 1 or config.activation_offloading or config.mlp_tiles > 1
-    if (
-        eval_data
-        and is_short_of_memory
-        and config.per_device_eval_batch_size > 2 * config.per_device_train_batch_size
-        and not config.max_tokens_per_batch
-    ):
-        logger.warning(
-            "per_device_eval_batch_size is %d, so evaluation may need more memory than training.",
-            config.per_device_eval_batch_size,
-        )
-    if not config.learning_rate:
-        logger.warning("learning_rate is 0, so nothing will be learnt.")
+    _warn_of_likely_mistakes(config)
     logger.info("Training for %d steps of up to %d pairs.", total_steps, pairs_per_step)
     with Reporter(config, progress.step, total_steps, checkpoint.metric_lines if checkpoint else "") as reporter:
         steps = _Steps(
@@ -110,6 +98,16 @@ def _train(config: Config) -> dict[str, float]:
     weights = backend.weights_on_main(models.policy.wrapper, only_trained=inputs.trains_adapter)
     world.on_main(lambda: save_model(models.shell, weights, inputs, config))
     return world.on_main(reporter.last_line)
+
+
+def _warn_of_likely_mistakes(config: Config) -> None:
+    if not config.learning_rate:
+        logger.warning("learning_rate is 0, so nothing will be learnt.")
+    has_long_pairs = config.sequence_parallel_size > 1 or config.activation_offloading or config.mlp_tiles > 1
+    size = config.per_device_eval_batch_size
+    is_larger = size > 2 * config.per_device_train_batch_size and not config.max_tokens_per_batch
+    if config.evaluates and has_long_pairs and is_larger:
+        logger.warning("per_device_eval_batch_size is %d, so evaluation may need more memory than training.", size)
 
 
 @dataclass

@@ -40,7 +40,6 @@ class Models:
     reference: Scorer | None = None
     # In place of `reference`: each dataset's [2, pairs] log-probs, by its digest.
     precomputed: dict[str, Tensor] = field(default_factory=dict)
-
     balancing_weight: float = 0.0
 
     def layouts(self, lengths: np.ndarray) -> list[Layout]:
