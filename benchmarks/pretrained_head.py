@@ -20,9 +20,9 @@ from dist_pref.training.inputs import Inputs
 @torch.no_grad()
 def capture(model_name: str, dataset: str, pairs: int, file: str) -> None:
     inputs = Inputs(Config(model_name_or_path=model_name, dataset_name=dataset))
-    model = inputs.policy.load()
+    model = inputs.policy.load(torch.device("cpu"))
     hidden, targets = [], []
-    for prompt, *answers in itertools.islice(inputs.train_pairs(), pairs):
+    for prompt, *answers in itertools.islice(inputs.prepare(inputs.train_source()), pairs):
         for answer in answers:
             hidden.append(model.base_model(torch.tensor([prompt + answer]))[0][0, len(prompt) - 1 : -1])
             targets += answer

@@ -6,7 +6,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from typing import TextIO
 
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -14,7 +14,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from dist_pref import __version__
 from dist_pref.errors import UsageError
 from dist_pref.options import nearest
-from dist_pref.parallel.world import launched_rank
+from dist_pref.parallel.alarm import ending_all_on_error
+from dist_pref.parallel.world import launched_processes, launched_rank
 from dist_pref.training.config import Config
 from dist_pref.training.flags import describe_keys, parse_flags
 
@@ -41,9 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.ERROR if launched_rank() else logging.INFO)
     logger.handlers = [logging.StreamHandler()]
     results = sys.stdout if launched_rank() == 0 else io.StringIO()
+    alarm = ending_all_on_error() if launched_processes() > 1 else nullcontext()
     try:
         # Standard output is for results alone, and DeepSpeed logs there.
-        with logging_redirect_tqdm([logger]), redirect_stdout(sys.stderr):
+        with logging_redirect_tqdm([logger]), redirect_stdout(sys.stderr), alarm:
             return _run(words[0], words[1:], results)
     except UsageError as error:
         print(f"dist-pref: error: {error}", file=sys.stderr)

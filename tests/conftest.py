@@ -51,3 +51,22 @@ def policy(model_pair):
 def log(caplog):
     caplog.set_level("INFO", "dist_pref")
     return caplog
+
+
+@pytest.fixture
+def read(tmp_path, policy):
+    """Each kept pair as the text of its prompt, chosen and rejected tokens."""
+    import dist_pref
+    from dist_pref.training.inspection import inspect_lines
+    from tests import tiny
+
+    as_text = tiny.make_tokenizer().decode
+
+    def read(rows, tokenizer=None, decode=as_text, **keys):
+        if tokenizer:
+            keys["model_name_or_path"] = tiny.save_model(tmp_path / "model", tokenizer=tokenizer)
+        name = tiny.write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else str(rows)
+        lines = inspect_lines(dist_pref.Config(**policy | keys, dataset_name=name), as_json=True)
+        return [tuple(map(decode, json.loads(line).values())) for line in lines]
+
+    return read

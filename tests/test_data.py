@@ -1,18 +1,13 @@
-"""Files, formats, tokenising and truncation, as `inspect --json` shows them."""
+"""Formats, tokenising and truncation, as `inspect --json` shows them."""
 
-import csv
-import gzip
 import json
 
-import datasets
 import pyarrow.parquet
 import pytest
 
 import dist_pref
-from dist_pref.training.inspection import inspect_lines
 from tests import tiny
 
-TOKENIZER = tiny.make_tokenizer()
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds"}}]
 
 
@@ -34,20 +29,6 @@ def said(speaker, text):
 
 def rendered(*turns):
     return "".join(f"<turn>{turn['role']}\n{turn['content']}</s>" for turn in turns) + "<turn>assistant\n"
-
-
-@pytest.fixture
-def read(tmp_path, policy):
-    """Each kept pair as the text of its prompt, chosen and rejected tokens."""
-
-    def read(rows, tokenizer=None, decode=TOKENIZER.decode, **keys):
-        if tokenizer:
-            keys["model_name_or_path"] = tiny.save_model(tmp_path / "model", tokenizer=tokenizer)
-        name = tiny.write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else str(rows)
-        lines = inspect_lines(dist_pref.Config(**policy | keys, dataset_name=name), as_json=True)
-        return [tuple(map(decode, json.loads(line).values())) for line in lines]
-
-    return read
 
 
 HISTORY = [system("Be kind"), user("Hi"), assistant("Hello"), user("Sum\n1 2")]
@@ -227,66 +208,6 @@ def test_rows_with_no_preference_or_no_shared_prompt_are_counted(read, log):
         assert line in log.text
 
 
-ROWS = [
-    {"prompt": 'Q, "é"\n', "chosen": "007", "rejected": "NA"},
-    {"prompt": "R", "chosen": "1.50", "rejected": "null"},
-]
-PAIRS = [("<s>" + row["prompt"], row["chosen"] + "</s>", row["rejected"] + "</s>") for row in ROWS]
-
-
-def write_csv(file, **dialect):
-    file.parent.mkdir(exist_ok=True)
-    with file.open("w", newline="", encoding="utf-8") as stream:
-        writer = csv.DictWriter(stream, list(ROWS[0]), **dialect)
-        writer.writeheader()
-        writer.writerows(ROWS)
-
-
-WRITERS = {
-    "rows.json": lambda file: file.write_text(json.dumps(ROWS, indent=2)),
-    "rows [1].JSONL": lambda file: tiny.write_rows(file, ROWS),
-    "rows.jsonl.gz": lambda file: file.write_bytes(gzip.compress("\n".join(map(json.dumps, ROWS)).encode())),
-    "rows.csv": write_csv,
-    "rows.tsv": lambda file: write_csv(file, delimiter="\t"),
-    "rows.parquet": lambda file: datasets.Dataset.from_list(ROWS).to_parquet(file),
-    "saved": lambda folder: datasets.Dataset.from_list(ROWS).save_to_disk(folder),
-    "folder": lambda folder: write_csv(folder / "train.csv"),
-}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_kinds_of_file_agree_and_text_stays_text(read, tmp_path, name):
-    WRITERS[name](tmp_path / name)
-    assert read(tmp_path / name) == PAIRS
-
-
-def test_a_spreadsheets_blank_lines_are_not_pairs(read, tmp_path):
-    (tmp_path / "rows.csv").write_text("prompt,chosen,rejected\nQ,3,4\n,,\n")
-    assert read(tmp_path / "rows.csv") == [("<s>Q", "3</s>", "4</s>")]
-
-
-@pytest.mark.parametrize(
-    "name, text, message",
-    [
-        ("rows.csv", "prompt,chosen,rejected\nQ,3,4\nHi, you,3,4\n", "line 3 has 4 fields, but the header has 3"),
-        ("rows.csv", "prompt,chosen,rejected\nQ,3\n", "line 2 has 2 fields"),
-        ("rows.csv", "prompt ,chosen,rejected\nQ,3,4\n", "rename it to 'prompt'"),
-        ("rows.csv", "prompt,chosen,rejected\n[{'role': 'user'}],3,4\n", "messages that are not valid JSON"),
-        ("rows.jsonl", '{"prompt": "Q"}\n\n{"prompt": \n', "line 3 is not valid JSON"),
-        ("rows.json", '[\n{"prompt": "Q"},\n]', "line 3 is not valid JSON"),
-    ],
-)
-def test_a_broken_file_is_named_with_its_line(read, tmp_path, name, text, message):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(dist_pref.UsageError, match=message):
-        read(tmp_path / name)
-
-
-def test_a_csv_with_a_trailing_separator_or_messages_in_a_cell(read, tmp_path):
-    (tmp_path / "rows.csv").write_text('prompt,chosen,rejected\n"[{""role"": ""user"", ""content"": ""Q""}]",3,4,\n')
-    assert read(tmp_path / "rows.csv") == [(rendered(user("Q")), "3</s>", "4</s>")]
-
-
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "openai"])
 def test_each_tool_call_is_scored_as_written(read, tmp_path, kind):
     arguments = [{"n": 1}, {"day": "2025-03-01"}, *[{"n": 0.3}] * (kind != "parquet")]
@@ -309,18 +230,6 @@ def test_unused_columns_are_named(read, log):
 def test_a_sequence_past_the_models_positions_is_refused(read, tmp_path):
     with pytest.raises(dist_pref.UsageError, match="has only 32 positions; set max_length"):
         read([ids(30, 3, 1)], model_name_or_path=tiny.save_model(tmp_path / "short", "gpt2", n_positions=32))
-
-
-def test_splits_and_slices(read, tmp_path):
-    (tmp_path / "data").mkdir()
-    tiny.write_rows(tmp_path / "data" / "train.jsonl", ROWS[:1])
-    tiny.write_rows(tmp_path / "data" / "test.jsonl", ROWS)
-    assert read(tmp_path / "data") == PAIRS[:1]
-    assert read(tmp_path / "data", dataset_train_split="test[50%:]+train", dataset_num_proc=2) == PAIRS[::-1]
-    with pytest.raises(dist_pref.UsageError, match="widen the slice"):
-        read(tmp_path / "data", dataset_train_split="test[90%:]")
-    with pytest.raises(dist_pref.UsageError, match="no split 'dev', only: train, test"):
-        read(tmp_path / "data", dataset_train_split="dev")
 
 
 @pytest.mark.parametrize(

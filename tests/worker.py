@@ -19,7 +19,7 @@ import dist_pref
 from dist_pref.checking.command import check as run_check
 from dist_pref.models import head
 from dist_pref.parallel import spreading
-from dist_pref.training import loop, summary
+from dist_pref.training import loop, steps, summary
 from tests.accelerated import accelerate_example, trl_trainer  # noqa: F401  (jobs)
 from tests.own_loop import misuse, own_loop, preference_loss  # noqa: F401  (jobs)
 from tests.sliced_loop import sliced_loop  # noqa: F401  (a job)
@@ -38,7 +38,7 @@ def train(**keys):
     """The real run, watched."""
     facts = {"most_whole": 0, "collectives": 0, "read_weights": False, "head_tokens": []}
     whole, device = [], torch.device("cpu" if keys["use_cpu"] else "cuda")
-    real_fill, real_load, real_run = spreading.fill, loop.load_models, loop.run_pairs
+    real_fill, real_load, real_run = spreading.fill, loop.load_models, steps.run_pairs
     real_score = head.score_tokens
     real_read = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -82,7 +82,7 @@ def train(**keys):
         mock.patch.object(spreading, "fill", fill),
         mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", read),
         mock.patch.object(loop, "load_models", load_models) if keys.pop("count_models", False) else nullcontext(),
-        mock.patch.object(loop, "run_pairs", run_pairs),
+        mock.patch.object(steps, "run_pairs", run_pairs),
     ):
         dist_pref.train(dist_pref.Config(**keys))
     return facts

@@ -75,7 +75,7 @@ class Backend(ABC):
 
     @abstractmethod
     def save_state(self, folder: Path) -> None:
-        """Write the trained weights and the optimizer's state."""
+        """Write the trained weights and the optimizer's state, or raise `OSError`. Ranks may differ in `folder`."""
 
     @abstractmethod
     def load_state(self, folder: Path) -> None: ...

@@ -114,7 +114,11 @@ class DeepSpeed(Backend):
         for group in self._engine.optimizer.param_groups:
             group["lr"] = learning_rate
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        if not self._engine.was_step_applied():
+            return math.inf
+        if not 0 <= (grad_norm := float(self._engine.get_global_grad_norm())) < math.inf:
+            raise self._zero.error("a gradient that is not finite was applied; remove bf16.check_grad_overflow")
+        return grad_norm
 
     def learning_rates(self, total_steps: int) -> Callable[[int], float]:
         if (schedule := self._zero.schedule(total_steps)) is None:
@@ -153,7 +157,12 @@ class DeepSpeed(Backend):
         return f"{self.name} on {self.world.size} processes, {self._zero.describe()}"
 
     def save_state(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+        try:
+            self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+        except RuntimeError as error:
+            if "inline_container" not in str(error):  # how torch.save reports a failed write
+                raise
+            raise OSError(f"a file of DeepSpeed's was cut short ({error.__context__ or error})") from error
 
     def load_state(self, folder: Path) -> None:
         loaded, _ = self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)

@@ -27,7 +27,7 @@ class ZeroConfig:
         self._file = options.deepspeed or _bundled(options)
         try:
             self._values = json.loads(Path(self._file).read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise UsageError(f"Cannot read the DeepSpeed config {self._file}: {error}") from error
         stage = self._get("zero_optimization.stage")
         if stage not in (1, 2, 3):
@@ -109,6 +109,7 @@ class ZeroConfig:
         if "bfloat16" in self._values:  # DeepSpeed's older name
             self._values["bf16"] = self._values.pop("bfloat16")
         self._fill("bf16.enabled", "bf16", options.compute_dtype == torch.bfloat16)
+        self._values["bf16"].setdefault("check_grad_overflow", True)  # or stages 1 and 2 would apply NaN
         self._fill("fp16.enabled", "fp16", options.fp16)
 
     def _take_optimizer(self) -> None:

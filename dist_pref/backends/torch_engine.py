@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -81,7 +81,7 @@ class TorchEngine(Backend):
         return {"model": model, "optimizer": optimizer, "loss_scaling": scaling}
 
     def save_state(self, folder: Path) -> None:
-        with _explained(f"Cannot write {folder}"):
+        with _failing_as(OSError):
             dcp.save(self._state(), checkpoint_id=folder, no_dist=self.name == "single")
 
     def load_state(self, folder: Path) -> None:
@@ -90,7 +90,7 @@ class TorchEngine(Backend):
         for moments in state["optimizer"].get("state", {}).values():
             moments.get("step", torch.zeros(())).zero_()
         planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-        with _explained(f"Cannot read {folder}"):
+        with _failing_as(lambda cause: UsageError(f"Cannot read {folder}: {cause}")):
             dcp.load(state, checkpoint_id=folder, planner=planner, no_dist=self.name == "single")
         stored = planner.metadata.state_dict_metadata if planner.metadata else {}
         if absent := [name for name in state["model"] if f"model.{name}" not in stored]:
@@ -106,11 +106,11 @@ class TorchEngine(Backend):
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _failing_as(kind: Callable[[str], Exception]) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             yield
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
-        raise UsageError(f"{what}: {cause}") from error
+        raise kind(str(cause.__context__ or cause)) from error

@@ -13,9 +13,10 @@ from dist_pref.checking.plain import Arithmetic
 from dist_pref.models.building import Recipe
 from dist_pref.models.loading import ModelSource
 from dist_pref.training.config import Config
+from dist_pref.training.feeds import open_feed
 from dist_pref.training.models import load_models, policy_recipe
 from dist_pref.training.reference_cache import Reading
-from dist_pref.training.start import on_every_rank, start
+from dist_pref.training.start import start
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _PAIRS_PER_DEVICE, _MOST_TOKENS = 2, 256
 def check(config: Config) -> list[Row]:
     backend, inputs = start(config)
     world = backend.world
-    data = on_every_rank(inputs.train_pairs, world)
+    data = open_feed(inputs.train_source, inputs, world).sample(config.streaming_buffer_size)
     for source in {inputs.policy, inputs.reference}:
         _keep_first_layers(source)
     # Plain SGD shows the gradient; dropout and a cached reference would leave nothing to compare.

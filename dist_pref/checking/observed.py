@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.micro_batches import Batching
-from dist_pref.data.preparation import PairDataset
+from dist_pref.data.pairs import PairDataset
 from dist_pref.errors import UsageError
 from dist_pref.kernels.records import TokenScores
 from dist_pref.models.scoring import Scorer

@@ -33,12 +33,22 @@ def refuse_media(columns: Collection[str]) -> None:
         )
 
 
+def with_known_names(row: Any) -> Row:
+    """Names that differ from ours by case or spaces become ours. Columns that no format reads lose their values."""
+    if not isinstance(row, dict):
+        raise UsageError(f"it is {describe(row)}, but a row must be an object with named columns.")
+    named = {}
+    for column, value in row.items():
+        plain = column.strip().lower()
+        name = plain if plain in _KNOWN_COLUMNS and plain not in row else column
+        if name in named:
+            raise UsageError(f"two columns stand for {name!r}; keep one.")
+        named[name] = value if name in _KNOWN_COLUMNS else None
+    return named
+
+
 def recognise(columns: Collection[str]) -> Format:
     refuse_media(columns)
-    known_columns = {column for known in _FORMATS for column in (*known.columns, *known.optional, *IMAGE_COLUMNS)}
-    for column in columns:
-        if (plain := column.strip().lower()) in known_columns and plain not in columns:
-            raise UsageError(f"the column {column!r} would not be used; rename it to {plain!r}.")
     for candidate in _FORMATS:
         if set(candidate.columns) <= set(columns):
             return candidate
@@ -164,3 +174,5 @@ _FORMATS = (
     ),
     Format("implicit prompt", ("chosen", "rejected"), _read_implicit),
 )
+TEXT_COLUMNS = {column for known in _FORMATS for column in (*known.columns, *known.optional)}
+_KNOWN_COLUMNS = {*TEXT_COLUMNS, *IMAGE_COLUMNS}

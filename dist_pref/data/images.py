@@ -1,6 +1,8 @@
 """A row's images: reading them, and turning them into a model's inputs through its processor."""
 
+import base64
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +21,30 @@ from dist_pref.errors import UsageError
 IMAGE_COLUMNS = ("images", "image")
 
 
-def read_images(row: Mapping[str, Any], folder: Path) -> list[Image]:
-    """Relative paths start from `folder`."""
+def image_entries(row: Mapping[str, Any]) -> list[Any]:
+    """Where each image is, in a form that JSON can hold."""
     entries: list[Any] = []
     for value in map(row.get, IMAGE_COLUMNS):
         entries += value if isinstance(value, list) else [value]
-    return [_read_image(entry, folder) for entry in entries if entry not in (None, "")]
+    return [_as_url(entry) for entry in entries if entry not in (None, "")]
+
+
+def _as_url(entry: Any) -> Any:
+    content = entry.get("bytes") if isinstance(entry, dict) else entry
+    return f"data:image/*;base64,{base64.b64encode(content).decode()}" if isinstance(content, bytes) else entry
+
+
+def stamp_of(entry: Any, folder: Path) -> tuple[int, int] | None:
+    """Changes when an image's file does."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        status = (Path(entry["path"]) if isinstance(entry, dict) else folder / entry).stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def read_images(entries: Sequence[Any], folder: Path) -> list[Image]:
+    """Relative paths start from `folder`."""
+    return [_read_image(entry, folder) for entry in entries]
 
 
 def _read_image(entry: Any, folder: Path) -> Image:

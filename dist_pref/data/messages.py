@@ -5,6 +5,7 @@ from typing import Any
 
 from dist_pref.data.records import Message
 from dist_pref.errors import UsageError
+from dist_pref.limits import LARGEST_ROW, TOO_DEEP, check_limits
 from dist_pref.options import nearest
 
 # Stands in a turn's text for an image part. No text holds it.
@@ -23,9 +24,13 @@ def parse_json(value: Any, column: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value or "null")
-    except json.JSONDecodeError as error:
+        parsed = json.loads(value or "null")
+    except RecursionError:
+        raise UsageError(TOO_DEEP) from None
+    except ValueError as error:
         raise UsageError(f"{column!r} is not valid JSON: {error}.") from error
+    check_limits(parsed, LARGEST_ROW)
+    return parsed
 
 
 def as_messages(value: Any, column: str, role: str) -> list[Message]:

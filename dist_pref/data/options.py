@@ -1,8 +1,8 @@
 """The keys that say what the data is and how it becomes tokens."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dist_pref.options import Options
 
@@ -30,3 +30,12 @@ class DataOptions(Options):
     """Passed to the chat template. A row's own `chat_template_kwargs` override these."""
     dataset_num_proc: int | None = Field(default=None, ge=1)
     """Processes for tokenising."""
+    streaming: bool = False
+    """Read and tokenise the data as training goes, and keep none of it on disk. It needs `max_steps`."""
+    streaming_buffer_size: int = Field(default=10_000, ge=1)
+    """A stream is read, and shuffled, in windows of this many pairs."""
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        self.refuse_without("streaming", "streaming_buffer_size")
+        return self

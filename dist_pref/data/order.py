@@ -10,9 +10,9 @@ def steps_per_epoch(pairs: int, pairs_per_step: int) -> int:
     return -(-pairs // pairs_per_step)
 
 
-def epoch_order(pairs: int, seed: int | None, epoch: int) -> np.ndarray:
+def epoch_order(pairs: int, seed: int | None, epoch: int, *window: int) -> np.ndarray:
     """Shuffled unless `seed` is None."""
-    return np.arange(pairs) if seed is None else np.random.default_rng([seed, epoch]).permutation(pairs)
+    return np.arange(pairs) if seed is None else np.random.default_rng([seed, epoch, *window]).permutation(pairs)
 
 
 def step_indices(pairs: int, pairs_per_step: int, seed: int | None) -> Iterator[np.ndarray]:

@@ -12,6 +12,10 @@ class TextPair(NamedTuple):
     chosen: str
     rejected: str
 
+    @property
+    def has_empty_answer(self) -> bool:
+        return not (self.chosen.strip() and self.rejected.strip())
+
 
 @dataclass(frozen=True)
 class ChatPair:
@@ -19,6 +23,11 @@ class ChatPair:
     chosen: list[Message]
     rejected: list[Message]
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_empty_answer(self) -> bool:
+        answers = (self.chosen, self.rejected)
+        return not all(any(turn["content"].strip() or turn.get("tool_calls") for turn in turns) for turns in answers)
 
 
 class Pair(NamedTuple):
@@ -32,6 +41,7 @@ class Note(Enum):
 
     CUT = "cut to max_length"
     EQUAL = "kept with equal answers, which teach no preference"
+    EMPTY = "kept with an empty answer"
     TEXT_REMOVED = "lost part of an answer (such as its reasoning) to the chat template; see chat_template_kwargs"
     PROMPT_TOO_LONG = "dropped: the prompt leaves no room for an answer within max_length"
     ANSWER_TOO_LONG = "dropped: an answer leaves no room for a prompt within max_length"

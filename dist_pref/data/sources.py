@@ -1,92 +1,112 @@
-"""Opens a file, folder or hub dataset, and gives its rows as dictionaries."""
+"""Finds the rows that a dataset's name and split stand for, and gives each with its place."""
 
-import glob
-import json
+import itertools
 import logging
-from collections.abc import Mapping
+import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import datasets
-from datasets.exceptions import DatasetsError
 
-from dist_pref.data.text_files import ROW_AS_JSON, SUFFIXES, read_text_files, suffix_of
+from dist_pref.data.formats import Row, with_known_names
+from dist_pref.data.parts import SUFFIXES, File, Table, explaining, suffix_of
 from dist_pref.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = (*SUFFIXES, ".parquet")
 _ROWS_THAT_NAME_COLUMNS = 1000
+_NEEDS_A_COUNT = re.compile(r"%|[\[:]-")
+
+Split = list[File | Table]
 
 
-def load_rows(name: str, subset: str | None, split: str | None) -> datasets.Dataset:
-    """The rows of `split`. Without one: those of the only split there is, or else of `test`."""
-    try:
-        splits = _open(name, subset)
-        if split is None:
-            split = next(iter(splits)) if len(splits) == 1 else "test"
-        return _select(splits, split, name)
-    except UsageError:
-        raise
-    except (DatasetsError, OSError, ValueError, TypeError) as error:
-        cause = str(error.__cause__ or error)
-        if not Path(name).exists():
-            cause = f"there is no such file or folder, and as a hub dataset: {cause}"
-        raise UsageError(f"Cannot read {name}: {cause}") from error
+class Place(NamedTuple):
+    part: str
+    row: int
+    line: int | None
+
+    def __str__(self) -> str:
+        return f"{self.part}, row {self.row}" + ("" if self.line in (None, self.row) else f" (line {self.line})")
 
 
-def columns_of(rows: datasets.Dataset) -> list[str]:
-    if rows.column_names != [ROW_AS_JSON]:
-        return rows.column_names
-    return list({column: None for text in rows[:_ROWS_THAT_NAME_COLUMNS][ROW_AS_JSON] for column in json.loads(text)})
+class Origin(NamedTuple):
+    label: str
+    folder: Path  # where relative paths of images start
+    columns: list[str]
 
 
-def as_written(row: Mapping[str, Any]) -> dict[str, Any]:
-    if ROW_AS_JSON in row:
-        return json.loads(row[ROW_AS_JSON])
-    return {column: _without_nulls(value) for column, value in row.items()}
+class Source:
+    """Without a `split`, it is the only one there is, or else `test`. With `streams`, nothing is written to disk."""
+
+    def __init__(self, name: str, subset: str | None, split: str | None, *, streams: bool) -> None:
+        label = name if split in ("train", None) else f"{name} ({split})"
+        splits = _open(name, subset, streams)
+        self.split = split or (next(iter(splits)) if len(splits) == 1 else "test")
+        self._slices = _select(splits, self.split, name, streams)
+        columns = {column: None for _, row in itertools.islice(self, _ROWS_THAT_NAME_COLUMNS) for column in row}
+        if not columns:
+            raise UsageError(f"Cannot read {label}: it holds no rows{'; widen the slice' * ('[' in self.split)}.")
+        self.origin = Origin(label, Path(name) if Path(name).is_dir() else Path(name).parent, list(columns))
+
+    def __iter__(self) -> Iterator[tuple[Place, Row]]:
+        for parts, start, stop in self._slices:
+            yield from itertools.islice(_rows(parts), start, stop)
+
+    @property
+    def files(self) -> list[str]:
+        return [file for parts, _, _ in self._slices for part in parts for file in part.files]
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others in its column, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+def _rows(parts: Split) -> Iterator[tuple[Place, Row]]:
+    for part in parts:
+        for number, (line, row) in enumerate(part, start=1):
+            place = Place(part.name, number, line)
+            try:
+                yield place, with_known_names(row)
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from None
 
 
-def _open(name: str, subset: str | None) -> dict[str, datasets.Dataset]:
+def _open(name: str, subset: str | None, streams: bool) -> dict[str, Split]:
     path, suffix = Path(name), suffix_of(name)
     is_saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
     if subset is not None and (path.is_file() or is_saved):
         raise UsageError(f"{name} has no subsets; remove dataset_config.")
-    if is_saved:
-        saved = datasets.load_from_disk(name)
-        return saved if isinstance(saved, dict) else {"train": saved}
     if path.is_file():
-        if suffix not in _SUFFIXES:
-            raise UsageError(f"Cannot tell what kind of file {name} is; name it {', '.join(_SUFFIXES)}.")
-        if suffix == ".parquet":
-            return datasets.load_dataset("parquet", data_files=glob.escape(name))
-        return {"train": read_text_files([name])}
-    if path.is_dir():
-        files = datasets.load_dataset_builder(name, subset).config.data_files
-        for split, names in files.items():
-            logger.info("%s: the split %s is %s.", name, split, ", ".join(Path(file).name for file in names))
-        if all(suffix_of(file) in SUFFIXES for names in files.values() for file in names):
-            return {str(split): read_text_files(list(names)) for split, names in files.items()}
-    elif suffix in _SUFFIXES:
+        if suffix not in SUFFIXES:
+            raise UsageError(f"Cannot tell what kind of file {name} is; name it {', '.join(SUFFIXES)}.")
+        return {"train": [File(name)]}
+    if suffix in SUFFIXES and not path.exists():
         raise UsageError(f"There is no file {path.absolute()}.")
-    return datasets.load_dataset(name, subset)
+    with explaining(name if path.exists() else f"{name}, which is no file or folder, as a hub dataset"):
+        if is_saved:
+            tables = datasets.load_from_disk(name, keep_in_memory=False)
+        else:
+            files = datasets.load_dataset_builder(name, subset).config.data_files if path.is_dir() else {}
+            for split, names in files.items():
+                logger.info("%s: the split %s is %s.", name, split, ", ".join(Path(file).name for file in names))
+            if files and all(suffix_of(file) in SUFFIXES for names in files.values() for file in names):
+                return {str(split): list(map(File, names)) for split, names in files.items()}
+            tables = datasets.load_dataset(name, subset, streaming=streams, keep_in_memory=False)
+    if not isinstance(tables, dict):
+        return {"train": [Table(name, tables)]}
+    return {str(split): [Table(f"{name} ({split})", table)] for split, table in tables.items()}
 
 
-def _select(splits: dict[str, datasets.Dataset], split: str, name: str) -> datasets.Dataset:
-    if split.partition("[")[0] not in splits:
+def _select(splits: dict[str, Split], wanted: str, name: str, streams: bool) -> list[tuple[Split, int, int]]:
+    named = [term.strip().partition("[")[0] for term in wanted.split("+")]
+    if absent := [split for split in named if split not in splits]:
         raise UsageError(
-            f"{name} has no split {split!r}, only: {', '.join(splits)}. Choose with dataset_train_split and "
+            f"{name} has no split {absent[0]!r}, only: {', '.join(splits)}. Choose with dataset_train_split and "
             "dataset_test_split (slices such as train[:90%] work), or give eval_dataset_name."
         )
-    parts = datasets.ReadInstruction.from_spec(split).to_absolute({key: len(rows) for key, rows in splits.items()})
-    ranges = [(splits[part.splitname], range(len(splits[part.splitname]))[part.from_ : part.to]) for part in parts]
-    if not any(indices for _, indices in ranges):
-        raise UsageError(f"{name} has no rows in {split}; widen the slice.")
-    return datasets.concatenate_datasets([rows.select(indices) for rows, indices in ranges if indices])
+    counts = dict.fromkeys(named, sys.maxsize)
+    if _NEEDS_A_COUNT.search(wanted):
+        if streams:
+            raise UsageError(f"A stream's length is unknown, so {wanted} cannot be found; count rows, as train[1000:].")
+        counts = {split: sum(1 for part in splits[split] for _ in part) for split in counts}
+    with explaining(name):
+        terms = datasets.ReadInstruction.from_spec(wanted).to_absolute(counts)
+    return [(splits[term.splitname], term.from_, term.to) for term in terms]

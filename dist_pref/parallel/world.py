@@ -5,7 +5,8 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -83,33 +84,61 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def first_of_node(self) -> int:
+        return max(0, self.rank - int(os.environ.get("LOCAL_RANK", 0)))
+
     def barrier(self) -> None:
         self.gather_objects(None)
 
-    def gather_objects(self, value: T) -> list[T]:
+    def gather_objects(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group)
         return values
 
-    def on_all(self, action: Callable[[], T]) -> T:
-        """Run `action` on every rank. If it meets bad input on one, all raise that error, and none is left waiting."""
-        try:
-            result = action()
-        except UsageError as error:
-            self.gather_objects(str(error))
-            raise
-        for rank, fault in enumerate(self.gather_objects(None)):
-            if fault is not None:
+    def on_all(self, action: Callable[[], T], *, patient: bool = False) -> T:
+        """Run `action` on every rank. If it meets bad input on one, all raise that error, and none is left waiting.
+
+        With `patient`, they wait for each other however long it takes.
+        """
+        own = None
+        with self.on_hosts() if patient else nullcontext() as group:
+            try:
+                result = action()
+            except UsageError as error:
+                own = error
+            faults = self.gather_objects(own and str(own), group)
+        if own:
+            raise own
+        for rank, fault in enumerate(faults):
+            if fault:
                 raise UsageError(f"On rank {rank}: {fault}")
         return result
 
-    def on_main(self, action: Callable[[], T]) -> T:
+    def on_main(self, action: Callable[[], T], *, patient: bool = False) -> T:
         """Run `action` on rank 0, and give every rank its result or its error."""
-        result: list[Any] = [self.on_all(lambda: action() if self.is_main else None)]
+        result: list[Any] = [self.on_all(lambda: action() if self.is_main else None, patient=patient)]
         if self.size > 1:
             dist.broadcast_object_list(result, 0)
         return result[0]
+
+    def once_per_node(self, action: Callable[[], T]) -> T:
+        """Run `action` on each node's first rank, and then on the others, which find what it has cached."""
+        is_first = self.rank == self.first_of_node
+        result: Any = self.on_all(lambda: action() if is_first else None, patient=True)
+        return self.on_all(lambda: result if is_first else action(), patient=True)
+
+    @contextmanager
+    def on_hosts(self, ranks: list[int] | None = None) -> Iterator[dist.ProcessGroup | None]:
+        """A group for host tensors that has no deadline. A rank's death still ends its calls."""
+        if self.size == 1:
+            yield None
+            return
+        group = dist.new_group(ranks, backend="gloo", timeout=timedelta(days=7))
+        yield group
+        self.barrier()
+        dist.destroy_process_group(group)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place, over the sequence groups: the ranks of one hold the same values."""

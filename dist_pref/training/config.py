@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
-import yaml
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -17,6 +16,7 @@ from dist_pref.errors import UsageError
 from dist_pref.losses.options import LossOptions
 from dist_pref.models.options import LoraOptions, ModelOptions, ReferenceOptions
 from dist_pref.options import OneOrMore, Options, nearest
+from dist_pref.training.config_file import read_config_file
 
 _PATH_KEYS = (
     "model_name_or_path", "ref_model_name_or_path", "dataset_name", "eval_dataset_name", "chat_template_path",
@@ -117,18 +117,8 @@ class Config(
 
     @classmethod
     def from_file(cls, path: str | Path, **overrides: Any) -> Self:
-        try:
-            text = Path(path).read_bytes()
-            values = yaml.safe_load(text) or {}
-        except (OSError, yaml.YAMLError) as error:
-            raise UsageError(f"Cannot read the config {path}: {error}") from error
-        if not isinstance(values, dict):
-            raise UsageError(f"The config {path} must hold lines of the form `key: value`.")
-        document = yaml.compose(text, yaml.SafeLoader)
-        written = [key.value for key, _ in document.value] if document and values else []
-        if repeated := [key for key in written if written.count(key) > 1]:
-            raise UsageError(f"The config {path} sets {repeated[0]} twice; keep one.")
-        return cls(**{str(key): value for key, value in values.items()} | overrides)
+        text_keys = [key for key, field in cls.model_fields.items() if field.annotation in (str, str | None)]
+        return cls(**read_config_file(path, text_keys) | overrides)
 
     @field_validator(*_PATH_KEYS)
     @classmethod
@@ -168,6 +158,10 @@ class Config(
                 f"{next((loss.name for loss in self.losses if loss.couples_pairs), 'use_weighting with an NLL term')} "
                 "couples the pairs of a micro-batch, which max_tokens_per_batch would regroup; remove one of the two."
             )
+        if self.streaming and self.precompute_ref_log_probs:
+            raise UsageError("precompute_ref_log_probs needs all the data at the start; remove it, or streaming.")
+        if self.streaming and "epoch" in (self.eval_strategy, self.save_strategy):
+            raise UsageError("A stream's length is unknown, so it cannot save or evaluate by epoch; use steps.")
         if self.fp16 and self.dtype != "float32":
             raise UsageError("fp16 needs float32 weights for its loss scaling; remove dtype, or use bf16.")
         self.learning_rates(self.learning_rate, total_steps=10**9)

@@ -6,21 +6,22 @@ import numpy as np
 import torch
 
 from dist_pref.backends.base import Backend
-from dist_pref.data.preparation import PairDataset
+from dist_pref.data.pairs import PairDataset
 from dist_pref.models.training_mode import evaluating
 from dist_pref.training.config import Config
+from dist_pref.training.feeds import open_feed
 from dist_pref.training.models import Models, load_models, policy_recipe
 from dist_pref.training.passes import run_pairs
 from dist_pref.training.reference_cache import Reading
 from dist_pref.training.reporting import progress_bar
-from dist_pref.training.start import on_every_rank, start
+from dist_pref.training.start import start
 from dist_pref.training.stopping import explaining_out_of_memory
 
 
 def evaluate(config: Config) -> dict[str, float]:
     """The loss and metrics of `eval_dataset_name`, else of `dataset_name`, under keys that start with `eval_`."""
     backend, inputs = start(config)
-    data = on_every_rank(lambda: inputs.eval_pairs(held_out=False), backend.world)
+    data = open_feed(lambda: inputs.eval_source(held_out=False), inputs, backend.world).sample()
     readings = [Reading(data, None, config.eval_batching)]
     with explaining_out_of_memory(config):
         models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), readings)

@@ -1,23 +1,29 @@
 """Everything a run reads before any weights: model configs, the tokenizer and the data."""
 
+import logging
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from transformers import ProcessorMixin
 
+from dist_pref.data.cache import hash_saved, prepared_pairs
 from dist_pref.data.encoding import CausalEncoding, EncoderDecoderEncoding, VisionEncoding
 from dist_pref.data.images import IMAGE_COLUMNS, ImagePrompt
-from dist_pref.data.preparation import PairDataset, prepare_pairs
-from dist_pref.data.sources import columns_of, load_rows
+from dist_pref.data.pairs import PairDataset
+from dist_pref.data.reading import RowReader
+from dist_pref.data.sources import Origin, Source
 from dist_pref.errors import UsageError
 from dist_pref.models.adapters import check_adapter, check_settings_agree
 from dist_pref.models.loading import ModelSource
 from dist_pref.training.config import Config
 
+logger = logging.getLogger(__name__)
+
 
 class Inputs:
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self.config = config
         self.policy = ModelSource(config.model_name_or_path, config.model_revision, config)
         self.tokenizer = self.policy.tokenizer()
         if config.chat_template_path:
@@ -25,6 +31,12 @@ class Inputs:
                 self.tokenizer.chat_template = Path(config.chat_template_path).read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise UsageError(f"Cannot read chat_template_path: {error}") from error
+        if "strftime_now" in str(self.tokenizer.chat_template) and "date_string" not in config.chat_template_kwargs:
+            logger.warning(
+                "The chat template writes today's date, so a resume on another day may find that the data has changed. "
+                "Set the date in chat_template_kwargs (Llama's key is date_string)."
+            )
+        self._hash_saved = cache(hash_saved)
         self.processor: ProcessorMixin | None = None
         # Real prompts with images, for the probes.
         self.image_prompts: list[tuple[list[int], ImagePrompt]] = []
@@ -39,15 +51,15 @@ class Inputs:
         self._check_adapters()
         self.vocab_size = min(self.policy.vocab_size, self.reference.vocab_size)
 
-    def train_pairs(self) -> PairDataset:
-        config = self._config
+    def train_source(self) -> Source:
+        config = self.config
         if config.dataset_name is None:
             raise UsageError("dataset_name is required: set it in the config file or with --dataset_name.")
-        return self._pairs(config.dataset_name, config.dataset_train_split)
+        return self._source(config.dataset_name, config.dataset_train_split)
 
-    def eval_pairs(self, *, held_out: bool) -> PairDataset:
+    def eval_source(self, *, held_out: bool) -> Source:
         """With `held_out`, never fall back on the training data."""
-        config = self._config
+        config = self.config
         name = config.eval_dataset_name or config.dataset_name
         if name is None:
             raise UsageError("There is nothing to score: set eval_dataset_name or dataset_name.")
@@ -57,31 +69,48 @@ class Inputs:
                 split = "test"
             elif config.is_changed("dataset_train_split"):
                 split = config.dataset_train_split
-        return self._pairs(name, split)
+        return self._source(name, split)
 
-    def _pairs(self, name: str, split: str | None) -> PairDataset:
-        config = self._config
-        subset = config.dataset_config if config.dataset_name in (name, None) else None
-        label = name if split in ("train", None) else f"{name} ({split})"
-        rows, folder = load_rows(name, subset, split), Path(name) if Path(name).is_dir() else Path(name).parent
-        data = prepare_pairs(rows, label, folder, self._encoding(columns_of(rows), label), self.vocab_size, config)
-        pair, image_prompt = data.stand_in
-        if data.images and image_prompt and not self.image_prompts:
-            # If batches will mix pairs with and without images, so does the probe.
-            self.image_prompts = [(pair.prompt_ids, image_prompt)] * (2 if data.images.is_present.all() else 1)
-        if data.images and config.sequence_parallel_size > 1:
-            raise UsageError(f"{label} has images, which cannot be split over ranks; remove sequence_parallel_size.")
+    def _source(self, name: str, split: str | None) -> Source:
+        subset = self.config.dataset_config if self.config.dataset_name in (name, None) else None
+        return Source(name, subset, split, streams=self.config.streaming)
+
+    def reader(self, source: Source) -> RowReader:
+        return RowReader(source, self.encoding(source.origin), self.vocab_size, self.config)
+
+    def prepare(self, source: Source) -> PairDataset:
+        reader = self.reader(source)
+        tokenizer_hash = self._hash_saved(reader.encoding.processor or self.tokenizer)
+        return self.admit(prepared_pairs(reader, tokenizer_hash), before_probes=True)
+
+    def admit(self, data: PairDataset, *, before_probes: bool) -> PairDataset:
+        """Refuses pairs that the models cannot take."""
+        if data.with_images and self.config.sequence_parallel_size > 1:
+            raise UsageError(
+                f"{data.label} has images, which cannot be split over ranks; remove sequence_parallel_size."
+            )
+        if data.with_images and not self.image_prompts:
+            pair, image_prompt = data.stand_in
+            if not (before_probes and image_prompt):
+                raise UsageError(
+                    f"{data.label} has images, but none in its first window, on which the model was checked; "
+                    "start a new run with a larger streaming_buffer_size."
+                )
+            # If batches may mix pairs with and without images, so does the probe.
+            never_mixes = data.has_image.all() and not self.config.streaming
+            self.image_prompts = [(pair.prompt_ids, image_prompt)] * (2 if never_mixes else 1)
         prompts, answers = data.lengths[:, 0], data.lengths[:, 1:].max(1)
         longest = (np.maximum(prompts, answers) if self.policy.config.is_encoder_decoder else prompts + answers).max()
         for source in (self.policy, self.reference):
             if source.most_positions and longest > source.most_positions:
                 raise UsageError(
-                    f"{label} has a sequence of {longest} tokens, but {source.name} has only "
+                    f"{data.label} has a sequence of {longest} tokens, but {source.name} has only "
                     f"{source.most_positions} positions; set max_length to that."
                 )
         return data
 
-    def _encoding(self, columns: list[str], label: str) -> CausalEncoding:
+    def encoding(self, origin: Origin) -> CausalEncoding:
+        label, _, columns = origin
         if has_column := bool(set(IMAGE_COLUMNS) & set(columns)):
             for source in (self.policy, self.reference):
                 if not source.can_see:
@@ -94,13 +123,13 @@ class Inputs:
                 raise UsageError("The reference gets the policy's processed images, so must be of the same kind.")
         if has_column or self.policy.needs_processor:
             self.processor = self.processor or self._load_processor()
-            return VisionEncoding(self.processor, self._config, text_is_chat=has_column)
+            return VisionEncoding(self.processor, self.config, text_is_chat=has_column)
         kind = EncoderDecoderEncoding if self.policy.config.is_encoder_decoder else CausalEncoding
-        return kind(self.tokenizer, self._config)
+        return kind(self.tokenizer, self.config)
 
     def _load_processor(self) -> ProcessorMixin:
         processor = self.policy.processor()
-        if self._config.chat_template_path or processor.chat_template is None:
+        if self.config.chat_template_path or processor.chat_template is None:
             processor.chat_template = self.tokenizer.chat_template
         return processor
 
@@ -110,17 +139,17 @@ class Inputs:
 
     @property
     def trains_adapter(self) -> bool:
-        return self._config.use_peft or self.policy.adapter is not None
+        return self.config.use_peft or self.policy.adapter is not None
 
     def has_separate_reference(self, *, is_trained: bool) -> bool:
         """Whether the reference needs weights of its own."""
-        config = self._config
+        config = self.config
         return config.needs_reference and bool(
             config.ref_model_name_or_path or (is_trained and not self.trains_adapter)
         )
 
     def _check_adapters(self) -> None:
-        config = self._config
+        config = self.config
         for source in (self.policy, self.reference):
             if source.adapter:
                 check_adapter(source.adapter, source.name)

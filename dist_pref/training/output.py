@@ -10,7 +10,6 @@ from unittest.mock import patch
 import torch
 import yaml
 from peft import PeftModel
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig
@@ -18,15 +17,22 @@ from transformers import GenerationConfig
 from dist_pref.errors import UsageError
 from dist_pref.models.adapters import TRAINED
 from dist_pref.models.loading import ModelSource
+from dist_pref.parallel.folders import files_in
 from dist_pref.parallel.spreading import fill
-from dist_pref.training.checkpoints import discard, list_checkpoints
+from dist_pref.training.checkpoint_folders import (
+    discard,
+    explaining_writes,
+    list_checkpoints,
+    make_empty,
+    remove_leftovers,
+)
 from dist_pref.training.config import Config
 from dist_pref.training.inputs import Inputs
 from dist_pref.training.summary import write_summary
 
 logger = logging.getLogger(__name__)
 
-CONFIG_FILE = "dist_pref.yaml"
+CONFIG_FILE, _STAGING = "dist_pref.yaml", ".model-partial"
 _WEIGHT_FILES = (
     "model*.safetensors",
     "model.safetensors.index.json",
@@ -80,10 +86,11 @@ def check_output_dir(config: Config, sources: list[str], resumed: Path | None) -
 def prepare_output_dir(config: Config, resumed: Path | None) -> None:
     """Called once the models have loaded, so that a run that cannot start deletes nothing."""
     folder = Path(config.output_dir)
-    for checkpoint in _superseded(folder, resumed):
-        discard(checkpoint)
-    text = yaml.safe_dump(config.resolved(), allow_unicode=True)
-    (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
+    with explaining_writes(folder):
+        remove_leftovers(folder)
+        for checkpoint in _superseded(folder, resumed):
+            discard(checkpoint)
+        (folder / CONFIG_FILE).write_text(yaml.safe_dump(config.resolved(), allow_unicode=True), encoding="utf-8")
 
 
 def save_model(shell: Any, weights: dict[str, Tensor], inputs: Inputs, config: Config) -> None:
@@ -92,29 +99,30 @@ def save_model(shell: Any, weights: dict[str, Tensor], inputs: Inputs, config: C
     for name in list(weights):
         weight = weights.pop(name)
         fill(shell.get_parameter(name), weight.to(getattr(torch, config.save_dtype)) if config.save_dtype else weight)
-    try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-            if isinstance(shell, PeftModel):
-                _save_adapter(shell, staging, inputs.policy)
-            else:
-                _save_whole(shell, staging)
-            (inputs.processor or inputs.tokenizer).save_pretrained(staging)
-            if hasattr(shell.config, "vision_config") and not inputs.processor:
-                for source in filter(None, map(inputs.policy.base.path_of, _PROCESSOR_FILES)):
-                    shutil.copyfile(source, Path(staging, Path(source).name))
+    make_empty(staging := folder / _STAGING)
+    with explaining_writes(folder):
+        try:
+            _write_model(shell, staging, inputs)
             for stale in _saved_weights(folder):
                 stale.unlink()
-            for file in Path(staging).rglob("*"):
-                if file.is_file():
-                    destination = folder / file.relative_to(staging)
-                    destination.parent.mkdir(parents=True, exist_ok=True)
-                    file.replace(destination)
-    except (OSError, SafetensorError) as error:
-        raise UsageError(
-            f"Cannot save the model to {folder}: {error}. Mend that, then resume from the last checkpoint."
-        ) from error
-    logger.info("Saved the %s to %s.", "adapter" if isinstance(shell, PeftModel) else "model", folder)
-    write_summary(config, inputs.policy.base.name, is_adapter=inputs.trains_adapter)
+            for name in files_in(staging):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (staging / name).replace(folder / name)
+        finally:
+            shutil.rmtree(staging)
+        logger.info("Saved the %s to %s.", "adapter" if isinstance(shell, PeftModel) else "model", folder)
+        write_summary(config, inputs.policy.base.name, is_adapter=inputs.trains_adapter)
+
+
+def _write_model(shell: Any, folder: Path, inputs: Inputs) -> None:
+    if isinstance(shell, PeftModel):
+        _save_adapter(shell, str(folder), inputs.policy)
+    else:
+        _save_whole(shell, str(folder))
+    (inputs.processor or inputs.tokenizer).save_pretrained(folder)
+    if hasattr(shell.config, "vision_config") and not inputs.processor:
+        for source in filter(None, map(inputs.policy.base.path_of, _PROCESSOR_FILES)):
+            shutil.copyfile(source, folder / Path(source).name)
 
 
 def _save_adapter(shell: PeftModel, folder: str, source: ModelSource) -> None:

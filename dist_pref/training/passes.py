@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.micro_batches import Batching
-from dist_pref.data.preparation import PairDataset
+from dist_pref.data.pairs import PairDataset
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import AnswerSums, pair_losses, sum_answers
 from dist_pref.losses.options import LossOptions

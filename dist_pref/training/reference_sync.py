@@ -9,6 +9,7 @@ from torch import nn
 
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
+from dist_pref.training.checkpoint_folders import explaining_writes
 
 
 @torch.no_grad()
@@ -22,10 +23,8 @@ def save_reference(reference: nn.Module, file: Path, backend: Backend) -> None:
     weights = backend.weights_on_main(reference)
 
     def write() -> None:
-        try:
+        with explaining_writes(file.parent.parent):
             save_file(weights, file)
-        except SafetensorError as error:
-            raise UsageError(f"Cannot write {file}: {error}") from error
 
     backend.world.on_main(write)
 

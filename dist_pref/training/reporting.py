@@ -8,13 +8,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypedDict
 
 from accelerate import PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker
 from tqdm import tqdm
 
 from dist_pref.parallel.world import launched_rank
+from dist_pref.training.checkpoint_folders import explaining_writes
 from dist_pref.training.config import Config
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,13 @@ def progress_bar(title: str, total: int, unit: str, config: Config, **others: An
     return tqdm(desc=title, total=total, unit=unit, disable=config.disable_tqdm or launched_rank() > 0, **others)
 
 
+class StreamPosition(TypedDict):
+    epoch: int
+    rows_before: int  # the window
+    window: str  # its digest
+    steps: int  # taken within it
+
+
 @dataclass
 class Progress:
     """How far a run has come. A checkpoint stores it, so that a resumed run logs what the unbroken one would."""
@@ -40,6 +48,7 @@ class Progress:
     skipped_steps: int = 0
     num_tokens: int = 0
     train_runtime: float = 0.0
+    stream: StreamPosition | None = None
     # Since the last logged step:
     step_metrics: list[dict[str, float]] = field(default_factory=list)
     tokens: int = 0
@@ -68,7 +77,8 @@ class Reporter(ExitStack):
         self._file = Path(config.output_dir, METRICS_FILE)
         self._writes = launched_rank() == 0
         if self._writes:
-            self._file.write_text(earlier_lines)
+            with explaining_writes(self._file.parent):
+                self._file.write_text(earlier_lines)
         self._trackers = [self._start_tracker(name, config) for name in config.trackers if self._writes]
         self._bar = self.enter_context(progress_bar("Training", total_steps, "step", config, initial=first_step))
 
@@ -79,7 +89,7 @@ class Reporter(ExitStack):
     def write(self, step: int, record: Mapping[str, float]) -> None:
         if not self._writes:
             return
-        with self._file.open("a") as file:
+        with explaining_writes(self._file.parent), self._file.open("a") as file:
             print(to_json({"step": step, **record}), file=file)
         for tracker in self._trackers:
             tracker.log(dict(record), step=step)
@@ -99,6 +109,6 @@ class Reporter(ExitStack):
         self.callback(tracker.finish)
         settings = config.model_dump().items()
         tracker.store_init_configuration(
-            {k: v if isinstance(v, int | float | str) else json.dumps(v) for k, v in settings}
+            {k: v if isinstance(v, int | float | str) else json.dumps(v, default=str) for k, v in settings}
         )
         return tracker

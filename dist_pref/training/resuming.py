@@ -18,7 +18,7 @@ _FIXED_KEYS = (
     "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant", "keep_vision_tower",
     "router_aux_loss_coef", "dtype", "bf16", "fp16", "disable_dropout", "seed", "train_sampling_strategy",
     "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
-    "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps",
+    "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps", "streaming", "streaming_buffer_size",
 )  # fmt: skip
 _BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from dist_pref.backends.base import Backend
 from dist_pref.data.layout import lay_out
 from dist_pref.data.micro_batches import MicroBatch
-from dist_pref.data.preparation import PairDataset
+from dist_pref.data.pairs import PairDataset
 from dist_pref.losses.objective import discounted_sums
 from dist_pref.models.scoring import Scored, Scorer
 from dist_pref.models.slicing import Slice
@@ -23,7 +23,7 @@ class Share:
         self._backend = backend
         pairs, images = data.take(self.indices.tolist()), data.image_prompts(self.indices.tolist())
         # A rank with no pair, or no image, scores one and drops the result, to make the others' collective calls.
-        if not pairs or (data.images and not any(images)):
+        if not pairs or (data.with_images and not any(images)):
             pair, image_prompt = data.stand_in
             pairs, images = [*pairs, pair], [*images, image_prompt]
         self._lengths = np.array([list(map(len, pair)) for pair in pairs])

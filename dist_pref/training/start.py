@@ -1,15 +1,12 @@
 """The first things every command does on every rank: read the inputs' configs, and start the backend."""
 
 import logging
-from collections.abc import Callable
 from functools import cache, partial
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.choice import start_backend
-from dist_pref.data.preparation import PairDataset
-from dist_pref.errors import UsageError
 from dist_pref.models.slicing import check_can_slice
-from dist_pref.parallel.world import World, launched_processes
+from dist_pref.parallel.world import launched_processes
 from dist_pref.training.config import Config
 from dist_pref.training.inputs import Inputs
 
@@ -34,14 +31,6 @@ def start(config: Config) -> tuple[Backend, Inputs]:
     if world.sequence.size > 1:
         logger.info("Sequence parallelism: %d groups of %d.", world.data_size, world.sequence.size)
     return backend, world.on_all(read_inputs)
-
-
-def on_every_rank(read: Callable[[], PairDataset], world: World) -> PairDataset:
-    """Each rank reads the data itself, and takes its share of each step by index, so all must see the same."""
-    data = world.on_all(read)
-    if len(set(world.gather_objects(data.digest))) > 1:
-        raise UsageError("The processes read different data; give every node the same files and tokenizer.")
-    return data
 
 
 def _unsharded_bytes(config: Config, inputs: Inputs) -> int:

@@ -1,0 +1,116 @@
+"""Tokenised data on disk, under a name made of all that it depends on. Deleting it only costs the time to remake it."""
+
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import datasets
+import xxhash
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from dist_pref.data.images import IMAGE_COLUMNS, image_entries, stamp_of
+from dist_pref.data.pairs import Block, PairDataset, as_block
+from dist_pref.data.reading import ReadRow, RowReader, Tally
+from dist_pref.errors import UsageError
+from dist_pref.hashing import hash_file, hash_json
+
+logger = logging.getLogger(__name__)
+
+_INDEX_FILE = "index.json"
+_BYTES_IN_A_BLOCK, _MOST_ROWS_IN_A_BLOCK = 32 << 20, 16384
+_KEYS_THAT_SHAPE_TOKENS = {"max_length", "truncation_mode", "chat_template_kwargs"}
+
+
+def prepared_pairs(reader: RowReader, tokenizer_hash: str) -> PairDataset:
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "dist_pref", _name(reader, tokenizer_hash))
+    try:
+        if index := _read_index(folder):
+            logger.info("Read the tokens of %s from %s.", reader.source.origin.label, folder)
+        else:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):  # nodes and runs may share the cache
+                index = _read_index(folder) or _write(folder, reader)
+        blocks = [_open(folder / name) for name in index["checksums"]]
+    except (OSError, SafetensorError) as error:
+        raise UsageError(
+            f"Cannot keep the tokenised data in {folder.parent}: {error}. "
+            "Make room, point HF_DATASETS_CACHE elsewhere, or set streaming: true."
+        ) from error
+    logger.info("%s", index["report"])
+    return PairDataset(blocks, reader.source.origin, reader.encoding.processor)
+
+
+def hash_saved(tokenizer_or_processor: Any) -> str:
+    """Take it before any use, which leaves padding settings behind."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer_or_processor.save_pretrained(folder)
+        files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+        return hash_json([type(tokenizer_or_processor).__name__, *map(hash_file, files)])
+
+
+def _name(reader: RowReader, tokenizer_hash: str) -> str:
+    source, images = reader.source, xxhash.xxh3_128()
+    for _, row in source if set(IMAGE_COLUMNS) & set(source.origin.columns) else ():
+        images.update(repr([stamp_of(entry, source.origin.folder) for entry in image_entries(row)]).encode())
+    return hash_json(
+        {
+            "rows": [source.origin.label, source.split, *map(hash_file, source.files), images.hexdigest()],
+            "model": [tokenizer_hash, type(reader.encoding).__name__, reader.vocab_size],
+            "keys": repr(reader.options.model_dump(include=_KEYS_THAT_SHAPE_TOKENS)),
+            "code": list(map(hash_file, sorted(Path(__file__).parent.glob("*.py")))),
+            "libraries": list(map(version, ("transformers", "tokenizers", "jinja2", "pillow"))),
+        }
+    )
+
+
+def _read_index(folder: Path) -> dict[str, Any] | None:
+    """None unless every file is as it was written."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        index = json.loads((folder / _INDEX_FILE).read_bytes())
+        if all(hash_file(folder / name) == checksum for name, checksum in index["checksums"].items()):
+            return index
+    return None
+
+
+def _write(folder: Path, reader: RowReader) -> dict[str, Any]:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    tally, checksums = Tally(reader), {}
+    try:
+        with closing(reader.rows()) as rows, datasets.utils.tqdm(rows, "Tokenising", unit=" rows") as shown:
+            for number, block in enumerate(_in_blocks(tally.usable(shown))):
+                save_file(as_block(block), file := folder / f"{number}.safetensors")
+                checksums[file.name] = hash_file(file)
+        index = {"checksums": checksums, "report": tally.report()}
+        (folder / _INDEX_FILE).write_text(json.dumps(index))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return index
+
+
+def _in_blocks(rows: Iterable[ReadRow]) -> Iterator[list[ReadRow]]:
+    block, size = [], 0
+    for row in rows:
+        block.append(row)
+        size += row.tokens.nbytes + len(row.images)
+        if size >= _BYTES_IN_A_BLOCK or len(block) == _MOST_ROWS_IN_A_BLOCK:
+            yield block
+            block.clear()
+            size = 0
+    if block:
+        yield block
+
+
+def _open(file: Path) -> Block:
+    stored = safe_open(file, "np")
+    names = stored.keys()
+    return {name: stored.get_slice(name) for name in names}

@@ -1,0 +1,166 @@
+"""Takes a source's rows to token ids, in order, and counts what befalls them."""
+
+import itertools
+import json
+import signal
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import DataLoader, Dataset
+
+from dist_pref.data.encoding import CausalEncoding
+from dist_pref.data.formats import Row, recognise, refuse_media
+from dist_pref.data.images import image_entries, read_images
+from dist_pref.data.options import DataOptions
+from dist_pref.data.records import ChatPair, Note, Pair, UnusableRow
+from dist_pref.data.sources import Place, Source
+from dist_pref.errors import UsageError
+from dist_pref.limits import LARGEST_ROW, check_limits
+
+_ROWS_IN_A_TASK = 64
+
+
+class ReadRow(NamedTuple):
+    place: Place
+    notes: set[Note]
+    # The rest is empty if the row was dropped.
+    lengths: tuple[int, ...] = ()
+    tokens: np.ndarray = np.zeros(0, np.int32)
+    # JSON: the text for the processor, and where the images are.
+    images: bytes = b""
+    hash: int = 0
+
+
+class RowReader:
+    def __init__(self, source: Source, encoding: CausalEncoding, vocab_size: int, options: DataOptions) -> None:
+        self.source, self.encoding, self.vocab_size, self.options = source, encoding, vocab_size, options
+        self._columns = dict.fromkeys(source.origin.columns)
+        try:
+            self.format = recognise(source.origin.columns)
+        except UsageError as error:
+            raise UsageError(f"{source.origin.label}: {error}") from None
+
+    def rows(self, skipped: int = 0, ahead: int = 0) -> Generator[ReadRow, None, None]:
+        """With `ahead`, other processes work on that many rows before they are asked for."""
+        workers = self.options.dataset_num_proc or int(ahead > 0)
+        for results in DataLoader(
+            _Tasks(self),
+            batch_size=None,
+            sampler=_in_tasks(itertools.islice(self.source, skipped, None)),
+            num_workers=workers,
+            collate_fn=list,
+            worker_init_fn=_outlive_sigterm,
+            prefetch_factor=2 + ahead // (_ROWS_IN_A_TASK * workers) if workers else None,
+            generator=torch.Generator(),  # or it would draw from the run's
+        ):
+            for result in results:
+                if isinstance(result, UsageError):
+                    raise result
+                yield result
+
+    def read(self, place: Place, row: Row) -> ReadRow | UsageError:
+        try:
+            return self._read(place, row)
+        except UnusableRow as unusable:
+            return ReadRow(place, {unusable.note})
+        except UsageError as error:
+            return UsageError(f"{place}: {error}")
+        except (TypeError, UnicodeError):
+            if not any("\ud800" <= letter <= "\udfff" for letter in json.dumps(row, ensure_ascii=False, default=str)):
+                raise
+            return UsageError(f"{place}: it holds half of a surrogate pair, as when an emoji is cut; remove that.")
+
+    def _read(self, place: Place, row: Row) -> ReadRow:
+        check_limits(row, LARGEST_ROW)
+        refuse_media(row)
+        given = {column: value for column, value in row.items() if value is not None}
+        if not given.keys() <= self._columns.keys() and (own := recognise(self._columns | given)) is not self.format:
+            raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
+        example, notes = self.format.read(self._columns | row), set[Note]()
+        entries = image_entries(row)
+        images = read_images(entries, self.source.origin.folder)
+        if self.options.chat_template_kwargs and not (images or isinstance(example, ChatPair)):
+            raise UsageError("chat_template_kwargs is set, but the row is not a conversation; remove the key.")
+        whole, image_prompt = encoded = self.encoding.encode(example, images, notes)
+        if (largest := max(max(ids, default=0) for ids in whole)) >= self.vocab_size:
+            raise UsageError(f"token id {largest} is outside the model's vocabulary of {self.vocab_size}.")
+        pair = self.encoding.cut(encoded)
+        if pair != whole:
+            notes.add(Note.CUT)
+        if pair.chosen_ids == pair.rejected_ids:
+            notes.add(Note.EQUAL)
+        if not isinstance(example, Pair) and example.has_empty_answer:
+            notes.add(Note.EMPTY)
+        pixels = b"".join(str(image.size).encode() + image.tobytes() for image in images)
+        return ReadRow(
+            place,
+            notes,
+            tuple(map(len, pair)),
+            np.array(pair.prompt_ids + pair.chosen_ids + pair.rejected_ids, np.int32),
+            json.dumps([image_prompt, entries]).encode() if image_prompt else b"",
+            # Checkpoints and the reference's cache know the data by these.
+            xxhash.xxh3_64_intdigest(str(tuple(pair)).encode() + pixels) >> 1,
+        )
+
+
+# A fault travels as a value, so that it is raised in its turn, after the rows before it.
+_Task = list[tuple[Place, Row] | UsageError]
+
+
+def _in_tasks(rows: Iterable[tuple[Place, Row]]) -> Iterator[_Task]:
+    task: _Task = []
+    try:
+        for row in rows:
+            task.append(row)
+            if len(task) == _ROWS_IN_A_TASK:
+                yield task
+                task = []
+    except UsageError as error:
+        task.append(error)
+    yield task
+
+
+class _Tasks(Dataset):
+    def __init__(self, reader: RowReader) -> None:
+        self._reader = reader
+
+    def __getitem__(self, task: Any) -> list[ReadRow | UsageError]:
+        return [entry if isinstance(entry, UsageError) else self._reader.read(*entry) for entry in task]
+
+
+def _outlive_sigterm(_: int) -> None:
+    """Launchers signal the whole process group, and a worker's death would break off the last checkpoint."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+class Tally:
+    def __init__(self, reader: RowReader) -> None:
+        self._reader, self.rows, self.kept = reader, 0, 0
+        self._counts: Counter[Note] = Counter()
+        self._firsts: dict[Note, Place] = {}
+
+    def usable(self, rows: Iterable[ReadRow]) -> Iterator[ReadRow]:
+        for row in rows:
+            self.rows += 1
+            self._counts.update(row.notes)
+            for note in row.notes:
+                self._firsts.setdefault(note, row.place)
+            if row.lengths:
+                self.kept += 1
+                yield row
+
+    def report(self) -> str:
+        (label, _, columns), row_format = self._reader.source.origin, self._reader.format
+        details = ""
+        for note in filter(self._counts.get, Note):
+            place = str(self._firsts[note]).removeprefix(f"{label}, ")
+            details += f"\n  {self._counts[note]} {note.value} (first: {place})"
+        if unused := row_format.unused(columns):
+            details += f"\n  Columns that are not used: {', '.join(map(repr, unused))}"
+        if not self.kept:
+            raise UsageError(f"{label}: none of its {self.rows} rows is usable (read as {row_format.name}).{details}")
+        return f"{label}: kept {self.kept} of {self.rows} rows (format: {row_format.name}).{details}"

@@ -1,0 +1,138 @@
+"""The steps of a run: update, log, evaluate, save."""
+
+import itertools
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dist_pref.backends.base import Backend
+from dist_pref.backends.schedule import in_steps
+from dist_pref.data.pairs import PairDataset
+from dist_pref.errors import UsageError
+from dist_pref.training.checkpoints import CheckpointWriter
+from dist_pref.training.config import Config
+from dist_pref.training.evaluation import score_dataset
+from dist_pref.training.feeds import Step
+from dist_pref.training.models import Models
+from dist_pref.training.passes import run_pairs
+from dist_pref.training.reference_sync import move_reference
+from dist_pref.training.reporting import Progress, Reporter
+
+logger = logging.getLogger(__name__)
+
+# Loss scaling may need 16 halvings to find its level.
+_MOST_SKIPS_IN_A_ROW = 20
+# Between the log-probs of equal models, relative. Other batch shapes round differently in 16 bits.
+_LARGEST_FIRST_GAP = 0.01
+
+
+@dataclass(kw_only=True)
+class Steps:
+    config: Config
+    backend: Backend
+    models: Models
+    eval_data: PairDataset | None
+    progress: Progress
+    reporter: Reporter
+    checkpoints: CheckpointWriter | None
+    epoch_steps: int
+    total_steps: int
+    saved_step: int
+    skipped_in_a_row: int = 0
+
+    def run(
+        self, steps: Iterator[Step], learning_rate_after: Callable[[int], float], is_asked_to_stop: Callable[[], bool]
+    ) -> None:
+        config, models, progress = self.config, self.models, self.progress
+        if self.eval_data and config.eval_on_start and not progress.step:
+            self.reporter.write(0, score_dataset(self.eval_data, models, self.backend, config))
+        for step in itertools.islice(self._saving_on_bad_data(steps), self.total_steps - progress.step):
+            learning_rate = learning_rate_after(progress.step)
+            grad_norm = self._update(step, learning_rate)
+            if config.sync_ref_model and models.reference and progress.step % config.ref_model_sync_steps == 0:
+                move_reference(
+                    models.policy.wrapper, models.reference.wrapper, config.ref_model_mixup_alpha, self.backend
+                )
+            self._log({"grad_norm": grad_norm, "learning_rate": learning_rate, "epoch": step.epoch})
+            if config.saves_after(progress.step, self.epoch_steps, self.total_steps):
+                self._save()
+            if is_asked_to_stop() and progress.step < self.total_steps:
+                self._stop("SIGTERM")
+                raise SystemExit(128 + signal.SIGTERM)
+
+    def _saving_on_bad_data(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """A stream shows its faults only when they are reached."""
+        try:
+            yield from steps
+        except UsageError:
+            self._stop("a fault in the data")
+            raise
+
+    def _stop(self, cause: str) -> None:
+        self._save()
+        outcome = "resume_from_checkpoint: true goes on" if self.checkpoints else "save_strategy is no, so it is lost"
+        logger.warning("Stopped by %s after step %d; %s.", cause, self.progress.step, outcome)
+
+    def _save(self) -> None:
+        if self.checkpoints and self.saved_step < self.progress.step:
+            self.checkpoints.save(self.progress)
+            self.saved_step = self.progress.step
+
+    def _update(self, step: Step, learning_rate: float) -> float:
+        config, backend, progress, began = self.config, self.backend, self.progress, time.perf_counter()
+        # Seeded anew for each step, so that dropout needs no state in a checkpoint.
+        torch.manual_seed(
+            int(np.random.SeedSequence([config.seed, progress.step, backend.world.rank]).generate_state(1)[0])
+        )
+        metrics = run_pairs(step.data, step.indices, config.train_batching, self.models, backend, config)
+        grad_norm = backend.step(learning_rate)
+        prompt, chosen, rejected = step.data.lengths[step.indices].sum(0).tolist()
+        progress.add_step(metrics, prompt, chosen + rejected, time.perf_counter() - began)
+        progress.stream = step.position
+        self.reporter.show_step(progress)
+
+        if progress.step == 1:
+            self._check_equal_start(metrics)
+        self.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row:
+            progress.skipped_steps += 1
+            logger.warning("Step %d was skipped: its gradient is not finite.", progress.step)
+        if self.skipped_in_a_row == min(_MOST_SKIPS_IN_A_ROW, self.total_steps):
+            raise UsageError(
+                f"The gradient was not finite in {self.skipped_in_a_row} steps in a row. "
+                "Lower learning_rate, or use bf16 or float32 in place of fp16."
+            )
+        return grad_norm
+
+    def _check_equal_start(self, metrics: dict[str, float]) -> None:
+        config, models = self.config, self.models
+        is_equal = models.policy_fingerprint == models.reference_fingerprint and config.disable_dropout
+        gap = metrics["rewards/chosen"] / config.beta
+        if (
+            is_equal
+            and config.preference_losses[0].needs_reference
+            and abs(gap) > _LARGEST_FIRST_GAP * (1 - metrics["logps/chosen"])
+        ):
+            logger.warning(
+                "Policy and reference have equal weights, but their log-probs differ by %.3g; run `dist-pref check`.",
+                gap,
+            )
+
+    def _log(self, last_step: dict[str, float]) -> None:
+        config, step = self.config, self.progress.step
+        is_last = step == self.total_steps
+        is_eval_step = is_last or step % config.steps_between_evaluations(self.epoch_steps, self.total_steps) == 0
+        is_log_step = is_last or step % in_steps(config.logging_steps, self.total_steps) == 0
+        scores = (
+            score_dataset(self.eval_data, self.models, self.backend, config) if self.eval_data and is_eval_step else {}
+        )
+        if scores:
+            scores["eval_num_tokens"] = self.progress.num_tokens  # TRL repeats the training's count
+        if scores or is_log_step or (step == 1 and config.logging_first_step):
+            self.reporter.write(step, self.progress.summarise() | last_step | scores)
