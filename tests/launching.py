@@ -21,14 +21,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(command, **environment):
+def start(command, cwd=ROOT, **environment):
     paths = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
     environment = os.environ | paths | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | environment
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(list(map(str, command)), cwd=ROOT, env={k: str(v) for k, v in environment.items()}, **pipes)
+    return subprocess.Popen(list(map(str, command)), cwd=cwd, env={k: str(v) for k, v in environment.items()}, **pipes)
 
 
 def finish(process, timeout=600):
@@ -49,13 +49,25 @@ def torchrun(ranks, *words):
     )
 
 
-def run_jobs(folder, jobs, ranks=2):
+def on_nodes(folders, ranks, *words):
+    """A torchrun in each working folder, with a cache of its own."""
+    job = ["--nnodes", len(folders), "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *job, "--nproc-per-node", ranks // len(folders)]
+    nodes = [
+        start([*torchrun, "--node-rank", node, *words], folder, HF_DATASETS_CACHE=folder / "cache")
+        for node, folder in enumerate(folders)
+    ]
+    return list(map(finish, nodes))
+
+
+def run_jobs(folder, jobs, ranks=2, nodes=()):
     """Run `jobs`, {name: (function in tests.worker, its arguments)}, in order. Returns each rank's results."""
     folder.mkdir(exist_ok=True)
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    launch = torchrun(ranks, "-m", "tests.worker", folder)
-    assert launch.returncode == 0, (
-        "\n".join(line for line in launch.stderr.splitlines() if "[rank" in line)[:8000] or launch.stderr[-4000:]
-    )
+    words = "-m", "tests.worker", folder
+    for launch in on_nodes(nodes, ranks, *words) if nodes else [torchrun(ranks, *words)]:
+        assert launch.returncode == 0, (
+            "\n".join(line for line in launch.stderr.splitlines() if "[rank" in line)[:8000] or launch.stderr[-4000:]
+        )
     results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
     return {name: [result[name] for result in results] for name in jobs}

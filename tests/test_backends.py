@@ -3,10 +3,12 @@
 import json
 import math
 import shutil
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import dist_pref
@@ -20,6 +22,9 @@ from tests.parity import (
     assert_same_metrics,
     assert_same_run,
     read_metrics,
+    run_oracle,
+    starting_model,
+    update_errors,
 )
 
 # Three steps of 8 pairs. The last has a micro-batch of 4 and one of 1, in which the second rank has nothing.
@@ -110,7 +115,7 @@ class Launch:
 
     def partition_everything(self, offload):
         """A tiny model would stay below ZeRO-3's persistence threshold."""
-        name = f"zero3_offload_{offload}.json" if offload else "zero3.json"
+        name = f"zero3_offload_{offload}.json" if offload not in (None, "none") else "zero3.json"
         values = json.loads((ROOT / "ds_configs" / name).read_text())
         values["zero_optimization"]["stage3_param_persistence_threshold"] = 0
         (self.folder / name).write_text(json.dumps(values))
@@ -169,6 +174,24 @@ def launch(request, device, tmp_path_factory, model_pair):
         launch.add(
             f"resumed-{name}", ADAM | keys | {"resume_from_checkpoint": str(folder / f"unbroken-{name}/checkpoint-3")}
         )
+
+    stream = {"streaming": True, "streaming_buffer_size": 16, "num_train_epochs": 3}
+    launch.add("streamed", OTHER | stream | {"max_steps": 3})
+    launch.add("unbroken-streamed", ADAM | stream | {"save_steps": 4})
+    checkpoint = str(folder / "unbroken-streamed/checkpoint-4")
+    launch.add("resumed-streamed", ADAM | stream | {"resume_from_checkpoint": checkpoint})
+
+    full = ADAM | RESUMES["live"] | {"output_dir": str(folder / "full-disk"), "resume_from_checkpoint": True}
+    launch.add("full-disk", full, "train_on_a_small_disk")
+    launch.add("room-again", full)
+    launch.add("nan", OTHER, "train_with_a_nan")
+    for offload in ("none", *OFFLOADS.get(launch.backend, ())):
+        keys = SIXTEEN_BIT["bf16"] | long | {"beta": 0.01, "learning_rate": 0.3, "cpu_offload": offload}
+        launch.add(f"nan-bf16-{offload}", keys, "train_with_a_nan")
+    if launch.backend in SHARDED:
+        for tied in (False, True):
+            launch.add(f"gathers-{tied}", OTHER | {"head_memory_gib": 1.2e-6}, "count_gathers", tied=tied)
+    launch.add("new-data", {"dataset_name": tiny.write_rows(folder / "new.jsonl", ROWS[:2])})
 
     slow = {"bf16": True, "learning_rate": 1e-4, "max_steps": 1, "save_steps": 1}
     launch.add("slow-sync", ADAM | SYNC | slow | {"cpu_offload": OFFLOADS.get(launch.backend, ["none"])[-1]})
@@ -268,12 +291,50 @@ def test_policy_and_reference_start_equal_in_bf16_with_dropout(launch, name):
     assert first["grad_norm"] > 0 and "differ" not in launch[name].log
 
 
-@pytest.mark.parametrize("name", RESUMES)
+@pytest.mark.parametrize("name", [*RESUMES, "streamed"])
 def test_a_resumed_run_equals_the_unbroken_one(launch, name):
     resumed = launch[f"resumed-{name}"]
     assert "Resumed from" in resumed.log
     # Attention's backward on a GPU sums in no fixed order.
     assert_same_run(resumed.config, launch[f"unbroken-{name}"].config, 0 if launch.device == "cpu" else 1e-3)
+
+
+def test_a_stream(launch):
+    assert_equals_oracle(launch["streamed"].config, ROWS, launch.device, ranks=2)
+
+
+def test_a_node_tokenises_once(launch):
+    if launch.device == "cuda" and torch.cuda.device_count() == 1:
+        pytest.skip("ranks that share a card pass for separate nodes")
+    assert ["Read the tokens" in rank["log"] for rank in launch["new-data"].ranks] == [False, True]
+
+
+def test_a_full_disk_is_named_and_costs_no_checkpoint(launch):
+    for rank in launch.results["full-disk"]:
+        assert rank["error"].startswith("Cannot write to") and "checkpoints there are whole" in rank["error"]
+    resumed = launch["room-again"]
+    assert "checkpoint-3." in resumed.log and not list(Path(resumed.config.output_dir).glob(".*"))
+    assert_same_run(resumed.config, launch["unbroken-live"].config, 0 if launch.device == "cpu" else 1e-3)
+
+
+@pytest.mark.parametrize("name", ["nan", "nan-bf16-none", "nan-bf16-optimizer", "nan-bf16-all"])
+def test_one_ranks_nan_skips_the_step_on_all(launch, name):
+    run = launch[name]
+    lines = read_metrics(run.config.output_dir)
+    assert [line["grad_norm"] is None for line in lines] == [False, True, False] and lines[-1]["skipped_steps"] == 1
+    assert all("Step 2 was skipped" in rank["log"] for rank in run.ranks)
+    if run.config.bf16:
+        assert_as_close_as_unfused(run.config, LONG_ROWS, launch.device, 2, casts_weights=launch.backend != "ddp")
+    else:
+        _, want = run_oracle(run.config, ROWS, launch.device, 2, learning_rates=[0.02, 0, 0.02])
+        got = oracle.load(run.config.output_dir)
+        assert max(update_errors(starting_model(run.config), got, want).values()) < 1e-4
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_step_gathers_no_more_than_plain_training_and_a_reference_forward(launch, tied):
+    ours, plain = (Counter(launch[f"gathers-{tied}"].ranks[0][name]) for name in ("ours", "plain"))
+    assert ours and ours <= plain, ours - plain
 
 
 def test_a_synced_reference_keeps_moves_that_bf16_would_round_away(launch):

@@ -124,15 +124,41 @@ def test_a_changed_run_is_refused_and_nothing_is_lost(tmp_path, model_pair, poli
     assert {file: file.read_bytes() for file in before} == before
 
 
-def test_a_damaged_or_newer_checkpoint_is_named(tmp_path, policy):
-    keys = policy | ADAM | {"resume_from_checkpoint": True}
-    folder = Path(run(tmp_path, ROWS, **keys).output_dir, "checkpoint-6")
-    shard = next(folder.rglob("*.distcp"))
-    shard.write_bytes(shard.read_bytes()[:100])
-    with pytest.raises(dist_pref.UsageError, match=r"checkpoint-6 is damaged.*Give an earlier one"):
+DAMAGE = {
+    "cut": lambda file: file.write_bytes(file.read_bytes()[:100]),
+    "changed": lambda file: file.write_bytes(file.read_bytes()[:100] + b"\xff" + file.read_bytes()[101:]),
+    "lost": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["*.distcp", ".metadata", "checkpoint.json", "metrics.jsonl"])
+def test_a_damaged_checkpoint_is_named_and_the_earlier_one_serves(tmp_path, policy, name, damage):
+    keys = policy | ADAM | {"resume_from_checkpoint": True, "max_steps": 2, "save_steps": 1}
+    folder = Path(run(tmp_path, ROWS, **keys).output_dir, "checkpoint-2")
+    weights = (folder.parent / "model.safetensors").read_bytes()
+    DAMAGE[damage](next(folder.rglob(name)))
+    with pytest.raises(dist_pref.UsageError, match=r"(?s)checkpoint-2 is damaged.*Give an earlier one"):
         run(tmp_path, ROWS, **keys)
-    index = json.loads((folder / "checkpoint.json").read_text())
-    assert index["format_version"] == 1
-    (folder / "checkpoint.json").write_text(json.dumps(index | {"format_version": 2}))
+    folder.rename(tmp_path / "away")
+    run(tmp_path, ROWS, **keys)
+    assert (folder.parent / "model.safetensors").read_bytes() == weights
+
+
+def test_format_1_resumes_and_a_newer_one_is_named(tmp_path, policy):
+    unbroken = run(tmp_path, ROWS, **policy, **ADAM)
+    file = tmp_path / "out/checkpoint-3/checkpoint.json"
+    keys = policy | ADAM | {"resume_from_checkpoint": str(file.parent), "output_dir": str(tmp_path / "again")}
+    index = json.loads(file.read_text())
+    assert index["format_version"] == 2
+    file.write_text(json.dumps(index | {"format_version": 3}))
     with pytest.raises(dist_pref.UsageError, match="from a newer dist_pref"):
         run(tmp_path, ROWS, **keys)
+
+    del index["checksums"], index["progress"]["stream"]
+    for key in ("streaming", "streaming_buffer_size"):
+        del index["run"]["config"][key]
+    # What the code that wrote format 1 made of these rows.
+    index["run"]["data"] = "272cc189b83dd0da3391f4e16b939526"
+    file.write_text(json.dumps(index | {"format_version": 1}))
+    assert_same_run(run(tmp_path, ROWS, **keys), unbroken)

@@ -2,19 +2,81 @@
 
 import os
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 import dist_pref
+from dist_pref.cli import main
 from dist_pref.training.flags import describe_keys
+from tests import oracle
+from tests.launching import finish, free_port, start
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MARK = "<!-- Generated from the config. To rewrite: UPDATE_DOCS=1 bash launch/test.sh tests/test_docs.py -->\n"
 
 
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    return re.findall(r"^    (\S.*?)(?:  +#.*)?$", re.sub(r"(?s)```.*?```", "", page.read_text()), re.MULTILINE)
+
+
+@pytest.fixture
+def as_a_user(tmp_path, policy, monkeypatch):
+    """Enters a folder with the files that the manual names. There, its hub models' names lead to a tiny one."""
+    shutil.copytree(ROOT / "launch", tmp_path / "launch")
+    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-7B-Instruct", "runs/random-1b"):
+        shutil.copytree(policy["model_name_or_path"], tmp_path / name)
+    for name in ("pairs.jsonl", "PAIRS.json", "PAIRS.jsonl", "trl-lib/ultrafeedback_binarized/train.jsonl"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("".join((ROOT / "launch/examples/sample.jsonl").read_text().splitlines(True)[:2]))
+    (tmp_path / "CONFIG.yaml").write_text("model_name_or_path: runs/random-1b\ndataset_name: pairs.jsonl\n")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_quick_start(tmp_path, as_a_user):
+    page = ROOT / "docs/quick-start.md"
+    (tmp_path / "run.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page.read_text())[1])
+    install, *others = commands(page)
+    assert install == "pip install ." and len(others) == 5  # test_install has the first
+    result = finish(start(["bash", "-ec", "\n".join(others)], tmp_path, PROCESSES=2, MASTER_PORT=free_port()))
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert '"eval_rewards/accuracies"' in result.stdout
+    for folder in (tmp_path / "runs/first", tmp_path / "runs/sharded"):
+        assert {"curves.png", "README.md", "metrics.jsonl", "dist_pref.yaml"} < {file.name for file in folder.iterdir()}
+        assert oracle.load(folder).lm_head.weight.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        command
+        for page in PAGES
+        for command in commands(page)
+        if re.match(r"dist-pref [a-z]|launch/", command) and page.name != "quick-start.md"
+    ],
+)
+def test_a_command_of_the_manual(as_a_user, command):
+    """A launcher's arguments run in one process here; test_launchers has the launchers."""
+    words = shlex.split(command.removesuffix("[--key value ...]"))[1:]
+    if "runs/mine/checkpoint-500" in words:
+        assert main(["train", "CONFIG.yaml", "--output_dir", "runs/mine"]) == 0
+        Path("runs/mine/checkpoint-3").rename("runs/mine/checkpoint-500")
+    # A sharding backend would leave a process group behind.
+    assert main([*words, "--backend", "single"]) == 0
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(file.read_text() for file in ROOT.glob("dist_pref/**/*.py"))
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    quoted = [words for cell in cells for words in re.findall(r"`(.*?)`", cell)]
+    assert len(quoted) > 30 and [words for words in quoted if words not in source] == []
 
 
 def test_the_config_reference_is_current():
@@ -50,7 +112,11 @@ def test_the_demo_config_trains(tmp_path, policy, monkeypatch):
     assert dist_pref.train(config)["eval_rewards/accuracies"] > 0.75
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], (file, heading)

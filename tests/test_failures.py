@@ -1,23 +1,28 @@
-"""What a run does when it is told to stop, is killed, or runs out of memory."""
+"""What a run does when it is told to stop, is killed, meets an error, or runs out of memory or disk."""
 
+import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import yaml
 
 import dist_pref
-from tests import kills, tiny
-from tests.launching import finish, free_port, start
+from tests import faults, kills, tiny
+from tests.launching import finish, free_port, on_nodes, start
 from tests.parity import PLAIN_SGD, assert_same_run, read_metrics, run
 
 
-def test_sigterm_to_one_rank_saves_on_all_and_the_run_goes_on(tmp_path, model_pair):
+@pytest.mark.parametrize("to_all", [False, True], ids=["one rank", "every process of a streamed run"])
+def test_sigterm_saves_on_all_ranks_and_the_run_goes_on(tmp_path, model_pair, to_all):
     keys = PLAIN_SGD | model_pair() | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(24))}
     keys |= {"use_cpu": True, "save_strategy": "steps", "max_steps": 10**6, "output_dir": str(tmp_path / "stopped")}
+    keys |= {"streaming": True, "streaming_buffer_size": 12, "num_train_epochs": 3} if to_all else {}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys | {"backend": "fsdp2"}))
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
     ranks = [
@@ -27,7 +32,9 @@ def test_sigterm_to_one_rank_saves_on_all_and_the_run_goes_on(tmp_path, model_pa
     metrics, deadline = tmp_path / "stopped/metrics.jsonl", time.monotonic() + 300
     while not (metrics.exists() and metrics.stat().st_size) and ranks[0].poll() is None and time.monotonic() < deadline:
         time.sleep(0.05)
-    ranks[1].send_signal(signal.SIGTERM)
+    for process in [*ranks, *psutil.Process(ranks[0].pid).children()] if to_all else ranks[1:]:
+        with suppress(ProcessLookupError):  # each epoch has a new tokenising process
+            os.kill(process.pid, signal.SIGTERM)
     results = [finish(rank, timeout=120) for rank in ranks]
     assert [result.returncode for result in results] == [143, 143], results[0].stderr
     step = read_metrics(metrics.parent)[-1]["step"]
@@ -61,3 +68,23 @@ def test_running_out_of_memory_names_the_settings_that_are_left(tmp_path, policy
     assert "a lower per_device_train_batch_size" in note
     assert "use_peft" not in note and "precompute_ref_log_probs" not in note
     assert not list(Path(tmp_path, "out").glob("*.safetensors"))
+
+
+def test_an_error_on_one_rank_ends_both_nodes_with_its_message(tmp_path, policy):
+    keys = PLAIN_SGD | policy | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(6))}
+    keys |= {"use_cpu": True, "loss_type": "tests.faults:fails_on_rank_1", "output_dir": str(tmp_path / "out")}
+    (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys))
+    waiting, failing = on_nodes([tmp_path] * 2, 2, "-m", "dist_pref", "train", file)
+    for node in (waiting, failing):
+        assert node.returncode and "dist-pref: error: On rank 1: ArithmeticError: a fault of mine" in node.stderr
+    assert "in fails_on_rank_1" in failing.stderr and "in fails_on_rank_1" not in waiting.stderr
+
+
+@pytest.mark.parametrize("most_bytes", [100, 20_000], ids=["metrics", "model"])
+def test_a_full_disk_outside_a_checkpoint_is_named(tmp_path, policy, most_bytes):
+    first = run(tmp_path, tiny.random_rows(3), **policy)
+    weights = (tmp_path / "out/model.safetensors").read_bytes()
+    keys = first.model_dump() | {"overwrite_output_dir": True, "learning_rate": 0.5}
+    with pytest.raises(dist_pref.UsageError, match=r"Cannot write to .*out, where .* MiB are free.*File too large"):
+        faults.train_on_a_small_disk(most_bytes, from_step=1, **keys)
+    assert (tmp_path / "out/model.safetensors").read_bytes() == weights and not list(tmp_path.glob("out/.*"))

@@ -8,7 +8,7 @@ import yaml
 
 import dist_pref
 from tests import oracle, tiny
-from tests.launching import ROOT, finish, free_port, run_jobs, start
+from tests.launching import BACKENDS, ROOT, finish, free_port, run_jobs, start
 from tests.parity import PLAIN_SGD, assert_equals_oracle, assert_same_metrics, assert_same_run
 
 ROWS = tiny.random_rows(21)
@@ -49,6 +49,36 @@ def test_two_nodes_under_torchrun(tmp_path, keys):
     first, second = map(succeeded, nodes)
     assert "Backend: fsdp2, 2 x cpu" in first.stderr and "Backend" not in second.stderr
     assert_equals_oracle(dist_pref.Config(**keys), ROWS, ranks=2)
+
+
+def test_nodes_with_separate_working_folders_train_and_resume(tmp_path, keys):
+    nodes = [tmp_path / "first", tmp_path / "second"]
+    for folder in nodes:
+        folder.mkdir()
+        tiny.write_rows(folder / "rows.jsonl", ROWS)
+    keys |= {"dataset_name": "rows.jsonl", "per_device_train_batch_size": 2, "save_strategy": "steps", "save_steps": 2}
+    adam = {"optim": "adamw", "learning_rate": 1e-3, "max_steps": 4, "sync_ref_model": True, "ref_model_sync_steps": 1}
+    jobs = {
+        "stream": ("train", keys | {"output_dir": "stream", "streaming": True, "num_train_epochs": 3, "max_steps": 3})
+    }
+    for backend in BACKENDS:
+        run = keys | adam | {"backend": backend, "output_dir": f"{backend}-resumed", "resume_from_checkpoint": True}
+        jobs[f"{backend}-unbroken"] = "train", run | {"output_dir": f"{backend}-unbroken"}
+        jobs[f"{backend}-begun"] = "train", run | {"max_steps": 2}
+        jobs[f"{backend}-resumed"] = "train", run
+    results = run_jobs(tmp_path / "jobs", jobs, ranks=4, nodes=nodes)
+
+    def config(name):
+        assert not [rank["error"] for rank in results[name] if "error" in rank]
+        return dist_pref.Config(**jobs[name][1] | {"output_dir": str(nodes[0] / name)})
+
+    assert_equals_oracle(config("stream"), ROWS, ranks=4)
+    assert ["Read the tokens" in rank["log"] for rank in results["ddp-unbroken"]] == [False, True, False, True]
+    for backend in BACKENDS:
+        assert "Resumed from" in results[f"{backend}-resumed"][0]["log"]
+        # DDP regroups its sums after its first step, and on four ranks their order shows in the rounding.
+        assert_same_run(config(f"{backend}-resumed"), config(f"{backend}-unbroken"), 1e-4 * (backend == "ddp"))
+        assert not list((nodes[1] / f"{backend}-resumed").iterdir())
 
 
 def test_eval_prints_one_json_object_and_nothing_else(tmp_path, keys):

@@ -21,6 +21,8 @@ from dist_pref.models import head
 from dist_pref.parallel import spreading
 from dist_pref.training import loop, steps, summary
 from tests.accelerated import accelerate_example, trl_trainer  # noqa: F401  (jobs)
+from tests.faults import train_on_a_small_disk, train_with_a_nan  # noqa: F401  (jobs)
+from tests.gathers import count_gathers  # noqa: F401  (a job)
 from tests.own_loop import misuse, own_loop, preference_loss  # noqa: F401  (jobs)
 from tests.sliced_loop import sliced_loop  # noqa: F401  (a job)
 

@@ -1,0 +1,62 @@
+"""Real runs in which something goes wrong."""
+
+import itertools
+import math
+import os
+import resource
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+import dist_pref
+from dist_pref.training import steps, summary
+
+
+@dist_pref.register_loss("fails_on_rank_1")
+def fails_on_rank_1(pairs, options):
+    """A loss. Rank 0 notices nothing, as inside an NCCL collective."""
+    if os.environ["RANK"] == "1":
+        raise ArithmeticError("a fault of mine")
+    time.sleep(3600)
+
+
+@contextmanager
+def before_step(number, action):
+    real, count = steps.run_pairs, itertools.count(1)
+
+    def run_pairs(*args):
+        if next(count) == number:
+            action()
+        return real(*args)
+
+    with mock.patch.object(steps, "run_pairs", run_pairs), mock.patch.object(summary, "_draw_curves"):
+        yield
+
+
+def train_on_a_small_disk(most_bytes=20_000, from_step=4, **keys):
+    """The kernel fails writes past a file size, which needs no privilege, as a full disk would."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with before_step(from_step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))):
+            return dist_pref.train(dist_pref.Config(**keys))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def train_with_a_nan(**keys):
+    """It enters the first micro-batch of step 2, on rank 1 alone, and reaches only the embedding's gradient."""
+    armed = []
+
+    def spoil(module, _, output):
+        if armed and isinstance(module, torch.nn.Embedding) and output.requires_grad:
+            output.register_hook(lambda gradient: gradient * math.nan)
+            armed.clear()
+
+    with (
+        torch.nn.modules.module.register_module_forward_hook(spoil),
+        before_step(2, lambda: armed.extend([True] * int(os.environ["RANK"]))),
+    ):
+        dist_pref.train(dist_pref.Config(**keys))
+    return {}
