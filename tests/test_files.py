@@ -201,7 +201,8 @@ def test_a_cache_that_cannot_be_written_names_the_way_out(read, tmp_path, monkey
 
 
 def test_a_config_as_people_type_it(tmp_path):
-    text = "\ufeffmodel_name_or_path: 模型\n\nlearning_rate: 1e-6 # low\nrun_name: 007\noutput_dir: 2025-03-01\nbf16: yes\n"
+    text = "\ufeffmodel_name_or_path: 模型\n\nlearning_rate: 1e-6 # low\n"
+    text += "run_name: 007\noutput_dir: 2025-03-01\nbf16: yes\n"
     (tmp_path / "RUN.YML").write_bytes(text.replace("\n", "\r\n").encode())
     assert dist_pref.Config.from_file(tmp_path / "RUN.YML") == dist_pref.Config(
         model_name_or_path="模型", learning_rate=0.000001, run_name="007", output_dir="2025-03-01", bf16=True

@@ -11,11 +11,11 @@ from dist_pref.models.training_mode import evaluating
 from dist_pref.training.config import Config
 from dist_pref.training.feeds import open_feed
 from dist_pref.training.models import Models, load_models, policy_recipe
+from dist_pref.training.out_of_memory import explaining_out_of_memory
 from dist_pref.training.passes import run_pairs
 from dist_pref.training.reference_cache import Reading
 from dist_pref.training.reporting import progress_bar
 from dist_pref.training.start import start
-from dist_pref.training.stopping import explaining_out_of_memory
 
 
 def evaluate(config: Config) -> dict[str, float]:

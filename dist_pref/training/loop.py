@@ -11,13 +11,14 @@ from dist_pref.training.checkpoints import CheckpointWriter, find_checkpoint
 from dist_pref.training.config import Config
 from dist_pref.training.feeds import open_feed
 from dist_pref.training.models import load_models, policy_recipe
+from dist_pref.training.out_of_memory import explaining_out_of_memory
 from dist_pref.training.output import check_output_dir, prepare_output_dir, save_model
 from dist_pref.training.reference_cache import Reading
 from dist_pref.training.reporting import Progress, Reporter
 from dist_pref.training.resuming import RunIdentity
 from dist_pref.training.start import start
 from dist_pref.training.steps import Steps
-from dist_pref.training.stopping import deferring_sigterm, explaining_out_of_memory
+from dist_pref.training.stopping import deferring_sigterm
 
 logger = logging.getLogger(__name__)
 
