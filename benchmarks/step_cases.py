@@ -1,0 +1,86 @@
+"""The models and data of the whole-step benchmark, and the work that a step takes."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.common import SHAPES, WORDS
+from dist_pref import Config
+from dist_pref.training.inputs import Inputs
+
+PAIRS, WARM_UP, TIMED, MAX_LENGTH = 8, 4, 10, 2048
+# The median and the log-normal sigma of prompt lengths, then of answer lengths.
+MIXES = {"chat": ((110, 0.9), (230, 0.7)), "long-prompt": ((600, 0.4), (110, 0.7))}
+
+# A pair's prompt, chosen and rejected words. Each answer also gets an end token.
+Words = list[np.ndarray]
+
+
+class Case(NamedTuple):
+    shape: str
+    dtype: str
+    lora: bool = False
+
+
+CASES = {
+    "1b": Case("1b", "float32"),
+    "3b": Case("3b", "bfloat16"),
+    "8b-lora": Case("8b", "bfloat16", lora=True),
+    "tiny": Case("tiny", "float32"),
+    "tiny-lora": Case("tiny", "bfloat16", lora=True),
+}
+
+
+def draw_pairs(data: str, tokenizer: str) -> list[Words]:
+    """A file gives only its lengths, so that the trainers' ways of tokenising do not count."""
+    rng, count = np.random.default_rng(0), PAIRS * (WARM_UP + TIMED)
+
+    def words(length: int, part: int) -> np.ndarray:
+        return (rng.integers(3, WORDS, length) - 3)[: length - (part > 0)]
+
+    if data in MIXES:
+        laws = [MIXES[data][part > 0] for part in range(3)]
+        return [
+            [words(int(np.clip(rng.lognormal(np.log(m), s), 4, 1000)), part) for part, (m, s) in enumerate(laws)]
+            for _ in range(count)
+        ]
+    inputs = Inputs(Config(model_name_or_path=tokenizer, dataset_name=data, max_length=MAX_LENGTH))
+    lengths = itertools.islice(itertools.cycle(inputs.prepare(inputs.train_source()).lengths), count)
+    return [[words(length, part) for part, length in enumerate(pair)] for pair in lengths]
+
+
+def grouped_by_length(pairs: list[Words]) -> list[Words]:
+    """The best that grouping could do, with the same pairs timed."""
+    parts = pairs[: PAIRS * WARM_UP], pairs[PAIRS * WARM_UP :]
+    return [pair for part in parts for pair in sorted(part, key=lambda pair: len(pair[0]) + max(map(len, pair[1:])))]
+
+
+def write_pairs(pairs: list[Words], file: Path) -> Path:
+    with file.open("w") as stream:
+        for pair in pairs:
+            texts = ("".join(f" w{word}" for word in part) for part in pair)
+            print(json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))), file=stream)
+    return file
+
+
+def timed_lengths(pairs: list[Words]) -> np.ndarray:
+    """[steps, pairs, 3], in tokens."""
+    lengths = np.array([list(map(len, pair)) for pair in pairs]) + np.array([0, 1, 1])
+    return lengths.reshape(-1, PAIRS, 3)[WARM_UP:]
+
+
+def padded_positions(lengths: np.ndarray) -> int:
+    return int(2 * PAIRS * (lengths[..., 0] + lengths[..., 1:].max(2)).max(1).sum())
+
+
+def product_flops(case: Case, lengths: np.ndarray) -> float:
+    """Of the layers' and the head's matrix products on the real tokens, each prompt once. Attention is left out."""
+    shape: dict[str, Any] = SHAPES[case.shape]
+    width, key_share = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]
+    layers = shape["num_hidden_layers"] * width * ((2 + 2 * key_share) * width + 3 * shape["intermediate_size"])
+    # Reference, forward, and the gradient of the inputs and perhaps of the weights. Layers are also recomputed.
+    passes = 3 + (not case.lora)
+    return 2 * ((passes + 1) * layers * lengths.sum() + passes * width * shape["vocab_size"] * lengths[..., 1:].sum())
