@@ -1,6 +1,7 @@
 """Copies folders between nodes that share no file system."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,23 @@ def files_in(folder: Path) -> list[str]:
     return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
 
 
-def copy_folder(source: Path, sender: int, destination: Path, receivers: list[int], world: World) -> None:
-    """Every rank calls it. Each path counts only on the ranks that it is named with."""
+def copy_folder(source: Path, destination: Path, routes: list[list[int]], world: World) -> None:
+    """Every rank calls it. On each route of ranks, the first one's `source` goes to the others' `destination`."""
+    if routes:
+        with world.on_hosts() as group:
+            for route in routes:
+                world.on_all(partial(_relay, source, destination, route, world.rank, group))
+
+
+def _relay(source: Path, destination: Path, route: list[int], rank: int, group: Any) -> None:
+    """Each rank hands every piece to the next, so that no link carries the folder twice."""
 
     def pass_on(piece: Any) -> Any:
-        box = [piece]
-        dist.broadcast_object_list(box, sender, group)
+        box, place = [piece], route.index(rank)
+        if place:
+            dist.recv_object_list(box, route[place - 1], group)
+        if rank != route[-1]:
+            dist.send_object_list(box, route[place + 1], group)
         return box[0]
 
     def send() -> None:
@@ -45,8 +57,10 @@ def copy_folder(source: Path, sender: int, destination: Path, receivers: list[in
                 pass
             raise UsageError(f"Cannot write to {destination}: {error}. Make room, and resume.") from error
 
-    with world.on_hosts([sender, *receivers]) as group:
-        world.on_all(send if world.rank == sender else receive if world.rank in receivers else lambda: None)
+    if rank == route[0]:
+        send()
+    elif rank in route:
+        receive()
 
 
 def _pieces(folder: Path) -> Iterator[tuple[str, bool, bytes]]:

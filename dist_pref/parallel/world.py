@@ -130,12 +130,12 @@ class World:
         return self.on_all(lambda: result if is_first else action(), patient=True)
 
     @contextmanager
-    def on_hosts(self, ranks: list[int] | None = None) -> Iterator[dist.ProcessGroup | None]:
+    def on_hosts(self) -> Iterator[dist.ProcessGroup | None]:
         """A group for host tensors that has no deadline. A rank's death still ends its calls."""
         if self.size == 1:
             yield None
             return
-        group = dist.new_group(ranks, backend="gloo", timeout=timedelta(days=7))
+        group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
         yield group
         self.barrier()
         dist.destroy_process_group(group)

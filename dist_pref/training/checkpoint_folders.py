@@ -61,15 +61,14 @@ class Access:
         with self._own_folder(staging, staging.parent) as folder:
             yield folder
             self.world.barrier()
-            for node in self.nodes_apart:
-                copy_folder(folder, node, staging, [0], self.world)
+            copy_folder(folder, staging, [[node, 0] for node in self.nodes_apart], self.world)
 
     @contextmanager
     def reading(self, checkpoint: Path, output_dir: Path) -> Iterator[Path]:
         """Yields where this rank finds the files of rank 0's `checkpoint`."""
         with self._own_folder(checkpoint, output_dir) as folder:
             if self.nodes_apart:
-                copy_folder(checkpoint, 0, folder, self.nodes_apart, self.world)
+                copy_folder(checkpoint, folder, [[0, *self.nodes_apart]], self.world)
             yield folder
             self.world.barrier()
 
