@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -27,19 +28,30 @@ def start(command, cwd=ROOT, **environment):
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
     environment = os.environ | paths | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | environment
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(list(map(str, command)), cwd=cwd, env={k: str(v) for k, v in environment.items()}, **pipes)
+    # Not pipes: one that nobody is reading fills up, and its rank then holds up all the others.
+    logs = {name: tempfile.TemporaryFile("a+") for name in ("stdout", "stderr")}  # noqa: SIM115
+    process = subprocess.Popen(
+        list(map(str, command)), cwd=cwd, env={k: str(v) for k, v in environment.items()}, **logs
+    )
+    process.logs = logs.values()
+    return process
+
+
+def written(log):
+    with log:
+        log.seek(0)
+        return log.read()
 
 
 def finish(process, timeout=600):
     """A hang is a failure."""
     try:
-        stdout, stderr = process.communicate(timeout=timeout)
+        process.wait(timeout)
     except subprocess.TimeoutExpired:
         for child in [*psutil.Process(process.pid).children(recursive=True), process]:
             child.kill()
-        pytest.fail(f"No end after {timeout} s:\n{process.communicate()[1][-3000:]}")
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        pytest.fail(f"No end after {timeout} s:\n{[*map(written, process.logs)][1][-3000:]}")
+    return subprocess.CompletedProcess(process.args, process.returncode, *map(written, process.logs))
 
 
 def torchrun(ranks, *words):

@@ -138,7 +138,7 @@ def test_a_damaged_checkpoint_is_named_and_the_earlier_one_serves(tmp_path, poli
     folder = Path(run(tmp_path, ROWS, **keys).output_dir, "checkpoint-2")
     weights = (folder.parent / "model.safetensors").read_bytes()
     DAMAGE[damage](next(folder.rglob(name)))
-    with pytest.raises(dist_pref.UsageError, match=r"(?s)checkpoint-2 is damaged.*Give an earlier one"):
+    with pytest.raises(dist_pref.UsageError, match=r"(?s)checkpoint-2 is damaged.*Move it away"):
         run(tmp_path, ROWS, **keys)
     folder.rename(tmp_path / "away")
     run(tmp_path, ROWS, **keys)
@@ -155,7 +155,7 @@ def test_format_1_resumes_and_a_newer_one_is_named(tmp_path, policy):
     with pytest.raises(dist_pref.UsageError, match="from a newer dist_pref"):
         run(tmp_path, ROWS, **keys)
 
-    del index["checksums"], index["progress"]["stream"]
+    del index["checksum"], index["checksums"], index["progress"]["stream"], index["progress"]["skipped_in_a_row"]
     for key in ("streaming", "streaming_buffer_size"):
         del index["run"]["config"][key]
     # What the code that wrote format 1 made of these rows.

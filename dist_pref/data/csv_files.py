@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from dist_pref.data.formats import TEXT_COLUMNS, known_name
 from dist_pref.data.messages import parse_json
 from dist_pref.errors import UsageError
 from dist_pref.limits import LARGEST_ROW, too_large
@@ -18,16 +19,18 @@ def csv_rows(stream: TextIO, separators: str) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(LARGEST_ROW)
     lines = _lines(stream)
     line, first = next(((number, text) for number, text in enumerate(lines, 1) if text.strip()), (1, ""))
-    separator = max(separators, key=first.count)
+    separator = max(separators, key=lambda each: sum(map(_is_known, first.split(each))))
     is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")
     reader = csv.reader(itertools.chain([first], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     first_line = line
     try:
         for record in reader:
-            if header and any(map(str.strip, record)):
+            # Files that were joined repeat the header, perhaps with its byte-order mark.
+            is_header = record[1:] == header[1:] and record[:1] and record[0].strip('\ufeff"') in header[:1]
+            if header and any(map(str.strip, record)) and not is_header:
                 yield line, _named(record, header, line)
-            elif any(map(str.strip, record)):
+            elif not header and any(map(str.strip, record)):
                 header = record
                 if len(set(named := list(filter(None, header)))) < len(named):
                     raise UsageError(f"its header names a column twice: {header}.")
@@ -35,6 +38,10 @@ def csv_rows(stream: TextIO, separators: str) -> Iterator[tuple[int, Any]]:
     except csv.Error as error:
         fault = too_large(LARGEST_ROW) if "field limit" in str(error) else f"{error}; check its quotes."
         raise UsageError(f"the row on line {line}: {fault}") from None
+
+
+def _is_known(name: str) -> bool:
+    return known_name(name.strip().strip('"'), ()) in TEXT_COLUMNS
 
 
 def _lines(stream: TextIO) -> Iterator[str]:
@@ -52,6 +59,9 @@ def _named(record: list[str], header: list[str], line: int) -> dict[str, Any]:
         )
     try:
         cells = zip(header, record, strict=False)
-        return {name: parse_json(cell, name) if _MESSAGES_IN_A_CELL.match(cell) else cell for name, cell in cells}
+        return {
+            name: parse_json(cell, name) if _MESSAGES_IN_A_CELL.match(cell) and _is_known(name) else cell
+            for name, cell in cells
+        }
     except UsageError as error:
         raise UsageError(f"line {line} holds messages that cannot be read: {error}") from None

@@ -31,8 +31,6 @@ class CausalEncoding:
         self._tokenise = PairTokenizer(tokenizer, options.chat_template_kwargs)
 
     def encode(self, example: Example, images: list[Image], notes: set[Note]) -> Encoded:
-        if images:
-            raise UsageError("the row has images, but the first rows have no such column; give every row one.")
         if isinstance(example, ChatPair):
             _check_marks(example, 0)
         return Encoded(self._tokenise(example, notes))
@@ -45,7 +43,7 @@ class EncoderDecoderEncoding(CausalEncoding):
     """The encoder reads the prompt and the decoder writes an answer, each with the tokenizer's own special tokens."""
 
     def encode(self, example: Example, images: list[Image], notes: set[Note]) -> Encoded:
-        if images or isinstance(example, Pair):
+        if isinstance(example, Pair):
             return super().encode(example, images, notes)
         if isinstance(example, TextPair):
             prompt, answers = self._tokenizer(example.prompt, verbose=False)["input_ids"], list(example[1:])

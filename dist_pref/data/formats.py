@@ -33,17 +33,22 @@ def refuse_media(columns: Collection[str]) -> None:
         )
 
 
+def known_name(column: str, columns: Collection[str]) -> str:
+    """A text column's name may differ from ours by case or spaces."""
+    plain = column.strip().lower()
+    return plain if plain in TEXT_COLUMNS and plain not in columns else column
+
+
 def with_known_names(row: Any) -> Row:
-    """Names that differ from ours by case or spaces become ours. Columns that no format reads lose their values."""
+    """Columns that no format reads lose their values."""
     if not isinstance(row, dict):
         raise UsageError(f"it is {describe(row)}, but a row must be an object with named columns.")
     named = {}
     for column, value in row.items():
-        plain = column.strip().lower()
-        name = plain if plain in _KNOWN_COLUMNS and plain not in row else column
+        name = known_name(column, row)
         if name in named:
             raise UsageError(f"two columns stand for {name!r}; keep one.")
-        named[name] = value if name in _KNOWN_COLUMNS else None
+        named[name] = value if name in KNOWN_COLUMNS else None
     return named
 
 
@@ -117,7 +122,8 @@ def _read_sharegpt(row: Row) -> ChatPair:
 
 def _read_alpaca(row: Row) -> ChatPair:
     prompt = []
-    for exchange in parse_json(row.get("history"), "history") or []:
+    history = parse_json(row.get("history"), "history") or []
+    for exchange in history if isinstance(history, list) else [history]:
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise UsageError(f"an entry of 'history' is {describe(exchange)}; it must be [instruction, answer].")
         prompt += as_messages(exchange[0], "history", "user") + as_messages(exchange[1], "history", "assistant")
@@ -175,4 +181,4 @@ _FORMATS = (
     Format("implicit prompt", ("chosen", "rejected"), _read_implicit),
 )
 TEXT_COLUMNS = {column for known in _FORMATS for column in (*known.columns, *known.optional)}
-_KNOWN_COLUMNS = {*TEXT_COLUMNS, *IMAGE_COLUMNS}
+KNOWN_COLUMNS = {*TEXT_COLUMNS, *IMAGE_COLUMNS}

@@ -56,8 +56,8 @@ def _as_message(turn: Any, column: str) -> Message:
         message, role, content = {"tool_calls": calls}, "assistant", ""
     if not isinstance(role, str) or role not in _ROLES:
         raise UsageError(f"unknown role {role!r} in {column!r}.{nearest(role, _ROLES)} Roles: {', '.join(_ROLES)}.")
-    if message.get("tool_calls"):
-        message["tool_calls"] = [_as_call(call, column) for call in message["tool_calls"]]
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [_as_call(call, column) for call in (calls if isinstance(calls, list) else [calls])]
         content = content or ""
     if isinstance(content, list):
         content = "".join(_text_of_part(part, column) for part in content)

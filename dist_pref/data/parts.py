@@ -18,7 +18,8 @@ import pyarrow.parquet
 from datasets.exceptions import DatasetsError
 
 from dist_pref.data.csv_files import csv_rows
-from dist_pref.data.formats import TEXT_COLUMNS
+from dist_pref.data.formats import TEXT_COLUMNS, known_name
+from dist_pref.data.images import IMAGE_COLUMNS
 from dist_pref.data.json_files import json_rows
 from dist_pref.errors import UsageError
 
@@ -48,8 +49,7 @@ class File:
             if suffix == ".parquet":
                 with opener(self.name, "rb") as stream:
                     table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                    features = datasets.Features.from_arrow_schema(table.schema_arrow)
-                    yield from _arrow_rows(table.iter_batches(_ROWS_AT_ONCE, use_threads=False), features)
+                    yield from _arrow_rows(table.iter_batches(_ROWS_AT_ONCE, use_threads=False))
             elif "json" in suffix:
                 with opener(self.name, "rt", encoding="utf-8-sig") as stream:
                     yield from json_rows(stream)
@@ -69,26 +69,29 @@ class Table:
 
     def __iter__(self) -> Rows:
         with explaining(self.name):
-            yield from _arrow_rows(self.dataset.with_format("arrow").iter(_ROWS_AT_ONCE), self.dataset.features or {})
+            yield from _arrow_rows(self.dataset.with_format("arrow").iter(_ROWS_AT_ONCE))
 
 
 @contextmanager
 def explaining(name: str) -> Iterator[None]:
     try:
         yield
-    except UnicodeError as error:
-        raise UsageError(f"Cannot read {name}: it is not UTF-8 ({error}); save it as UTF-8.") from error
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 40) : error.end + 20]
+        raise UsageError(f"Cannot read {name}: it is not UTF-8, at {near!r}; save it as UTF-8.") from error
     except (DatasetsError, OSError, EOFError, ValueError, TypeError, zlib.error, pyarrow.ArrowException) as error:
         raise UsageError(f"Cannot read {name}: {error.__cause__ or error}") from error
 
 
-def _arrow_rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], features: dict[str, Any]) -> Rows:
-    """Images stay undecoded."""
-    decoded = datasets.Features({column: kind for column, kind in features.items() if column in TEXT_COLUMNS})
+def _arrow_rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table]) -> Rows:
+    """Only columns that a format reads are converted, and images stay undecoded."""
     for batch in batches:
-        for row in batch.to_pylist():
-            row |= decoded.decode_example({column: row[column] for column in decoded})
-            yield None, {column: _without_nulls(value) for column, value in row.items()}
+        names = batch.schema.names
+        texts = [column for column in names if known_name(column, names) in TEXT_COLUMNS]
+        features = datasets.Features.from_arrow_schema(batch.select(texts).schema)
+        for row in batch.select([*texts, *(column for column in IMAGE_COLUMNS if column in names)]).to_pylist():
+            row |= features.decode_example({column: row[column] for column in texts})
+            yield None, {column: _without_nulls(row.get(column)) for column in names}
 
 
 def _without_nulls(value: Any) -> Any:

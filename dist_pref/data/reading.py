@@ -14,12 +14,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from dist_pref.data.encoding import CausalEncoding
 from dist_pref.data.formats import Row, recognise, refuse_media
-from dist_pref.data.images import image_entries, read_images
+from dist_pref.data.images import IMAGE_COLUMNS, image_entries, read_images
 from dist_pref.data.options import DataOptions
 from dist_pref.data.records import ChatPair, Note, Pair, UnusableRow
 from dist_pref.data.sources import Place, Source
 from dist_pref.errors import UsageError
-from dist_pref.limits import LARGEST_ROW, check_limits
 
 _ROWS_IN_A_TASK = 64
 
@@ -47,7 +46,7 @@ class RowReader:
     def rows(self, skipped: int = 0, ahead: int = 0) -> Generator[ReadRow, None, None]:
         """With `ahead`, other processes work on that many rows before they are asked for."""
         workers = self.options.dataset_num_proc or int(ahead > 0)
-        for results in DataLoader(
+        loader = DataLoader(
             _Tasks(self),
             batch_size=None,
             sampler=_in_tasks(itertools.islice(self.source, skipped, None)),
@@ -56,11 +55,16 @@ class RowReader:
             worker_init_fn=_outlive_sigterm,
             prefetch_factor=2 + ahead // (_ROWS_IN_A_TASK * workers) if workers else None,
             generator=torch.Generator(),  # or it would draw from the run's
-        ):
-            for result in results:
+        )
+        tasks: Any = iter(loader)
+        try:
+            for result in itertools.chain.from_iterable(tasks):
                 if isinstance(result, UsageError):
                     raise result
                 yield result
+        finally:
+            if workers:  # a traceback would keep them alive, and Python's exit would wait for them
+                tasks._shutdown_workers()
 
     def read(self, place: Place, row: Row) -> ReadRow | UsageError:
         try:
@@ -75,13 +79,14 @@ class RowReader:
             return UsageError(f"{place}: it holds half of a surrogate pair, as when an emoji is cut; remove that.")
 
     def _read(self, place: Place, row: Row) -> ReadRow:
-        check_limits(row, LARGEST_ROW)
         refuse_media(row)
-        given = {column: value for column, value in row.items() if value is not None}
-        if not given.keys() <= self._columns.keys() and (own := recognise(self._columns | given)) is not self.format:
+        late = [column for column, value in row.items() if value is not None and column not in self._columns]
+        if late and (own := recognise([*self._columns, *late])) is not self.format:
             raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
         example, notes = self.format.read(self._columns | row), set[Note]()
         entries = image_entries(row)
+        if entries and set(IMAGE_COLUMNS).isdisjoint(self._columns):
+            raise UsageError("the row has images, but the first rows have no such column; give every row one.")
         images = read_images(entries, self.source.origin.folder)
         if self.options.chat_template_kwargs and not (images or isinstance(example, ChatPair)):
             raise UsageError("chat_template_kwargs is set, but the row is not a conversation; remove the key.")

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import datasets
+from datasets.exceptions import DataFilesNotFoundError
 
 from dist_pref.data.formats import Row, with_known_names
 from dist_pref.data.parts import SUFFIXES, File, Table, explaining, suffix_of
 from dist_pref.errors import UsageError
+from dist_pref.limits import LARGEST_ROW, check_limits
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +66,10 @@ def _rows(parts: Split) -> Iterator[tuple[Place, Row]]:
         for number, (line, row) in enumerate(part, start=1):
             place = Place(part.name, number, line)
             try:
-                yield place, with_known_names(row)
+                check_limits(row := with_known_names(row), LARGEST_ROW)
             except UsageError as error:
                 raise UsageError(f"{place}: {error}") from None
+            yield place, row
 
 
 def _open(name: str, subset: str | None, streams: bool) -> dict[str, Split]:
@@ -84,15 +87,32 @@ def _open(name: str, subset: str | None, streams: bool) -> dict[str, Split]:
         if is_saved:
             tables = datasets.load_from_disk(name, keep_in_memory=False)
         else:
-            files = datasets.load_dataset_builder(name, subset).config.data_files if path.is_dir() else {}
-            for split, names in files.items():
-                logger.info("%s: the split %s is %s.", name, split, ", ".join(Path(file).name for file in names))
-            if files and all(suffix_of(file) in SUFFIXES for names in files.values() for file in names):
-                return {str(split): list(map(File, names)) for split, names in files.items()}
+            if path.is_dir() and (splits := _files_by_split(path, subset)):
+                return splits
             tables = datasets.load_dataset(name, subset, streaming=streams, keep_in_memory=False)
     if not isinstance(tables, dict):
         return {"train": [Table(name, tables)]}
     return {str(split): [Table(f"{name} ({split})", table)] for split, table in tables.items()}
+
+
+def _files_by_split(folder: Path, subset: str | None) -> dict[str, Split]:
+    """Empty if only `datasets` can read the folder."""
+    present = [file for file in folder.iterdir() if suffix_of(file.name) in SUFFIXES and file.is_file()]
+    advice = "Give the files one extension, in lower case, or name one of them as the dataset."
+    try:
+        config = datasets.load_dataset_builder(str(folder), subset).config
+    except DataFilesNotFoundError:
+        raise UsageError(f"no file in it can be given to a split. {advice}") from None
+    taken = {Path(file).resolve() for files in config.data_files.values() for file in files}
+    for split, files in config.data_files.items():
+        logger.info("%s: the split %s is %s.", folder, split, ", ".join(Path(file).name for file in files))
+    if left_out := sorted(file.name for file in present if file.resolve() not in taken):
+        logger.warning("%s: no split has %s. If they hold pairs: %s", folder, ", ".join(left_out), advice)
+    # A folder's README can ask for only some of a Parquet file's rows or columns.
+    is_narrowed = any(getattr(config, key, None) is not None for key in ("filters", "columns"))
+    if is_narrowed or not all(suffix_of(file) in SUFFIXES for files in config.data_files.values() for file in files):
+        return {}
+    return {str(split): list(map(File, files)) for split, files in config.data_files.items()}
 
 
 def _select(splits: dict[str, Split], wanted: str, name: str, streams: bool) -> list[tuple[Split, int, int]]:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dist_pref.errors import UsageError
+from dist_pref.parallel.meeting import meet
 from dist_pref.parallel.sequence import SequenceGroup
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class World:
             torch.cuda.set_device(local_rank)
         if not dist.is_initialized():
             timeout = timedelta(seconds=timeout_seconds)
-            store, rank, size = _meet(timeout)
+            store, rank, size = meet(timeout)
             # Gloo carries host tensors only: with CUDA tensors it gives ZeRO-3 wrong gradients.
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
@@ -157,16 +158,6 @@ class World:
         start, stop = sum(counts[: self.data_rank]), sum(counts[: self.data_rank + 1])
         whole = self.sum(torch.nn.functional.pad(share.detach(), (start, sum(counts) - stop)))
         return torch.cat([whole[..., :start], share, whole[..., stop:]], -1)
-
-
-def _meet(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """The launcher's store, this process's rank, and the number of processes."""
-    if "RANK" not in os.environ:
-        return dist.HashStore(), 0, 1
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    store.set_timeout(timeout)
-    # torchrun's store outlives a restart, with the dead processes' addresses in it.
-    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), rank, size
 
 
 def _leave() -> None:

@@ -78,9 +78,11 @@ class Access:
         own = output_dir / f".checkpoint-of-rank-{world.first_of_node}"
         keeps_one = world.rank in self.nodes_apart
         world.on_all(lambda: make_empty(own) if keeps_one else None)
-        yield shared if world.rank in self.ranks_that_see else own
-        if keeps_one:
-            shutil.rmtree(own)
+        try:
+            yield shared if world.rank in self.ranks_that_see else own
+        finally:
+            if keeps_one:
+                shutil.rmtree(own, ignore_errors=True)
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
@@ -96,9 +98,9 @@ def make_empty(folder: Path) -> None:
 
 
 def publish(staging: Path, folder: Path) -> None:
-    _flush(*staging.rglob("*"), staging)
+    flush(*staging.rglob("*"), staging)
     staging.rename(folder)
-    _flush(folder.parent)
+    flush(folder.parent)
 
 
 def discard(checkpoint: Path) -> None:
@@ -113,7 +115,7 @@ def remove_leftovers(output_dir: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _flush(*paths: Path) -> None:
+def flush(*paths: Path) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -5,10 +5,12 @@ import logging
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
+from dist_pref.hashing import hash_json
 from dist_pref.parallel.folders import files_in
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint_folders import (
@@ -62,23 +64,31 @@ class Checkpoint:
         return Access.agreed(sees, world)
 
 
-def find_checkpoint(config: Config) -> Checkpoint | None:
+def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     if not config.resume_from_checkpoint:
         return None
     if isinstance(config.resume_from_checkpoint, str):
-        return _read(Path(config.resume_from_checkpoint))
-    if folders := list_checkpoints(Path(config.output_dir)):
-        return _read(folders[-1])
+        return world.on_main(partial(_read, Path(config.resume_from_checkpoint)))
+    seen = world.gather_objects(list_checkpoints(Path(config.output_dir)))
+    if seen[0]:
+        return world.on_main(partial(_read, seen[0][-1]))
+    if holders := [rank for rank, folders in enumerate(seen) if folders]:
+        raise UsageError(
+            f"The checkpoints in {config.output_dir} are on the node of rank {holders[0]}; "
+            "make that the first node, or copy the newest to the first."
+        )
     logger.warning("%s holds no checkpoint, so the run starts from its first step.", config.output_dir)
     return None
 
 
 def _read(folder: Path) -> Checkpoint:
     if not (folder / _INDEX_FILE).exists() and not (folder / _ENGINE_FOLDER).exists():
-        raise UsageError(f"{folder} has no {_INDEX_FILE}; resume_from_checkpoint takes a checkpoint-N folder, or true.")
+        raise UsageError(f"{folder} has no {_INDEX_FILE}; only a checkpoint-N folder of dist_pref's can be resumed.")
     try:
         index = json.loads(text := (folder / _INDEX_FILE).read_bytes())
         if (version := index["format_version"]) <= FORMAT_VERSION:
+            if version > 1 and index.pop("checksum") != hash_json(index):
+                raise OSError(f"{_INDEX_FILE} is not as it was written")
             for name, size in index["file_sizes"].items():
                 if (folder / name).stat().st_size != size:
                     raise OSError(f"{name} is not {size} bytes long")
@@ -91,9 +101,7 @@ def _read(folder: Path) -> Checkpoint:
 
 
 def _damaged(folder: Path, cause: object) -> UsageError:
-    return UsageError(
-        f"{folder} is damaged: {cause}. Give an earlier one as resume_from_checkpoint, or move this one away."
-    )
+    return UsageError(f"{folder} is damaged: {cause}. Move it away, and resume from the one before it.")
 
 
 @dataclass(frozen=True)
@@ -132,8 +140,10 @@ class CheckpointWriter:
                 "file_sizes": {name: (staging / name).stat().st_size for name in checksums},
                 "checksums": checksums,
             }
-            (staging / _INDEX_FILE).write_text(json.dumps(index, indent=2, default=str))
+            index = json.loads(json.dumps(index, default=str))
+            (staging / _INDEX_FILE).write_text(json.dumps(index | {"checksum": hash_json(index)}, indent=2))
             publish(staging, folder)
-            for stale in list_checkpoints(staging.parent)[:-limit] if limit else ():
+            # While steps are skipped the run may have diverged, and an older checkpoint be the last good one.
+            for stale in list_checkpoints(staging.parent)[:-limit] if limit and not progress.skipped_in_a_row else ():
                 discard(stale)
         logger.info("Wrote %s.", folder)

@@ -1,7 +1,7 @@
 """The training run, from config to saved model."""
 
 import logging
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from dist_pref.training.config import Config
 from dist_pref.training.feeds import open_feed
 from dist_pref.training.models import load_models, policy_recipe
 from dist_pref.training.out_of_memory import explaining_out_of_memory
-from dist_pref.training.output import check_output_dir, prepare_output_dir, save_model
+from dist_pref.training.output import check_output_dir, holding_output_dir, prepare_output_dir, save_model
 from dist_pref.training.reference_cache import Reading
 from dist_pref.training.reporting import Progress, Reporter
 from dist_pref.training.resuming import RunIdentity
@@ -30,11 +30,11 @@ def train(config: Config) -> dict[str, float]:
     """
     if config.streaming and (config.max_steps < 0 or config.is_changed("num_train_epochs")):
         raise UsageError("A stream's length is unknown; set max_steps in place of num_train_epochs.")
-    with explaining_out_of_memory(config):
-        return _train(config)
+    with explaining_out_of_memory(config), ExitStack() as held:
+        return _train(config, held)
 
 
-def _train(config: Config) -> dict[str, float]:
+def _train(config: Config, held: ExitStack) -> dict[str, float]:
     backend, inputs = start(config)
     world, output_dir = backend.world, Path(config.output_dir)
     feed = open_feed(inputs.train_source, inputs, world)
@@ -44,7 +44,8 @@ def _train(config: Config) -> dict[str, float]:
         eval_data = open_feed(partial(inputs.eval_source, held_out=True), inputs, world).sample()
         readings.append(Reading(eval_data, None, config.eval_batching))
 
-    checkpoint = world.on_main(lambda: find_checkpoint(config))
+    world.on_main(lambda: held.enter_context(holding_output_dir(config)))
+    checkpoint = find_checkpoint(config, world)
     resumed = checkpoint.folder if checkpoint else None
     world.on_main(lambda: check_output_dir(config, inputs.model_names, resumed))
     pairs_per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size

@@ -1,8 +1,12 @@
 """The run's folder: what may be written there, the resolved config, and the final model. Rank 0 calls these."""
 
+import fcntl
 import logging
+import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -22,6 +26,7 @@ from dist_pref.parallel.spreading import fill
 from dist_pref.training.checkpoint_folders import (
     discard,
     explaining_writes,
+    flush,
     list_checkpoints,
     make_empty,
     remove_leftovers,
@@ -34,7 +39,8 @@ logger = logging.getLogger(__name__)
 
 CONFIG_FILE, _STAGING = "dist_pref.yaml", ".model-partial"
 _WEIGHT_FILES = (
-    "model*.safetensors",
+    "model.safetensors",
+    "model-[0-9]*-of-*[0-9].safetensors",
     "model.safetensors.index.json",
     "adapter_model.safetensors",
     "adapter_config.json",
@@ -57,9 +63,33 @@ def _superseded(folder: Path, resumed: Path | None) -> list[Path]:
     return checkpoints[own[0] + 1 :] if own else checkpoints
 
 
+@contextmanager
+def holding_output_dir(config: Config) -> Iterator[None]:
+    """The system lets go of the lock when the process ends, however it does."""
+    folder = Path(config.output_dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise UsageError(f"Cannot write to output_dir: {error}") from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another run is writing to {folder}. Stop it, or choose another output_dir.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def check_output_dir(config: Config, sources: list[str], resumed: Path | None) -> None:
     folder = Path(config.output_dir)
-    if any(Path(source).resolve() == folder.resolve() for source in sources):
+    lost = {checkpoint.resolve() for checkpoint in _superseded(folder, resumed)}
+    read = [Path(source).resolve() for source in sources]
+    if any(source == folder.resolve() or lost & {source, *source.parents} for source in read):
         raise UsageError(
             "output_dir holds a model that this run reads, which would be lost; choose another output_dir."
         )
@@ -74,13 +104,8 @@ def check_output_dir(config: Config, sources: list[str], resumed: Path | None) -
                 f"{folder} already holds a run's checkpoints. Set resume_from_checkpoint: true to go on with it, "
                 "choose another output_dir, or set overwrite_output_dir."
             )
-        if _saved_weights(folder):
+        if _saved_weights(folder) or any(folder.glob("pytorch_model*.bin")):
             raise UsageError(f"{folder} already holds a model. Choose another output_dir, or set overwrite_output_dir.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(f"Cannot write to output_dir: {error}") from error
 
 
 def prepare_output_dir(config: Config, resumed: Path | None) -> None:
@@ -103,13 +128,18 @@ def save_model(shell: Any, weights: dict[str, Tensor], inputs: Inputs, config: C
     with explaining_writes(folder):
         try:
             _write_model(shell, staging, inputs)
-            for stale in _saved_weights(folder):
-                stale.unlink()
-            for name in files_in(staging):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (staging / name).replace(folder / name)
-        finally:
+            flush(*staging.rglob("*"))
+        except Exception:
             shutil.rmtree(staging)
+            raise
+        stale = set(_saved_weights(folder))
+        for name in files_in(staging):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            stale.discard((staging / name).replace(folder / name))
+        for file in stale:
+            file.unlink()
+        shutil.rmtree(staging)
+        flush(folder)
         logger.info("Saved the %s to %s.", "adapter" if isinstance(shell, PeftModel) else "model", folder)
         write_summary(config, inputs.policy.base.name, is_adapter=inputs.trains_adapter)
 

@@ -46,6 +46,7 @@ class Progress:
 
     step: int = 0
     skipped_steps: int = 0
+    skipped_in_a_row: int = 0
     num_tokens: int = 0
     train_runtime: float = 0.0
     stream: StreamPosition | None = None

@@ -44,7 +44,6 @@ class Steps:
     epoch_steps: int
     total_steps: int
     saved_step: int
-    skipped_in_a_row: int = 0
 
     def run(
         self, steps: Iterator[Step], learning_rate_after: Callable[[int], float], is_asked_to_stop: Callable[[], bool]
@@ -52,6 +51,8 @@ class Steps:
         config, models, progress = self.config, self.models, self.progress
         if self.eval_data and config.eval_on_start and not progress.step:
             self.reporter.write(0, score_dataset(self.eval_data, models, self.backend, config))
+        if progress.step == self.total_steps and progress.step_metrics:  # resumed at a step that was not logged
+            self._log({})
         for step in itertools.islice(self._saving_on_bad_data(steps), self.total_steps - progress.step):
             learning_rate = learning_rate_after(progress.step)
             grad_norm = self._update(step, learning_rate)
@@ -99,14 +100,15 @@ class Steps:
 
         if progress.step == 1:
             self._check_equal_start(metrics)
-        self.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self.skipped_in_a_row + 1
-        if self.skipped_in_a_row:
+        progress.skipped_in_a_row = 0 if math.isfinite(grad_norm) else progress.skipped_in_a_row + 1
+        if progress.skipped_in_a_row:
             progress.skipped_steps += 1
             logger.warning("Step %d was skipped: its gradient is not finite.", progress.step)
-        if self.skipped_in_a_row == min(_MOST_SKIPS_IN_A_ROW, self.total_steps):
+        ends_diverged = progress.step == self.total_steps and 2 * progress.skipped_in_a_row > progress.step
+        if progress.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW or ends_diverged:
             raise UsageError(
-                f"The gradient was not finite in {self.skipped_in_a_row} steps in a row. "
-                "Lower learning_rate, or use bf16 or float32 in place of fp16."
+                f"The gradient was not finite in {progress.skipped_in_a_row} steps in a row. "
+                "Start a new run with a lower learning_rate, or with bf16 or float32 in place of fp16."
             )
         return grad_norm
 
