@@ -4,8 +4,10 @@ import itertools
 import math
 import os
 import resource
+import signal
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -20,6 +22,15 @@ def fails_on_rank_1(pairs, options):
     if os.environ["RANK"] == "1":
         raise ArithmeticError("a fault of mine")
     time.sleep(3600)
+
+
+@dist_pref.register_loss("kills_rank_1_once")
+def kills_rank_1_once(pairs, options):
+    """A loss. It acts once a checkpoint is in the working folder."""
+    if os.environ["RANK"] == "1" and os.path.exists("out/checkpoint-2") and not os.path.exists("killed"):
+        Path("killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return pairs.rejected - pairs.chosen
 
 
 @contextmanager

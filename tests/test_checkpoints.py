@@ -1,6 +1,7 @@
 """Writing, finding and refusing checkpoints, in one process. Each backend's resume is in test_backends."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 import dist_pref
 from dist_pref.backends.torch_engine import TorchEngine
-from tests import tiny
+from tests import faults, tiny
 from tests.parity import assert_same_run, read_metrics, run
 
 ROWS = tiny.random_rows(11)
@@ -122,6 +123,41 @@ def test_a_changed_run_is_refused_and_nothing_is_lost(tmp_path, model_pair, poli
     with pytest.raises(dist_pref.UsageError, match=message):
         run(tmp_path, ROWS, **keys | {"resume_from_checkpoint": True} | changes)
     assert {file: file.read_bytes() for file in before} == before
+
+
+def test_a_run_cannot_delete_the_checkpoint_that_holds_its_model(tmp_path, policy):
+    run(tmp_path, ROWS, **policy, **ADAM)
+    model = shutil.copytree(policy["model_name_or_path"], tmp_path / "out/checkpoint-3/model")
+    with pytest.raises(dist_pref.UsageError, match="holds a model that this run reads"):
+        run(tmp_path, ROWS, model_name_or_path=str(model), overwrite_output_dir=True)
+
+
+def test_a_second_run_in_the_same_folder_is_refused(tmp_path, policy):
+    def start_another():
+        with pytest.raises(dist_pref.UsageError, match="Another run is writing"):
+            run(tmp_path, ROWS, **keys)
+
+    keys = policy | ADAM | {"resume_from_checkpoint": True}
+    with faults.before_step(4, start_another):
+        assert checkpoints(run(tmp_path, ROWS, **keys)) == ["checkpoint-3", "checkpoint-6"]
+
+
+def test_a_diverged_run_keeps_its_last_good_checkpoint_and_counts_on_after_a_resume(tmp_path, policy):
+    factor = [1.0]
+    dist_pref.register_loss("diverges")(lambda pairs, options: pairs.chosen * factor[0])
+    keys = policy | ADAM | {"loss_type": "diverges", "max_steps": 50, "save_total_limit": 1, "save_steps": 6}
+    with faults.before_step(7, lambda: factor.insert(0, math.nan)):
+        for _ in range(2):
+            with pytest.raises(dist_pref.UsageError, match="20 steps in a row"):
+                run(tmp_path, ROWS, **keys, resume_from_checkpoint=True)
+    assert {folder.name for folder in tmp_path.glob("out/checkpoint-*")} == {f"checkpoint-{n}" for n in (6, 12, 18, 24)}
+
+
+def test_an_edited_index_is_damage(tmp_path, policy):
+    index = Path(run(tmp_path, ROWS, **policy, **ADAM).output_dir, "checkpoint-6/checkpoint.json")
+    index.write_text(index.read_text().replace('"step": 6', '"step": 4'))
+    with pytest.raises(dist_pref.UsageError, match=r"checkpoint\.json is not as it was written"):
+        run(tmp_path, ROWS, **policy, **ADAM, resume_from_checkpoint=True)
 
 
 DAMAGE = {

@@ -54,6 +54,19 @@ def test_a_killed_run_ends_as_the_unbroken_one(tmp_path, backend, by_torchrun):
     kills.assert_survives(tmp_path, backend, 2, by_torchrun)
 
 
+def test_two_nodes_restart_though_their_launchers_count_restarts_apart(tmp_path, policy):
+    keys = PLAIN_SGD | policy | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(24))}
+    keys |= {"use_cpu": True, "loss_type": "tests.faults:kills_rank_1_once", "output_dir": "out", "ddp_timeout": 100}
+    keys |= {"save_strategy": "steps", "save_steps": 2, "resume_from_checkpoint": True, "learning_rate": 1e-4}
+    (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys))
+    job = ["--nnodes", 2, "--max-restarts", 3, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *job, "--local-addr", "127.0.0.1", "-m", "dist_pref"]
+    nodes = [finish(node, 300) for node in [start([*command, "train", file], tmp_path) for _ in range(2)]]
+    assert not any(node.returncode for node in nodes), nodes[0].stderr[-3000:]
+    assert any("Resumed from" in node.stderr for node in nodes)
+    assert [line["step"] for line in read_metrics(tmp_path / "out")] == [1, 2, 3, 4]
+
+
 def test_running_out_of_memory_names_the_settings_that_are_left(tmp_path, policy):
     def overflow(module, *_):
         if torch.is_grad_enabled():

@@ -50,6 +50,16 @@ WRITERS = {
     "typed.csv": lambda file: file.write_text(
         '\ufeff\nPrompt, Chosen, Rejected, Note\n"Q, ""é""\n", 007, NA, x\n \nR, 1.50, "null",\n', encoding="utf-8"
     ),
+    "joined.csv": lambda file: file.write_text(
+        "".join(f"\ufeffprompt,chosen,rejected\n{row}\n" for row in ('"Q, ""é""\n",007,NA', "R,1.50,null"))
+    ),
+    "remarks.csv": lambda file: file.write_text(
+        'prompt;chosen;rejected;by, on, for, at, in\n"Q, ""é""\n";007;NA;[{"role": \nR;1.50;null;\n'
+    ),
+    "twice.jsonl": lambda file: file.write_text(as_lines(ROWS).replace("}", ', "id": 1, "id": 2, "Image": "no"}')),
+    "capitals.parquet": lambda file: datasets.Dataset.from_list(
+        [{name.title(): text for name, text in row.items()} for row in ROWS]
+    ).to_parquet(file),
     "rows.tsv": lambda file: write_csv(file, delimiter="\t"),
     "rows.parquet": lambda file: datasets.Dataset.from_list(ROWS).to_parquet(file),
     "saved": lambda folder: datasets.Dataset.from_list(ROWS).save_to_disk(folder),
@@ -88,6 +98,9 @@ def test_a_spreadsheets_blank_lines_are_not_pairs(read, tmp_path):
         ("rows.jsonl", LINE.replace('"Q"', "[" * 200 + "]" * 200), "row 1: it is nested more than 100 levels"),
         ("rows.jsonl", LINE[:-1] + ', "tools": "' + "[" * 10**5 + '"}', "row 1: it is nested more than 100 levels"),
         ("rows.jsonl", '{"chosen": "a b", "rejected": "a c"}\n' * 1000 + LINE, "row 1001: its format is explicit"),
+        ("rows.jsonl", f"{LINE}\n" * 1000 + LINE[:-1] + ', "system": "S"}', "row 1001: .* make it a conversation"),
+        ("rows.jsonl", f"{LINE}\n" * 1000 + LINE[:-1] + ', "images": ["a.png"]}', "row 1001: the row has images"),
+        ("rows.jsonl", LINE.replace("prompt", "instruction")[:-1] + ', "history": 7}', "entry of 'history' is 7"),
         ("rows.csv", "prompt,chosen,rejected\n[{'role': 'user'}],3,4\n", "messages that cannot be read"),
         ("rows.jsonl", '{"prompt": "Q"}\n\n{"prompt": \n', "line 3 is not valid JSON"),
         ("rows.json", '[\n{"prompt": "Q"},\n]', "line 3 is not valid JSON"),
@@ -115,6 +128,31 @@ def test_splits_and_slices(read, tmp_path):
         read(tmp_path / "data", dataset_train_split="test[90%:]")
     with pytest.raises(dist_pref.UsageError, match="no split 'dev', only: train, test"):
         read(tmp_path / "data", dataset_train_split="dev")
+
+
+def test_files_that_a_folders_splits_leave_out_are_named(read, tmp_path, log):
+    (tmp_path / "data").mkdir()
+    tiny.write_rows(tmp_path / "data/train.jsonl", ROWS)
+    tiny.write_rows(tmp_path / "data/more.jsonl", ROWS)
+    assert read(tmp_path / "data") == PAIRS and "no split has more.jsonl" in log.text
+
+
+def test_a_folders_readme_can_narrow_its_parquet_files(read, tmp_path):
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "data/train.parquet")
+    config = "{config_name: default, data_files: train.parquet, filters: [[prompt, ==, R]]}"
+    (tmp_path / "data/README.md").write_text(f"---\nconfigs: [{config}]\n---\n")
+    assert read(tmp_path / "data") == PAIRS[1:]
+
+
+@pytest.mark.parametrize("write", ["to_parquet", "save_to_disk"])
+def test_messages_in_a_json_column(read, tmp_path, write):
+    kinds = {
+        "prompt": datasets.List(datasets.Json()),
+        **dict.fromkeys(["chosen", "rejected"], datasets.Value("string")),
+    }
+    table = datasets.Dataset.from_list([ROWS[0] | {"prompt": [user("Q")]}], datasets.Features(kinds))
+    getattr(table, write)(path := tmp_path / ("rows.parquet" if write == "to_parquet" else "saved"))
+    assert read(path) == [(rendered(user("Q")), "007</s>", "NA</s>")]
 
 
 def test_an_empty_cell_is_reported(read, tmp_path, log):
@@ -202,10 +240,15 @@ def test_a_cache_that_cannot_be_written_names_the_way_out(read, tmp_path, monkey
 
 def test_a_config_as_people_type_it(tmp_path):
     text = "\ufeffmodel_name_or_path: 模型\n\nlearning_rate: 1e-6 # low\n"
-    text += "run_name: 007\noutput_dir: 2025-03-01\nbf16: yes\n"
+    text += "run_name: 007\noutput_dir: 2025-03-01\nbf16: yes\nmax_steps: 0100\n"
     (tmp_path / "RUN.YML").write_bytes(text.replace("\n", "\r\n").encode())
     assert dist_pref.Config.from_file(tmp_path / "RUN.YML") == dist_pref.Config(
-        model_name_or_path="模型", learning_rate=0.000001, run_name="007", output_dir="2025-03-01", bf16=True
+        model_name_or_path="模型",
+        learning_rate=0.000001,
+        run_name="007",
+        output_dir="2025-03-01",
+        bf16=True,
+        max_steps=100,
     )
 
 

@@ -84,6 +84,8 @@ class RowReader:
         if late and (own := recognise([*self._columns, *late])) is not self.format:
             raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
         example, notes = self.format.read(self._columns | row), set[Note]()
+        if late and type(example) is not type(self.format.read({key: row.get(key) for key in self._columns})):
+            raise UsageError(f"{late} make it a conversation, but the first rows are plain text; add them to row 1.")
         entries = image_entries(row)
         if entries and set(IMAGE_COLUMNS).isdisjoint(self._columns):
             raise UsageError("the row has images, but the first rows have no such column; give every row one.")

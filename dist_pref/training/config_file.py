@@ -36,6 +36,10 @@ def _read(path: str | Path, text_keys: Collection[str]) -> dict[str, Any]:
         if count > 1:
             raise UsageError(f"it sets {name} twice; keep one.")
     for key, node in entries:
-        if key.value in text_keys and isinstance(node, yaml.ScalarNode) and values[key.value] is not None:
+        if not isinstance(node, yaml.ScalarNode) or values.get(key.value) is None:
+            continue
+        if key.value in text_keys:
             values[key.value] = node.value
+        elif node.value.isdecimal():  # YAML 1.1 reads 0100 as octal
+            values[key.value] = int(node.value)
     return {str(key): value for key, value in values.items()}
