@@ -170,6 +170,13 @@ def test_backward_twice(device, frozen):
     torch.testing.assert_close(first, second)
 
 
+def test_what_a_frozen_head_keeps_becomes_the_gradient(device):
+    hidden, weight, targets, _ = make(device, frozen=True)
+    logps = autograd.score_tokens(hidden, weight, None, targets.clamp(min=0), HeadOptions()).logps
+    (kept,) = logps.grad_fn.saved_tensors
+    assert torch.autograd.grad(logps.sum(), hidden)[0].data_ptr() == kept.data_ptr()
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_error_does_not_grow_with_the_number_of_chunks(device):
     hidden, weight, targets, _ = make(device, torch.bfloat16, tokens=4096, vocab=256)

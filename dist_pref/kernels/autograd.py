@@ -133,7 +133,9 @@ class _FrozenHead(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor, None]:
         (direction,) = ctx.saved_tensors
-        return torch.mul(direction, upstream[:, None], out=torch.empty_like(direction)), None
+        # Unless backward may run again, the direction becomes the gradient, so memory does not grow with the tokens.
+        is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+        return torch.mul(direction, upstream[:, None], out=torch.empty_like(direction) if is_kept else direction), None
 
 
 class _TrainedHead(torch.autograd.Function):
