@@ -15,9 +15,11 @@ from dist_pref.parallel.world import World
 def deferring_sigterm(world: World) -> Iterator[Callable[[], bool]]:
     """Yields a collective call that tells whether any rank has had SIGTERM."""
     received = threading.Event()
+    # Reading a flag on the GPU would wait for the optimizer, when the next batch could be prepared meanwhile.
+    device = "cpu" if world.size == 1 or "gloo" in dist.get_backend() else world.device
 
     def is_asked_to_stop() -> bool:
-        flag = torch.tensor(int(received.is_set()), device=world.device)
+        flag = torch.tensor(int(received.is_set()), device=device)
         if world.size > 1:
             dist.all_reduce(flag)
         return bool(flag)
