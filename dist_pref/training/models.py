@@ -18,6 +18,7 @@ from dist_pref.errors import UsageError
 from dist_pref.models import adapters
 from dist_pref.models.building import BuiltModel, Recipe, build_model
 from dist_pref.models.experts import blocks_of_separate_experts, give_every_expert_a_gradient
+from dist_pref.models.norms import fuse_norms
 from dist_pref.models.scoring import Scorer
 from dist_pref.models.tiling import tile_mlps
 from dist_pref.models.training_mode import checkpoint_layers, decoder_layers, evaluating, turn_dropout_off
@@ -142,6 +143,7 @@ class _Loader:
             recipe, backend.world, self.config, probe_device=device, image_prompts=self.inputs.image_prompts
         )
         check_settings_fit(built.findings.traits, self.config, self.readings)
+        fuse_norms(built.model, backend.world.device)
         if self.config.mlp_tiles > 1:
             tile_mlps(built.model, built.findings.mlps, self.config.mlp_tiles)
         return built
