@@ -54,6 +54,25 @@ def test_a_killed_run_ends_as_the_unbroken_one(tmp_path, backend, by_torchrun):
     kills.assert_survives(tmp_path, backend, 2, by_torchrun)
 
 
+def test_a_killed_streams_helpers_end_with_it_so_that_it_can_resume(tmp_path, policy):
+    keys = PLAIN_SGD | policy | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(20000))}
+    keys |= {"use_cpu": True, "streaming": True, "streaming_buffer_size": 3000, "dataset_num_proc": 2}
+    keys |= {"num_train_epochs": 3, "save_strategy": "steps", "save_steps": 2, "output_dir": str(tmp_path / "out")}
+    (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys | {"max_steps": 10**6}))
+    process = start([sys.executable, "-m", "dist_pref", "train", file])
+    kills.wait_for_change(tmp_path / "out/checkpoint-2", process)
+    helpers, deadline = psutil.Process(process.pid).children(), time.monotonic() + 60
+    process.kill()
+    assert finish(process).returncode and len(helpers) == 2
+    for helper in helpers:
+        with suppress(psutil.NoSuchProcess):
+            while helper.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.1)
+    steps = len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) + 2
+    dist_pref.train(dist_pref.Config(**keys, max_steps=steps, resume_from_checkpoint=True))
+    assert [line["step"] for line in read_metrics(tmp_path / "out")] == list(range(1, steps + 1))
+
+
 def test_two_nodes_restart_though_their_launchers_count_restarts_apart(tmp_path, policy):
     keys = PLAIN_SGD | policy | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(24))}
     keys |= {"use_cpu": True, "loss_type": "tests.faults:kills_rank_1_once", "output_dir": "out", "ddp_timeout": 100}

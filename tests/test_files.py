@@ -53,10 +53,15 @@ WRITERS = {
     "joined.csv": lambda file: file.write_text(
         "".join(f"\ufeffprompt,chosen,rejected\n{row}\n" for row in ('"Q, ""é""\n",007,NA', "R,1.50,null"))
     ),
+    "reordered.csv": lambda file: file.write_text(
+        'prompt,chosen,rejected\n"Q, ""é""\n",007,NA\nprompt,rejected,chosen\nR,null,1.50\n'
+    ),
     "remarks.csv": lambda file: file.write_text(
         'prompt;chosen;rejected;by, on, for, at, in\n"Q, ""é""\n";007;NA;[{"role": \nR;1.50;null;\n'
     ),
-    "twice.jsonl": lambda file: file.write_text(as_lines(ROWS).replace("}", ', "id": 1, "id": 2, "Image": "no"}')),
+    "twice.jsonl": lambda file: file.write_text(
+        as_lines(ROWS).replace("}", ', "m": {"value": 1, "value": 2}, "Image": "no"}')
+    ),
     "capitals.parquet": lambda file: datasets.Dataset.from_list(
         [{name.title(): text for name, text in row.items()} for row in ROWS]
     ).to_parquet(file),
@@ -93,6 +98,7 @@ def test_a_spreadsheets_blank_lines_are_not_pairs(read, tmp_path):
         ("rows.json", f"[{LINE}\n{LINE}]", "line 2 is not valid JSON: a row must be followed by"),
         ("rows.json", f"[{LINE},\n{LINE}", "line 2 is not valid JSON"),
         ("rows.jsonl", LINE[:-1] + ', "chosen": "5"}', "line 1: it gives 'chosen' two values"),
+        ("rows.jsonl", LINE.title()[:-1] + ', "Chosen": "5"}', "line 1: it gives 'Chosen' two values"),
         ("rows.jsonl", LINE.replace("Q", r"\ud83d"), "row 1: it holds half of a surrogate pair"),
         ("rows.jsonl", LINE.replace('"Q"', "[" * 10**5), "line 1: it is nested more than 100 levels"),
         ("rows.jsonl", LINE.replace('"Q"', "[" * 200 + "]" * 200), "row 1: it is nested more than 100 levels"),
@@ -131,10 +137,14 @@ def test_splits_and_slices(read, tmp_path):
 
 
 def test_files_that_a_folders_splits_leave_out_are_named(read, tmp_path, log):
-    (tmp_path / "data").mkdir()
-    tiny.write_rows(tmp_path / "data/train.jsonl", ROWS)
-    tiny.write_rows(tmp_path / "data/more.jsonl", ROWS)
-    assert read(tmp_path / "data") == PAIRS and "no split has more.jsonl" in log.text
+    (tmp_path / "set/data").mkdir(parents=True)
+    for name in ("data/train-1.jsonl", "data/train-2.JSONL", "more.jsonl"):
+        tiny.write_rows(tmp_path / "set" / name, ROWS)
+    assert read(tmp_path / "set") == PAIRS and "no split has more.jsonl, train-2.JSONL." in log.text
+
+
+def test_a_late_column_of_nulls_changes_nothing(read):
+    assert read([*ROWS * 500, ROWS[0] | {"system": None}])[-1] == PAIRS[0]
 
 
 def test_a_folders_readme_can_narrow_its_parquet_files(read, tmp_path):

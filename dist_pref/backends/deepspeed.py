@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -37,6 +38,8 @@ class DeepSpeed(Backend):
         self._zero = zero
         # On the CPU this takes a minute to compile, and only serves inference.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # On the CPU, DeepSpeed's calls would repeat these dozens of times a step.
+        warnings.filterwarnings("ignore", r".*(all_gather_into|reduce_scatter)_tensor` is deprecated", FutureWarning)
         deepspeed.init_distributed(dist_init_required=False)
         try:
             deepspeed.DeepSpeedConfig(zero.for_model(hidden_size=64))

@@ -26,14 +26,15 @@ def csv_rows(stream: TextIO, separators: str) -> Iterator[tuple[int, Any]]:
     first_line = line
     try:
         for record in reader:
-            # Files that were joined repeat the header, perhaps with its byte-order mark.
-            is_header = record[1:] == header[1:] and record[:1] and record[0].strip('\ufeff"') in header[:1]
-            if header and any(map(str.strip, record)) and not is_header:
-                yield line, _named(record, header, line)
-            elif not header and any(map(str.strip, record)):
-                header = record
-                if len(set(named := list(filter(None, header)))) < len(named):
-                    raise UsageError(f"its header names a column twice: {header}.")
+            if any(map(str.strip, record)):
+                # Files that were joined repeat the header, perhaps in another order or with a byte-order mark.
+                names = [record[0].strip('\ufeff"'), *record[1:]]
+                if header and sorted(names) != sorted(header):
+                    yield line, _named(record, header, line)
+                elif len(set(named := list(filter(None, names)))) < len(named):
+                    raise UsageError(f"its header names a column twice: {names}.")
+                else:
+                    header = names
             line = first_line + reader.line_num
     except csv.Error as error:
         fault = too_large(LARGEST_ROW) if "field limit" in str(error) else f"{error}; check its quotes."

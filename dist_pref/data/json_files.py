@@ -5,13 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from dist_pref.data.formats import KNOWN_COLUMNS
+from dist_pref.data.formats import KNOWN_COLUMNS, known_name
 from dist_pref.errors import UsageError
 from dist_pref.limits import LARGEST_ROW, TOO_DEEP, too_large
 
 _NOT_SPACE = re.compile(r"\S|\Z")
 _SMALLEST_READ = 1 << 20
-_KEYS_THAT_ARE_READ = {*KNOWN_COLUMNS, "role", "content", "from", "value"}
 # A value cut short by the end of what has been read fails no further back than this, unless within a string.
 _LONGEST_WORD = len(r"\ud83d\ude00")
 
@@ -84,6 +83,7 @@ class _Text:
 def _without_repeats(entries: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(entries)
     for key, value in entries if len(mapping) < len(entries) else ():
-        if key in _KEYS_THAT_ARE_READ and value is not mapping[key] and value != mapping[key]:
+        is_read = known_name(key, ()) in KNOWN_COLUMNS or "role" in mapping or "from" in mapping
+        if is_read and value is not mapping[key] and value != mapping[key]:
             raise UsageError(f"it gives {key!r} two values; keep one.")
     return mapping

@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import multiprocessing
+import os
 import signal
+import threading
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -52,7 +55,7 @@ class RowReader:
             sampler=_in_tasks(itertools.islice(self.source, skipped, None)),
             num_workers=workers,
             collate_fn=list,
-            worker_init_fn=_outlive_sigterm,
+            worker_init_fn=_live_as_long_as_the_parent,
             prefetch_factor=2 + ahead // (_ROWS_IN_A_TASK * workers) if workers else None,
             generator=torch.Generator(),  # or it would draw from the run's
         )
@@ -83,8 +86,9 @@ class RowReader:
         late = [column for column, value in row.items() if value is not None and column not in self._columns]
         if late and (own := recognise([*self._columns, *late])) is not self.format:
             raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
-        example, notes = self.format.read(self._columns | row), set[Note]()
-        if late and type(example) is not type(self.format.read({key: row.get(key) for key in self._columns})):
+        usual = {column: row.get(column) for column in self._columns}
+        example, notes = self.format.read(usual | {column: row[column] for column in late}), set[Note]()
+        if late and type(example) is not type(self.format.read(usual)):
             raise UsageError(f"{late} make it a conversation, but the first rows are plain text; add them to row 1.")
         entries = image_entries(row)
         if entries and set(IMAGE_COLUMNS).isdisjoint(self._columns):
@@ -139,9 +143,15 @@ class _Tasks(Dataset):
         return [entry if isinstance(entry, UsageError) else self._reader.read(*entry) for entry in task]
 
 
-def _outlive_sigterm(_: int) -> None:
-    """Launchers signal the whole process group, and a worker's death would break off the last checkpoint."""
+def _live_as_long_as_the_parent(_: int) -> None:
+    # Launchers signal the whole process group, and a worker's death would break off the last checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def end_with(parent: Any) -> None:
+        parent.join()
+        os._exit(1)  # a clean exit would wait for ever to hand over its results, holding the parent's locks
+
+    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 class Tally:

@@ -97,16 +97,17 @@ def _open(name: str, subset: str | None, streams: bool) -> dict[str, Split]:
 
 def _files_by_split(folder: Path, subset: str | None) -> dict[str, Split]:
     """Empty if only `datasets` can read the folder."""
-    present = [file for file in folder.iterdir() if suffix_of(file.name) in SUFFIXES and file.is_file()]
     advice = "Give the files one extension, in lower case, or name one of them as the dataset."
     try:
         config = datasets.load_dataset_builder(str(folder), subset).config
     except DataFilesNotFoundError:
         raise UsageError(f"no file in it can be given to a split. {advice}") from None
-    taken = {Path(file).resolve() for files in config.data_files.values() for file in files}
+    taken = {Path(file).parent.resolve() / Path(file).name for files in config.data_files.values() for file in files}
     for split, files in config.data_files.items():
         logger.info("%s: the split %s is %s.", folder, split, ", ".join(Path(file).name for file in files))
-    if left_out := sorted(file.name for file in present if file.resolve() not in taken):
+    beside = (file for parent in {folder.resolve(), *(file.parent for file in taken)} for file in parent.iterdir())
+    present = (file for file in beside if suffix_of(file.name) in SUFFIXES and file.is_file())
+    if left_out := sorted(file.name for file in present if file not in taken):
         logger.warning("%s: no split has %s. If they hold pairs: %s", folder, ", ".join(left_out), advice)
     # A folder's README can ask for only some of a Parquet file's rows or columns.
     is_narrowed = any(getattr(config, key, None) is not None for key in ("filters", "columns"))

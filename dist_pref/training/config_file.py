@@ -40,6 +40,6 @@ def _read(path: str | Path, text_keys: Collection[str]) -> dict[str, Any]:
             continue
         if key.value in text_keys:
             values[key.value] = node.value
-        elif node.value.isdecimal():  # YAML 1.1 reads 0100 as octal
+        elif type(values[key.value]) is int and node.value.isdecimal():  # YAML 1.1 reads 0100 as octal
             values[key.value] = int(node.value)
     return {str(key): value for key, value in values.items()}
