@@ -26,10 +26,14 @@ def fails_on_rank_1(pairs, options):
 
 @dist_pref.register_loss("kills_rank_1_once")
 def kills_rank_1_once(pairs, options):
-    """A loss. It acts once a checkpoint is in the working folder."""
-    if os.environ["RANK"] == "1" and os.path.exists("out/checkpoint-2") and not os.path.exists("killed"):
-        Path("killed").touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+    """A loss that acts after the first checkpoint. Rank 0 notices nothing, so its launcher counts no restart."""
+    mark = Path(f"hit-{os.environ['RANK']}")
+    if Path("out/checkpoint-2").exists() and not mark.exists():
+        mark.touch()
+        if os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(3600)
     return pairs.rejected - pairs.chosen
 
 

@@ -81,7 +81,8 @@ def test_two_nodes_restart_though_their_launchers_count_restarts_apart(tmp_path,
     job = ["--nnodes", 2, "--max-restarts", 3, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
     command = [sys.executable, "-m", "torch.distributed.run", *job, "--local-addr", "127.0.0.1", "-m", "dist_pref"]
     nodes = [finish(node, 300) for node in [start([*command, "train", file], tmp_path) for _ in range(2)]]
-    assert not any(node.returncode for node in nodes), nodes[0].stderr[-3000:]
+    for node in nodes:
+        assert not node.returncode and "dist-pref: error" not in node.stderr, node.stderr[-3000:]
     assert any("Resumed from" in node.stderr for node in nodes)
     assert [line["step"] for line in read_metrics(tmp_path / "out")] == [1, 2, 3, 4]
 
