@@ -27,7 +27,9 @@ def start(command, cwd=ROOT, **environment):
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
-    environment = os.environ | paths | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | environment
+    # Without LOCAL_SIZE, DeepSpeed on the CPU starts a process to count NUMA nodes at every reduction.
+    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "LOCAL_SIZE": "1"}
+    environment = os.environ | paths | settings | environment
     # Not pipes: one that nobody is reading fills up, and its rank then holds up all the others.
     logs = {name: tempfile.TemporaryFile("a+") for name in ("stdout", "stderr")}  # noqa: SIM115
     process = subprocess.Popen(

@@ -198,8 +198,8 @@ def test_a_checkpoint_from_before_the_balancing_loss_goes_on_without_it(tmp_path
     unbroken = run(tmp_path, ROWS, **keys, router_aux_loss_coef=0)
     file = tmp_path / "out/checkpoint-1/checkpoint.json"
     index = json.loads(file.read_text())
-    del index["run"]["config"]["router_aux_loss_coef"]
-    file.write_text(json.dumps(index))
+    del index["run"]["config"]["router_aux_loss_coef"], index["checksum"], index["checksums"]
+    file.write_text(json.dumps(index | {"format_version": 1}))
     resumed = run(tmp_path, ROWS, **keys, resume_from_checkpoint=str(file.parent), output_dir=str(tmp_path / "again"))
     assert_same_run(resumed, unbroken)
 
