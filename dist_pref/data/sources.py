@@ -105,7 +105,7 @@ def _files_by_split(folder: Path, subset: str | None) -> dict[str, Split]:
     taken = {Path(file).parent.resolve() / Path(file).name for files in config.data_files.values() for file in files}
     for split, files in config.data_files.items():
         logger.info("%s: the split %s is %s.", folder, split, ", ".join(Path(file).name for file in files))
-    beside = (file for parent in {folder.resolve(), *(file.parent for file in taken)} for file in parent.iterdir())
+    beside = (file for parent in {folder.resolve(), *(file.parent for file in taken)} for file in parent.glob("*"))
     present = (file for file in beside if suffix_of(file.name) in SUFFIXES and file.is_file())
     if left_out := sorted(file.name for file in present if file not in taken):
         logger.warning("%s: no split has %s. If they hold pairs: %s", folder, ", ".join(left_out), advice)
