@@ -16,7 +16,7 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dist_pref.data.images import IMAGE_COLUMNS, image_entries, stamp_of
+from dist_pref.data.images import image_entries, stamp_of
 from dist_pref.data.pairs import Block, PairDataset, as_block
 from dist_pref.data.reading import ReadRow, RowReader, Tally
 from dist_pref.errors import UsageError
@@ -58,7 +58,7 @@ def hash_saved(tokenizer_or_processor: Any) -> str:
 
 def _name(reader: RowReader, tokenizer_hash: str) -> str:
     source, images = reader.source, xxhash.xxh3_128()
-    for _, row in source if set(IMAGE_COLUMNS) & set(source.origin.columns) else ():
+    for _, row in source if source.origin.has_image_column else ():
         images.update(repr([stamp_of(entry, source.origin.folder) for entry in image_entries(row)]).encode())
     return hash_json(
         {

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from dist_pref.data.encoding import CausalEncoding
 from dist_pref.data.formats import Row, recognise, refuse_media
-from dist_pref.data.images import IMAGE_COLUMNS, image_entries, read_images
+from dist_pref.data.images import image_entries, read_images
 from dist_pref.data.options import DataOptions
 from dist_pref.data.records import ChatPair, Note, Pair, UnusableRow
 from dist_pref.data.sources import Place, Source
@@ -91,7 +91,7 @@ class RowReader:
         if late and type(example) is not type(self.format.read(usual)):
             raise UsageError(f"{late} make it a conversation, but the first rows are plain text; add them to row 1.")
         entries = image_entries(row)
-        if entries and set(IMAGE_COLUMNS).isdisjoint(self._columns):
+        if entries and not self.source.origin.has_image_column:
             raise UsageError("the row has images, but the first rows have no such column; give every row one.")
         images = read_images(entries, self.source.origin.folder)
         if self.options.chat_template_kwargs and not (images or isinstance(example, ChatPair)):

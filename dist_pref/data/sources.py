@@ -12,6 +12,7 @@ import datasets
 from datasets.exceptions import DataFilesNotFoundError
 
 from dist_pref.data.formats import Row, with_known_names
+from dist_pref.data.images import IMAGE_COLUMNS
 from dist_pref.data.parts import SUFFIXES, File, Table, explaining, suffix_of
 from dist_pref.errors import UsageError
 from dist_pref.limits import LARGEST_ROW, check_limits
@@ -37,6 +38,10 @@ class Origin(NamedTuple):
     label: str
     folder: Path  # where relative paths of images start
     columns: list[str]
+
+    @property
+    def has_image_column(self) -> bool:
+        return any(column in self.columns for column in IMAGE_COLUMNS)
 
 
 class Source:

@@ -29,5 +29,5 @@ def windows(open_reader: Callable[[], RowReader], pairs: int | None, skipped: in
                 reported = tally.rows
             yield Window(as_block(window), rows_before)
             rows_before = skipped + tally.rows
-    if tally.rows > reported or not (tally.rows or skipped):
+    if tally.rows > reported or not (tally.rows or skipped):  # the report refuses a stream with no rows
         logger.info("%s", tally.report())

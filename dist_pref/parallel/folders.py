@@ -22,7 +22,7 @@ def copy_folder(source: Path, destination: Path, routes: list[list[int]], world:
     if routes:
         with world.on_hosts() as group:
             for route in routes:
-                world.on_all(partial(_relay, source, destination, route, world.rank, group), patient=True)
+                world.on_all(partial(_relay, source, destination, route, world.rank, group), group=group)
 
 
 def _relay(source: Path, destination: Path, route: list[int], rank: int, group: Any) -> None:

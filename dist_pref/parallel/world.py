@@ -98,13 +98,13 @@ class World:
             dist.all_gather_object(values, value, group)
         return values
 
-    def on_all(self, action: Callable[[], T], *, patient: bool = False) -> T:
+    def on_all(self, action: Callable[[], T], *, patient: bool = False, group: dist.ProcessGroup | None = None) -> T:
         """Run `action` on every rank. If it meets bad input on one, all raise that error, and none is left waiting.
 
-        With `patient`, they wait for each other however long it takes.
+        With `patient`, they wait for each other however long it takes, as they do in a `group` from `on_hosts`.
         """
         own = None
-        with self.on_hosts() if patient else nullcontext() as group:
+        with self.on_hosts() if patient else nullcontext(group) as group:
             try:
                 result = action()
             except UsageError as error:

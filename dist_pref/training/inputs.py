@@ -9,7 +9,7 @@ from transformers import ProcessorMixin
 
 from dist_pref.data.cache import hash_saved, prepared_pairs
 from dist_pref.data.encoding import CausalEncoding, EncoderDecoderEncoding, VisionEncoding
-from dist_pref.data.images import IMAGE_COLUMNS, ImagePrompt
+from dist_pref.data.images import ImagePrompt
 from dist_pref.data.pairs import PairDataset
 from dist_pref.data.reading import RowReader
 from dist_pref.data.sources import Origin, Source
@@ -110,20 +110,19 @@ class Inputs:
         return data
 
     def encoding(self, origin: Origin) -> CausalEncoding:
-        label, _, columns = origin
-        if has_column := bool(set(IMAGE_COLUMNS) & set(columns)):
+        if origin.has_image_column:
             for source in (self.policy, self.reference):
                 if not source.can_see:
                     raise UsageError(
-                        f"{label} has a column of images, but {source.name} is not a decoder-only vision-language "
-                        "model; use one, or remove the column."
+                        f"{origin.label} has a column of images, but {source.name} is not a decoder-only "
+                        "vision-language model; use one, or remove the column."
                     )
                 source.with_vision = True
             if type(self.reference.config) is not type(self.policy.config):
                 raise UsageError("The reference gets the policy's processed images, so must be of the same kind.")
-        if has_column or self.policy.needs_processor:
+        if origin.has_image_column or self.policy.needs_processor:
             self.processor = self.processor or self._load_processor()
-            return VisionEncoding(self.processor, self.config, text_is_chat=has_column)
+            return VisionEncoding(self.processor, self.config, text_is_chat=origin.has_image_column)
         kind = EncoderDecoderEncoding if self.policy.config.is_encoder_decoder else CausalEncoding
         return kind(self.tokenizer, self.config)
 

@@ -93,7 +93,7 @@ def check_output_dir(config: Config, sources: list[str], resumed: Path | None) -
         raise UsageError(
             "output_dir holds a model that this run reads, which would be lost; choose another output_dir."
         )
-    if resumed and _is_in(resumed, folder) and _superseded(folder, resumed) and not config.overwrite_output_dir:
+    if resumed and _is_in(resumed, folder) and lost and not config.overwrite_output_dir:
         raise UsageError(
             f"{folder} holds checkpoints later than {resumed.name}. Choose another output_dir, "
             "or set overwrite_output_dir to delete them."
