@@ -33,7 +33,7 @@ def model_pair(tmp_path_factory):
         folder = tmp_path_factory.mktemp(kind)
         overrides = {key: list(value) if isinstance(value, tuple) else value for key, value in overrides.items()}
         overrides = {key: json.loads(value) if key == "rope_parameters" else value for key, value in overrides.items()}
-        save = tiny_vision.save_model if kind in tiny_vision.KINDS else tiny.save_model
+        save = tiny_vision.save_model if kind in tiny_vision.FAMILIES else tiny.save_model
         return {
             "model_name_or_path": save(folder / "policy", kind, **overrides),
             "ref_model_name_or_path": save(folder / "reference", kind, drift=0.01, **overrides),

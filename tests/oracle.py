@@ -79,7 +79,7 @@ def with_images(path, row):
     for side in ("chosen", "rejected"):
         whole = inputs([*question, {"role": "assistant", "content": [{"type": "text", "text": row[side]}]}])
         tokenised[f"{side}_ids"] = whole.pop("input_ids")[0, len(tokenised["prompt_ids"]) :].tolist()
-        tokenised[f"{side}_ids_others"] = dict(whole)
+        tokenised[f"{side}_ids_others"] = dict(whole.to(torch.float32))  # Llama 4's pixels come in bf16
     return tokenised
 
 

@@ -12,9 +12,10 @@ import dist_pref
 from dist_pref.checking.command import check
 from tests import oracle, tiny
 from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, assert_same_run, run
-from tests.tiny_vision import SIZES, as_conversation, rows_with_images
+from tests.tiny_vision import as_conversation, rows_with_images
+from tests.vision_families import FAMILIES, SIZES
 
-LAYOUTS = {"llava": "shared_prompt", "llava_next": "shared_prompt", "idefics3": "shared_prompt", "gemma3": "padded"}
+SHARE_PROMPTS = ("llava", "llava_next", "llava_onevision", "pixtral", "idefics3", "mistral3", "internvl")
 
 
 @pytest.fixture
@@ -23,14 +24,28 @@ def llava(model_pair):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_kind_of_model(tmp_path, model_pair, log, kind, device):
-    rows, models = rows_with_images(tmp_path, [1, 0, 2, 0, 0, 0, 1]), model_pair(kind)
+    counts = [1] * 7 if kind == "mllama" else [1, 0, 2, 0, 0, 0, 1]
+    rows, models = rows_with_images(tmp_path, counts), model_pair(kind)
     config = run(tmp_path, list(map(as_conversation, rows)), device, **models, learning_rate=0.1)
-    assert f"Layout: {LAYOUTS[kind]}" in log.text and "Head: fused" in log.text
+    assert f"Layout: {'shared_prompt' if kind in SHARE_PROMPTS else 'padded'}" in log.text and "Head: fused" in log.text
     # Convolutions on a GPU round their inputs to 10 bits.
     tolerance = 1e-4 if device == "cpu" else 5e-3
     assert_equals_oracle(config, [oracle.with_images(config.output_dir, row) for row in rows], device, tolerance)
+
+
+@pytest.mark.parametrize(
+    "counts, keys, message",
+    [
+        ([1, 0], {}, "row 2: the row has 0 images.*exactly one"),
+        ([1, 2], {}, "row 2: the row has 2 images.*exactly one"),
+        ([1, 1], {"streaming": True, "max_steps": 1, "num_train_epochs": 3}, "leave streaming off"),
+    ],
+)
+def test_cross_attention_to_images_needs_one_in_every_row(tmp_path, model_pair, counts, keys, message):
+    with pytest.raises(dist_pref.UsageError, match=message):
+        run(tmp_path, rows_with_images(tmp_path, counts), **model_pair("mllama"), **keys)
 
 
 def test_an_image_is_encoded_once_for_each_pair(tmp_path, llava):

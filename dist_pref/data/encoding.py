@@ -72,6 +72,8 @@ class VisionEncoding(CausalEncoding):
         """Only the template can place an image. With `text_is_chat`, plain rows without one take it too."""
         super().__init__(processor.tokenizer, options)
         self.processor, self._text_is_chat = processor, text_is_chat
+        # In Llama 3.2 Vision, tokens before an image attend to every image, also to those that pad the batch.
+        self._needs_one_image = text_is_chat and "cross_attention_mask" in processor.model_input_names
         self._tokenise = PairTokenizer(processor.tokenizer, options.chat_template_kwargs, _PartsTemplate(processor))
 
     def encode(self, example: Example, images: list[Image], notes: set[Note]) -> Encoded:
@@ -79,6 +81,11 @@ class VisionEncoding(CausalEncoding):
             roles = ("user", "assistant", "assistant")
             prompt, chosen, rejected = ([{"role": r, "content": text}] for r, text in zip(roles, example, strict=True))
             example = ChatPair(prompt, chosen, rejected)
+        if self._needs_one_image and len(images) != 1:
+            raise UsageError(
+                f"the row has {len(images)} images, and this model's logits would then depend on the batch; "
+                "give every row exactly one."
+            )
         placeholder = getattr(self.processor, "image_token_id", None)
         if not images:
             encoded = super().encode(example, images, notes)

@@ -76,6 +76,11 @@ class _Probe:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the model's own code
+            if any(self.images) and not all(self.images):
+                raise UsageError(
+                    f"{self.name} fails on a batch of pairs with and without images ({type(error).__name__}: {error}). "
+                    "Give every row an image, and leave streaming off."
+                ) from error
             raise UsageError(
                 f"{self.name} is not supported: its forward does not give one row of logits for each token "
                 f"({type(error).__name__}: {error})."

@@ -48,7 +48,9 @@ def _is_positions(value: Any) -> bool:
 
 
 def _rotaries(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if "Rotary" in type(module).__name__ and hasattr(module, "rope_type")]
+    """The text's. A vision tower's take the coordinates of patches, not rows of positions."""
+    typed = ((module, type(module).__name__) for module in model.modules() if hasattr(module, "rope_type"))
+    return [module for module, name in typed if "Rotary" in name and "VisionRotary" not in name]
 
 
 @contextmanager
