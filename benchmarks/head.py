@@ -6,6 +6,7 @@ python -m benchmarks.head
 import argparse
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ CASES = {
     ]),
     "gemma": Case(3584, 256000, 16384, [(1638, 14746, 14746)], softcap=30.0),
 }  # fmt: skip
+LENGTHS = (16 * 1024, 160 * 1024)
 
 
 class Inputs(NamedTuple):
@@ -133,6 +135,12 @@ def milliseconds(run: Callable[[], object]) -> float:
     return start.elapsed_time(end)
 
 
+def with_peak_gib(run: Callable[[], tuple[Tensor, ...]]) -> tuple[tuple[Tensor, ...], float]:
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    return run(), (torch.cuda.max_memory_allocated() - held) / 2**30
+
+
 def measure(name: str, frozen: bool, rounds: int) -> None:
     inputs = make_inputs(CASES[name], frozen)
     in_float32 = (tensor.detach().float().requires_grad_(tensor.requires_grad) for tensor in inputs[:4])
@@ -147,19 +155,32 @@ def measure(name: str, frozen: bool, rounds: int) -> None:
 
     notes = {}
     for way, run in ways.items():
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-        gradients = run()
-        notes[way] = f"{(torch.cuda.max_memory_allocated() - held) / 2**30:.2f} | {relative_errors(gradients, want)}"
+        gradients, peak = with_peak_gib(run)
+        notes[way] = f"{peak:.2f} | {relative_errors(gradients, want)}"
         del gradients
     # In turns, so that all meet the same clock speeds.
     times = zip(*([milliseconds(run) for run in ways.values()] for _ in range(rounds)), strict=True)
     medians = dict(zip(ways, map(statistics.median, times), strict=True))
     for way, median in medians.items():
-        print(
-            f"| {name}{', frozen' * frozen} | {way} | {median:.1f} | {medians['TRL'] / median:.2f} | {notes[way]} |",
-            flush=True,
-        )
+        ratios = f"{median / medians['floor']:.2f} | {medians['TRL'] / median:.2f}"
+        print(f"| {name}{', frozen' * frozen} | {way} | {median:.1f} | {ratios} | {notes[way]} |", flush=True)
+
+
+def logp_gradients(inputs: Inputs) -> tuple[Tensor, ...]:
+    """Every token is scored, so the hidden states need no copy."""
+    logps = ours()(inputs.hidden.flatten(0, 1), inputs.weight, inputs.targets.flatten(), inputs.softcap)
+    return torch.autograd.grad(logps.sum(), [leaf for leaf in inputs[:2] if leaf.requires_grad])
+
+
+def measure_memory(name: str, frozen: bool) -> None:
+    cells = []
+    for tokens in LENGTHS:
+        half = tokens // 2
+        inputs = make_inputs(CASES[name]._replace(padded_length=half, pairs=[(0, half, half)]), frozen)
+        gradients, peak = with_peak_gib(partial(logp_gradients, inputs))
+        cells.append(f"{peak - sum(gradient.nbytes for gradient in gradients) / 2**30:.2f}")
+        del inputs, gradients
+    print(f"| {name}{', frozen' * frozen} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -168,10 +189,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     print(describe_machine())
-    print("| Case | Head | ms | Speed over TRL | GiB above inputs | Error of dH / dW |\n|---|---|--:|--:|--:|---|")
-    for name in arguments.cases:
-        for frozen in (False, True):
-            measure(name, frozen, arguments.rounds)
+    cases = [(name, frozen) for name in arguments.cases for frozen in (False, True)]
+    print("| Case | Head | ms | Over the floor | Speed over TRL | GiB above inputs | Error of dH / dW |")
+    print("|---|---|--:|--:|--:|--:|---|")
+    for case in cases:
+        measure(*case, arguments.rounds)
+    print("\nGiB above the inputs and their gradients")
+    print(f"| Case | {' | '.join(f'{tokens} tokens' for tokens in LENGTHS)} |\n|---|{'--:|' * len(LENGTHS)}")
+    for case in cases:
+        measure_memory(*case)
 
 
 if __name__ == "__main__":

@@ -355,6 +355,10 @@ def test_evaluating_and_saving_in_mid_run_with_fewer_pairs_than_ranks(launch):
     ]
 
 
+def test_the_process_keeps_torchs_own_linear(launch):
+    assert [name for name, ranks in launch.results.items() if not ranks[0]["keeps_linear"]] == []
+
+
 def test_eval_counts_each_pair_once(launch):
     run = launch["eval"]
     _, want = oracle.score(

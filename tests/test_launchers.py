@@ -66,7 +66,10 @@ def test_nodes_with_separate_working_folders_train_and_resume(tmp_path, keys):
         jobs[f"{backend}-unbroken"] = "train", run | {"output_dir": f"{backend}-unbroken"}
         jobs[f"{backend}-begun"] = "train", run | {"max_steps": 2}
         jobs[f"{backend}-resumed"] = "train", run
+    (nodes[1] / "swapped/checkpoint-2").mkdir(parents=True)
+    jobs["swapped"] = "train", keys | {"output_dir": "swapped", "resume_from_checkpoint": True}
     results = run_jobs(tmp_path / "jobs", jobs, ranks=4, nodes=nodes)
+    assert all("are on the node of rank 2" in rank["error"] for rank in results["swapped"])
 
     def config(name):
         assert not [rank["error"] for rank in results[name] if "error" in rank]

@@ -119,6 +119,7 @@ def main(folder):
         arguments = {
             key: value.format(rank=rank) if isinstance(value, str) else value for key, value in arguments.items()
         }
+        linear = torch.nn.functional.linear
         try:
             result = globals()[function](**arguments)
         except dist_pref.UsageError as error:
@@ -126,7 +127,7 @@ def main(folder):
         except Exception:  # it fails this job's tests, and leaves the other jobs their chance
             result = {"error": f"Crashed: {traceback.format_exc()}"}
             print(result["error"], file=sys.stderr, flush=True)
-        results[name] = result | {"log": messages.text}
+        results[name] = result | {"log": messages.text, "keeps_linear": torch.nn.functional.linear is linear}
     (folder / f"rank{rank}.json").write_text(json.dumps(results))
 
 

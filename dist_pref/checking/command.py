@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from dist_pref.backends.base import Backend
+from dist_pref.backends.choice import restoring_linear
 from dist_pref.checking.comparison import Comparison, Row
 from dist_pref.checking.observed import observe
 from dist_pref.checking.plain import Arithmetic
@@ -24,6 +25,7 @@ _LARGE_MODEL, _LAYERS_KEPT = 400e6, 4
 _PAIRS_PER_DEVICE, _MOST_TOKENS = 2, 256
 
 
+@restoring_linear()
 def check(config: Config) -> list[Row]:
     backend, inputs = start(config)
     world = backend.world

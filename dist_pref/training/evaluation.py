@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from dist_pref.backends.base import Backend
+from dist_pref.backends.choice import restoring_linear
 from dist_pref.data.pairs import PairDataset
 from dist_pref.models.training_mode import evaluating
 from dist_pref.training.config import Config
@@ -18,6 +19,7 @@ from dist_pref.training.reporting import progress_bar
 from dist_pref.training.start import start
 
 
+@restoring_linear()
 def evaluate(config: Config) -> dict[str, float]:
     """The loss and metrics of `eval_dataset_name`, else of `dataset_name`, under keys that start with `eval_`."""
     backend, inputs = start(config)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+from dist_pref.backends.choice import restoring_linear
 from dist_pref.errors import UsageError
 from dist_pref.training.checkpoint_folders import Access
 from dist_pref.training.checkpoints import CheckpointWriter, find_checkpoint
@@ -23,6 +24,7 @@ from dist_pref.training.stopping import deferring_sigterm
 logger = logging.getLogger(__name__)
 
 
+@restoring_linear()
 def train(config: Config) -> dict[str, float]:
     """Train, and leave the model in `config.output_dir`. Returns the last line of `metrics.jsonl`.
 
