@@ -49,7 +49,7 @@ def load(path, device="cpu", **arguments):
         )
         if (
             Path(path, "tokenizer.json").exists()
-            and len(tokenizer := AutoTokenizer.from_pretrained(path)) > base.config.get_text_config().vocab_size
+            and len(tokenizer := AutoTokenizer.from_pretrained(path)) > base.get_input_embeddings().num_embeddings
         ):
             base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         return PeftModel.from_pretrained(base, path, is_trainable=True, torch_device="cpu").to(device).eval()

@@ -5,6 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+import dist_pref
 from tests import tiny
 from tests.parity import DEVICES, assert_equals_oracle, run
 
@@ -55,6 +56,12 @@ def test_an_adapter_that_added_tokens(tmp_path, policy, keys):
     tokenizer.save_pretrained(tmp_path / "adapter")
     rows = [row | {"chosen_ids": [272, *row["chosen_ids"], 273]} for row in ROWS]
     assert_equals_oracle(run(tmp_path, rows, model_name_or_path=str(tmp_path / "adapter")), rows)
+
+
+def test_lora_on_a_router_that_is_no_plain_linear_layer_is_named(tmp_path, model_pair):
+    models = model_pair("llama4_text", intermediate_size_mlp=48, num_local_experts=2)
+    with pytest.raises(dist_pref.UsageError, match="only plain linear layers in lora_target_modules"):
+        run(tmp_path, ROWS, **models, use_peft=True, lora_target_modules="all-linear")
 
 
 def test_lora_on_stacked_experts(tmp_path, model_pair):

@@ -57,6 +57,13 @@ def test_a_missed_soft_cap_fails(check, monkeypatch, model_pair):
     assert status == 1 and {"policy log-probs", "reference log-probs"} <= set(mismatches)
 
 
+def test_a_model_with_an_embedding_for_each_layer_is_not_cut(check, monkeypatch, model_pair):
+    monkeypatch.setattr(command, "_LARGE_MODEL", 1000)
+    sizes = {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+    status, _, text = check(models=model_pair("gemma4_text", num_hidden_layers=6, **sizes))
+    assert status == 0 and "all the layers" in text
+
+
 def test_a_large_model_is_cut_to_its_first_layers(check, monkeypatch, model_pair):
     monkeypatch.setattr(command, "_LARGE_MODEL", 1000)
     status, _, text = check(models=model_pair("gemma2", num_hidden_layers=6))

@@ -1,5 +1,6 @@
 """Vision-language models, against the oracle that gives the processor one whole sequence at a time."""
 
+import shutil
 from pathlib import Path
 
 import datasets
@@ -46,6 +47,31 @@ def test_kind_of_model(tmp_path, model_pair, log, kind, device):
 def test_cross_attention_to_images_needs_one_in_every_row(tmp_path, model_pair, counts, keys, message):
     with pytest.raises(dist_pref.UsageError, match=message):
         run(tmp_path, rows_with_images(tmp_path, counts), **model_pair("mllama"), **keys)
+
+
+def test_an_adapter_with_an_embedding_longer_than_the_head_leaves_the_head_alone(tmp_path, model_pair):
+    rows = rows_with_images(tmp_path, [1, 1])
+    lora = {"use_peft": True, "lora_target_modules": "q_proj", "lora_modules_to_save": "embed_tokens"}
+    adapter = run(tmp_path, rows, **model_pair("mllama"), **lora).output_dir
+    config = run(
+        tmp_path, list(map(as_conversation, rows)), model_name_or_path=adapter, output_dir=str(tmp_path / "on")
+    )
+    assert_equals_oracle(config, [oracle.with_images(adapter, row) for row in rows])
+
+
+def test_a_prompt_with_as_many_tokens_as_its_image_has_patches(tmp_path, model_pair):
+    rows, models = rows_with_images(tmp_path, [1, 1]), model_pair("gemma4")
+    first = oracle.with_images(models["model_name_or_path"], rows[0])
+    rows[0]["prompt"] += "?" * (first["chosen_ids_others"]["pixel_values"].shape[1] - len(first["prompt_ids"]))
+    config = run(tmp_path, list(map(as_conversation, rows)), **models, learning_rate=0.1)
+    assert_equals_oracle(config, [oracle.with_images(config.output_dir, row) for row in rows])
+
+
+def test_a_processor_that_does_not_fit_the_model_is_named(tmp_path, llava):
+    path = shutil.copytree(llava["model_name_or_path"], tmp_path / "model")
+    AutoProcessor.from_pretrained(path, num_additional_image_tokens=0).save_pretrained(path)
+    with pytest.raises(dist_pref.UsageError, match="its processor is the model's"):
+        run(tmp_path, rows_with_images(tmp_path, [1, 0]), model_name_or_path=str(path))
 
 
 def test_an_image_is_encoded_once_for_each_pair(tmp_path, llava):

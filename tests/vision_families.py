@@ -127,6 +127,7 @@ def mllama():
     parts = words()
     parts["chat_template"] = "<s>" + parts["chat_template"]
     text = TEXT | {"model_type": "mllama_text_model", "cross_attention_layers": [1], "num_hidden_layers": 3}
+    text |= {"vocab_size": IMAGE}  # as in the real ones, the image's token is in the embedding but not in the head
     vision = VISION | {"attention_heads": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
     keys = {"text_config": text, "vision_config": vision | {"vision_output_dim": 64}}
     return hf.MllamaProcessor(hf.MllamaImageProcessorPil(**SQUARE), **parts), keys

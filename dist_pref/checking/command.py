@@ -1,10 +1,12 @@
 """Shortens the configured run to one small step, and checks it."""
 
+import copy
 import logging
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import nn
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.choice import restoring_linear
@@ -56,12 +58,22 @@ def check(config: Config) -> list[Row]:
 def _keep_first_layers(source: ModelSource) -> None:
     """The oracle must fit one device, in float32."""
     config = source.config.get_text_config()
-    if config.num_hidden_layers > _LAYERS_KEPT and source.skeleton().num_parameters() > _LARGE_MODEL:
+    if config.num_hidden_layers <= _LAYERS_KEPT or (whole := source.skeleton()).num_parameters() <= _LARGE_MODEL:
+        return
+    uncut = copy.deepcopy(vars(config))
+    for key, value in config.to_dict().items():
+        if isinstance(value, list) and len(value) == config.num_hidden_layers:
+            setattr(config, key, value[:_LAYERS_KEPT])
+    config.num_hidden_layers = _LAYERS_KEPT
+    if _shapes(source.skeleton()) <= _shapes(whole):
         logger.info("Checking the first %d layers of %s, with its own head.", _LAYERS_KEPT, source.name)
-        for key, value in config.to_dict().items():
-            if isinstance(value, list) and len(value) == config.num_hidden_layers:
-                setattr(config, key, value[:_LAYERS_KEPT])
-        config.num_hidden_layers = _LAYERS_KEPT
+    else:
+        vars(config).update(uncut)
+        logger.info("Checking all the layers of %s, since their number shapes its other weights.", source.name)
+
+
+def _shapes(model: nn.Module) -> set[tuple[str, torch.Size]]:
+    return {(name, parameter.shape) for name, parameter in model.named_parameters()}
 
 
 def _arithmetic(config: Config, backend: Backend) -> Arithmetic | None:

@@ -25,6 +25,7 @@ class Encoded(NamedTuple):
 
 class CausalEncoding:
     processor: ProcessorMixin | None = None
+    placeholder: int | None = None  # an image's token
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, options: DataOptions) -> None:
         self._tokenizer, self._options = tokenizer, options
@@ -72,6 +73,7 @@ class VisionEncoding(CausalEncoding):
         """Only the template can place an image. With `text_is_chat`, plain rows without one take it too."""
         super().__init__(processor.tokenizer, options)
         self.processor, self._text_is_chat = processor, text_is_chat
+        self.placeholder = getattr(processor, "image_token_id", None)
         # In Llama 3.2 Vision, tokens before an image attend to every image, also to those that pad the batch.
         self._needs_one_image = text_is_chat and "cross_attention_mask" in processor.model_input_names
         self._tokenise = PairTokenizer(processor.tokenizer, options.chat_template_kwargs, _PartsTemplate(processor))
@@ -86,10 +88,9 @@ class VisionEncoding(CausalEncoding):
                 f"the row has {len(images)} images, and this model's logits would then depend on the batch; "
                 "give every row exactly one."
             )
-        placeholder = getattr(self.processor, "image_token_id", None)
         if not images:
             encoded = super().encode(example, images, notes)
-            if any(placeholder in ids for ids in encoded.whole):
+            if any(self.placeholder in ids for ids in encoded.whole):
                 raise UsageError("the text has an image's placeholder, but the row has no image in a column 'images'.")
             return encoded
         if not isinstance(example, ChatPair):
@@ -101,7 +102,7 @@ class VisionEncoding(CausalEncoding):
         # The prompt's last tokens are not part of the pair's prompt if they merge with an answer's first.
         merged = self._tokenise.encode([text])[0][len(pair.prompt_ids) :]
         end = len(widened) - len(merged)
-        if widened[end:] != merged or placeholder in pair.chosen_ids + pair.rejected_ids:
+        if widened[end:] != merged or self.placeholder in pair.chosen_ids + pair.rejected_ids:
             raise UsageError("an image falls among the scored tokens; images belong in the prompt.")
         return Encoded(pair._replace(prompt_ids=widened[:end]), text)
 

@@ -78,8 +78,9 @@ def process(prompts: Sequence[ImagePrompt | None]) -> ImageInputs:
     present = [prompt for prompt in prompts if prompt]
     if not present:
         return ImageInputs([{} for _ in prompts], {})
+    processor: Any = present[0].processor
     try:
-        outputs = present[0].processor(
+        outputs = processor(
             text=[prompt.text for prompt in present],
             images=[prompt.images for prompt in present],
             padding=True,
@@ -93,7 +94,11 @@ def process(prompts: Sequence[ImagePrompt | None]) -> ImageInputs:
             "the processor makes its own labels, for prefix attention as in PaliGemma, which is not supported."
         )
     is_token = outputs.pop("attention_mask").bool()
-    names = [name for name, value in outputs.items() if isinstance(value, Tensor) and value.shape[:2] == is_token.shape]
+    # An image may by chance have as many patches as the longest prompt has tokens.
+    of_text = {
+        name: value for name, value in outputs.items() if name not in processor.image_processor.model_input_names
+    }
+    names = [name for name, value in of_text.items() if isinstance(value, Tensor) and value.shape[:2] == is_token.shape]
     rows = ({name: outputs[name][row][kept].numpy() for name in names} for row, kept in enumerate(is_token))
     others = {name: value for name, value in outputs.items() if name not in names}
     return ImageInputs([next(rows) if prompt else {} for prompt in prompts], others)

@@ -97,7 +97,9 @@ class RowReader:
         if self.options.chat_template_kwargs and not (images or isinstance(example, ChatPair)):
             raise UsageError("chat_template_kwargs is set, but the row is not a conversation; remove the key.")
         whole, image_prompt = encoded = self.encoding.encode(example, images, notes)
-        if (largest := max(max(ids, default=0) for ids in whole)) >= self.vocab_size:
+        # An image's token is never scored, and Llama 3.2 Vision's head has no row for it.
+        prompt_ids = set(whole.prompt_ids) - {self.encoding.placeholder} if images else whole.prompt_ids
+        if (largest := max(max(ids, default=0) for ids in (prompt_ids, *whole[1:]))) >= self.vocab_size:
             raise UsageError(f"token id {largest} is outside the model's vocabulary of {self.vocab_size}.")
         pair = self.encoding.cut(encoded)
         if pair != whole:

@@ -91,16 +91,26 @@ class ModelSource:
         return self._options.load_in_4bit or bool(stored.get("load_in_4bit"))
 
     @cached_property
-    def saved_vocab_size(self) -> int | None:
-        """The rows of an embedding that the adapter holds. Tokens may have been added to its base model's."""
-        if self.adapter is None:
+    def saved_embedding_rows(self) -> dict[str, int]:
+        """Of each embedding or head that the adapter holds."""
+        weights = self.adapter_weights() if self.adapter else {}
+        return {name: len(weight) for name, weight in weights.items() if _EMBEDDING.search(name)}
+
+    @cached_property
+    def _resized_vocab_size(self) -> int | None:
+        """If tokens were added to the adapter's base model. An embedding may also have more rows than its head."""
+        if not self.saved_embedding_rows:
             return None
-        weights = self.adapter_weights()
-        return max((len(weights[name]) for name in weights if _EMBEDDING.search(name)), default=None)
+        base = self.base.skeleton()
+        for name, rows in self.saved_embedding_rows.items():
+            own: Any = base.get_output_embeddings() if ".lm_head." in name else base.get_input_embeddings()
+            if rows != len(own.weight):
+                return rows
+        return None
 
     @property
     def vocab_size(self) -> int:
-        return self.saved_vocab_size or self.config.get_text_config(decoder=True).vocab_size
+        return self._resized_vocab_size or self.config.get_text_config(decoder=True).vocab_size
 
     @property
     def most_positions(self) -> int | None:
@@ -197,9 +207,9 @@ class ModelSource:
         return [name for name, module in model.named_modules() if module is head or name.endswith(tuple(endings))]
 
     def _with_added_tokens(self, model: PreTrainedModel) -> PreTrainedModel:
-        if self.saved_vocab_size:
+        if self._resized_vocab_size:
             torch.manual_seed(0)  # the new rows are fingerprinted before the adapter's replace them
-            model.resize_token_embeddings(self.saved_vocab_size, mean_resizing=False)
+            model.resize_token_embeddings(self._resized_vocab_size, mean_resizing=False)
         return model
 
     def _model_arguments(self, as_oracle: bool) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -76,15 +77,7 @@ class _Probe:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the model's own code
-            if any(self.images) and not all(self.images):
-                raise UsageError(
-                    f"{self.name} fails on a batch of pairs with and without images ({type(error).__name__}: {error}). "
-                    "Give every row an image, and leave streaming off."
-                ) from error
-            raise UsageError(
-                f"{self.name} is not supported: its forward does not give one row of logits for each token "
-                f"({type(error).__name__}: {error})."
-            ) from error
+            raise UsageError(self._explain(f"({type(error).__name__}: {error})")) from error
         if any(hasattr(module, "batch_prioritized_routing") for module in self.model.modules()):  # in training only
             raise UsageError(
                 f"{self.name} is not supported: its experts drop tokens by a capacity that the batch shares."
@@ -107,6 +100,27 @@ class _Probe:
         if try_sharing:
             traits = replace(traits, why_no_sharing=self._why_no_sharing(traits, expected, rotary_calls))
         return traits
+
+    def _explain(self, cause: str) -> str:
+        """Why the model's forward failed, told by what it does run on."""
+        if any(self.images) and not self._runs_on(self.pairs[:1], self.images[:1]):
+            if self._runs_on(self.text):
+                return f"{self.name} fails on a prompt with an image {cause}. Check that its processor is the model's."
+        elif any(self.images) and not all(self.images):
+            return (
+                f"{self.name} fails on a batch of pairs with and without images {cause}. "
+                "Give every row an image, and leave streaming off."
+            )
+        if any(isinstance(module, BaseTunerLayer) for module in self.model.modules()):
+            return f"{self.name} fails with its adapter {cause}. Name only plain linear layers in lora_target_modules."
+        return f"{self.name} is not supported: its forward does not give one row of logits for each token {cause}."
+
+    def _runs_on(self, pairs: list[Pair], images: Sequence[ImagePrompt | None] = ()) -> bool:
+        try:
+            self._logits(Slice(lay_out(pairs, self.padded, self.device, images), self.device))
+        except Exception:  # the model's own code
+            return False
+        return True
 
     def _logits(self, batch: Slice, objections: list[str] | None = None) -> Tensor:
         """[2, pairs, longest answer, vocab]"""

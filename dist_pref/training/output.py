@@ -158,7 +158,7 @@ def _write_model(shell: Any, folder: Path, inputs: Inputs) -> None:
 def _save_adapter(shell: PeftModel, folder: str, source: ModelSource) -> None:
     shell.save_pretrained(folder, selected_adapters=[TRAINED], save_embedding_layers=False)
     Path(folder, "README.md").unlink(missing_ok=True)  # peft's empty card
-    if source.saved_vocab_size:  # the frozen embeddings that the starting adapter brought
+    if source.saved_embedding_rows:  # the frozen embeddings that the starting adapter brought
         file = Path(folder, "adapter_model.safetensors")
         weights = source.adapter_weights() | {name: tensor.clone() for name, tensor in load_file(file).items()}
         save_file(weights, file, {"format": "pt"})
