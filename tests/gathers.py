@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import dist_pref
+from dist_pref.backends.choice import restoring_linear
 from dist_pref.training.models import load_models, policy_recipe
 from dist_pref.training.passes import run_pairs
 from dist_pref.training.start import start
@@ -21,6 +22,7 @@ def gathers_by_size(step):
     return Counter(str(event.input_shapes) for event in events if "allgather" in event.name.replace("_", ""))
 
 
+@restoring_linear()
 def count_gathers(**keys):
     if "deepspeed" in keys:  # with no prefetching or reuse, each gather is one module's
         values = json.loads(Path(keys["deepspeed"]).read_text())
