@@ -30,7 +30,7 @@ from tests.parity import (
 # Three steps of 8 pairs. The last has a micro-batch of 4 and one of 1, in which the second rank has nothing.
 ROWS = tiny.random_rows(21)
 LONG_ROWS = tiny.random_rows(21, longest=40)
-HEAD_SIZE = tiny.VOCAB * 64
+HEAD_SIZE, MLP_MATRIX_SIZE = tiny.VOCAB * 64, 96 * 64
 LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": ["q_proj", "v_proj", "down_proj"]}
 OTHER, ADAPTER = {"ref_model_name_or_path": "other"}, {"model_name_or_path": "adapter"}
 SYNC = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.3}
@@ -250,8 +250,10 @@ def test_only_rank_0_ever_holds_a_sharded_model_whole(launch):
     first, second = launch["full-other-untied"].ranks
     assert first["read_weights"] and not second["read_weights"]
     if launch.backend in SHARDED:
-        # The largest unit: the embedding, the head and the last norm.
-        assert 0 < second["most_whole"] <= 2 * HEAD_SIZE + 64
+        largest_unit = 2 * HEAD_SIZE + 64  # the embedding, the head and the last norm
+        # Each of gloo's two threads may still hold the last tensor it sent. A whole layer is five such matrices.
+        in_transit = 2 * MLP_MATRIX_SIZE
+        assert 0 < second["most_whole"] <= largest_unit + in_transit
 
 
 def test_a_precomputed_or_shared_reference_takes_no_memory(launch):
