@@ -1,5 +1,6 @@
 """What the benchmarks share: model shapes, data, and the line that names the machine."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -45,11 +46,11 @@ def word_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", pad_token="<pad>")
 
 
-def save_random_llama(shape: str, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def save_random_llama(shape: str, tokenizer: PreTrainedTokenizerBase, folder: Path, **changes: int) -> None:
     torch.manual_seed(0)
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     with torch.device(DEVICE):
-        config = LlamaConfig(**SHAPES[shape], **special, max_position_embeddings=8192)
+        config = LlamaConfig(**SHAPES[shape] | changes, **special, max_position_embeddings=8192)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
@@ -59,6 +60,15 @@ def long_pair(length: float, seed: int) -> dict[str, list[int]]:
     rng, answer = np.random.default_rng(seed), int(length * 64)
     sizes = {"prompt_ids": 15 * answer, "chosen_ids": answer, "rejected_ids": answer}
     return {column: rng.integers(WORDS - 2, size=size).tolist() for column, size in sizes.items()}
+
+
+def milliseconds(run: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
 
 
 def take_peak_gib() -> float:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from trl.kernels import ChunkedLogProbFunction
 
-from benchmarks.common import describe_machine
+from benchmarks.common import describe_machine, milliseconds
 from dist_pref.kernels.autograd import score_tokens
 from dist_pref.kernels.records import HeadOptions
 
@@ -124,15 +124,6 @@ def bare_products(inputs: Inputs) -> tuple[Tensor, ...]:
 def relative_errors(got: tuple[Tensor, ...], want: tuple[Tensor, ...]) -> str:
     pairs = zip(got, want, strict=False)
     return " / ".join(f"{(one.float() - other).norm() / other.norm():.1e}" for one, other in pairs)
-
-
-def milliseconds(run: Callable[[], object]) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
 
 
 def with_peak_gib(run: Callable[[], tuple[Tensor, ...]]) -> tuple[tuple[Tensor, ...], float]:

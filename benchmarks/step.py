@@ -5,87 +5,21 @@ python -m benchmarks.step --data chat long-prompt PAIRS.json --chart step.png
 
 import argparse
 import gc
-import logging
+import itertools
 import statistics
+import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
-import datasets
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from peft import LoraConfig
-from transformers import PrinterCallback, TrainerCallback
-from trl import DPOConfig, DPOTrainer
 
-import dist_pref
 from benchmarks import step_cases as cases
-from benchmarks.common import DEVICE, describe_machine, save_random_llama, take_peak_gib, word_tokenizer
-from dist_pref.integrations import trl as drop_in
-from dist_pref.training import loop
-
-KEYS = {
-    "per_device_train_batch_size": cases.PAIRS,
-    "max_steps": cases.WARM_UP + cases.TIMED,
-    "max_length": cases.MAX_LENGTH,
-    "train_sampling_strategy": "sequential",
-    "gradient_checkpointing": True,
-    "bf16": True,
-    "use_cpu": DEVICE == "cpu",
-    "logging_steps": 1,
-    "save_strategy": "no",
-    "disable_tqdm": True,
-}
-OURS, BEST = "dist_pref", "TRL-best"
-
-
-def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str) -> list[float]:
-    """Each runner returns the times at which its steps were logged."""
-    stamps = []
-
-    class Clock(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.getMessage().startswith("Step "):
-                stamps.append(time.perf_counter())
-
-    logger = logging.getLogger("dist_pref")
-    logger.setLevel(logging.INFO)
-    logger.handlers = [Clock()]
-    lora = {"use_peft": True, "lora_target_modules": "all-linear"} if case.lora else {}
-    paths = {"model_name_or_path": str(model), "dataset_name": str(data), "output_dir": output_dir}
-    with patch.object(loop, "save_model"):
-        dist_pref.train(dist_pref.Config(**KEYS, **lora, **paths, dtype=case.dtype))
-    return stamps
-
-
-def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[float]:
-    stamps = []
-
-    class Clock(TrainerCallback):
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            if "loss" in logs:
-                stamps.append(time.perf_counter())
-
-    config = DPOConfig(output_dir, **KEYS, **keys, model_init_kwargs={"dtype": getattr(torch, case.dtype)})
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if case.lora else None
-    rows = datasets.load_dataset("json", data_files=str(data), split="train")
-    trainer = kind(str(model), args=config, train_dataset=rows, peft_config=lora, callbacks=[Clock()])
-    trainer.remove_callback(PrinterCallback)
-    trainer.train()
-    return stamps
-
-
-# Liger patches transformers for the rest of the process, so it comes last.
-TRAINERS = {
-    OURS: run_dist_pref,
-    "drop-in": partial(run_trl, drop_in.DPOTrainer),
-    "TRL": partial(run_trl, DPOTrainer),
-    BEST: partial(run_trl, DPOTrainer, use_liger_kernel=DEVICE == "cuda"),
-}
+from benchmarks.common import DEVICE, WORDS, describe_machine, save_random_llama, word_tokenizer
+from benchmarks.step_trainers import BEST, OURS, TRAINERS, Stamp
 
 
 class Result(NamedTuple):
@@ -96,20 +30,36 @@ class Result(NamedTuple):
     flops: float
 
 
-def measure(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path) -> Result:
-    model = scratch / case.shape
+def run(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path, **changes: int) -> list[Stamp]:
+    model = scratch / "-".join([case.shape, *changes])
     if not model.exists():
-        save_random_llama(case.shape, word_tokenizer(), model)
-    pairs = cases.grouped_by_length(pairs) if trainer == BEST else pairs
+        save_random_llama(case.shape, word_tokenizer(), model, **changes)
     gc.collect()
     torch.cuda.empty_cache()
-    take_peak_gib()
     with tempfile.TemporaryDirectory() as folder:
-        stamps = TRAINERS[trainer](model, cases.write_pairs(pairs, Path(folder, "pairs.jsonl")), case, folder)
-    lengths = cases.timed_lengths(pairs)
-    positions = cases.padded_positions(lengths) if trainer in ("TRL", BEST) else lengths.sum()
-    seconds = np.diff(stamps[cases.WARM_UP - 1 :])
-    return Result(seconds, take_peak_gib(), positions, lengths.sum(), cases.product_flops(case, lengths))
+        return TRAINERS[trainer](model, cases.write_pairs(pairs, Path(folder, "pairs.jsonl")), case, folder)
+
+
+def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], scratch: Path) -> dict[str, Result]:
+    """One run takes each data's largest step to warm up, and then all the data in turn."""
+    data = {name: cases.grouped_by_length(pairs) if trainer == BEST else pairs for name, pairs in data.items()}
+    timed = [pair for pairs in data.values() for pair in pairs]
+    # cuDNN plans anew for each shape, which a long run would not feel. A model of one layer meets them all first.
+    run(trainer, case, timed, scratch, num_hidden_layers=1, vocab_size=WORDS)
+    stamps = run(
+        trainer, case, [pair for pairs in data.values() for pair in cases.largest_step(pairs)] + timed, scratch
+    )
+    steps, results = itertools.pairwise(stamps[len(data) - 1 :]), {}
+    for name, pairs in data.items():
+        lengths, own = cases.lengths_by_step(pairs), list(itertools.islice(steps, cases.TIMED))
+        results[name] = Result(
+            seconds=np.array([end.seconds_since(start) for start, end in own]),
+            peak_gib=max(end.peak_gib for _, end in own),
+            positions=sum(end.padded_positions for _, end in own) or lengths.sum(),
+            tokens=lengths.sum(),
+            flops=cases.product_flops(case, lengths),
+        )
+    return results
 
 
 def matrix_rate() -> float:
@@ -125,20 +75,26 @@ def matrix_rate() -> float:
 
 
 def report(results: dict[tuple[str, str], dict[str, Result]], peer: str, chart: Path | None) -> None:
-    rate, ratios = matrix_rate(), {}
+    rate, ratios, by_medians = matrix_rate(), {}, []
     print(f"{describe_machine()}; {rate / 1e12:.0f} TFLOP/s. Ratios are over {peer}.")
-    print("| Case | Data | Trainer | Mean ms | Median ms | Speed | Fewer tokens | Tokens/s | Of the rate | Peak GiB |")
+    print(
+        "| Case | Data | Trainer | Mean ms | Median ms | Speed | By medians | Fewer tokens | Tokens/s | Of the rate "
+        "| Peak GiB |"
+    )
     for (case, data), by_trainer in results.items():
         for trainer, (seconds, peak, positions, tokens, flops) in by_trainer.items():
-            speed, total = by_trainer[peer].seconds.sum() / seconds.sum(), seconds.sum()
-            fewer = by_trainer[peer].positions / positions
+            theirs, total, median = by_trainer[peer], seconds.sum(), np.median(seconds)
+            speed, fewer = theirs.seconds.sum() / total, theirs.positions / positions
+            by_median = np.median(theirs.seconds) / median
             if trainer == OURS:
                 ratios[f"{case}, {data}"] = speed, fewer
+                by_medians.append(by_median)
             print(
-                f"| {case} | {data} | {trainer} | {1000 * seconds.mean():.0f} | {1000 * np.median(seconds):.0f} "
-                f"| {speed:.2f} | {fewer:.2f} | {tokens / total:.0f} | {flops / total / rate:.0%} | {peak:.1f} |"
+                f"| {case} | {data} | {trainer} | {1000 * seconds.mean():.0f} | {1000 * median:.0f} | {speed:.2f} "
+                f"| {by_median:.2f} | {fewer:.2f} | {tokens / total:.0f} | {flops / total / rate:.0%} | {peak:.1f} |"
             )
-    print(f"Geometric mean of {OURS}'s speed: {statistics.geometric_mean(speed for speed, _ in ratios.values()):.2f}")
+    means = statistics.geometric_mean(speed for speed, _ in ratios.values()), statistics.geometric_mean(by_medians)
+    print(f"Geometric mean of {OURS}'s speed: {means[0]:.2f}, and by medians {means[1]:.2f}")
     if chart:
         figure = Figure(figsize=(8, 1.2 + 0.35 * len(ratios)), layout="constrained")
         axes, (speeds, fewer) = figure.subplots(), zip(*ratios.values(), strict=True)
@@ -162,8 +118,10 @@ def main() -> None:
     results: dict[tuple[str, str], dict[str, Result]] = {(case, data): {} for case in arguments.cases for data in pairs}
     with tempfile.TemporaryDirectory() as scratch:
         for trainer in (name for name in TRAINERS if name in (OURS, *arguments.beside)):
-            for (case, data), by_trainer in results.items():
-                by_trainer[trainer] = measure(trainer, cases.CASES[case], pairs[data], Path(scratch))
+            for case in arguments.cases:
+                for data, result in measure(trainer, cases.CASES[case], pairs, Path(scratch)).items():
+                    results[case, data][trainer] = result
+                    print(f"{case}, {data}, {trainer}: {np.round(1000 * result.seconds)} ms", file=sys.stderr)
     report(results, arguments.beside[-1], arguments.chart)
 
 

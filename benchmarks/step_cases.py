@@ -11,7 +11,9 @@ from benchmarks.common import SHAPES, WORDS
 from dist_pref import Config
 from dist_pref.training.inputs import Inputs
 
-PAIRS, WARM_UP, TIMED, MAX_LENGTH = 8, 4, 10, 2048
+PAIRS, TIMED, MAX_LENGTH = 8, 10, 2048
+# Steps drawn before the timed ones.
+_PASSED_OVER = 4
 # The median and the log-normal sigma of prompt lengths, then of answer lengths.
 MIXES = {"chat": ((110, 0.9), (230, 0.7)), "long-prompt": ((600, 0.4), (110, 0.7))}
 
@@ -36,26 +38,32 @@ CASES = {
 
 def draw_pairs(data: str, tokenizer: str) -> list[Words]:
     """A file gives only its lengths, so that the trainers' ways of tokenising do not count."""
-    rng, count = np.random.default_rng(0), PAIRS * (WARM_UP + TIMED)
+    rng, count = np.random.default_rng(0), PAIRS * (_PASSED_OVER + TIMED)
 
     def words(length: int, part: int) -> np.ndarray:
         return (rng.integers(3, WORDS, length) - 3)[: length - (part > 0)]
 
     if data in MIXES:
         laws = [MIXES[data][part > 0] for part in range(3)]
-        return [
+        drawn = [
             [words(int(np.clip(rng.lognormal(np.log(m), s), 4, 1000)), part) for part, (m, s) in enumerate(laws)]
             for _ in range(count)
         ]
-    inputs = Inputs(Config(model_name_or_path=tokenizer, dataset_name=data, max_length=MAX_LENGTH))
-    lengths = itertools.islice(itertools.cycle(inputs.prepare(inputs.train_source()).lengths), count)
-    return [[words(length, part) for part, length in enumerate(pair)] for pair in lengths]
+    else:
+        inputs = Inputs(Config(model_name_or_path=tokenizer, dataset_name=data, max_length=MAX_LENGTH))
+        lengths = itertools.islice(itertools.cycle(inputs.prepare(inputs.train_source()).lengths), count)
+        drawn = [[words(length, part) for part, length in enumerate(pair)] for pair in lengths]
+    return drawn[PAIRS * _PASSED_OVER :]
 
 
 def grouped_by_length(pairs: list[Words]) -> list[Words]:
-    """The best that grouping could do, with the same pairs timed."""
-    parts = pairs[: PAIRS * WARM_UP], pairs[PAIRS * WARM_UP :]
-    return [pair for part in parts for pair in sorted(part, key=lambda pair: len(pair[0]) + max(map(len, pair[1:])))]
+    """The best that grouping could do. The longest come first, so that the others reuse their memory."""
+    return sorted(pairs, key=lambda pair: len(pair[0]) + max(map(len, pair[1:])), reverse=True)
+
+
+def largest_step(pairs: list[Words]) -> list[Words]:
+    first = PAIRS * lengths_by_step(pairs).sum((1, 2)).argmax()
+    return pairs[first : first + PAIRS]
 
 
 def write_pairs(pairs: list[Words], file: Path) -> Path:
@@ -66,14 +74,10 @@ def write_pairs(pairs: list[Words], file: Path) -> Path:
     return file
 
 
-def timed_lengths(pairs: list[Words]) -> np.ndarray:
+def lengths_by_step(pairs: list[Words]) -> np.ndarray:
     """[steps, pairs, 3], in tokens."""
     lengths = np.array([list(map(len, pair)) for pair in pairs]) + np.array([0, 1, 1])
-    return lengths.reshape(-1, PAIRS, 3)[WARM_UP:]
-
-
-def padded_positions(lengths: np.ndarray) -> int:
-    return int(2 * PAIRS * (lengths[..., 0] + lengths[..., 1:].max(2)).max(1).sum())
+    return lengths.reshape(-1, PAIRS, 3)
 
 
 def product_flops(case: Case, lengths: np.ndarray) -> float:

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from dist_pref.backends.base import Backend
 from dist_pref.backends.optimizer import build_optimizer
 from dist_pref.errors import UsageError
+from dist_pref.host import read_later
 
 # As in torch's GradScaler, which cannot serve here: it needs a variant for each way of sharding.
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2000
@@ -53,17 +54,24 @@ class TorchEngine(Backend):
         squared = torch.stack(norms).double().square().sum().to(self.world.device)
         if self._shard_group is not None:
             dist.all_reduce(squared, group=self._shard_group)
-        grad_norm = math.sqrt(squared.item()) / self._loss_scale
+        norm = squared.sqrt() / self._loss_scale
+        read_norm = read_later(norm)
 
-        if math.isfinite(grad_norm):
-            limit = self.options.max_grad_norm or math.inf
-            factor = min(1.0, limit / (grad_norm + 1e-6)) / self._loss_scale
-            if factor != 1 and gradients:
+        limit = self.options.max_grad_norm or math.inf
+        divisor = ((norm + 1e-6) / limit).clamp(min=1).mul(self._loss_scale).float()
+        for group in groups:
+            group["lr"] = learning_rate
+        if self._optimizer.defaults["fused"] and self.options.cpu_offload == "none":
+            # As under torch's GradScaler, the kernel divides or skips by itself, so nothing waits for the norm.
+            vars(self._optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
+            self._optimizer.step()
+            vars(self._optimizer).update(grad_scale=None, found_inf=None)
+        elif math.isfinite(read_norm()):
+            if gradients and (factor := 1 / divisor.item()) != 1:
                 torch._foreach_mul_(gradients, factor)
-            for group in groups:
-                group["lr"] = learning_rate
             self._optimizer.step()
         self._policy.zero_grad()
+        grad_norm = read_norm()
         if self.options.fp16:
             self._update_loss_scale(math.isfinite(grad_norm))
         return grad_norm

@@ -8,7 +8,6 @@ G does not depend on the loss, so it is made together with the log-probs:
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from operator import itemgetter
 from types import ModuleType
 from typing import Any
@@ -18,24 +17,19 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dist_pref.kernels import torch_head
+from dist_pref.kernels.devices import product_dtype, runs_triton
 from dist_pref.kernels.records import FLOAT16_GAIN, HeadOptions, Slopes, TokenScores
 
-_TILE_ROWS = 128
+# As cuBLAS and our kernels tile a product. It takes narrower tiles where the wide ones are too few.
+_TILE_ROWS, _TILE_COLUMNS = 128, (256, 128)
 # Bounds the kernels' scratch memory, about 10 KiB a token.
 _TOKENS_PER_LAUNCH = 16384
 # Slopes that are used at once need only enough rows to keep the products efficient.
 _PASSING_SLOPES_GIB = 0.75
-_HAS_TRITON = find_spec("triton") is not None
 
 
 def kernels_for(device: torch.device) -> ModuleType:
-    """Triton on NVIDIA cards from Ampere on, plain torch elsewhere."""
-    if (
-        _HAS_TRITON
-        and device.type == "cuda"
-        and torch.version.cuda
-        and torch.cuda.get_device_capability(device)[0] >= 8
-    ):
+    if runs_triton(device):
         from dist_pref.kernels import triton_head
 
         return triton_head
@@ -45,6 +39,19 @@ def kernels_for(device: torch.device) -> ModuleType:
 def _chunks(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
     for first in range(start, stop, most):
         yield first, min(first + most, stop)
+
+
+def _filling_the_card(blocks: int, width: int, device: torch.device) -> int:
+    """Up to `blocks` of rows, such that the tiles of G W make whole waves.
+
+    That product has few tiles, each as deep as the vocabulary, so a last wave that is half empty costs dearly.
+    """
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    for columns in _TILE_COLUMNS:
+        across = -(-width // columns)
+        if waves := blocks * across // processors:
+            return max(waves * processors // across, 1)
+    return blocks
 
 
 def _product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
@@ -89,7 +96,12 @@ class _Head:
     def rows_within(self, gib: float) -> int:
         """How many tokens' slopes fit in `gib`: all of them, or else whole tiles."""
         rows = int(min(gib * 2**30 / (self._padded_vocab * self.weight.itemsize), len(self.hidden)))
-        return rows if rows == len(self.hidden) or rows < _TILE_ROWS else rows - rows % _TILE_ROWS
+        if rows == len(self.hidden) or rows < _TILE_ROWS:
+            return rows
+        blocks = rows // _TILE_ROWS
+        if self.hidden.is_cuda:
+            blocks = _filling_the_card(blocks, self.weight.shape[1], self.hidden.device)
+        return blocks * _TILE_ROWS
 
     def empty_slopes(self, rows: int) -> Slopes:
         values = self.weight.new_empty(rows, self._padded_vocab)[:, : len(self.weight)]
@@ -183,6 +195,7 @@ class _TrainedHead(torch.autograd.Function):
                         grad_weight = values.T @ weighted  # a single product needs no float32 total
                     else:
                         grad_weight = _product(values.T, weighted, grad_weight)
+                    del weighted
         # Returning frees the slopes before autograd casts the float32 totals to the parameters' dtype.
         if is_float16:
             grad_weight, grad_bias = (None if total is None else total.mul_(unit) for total in (grad_weight, grad_bias))
@@ -209,9 +222,8 @@ def score_tokens(
     options: HeadOptions,
 ) -> TokenScores:
     """Score every given token. Never waits for the device, and so does not check `targets`."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    with torch.autocast(device, enabled=False):
+    dtype = product_dtype(hidden)
+    with torch.autocast(hidden.device.type, enabled=False):
         with torch.no_grad():
             head = _Head.cast(hidden, weight, bias, targets, options, dtype)
         if torch.is_grad_enabled():

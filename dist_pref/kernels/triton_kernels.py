@@ -34,8 +34,9 @@ PLANES = 5
 @triton.jit
 def _to_bits(product: tl.tensor, scale: tl.tensor, softcap: tl.tensor, HAS_CAP: tl.constexpr) -> tl.tensor:
     if HAS_CAP:
-        tanh = 1 - 2 / (tl.exp2(product * (2 * LOG2_E * scale / softcap)) + 1)
-        return tanh * (softcap * LOG2_E)
+        # tanh(x) = 1 - 2 / (e^2x + 1). A reciprocal root is one instruction, and a division six.
+        root = tl.rsqrt(tl.exp2(product * (2 * LOG2_E * scale / softcap)) + 1)
+        return root * (-2 * LOG2_E * softcap) * root + softcap * LOG2_E
     else:
         return product * (scale * LOG2_E)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from dist_pref.host import read_later
 from dist_pref.losses.formulas import log_odds_ratio, mean_logps
 from dist_pref.losses.objective import AnswerSums
 from dist_pref.losses.options import LossOptions
@@ -59,12 +60,22 @@ class Metrics:
         self._balancing_weight = weight
 
     def means(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, float]:
+        return self.means_later(sum_over_ranks)()
+
+    def means_later(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> Callable[[], dict[str, float]]:
+        """Only the returned call waits for the device."""
         sums, counts = sum_over_ranks(self._totals.clone()).view(-1, 2).T
-        means = dict(zip(self._names, (sums / counts).tolist(), strict=True))
-        if self._balancing:
-            total, pairs = sum_over_ranks(torch.stack(self._balancing).sum(0)).tolist()
-            means |= {"aux_loss": total / pairs, "loss": means["loss"] + self._balancing_weight * total / pairs}
-        return means
+        read_means = read_later(sums / counts)
+        read_balancing = read_later(sum_over_ranks(torch.stack(self._balancing).sum(0))) if self._balancing else None
+
+        def read() -> dict[str, float]:
+            means = dict(zip(self._names, read_means(), strict=True))
+            if read_balancing:
+                total, pairs = read_balancing()
+                means |= {"aux_loss": total / pairs, "loss": means["loss"] + self._balancing_weight * total / pairs}
+            return means
+
+        return read
 
     def _rewards(self, pairs: PairLogps) -> tuple[Tensor, Tensor]:
         """The implicit rewards of the first loss."""

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from dist_pref.data.layout import Segments
 from dist_pref.errors import UsageError
+from dist_pref.kernels.devices import product_dtype
 from dist_pref.models.segment_attention import AttentionRule, attend_segments
 from dist_pref.parallel.sequence import SequenceGroup
 
@@ -151,8 +152,7 @@ def _attend(
 
     # The mask, not `sliding_window`, is what the model's own eager attention obeys.
     rule = AttentionRule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    dtype = product_dtype(value)
     query, key, value = (row.sequence.split_heads(x.squeeze(0).transpose(0, 1).to(dtype)) for x in (query, key, value))
     key, value = (states.index_select(0, row.segments.key_index) for states in (key, value))
     padding = len(query) - sum(row.segments.query_lengths)  # it makes the slices equal

@@ -18,7 +18,7 @@ from dist_pref.errors import UsageError
 from dist_pref.models import adapters
 from dist_pref.models.building import BuiltModel, Recipe, build_model
 from dist_pref.models.experts import blocks_of_separate_experts, give_every_expert_a_gradient
-from dist_pref.models.norms import fuse_norms
+from dist_pref.models.fusing import fuse_layers
 from dist_pref.models.scoring import Scorer
 from dist_pref.models.tiling import tile_mlps
 from dist_pref.models.training_mode import checkpoint_layers, decoder_layers, evaluating, turn_dropout_off
@@ -139,11 +139,21 @@ class _Loader:
         if recipe.source.is_quantised and backend.shards_weights:
             raise UsageError(f"{backend.name} cannot shard 4-bit weights; use backend ddp, zero1 or zero2.")
         device = torch.device("cpu") if backend.shards_weights else backend.world.device
+        autocast = None if backend.casts_weights else backend.compute_dtype
         built = build_model(
-            recipe, backend.world, self.config, probe_device=device, image_prompts=self.inputs.image_prompts
+            recipe,
+            backend.world,
+            self.config,
+            probe_device=device,
+            image_prompts=self.inputs.image_prompts,
+            autocast_dtype=autocast,
         )
         check_settings_fit(built.findings.traits, self.config, self.readings)
-        fuse_norms(built.model, backend.world.device)
+        fuse_layers(built.model, decoder_layers(built.model), backend.world.device, built.findings.narrowable.norms)
+        is_saved_whole = recipe.is_trained and not self.inputs.trains_adapter
+        if autocast and not (is_saved_whole or self.config.sync_ref_model):
+            for weight in map(built.model.get_parameter, built.findings.narrowable.frozen_weights):
+                weight.data = weight.data.to(autocast)
         if self.config.mlp_tiles > 1:
             tile_mlps(built.model, built.findings.mlps, self.config.mlp_tiles)
         return built

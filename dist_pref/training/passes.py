@@ -1,5 +1,6 @@
 """Runs pairs through policy, reference and loss: with backward for a step, without for evaluation."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import numpy as np
@@ -25,8 +26,11 @@ def run_pairs(
     backend: Backend,
     options: LossOptions,
     progress: tqdm | None = None,
-) -> dict[str, float]:
-    """The metrics of the pairs at `indices`, over all ranks. With gradients on, also adds that of their mean loss."""
+) -> Callable[[], dict[str, float]]:
+    """With gradients on, adds that of the mean loss of the pairs at `indices`.
+
+    Returns a call that waits for their metrics, over all ranks.
+    """
     world, metrics, is_training = backend.world, Metrics(options), torch.is_grad_enabled()
     chosen_tokens_per_pair = float(data.lengths[indices, 1].mean())
     micro_batches = batching.plan(indices, data.lengths, world.data_size, models.layouts(data.lengths[indices]))
@@ -48,7 +52,7 @@ def run_pairs(
         metrics.add(losses, pair_logps, sums)
         if progress is not None:
             progress.update(sum(share.counts))
-    return metrics.means(world.sum)
+    return metrics.means_later(world.sum)
 
 
 def _sum_answers(

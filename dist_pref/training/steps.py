@@ -91,8 +91,8 @@ class Steps:
         torch.manual_seed(
             int(np.random.SeedSequence([config.seed, progress.step, backend.world.rank]).generate_state(1)[0])
         )
-        metrics = run_pairs(step.data, step.indices, config.train_batching, self.models, backend, config)
-        grad_norm = backend.step(learning_rate)
+        read_metrics = run_pairs(step.data, step.indices, config.train_batching, self.models, backend, config)
+        grad_norm, metrics = backend.step(learning_rate), read_metrics()
         prompt, chosen, rejected = step.data.lengths[step.indices].sum(0).tolist()
         progress.add_step(metrics, prompt, chosen + rejected, time.perf_counter() - began)
         progress.stream = step.position

@@ -1,0 +1,76 @@
+"""One decoder layer, sped up in each way, through the reference's forward, forward, recomputation and backward.
+
+python -m benchmarks.layer
+"""
+
+import argparse
+import copy
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, liger_rotary_pos_emb
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import LlamaConfig
+from transformers.models.llama import modeling_llama as llama
+
+from benchmarks.common import DEVICE, SHAPES, describe_machine, milliseconds
+from benchmarks.step_cases import CASES, Case
+from dist_pref.models.fusing import fuse_layers
+from dist_pref.parallel.redirect import replaced
+
+ROWS, TOKENS = 8, 768
+
+
+def build(case: Case) -> dict[str, Callable[[], None]]:
+    config = LlamaConfig(**SHAPES[case.shape], attn_implementation="sdpa")
+    dtype = getattr(torch, case.dtype)
+    with torch.device(DEVICE):
+        layers = {way: llama.LlamaDecoderLayer(config, 0) for way in ("transformers", "Liger", "compiled", "dist_pref")}
+        liger = layers["Liger"]
+        liger.mlp, liger.input_layernorm = LigerSwiGLUMLP(config), LigerRMSNorm(config.hidden_size)
+        liger.post_attention_layernorm = copy.deepcopy(liger.input_layernorm)
+        states = torch.randn(ROWS, TOKENS, config.hidden_size, dtype=dtype, requires_grad=True)
+        angles = llama.LlamaRotaryEmbedding(config)(states, torch.arange(TOKENS)[None])
+    for layer in layers.values():
+        layer.to(dtype)
+        if case.lora:
+            inject_adapter_in_model(LoraConfig(r=16, target_modules=r".*_proj"), layer)
+            for parameter in layer.parameters():
+                parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+    ours = layers["dist_pref"]
+    fuse_layers(ours, [ours], states.device, ["input_layernorm", "post_attention_layernorm"])
+    layers["compiled"].compile()
+
+    def passes(way: str, layer: nn.Module) -> None:
+        rotation = liger_rotary_pos_emb if way == "Liger" else llama.apply_rotary_pos_emb
+        with replaced(llama, "apply_rotary_pos_emb", rotation):
+            with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
+                with torch.no_grad():
+                    layer(states, position_embeddings=angles)
+                output = checkpoint(layer, states, position_embeddings=angles, use_reentrant=False)
+            torch.autograd.grad(
+                output, [states, *filter(lambda p: p.requires_grad, layer.parameters())], output.detach()
+            )
+
+    return {way: partial(passes, way, layer) for way, layer in layers.items()}
+
+
+def measure(name: str, ways: dict[str, Callable[[], None]]) -> None:
+    def repeated(run: Callable[[], None]) -> float:  # so that the host runs ahead, as it does in a step
+        return milliseconds(lambda: [run() for _ in range(5)]) / 5
+
+    rounds = [[repeated(run) for run in ways.values()] for _ in range(8)]
+    medians = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(f"| {name} | {' | '.join(f'{way} {ms:.2f}' for way, ms in zip(ways, medians, strict=True))} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["1b", "3b", "8b-lora"])
+    print(f"{describe_machine()}. Milliseconds for {ROWS} x {TOKENS} tokens.")
+    for name in parser.parse_args().cases:
+        measure(name, build(CASES[name]))

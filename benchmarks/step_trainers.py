@@ -1,0 +1,105 @@
+"""Runs each trainer of the whole-step benchmark through a file of pairs, in order, and notes every step."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import datasets
+import torch
+from peft import LoraConfig
+from transformers import PrinterCallback, TrainerCallback
+from trl import DPOConfig, DPOTrainer
+
+import dist_pref
+from benchmarks import step_cases as cases
+from benchmarks.common import DEVICE, take_peak_gib
+from dist_pref.integrations import trl as drop_in
+from dist_pref.training import loop
+
+KEYS = {
+    "per_device_train_batch_size": cases.PAIRS,
+    "num_train_epochs": 1,
+    "max_length": cases.MAX_LENGTH,
+    "train_sampling_strategy": "sequential",
+    "gradient_checkpointing": True,
+    "bf16": True,
+    "use_cpu": DEVICE == "cpu",
+    "save_strategy": "no",
+    "disable_tqdm": True,
+}
+OURS, BEST = "dist_pref", "TRL-best"
+
+
+class Stamp(NamedTuple):
+    """The end of a step."""
+
+    # On the GPU's own clock, so that no trainer is made to wait for it.
+    moment: torch.cuda.Event | float
+    peak_gib: float
+    padded_positions: int = 0
+
+    @classmethod
+    def now(cls, padded_positions: int = 0) -> "Stamp":
+        if DEVICE == "cpu":
+            return cls(time.perf_counter(), take_peak_gib(), padded_positions)
+        moment = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        return cls(moment, take_peak_gib(), padded_positions)
+
+    def seconds_since(self, earlier: "Stamp") -> float:
+        if DEVICE == "cpu":
+            return self.moment - earlier.moment
+        self.moment.synchronize()
+        return earlier.moment.elapsed_time(self.moment) / 1000
+
+
+def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str) -> list[Stamp]:
+    stamps = []
+
+    class Clock(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.getMessage().startswith("Step "):
+                stamps.append(Stamp.now())
+
+    logger = logging.getLogger("dist_pref")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [Clock()]
+    lora = {"use_peft": True, "lora_target_modules": "all-linear"} if case.lora else {}
+    paths = {"model_name_or_path": str(model), "dataset_name": str(data), "output_dir": output_dir}
+    with patch.object(loop, "save_model"):
+        dist_pref.train(dist_pref.Config(**KEYS, **lora, **paths, dtype=case.dtype, logging_steps=1))
+    return stamps
+
+
+def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[Stamp]:
+    stamps, positions = [], []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            stamps.append(Stamp.now(positions.pop() if kind is DPOTrainer else 0))
+
+    class Counting(kind):
+        def training_step(self, model: Any, inputs: dict[str, Any], *others: Any) -> Any:
+            positions.append(inputs["input_ids"].numel())
+            return super().training_step(model, inputs, *others)
+
+    loading = {"model_init_kwargs": {"dtype": getattr(torch, case.dtype)}}
+    config = DPOConfig(output_dir, **KEYS, **keys, **loading, logging_strategy="no")
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if case.lora else None
+    rows = datasets.load_dataset("json", data_files=str(data), split="train")
+    trainer = Counting(str(model), args=config, train_dataset=rows, peft_config=lora, callbacks=[Clock()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return stamps
+
+
+# Liger patches transformers for the rest of the process, so it comes last.
+TRAINERS: dict[str, Callable[..., list[Stamp]]] = {
+    OURS: run_dist_pref,
+    "drop-in": partial(run_trl, drop_in.DPOTrainer),
+    "TRL": partial(run_trl, DPOTrainer),
+    BEST: partial(run_trl, DPOTrainer, use_liger_kernel=DEVICE == "cuda"),
+}

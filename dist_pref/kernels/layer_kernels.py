@@ -1,0 +1,125 @@
+"""Triton kernels for the elementwise parts of a decoder layer. Each reads its inputs once, and rounds once."""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+# A pointer, or None for what is not wanted.
+Pointer: TypeAlias = tl.tensor
+
+# 0.5 * (1 + tanh(y)) = sigmoid(2y), so GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
+GELU_LINEAR = tl.constexpr(1.5957691216057308)
+GELU_CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
+
+
+@triton.jit
+def _read(place: Pointer, mask: tl.tensor) -> tl.tensor:
+    return tl.load(place, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _inverse_rms(states: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(states * states, 1) / WIDTH + epsilon)[:, None]
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_forward(
+    States: Pointer, Gain: Pointer, Output: Pointer, rows: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    states = _read(States + place, mask)
+    tl.store(Output + place, states * _inverse_rms(states, epsilon, WIDTH) * _read(Gain + column, column < WIDTH), mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_backward(
+    States: Pointer, Gain: Pointer, Upstream: Pointer, StatesGrad: Pointer, GainParts: Pointer, rows: tl.tensor,
+    epsilon: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ROUNDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program leaves its rows' part of the gain's gradient, so that the sum has a fixed order."""
+    program = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, COLUMNS)[None, :]
+    gain = _read(Gain + column, column < WIDTH)
+    gain_part = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for round in range(ROUNDS):
+        row = (program * ROUNDS + round) * ROWS + tl.arange(0, ROWS)[:, None]
+        place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+        states, upstream = _read(States + place, mask), _read(Upstream + place, mask)
+        inverse = tl.where(row < rows, _inverse_rms(states, epsilon, WIDTH), 0.0)
+        normed, slope = states * inverse, upstream * gain
+        tl.store(StatesGrad + place, inverse * (slope - normed * (tl.sum(slope * normed, 1) / WIDTH)[:, None]), mask)
+        gain_part += upstream * normed
+    if GainParts is not None:
+        tl.store(GainParts + program * WIDTH + column, tl.sum(gain_part, 0)[None, :], column < WIDTH)
+
+
+@triton.jit
+def _opening(gates: tl.tensor, IS_GELU: tl.constexpr) -> tl.tensor:
+    """Both activations are x times this."""
+    return tl.sigmoid(gates * (GELU_LINEAR + GELU_CUBIC * gates * gates) if IS_GELU else gates)
+
+
+@triton.jit
+def _row_block(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    return (tl.program_id(0) // BLOCKS).to(tl.int64) * WIDTH + column, column < WIDTH
+
+
+@triton.jit
+def gate_forward(
+    Gates: Pointer, Values: Pointer, Output: Pointer, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, IS_GELU: tl.constexpr
+) -> None:
+    place, mask = _row_block(WIDTH, COLUMNS)
+    gates = _read(Gates + place, mask)
+    tl.store(Output + place, gates * _opening(gates, IS_GELU) * _read(Values + place, mask), mask)
+
+
+@triton.jit
+def gate_backward(
+    Gates: Pointer, Values: Pointer, Upstream: Pointer, GatesGrad: Pointer, ValuesGrad: Pointer, WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, IS_GELU: tl.constexpr,
+) -> None:  # fmt: skip
+    place, mask = _row_block(WIDTH, COLUMNS)
+    gates, values, upstream = _read(Gates + place, mask), _read(Values + place, mask), _read(Upstream + place, mask)
+    opening = _opening(gates, IS_GELU)
+    slope = gates * (1 - opening)
+    if IS_GELU:
+        slope *= GELU_LINEAR + 3 * GELU_CUBIC * gates * gates
+    tl.store(GatesGrad + place, upstream * values * opening * (1 + slope), mask)
+    tl.store(ValuesGrad + place, upstream * gates * opening, mask)
+
+
+@triton.jit
+def _turn_heads(
+    States: Pointer, Output: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, COLUMNS)[None, :]
+    is_column = column < HALF
+    first_cos, second_cos = _read(Cos + column, is_column), _read(Cos + HALF + column, is_column)
+    first_sin, second_sin = _read(Sin + column, is_column), _read(Sin + HALF + column, is_column)
+    if BACKWARD:
+        first_sin, second_sin = -second_sin, -first_sin
+    for start in tl.static_range(0, HEADS, ROWS):
+        head = start + tl.arange(0, ROWS)[:, None]
+        place, mask = (tl.program_id(0).to(tl.int64) * HEADS + head) * (2 * HALF) + column, (head < HEADS) & is_column
+        first, second = _read(States + place, mask), _read(States + place + HALF, mask)
+        tl.store(Output + place, first * first_cos - second * first_sin, mask)
+        tl.store(Output + place + HALF, second * second_cos + first * second_sin, mask)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def rotate(
+    Query: Pointer, Key: Pointer, TurnedQuery: Pointer, TurnedKey: Pointer, Cos: Pointer, Sin: Pointer,
+    positions: tl.tensor, QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program a token. The rows of a batch may share their `positions` angles."""
+    angles = (tl.program_id(0) % positions).to(tl.int64) * (2 * HALF)
+    _turn_heads(Query, TurnedQuery, Cos + angles, Sin + angles, QUERY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)
+    _turn_heads(Key, TurnedKey, Cos + angles, Sin + angles, KEY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)

@@ -1,0 +1,135 @@
+"""The layers' kernels against transformers' own modules in float64, for each implementation."""
+
+from importlib.metadata import version
+
+import numpy as np
+import pytest
+import torch
+from transformers.activations import ACT2FN
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from dist_pref.kernels import torch_layers
+from dist_pref.kernels.lora import adapted_linear
+from tests.parity import DEVICES
+
+# The kernels round once. Plain torch rounds after each operation.
+TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 2.5e-3, torch.float16: 3e-4}
+
+
+@pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(way):
+    if way == "interpreter" and torch.cuda.is_available():
+        pytest.skip("the kernels are compiled on this machine")
+    if way == "interpreter" and version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
+    return torch_layers if way == "torch" else pytest.importorskip("dist_pref.kernels.triton_layers")
+
+
+@pytest.fixture(params=list(TOLERANCE), ids=str)
+def dtype(request, way):
+    if way == "torch" and request.param != torch.float32:
+        pytest.skip("the runs in 16 bits cover plain torch")
+    if way == "interpreter" and request.param == torch.bfloat16:
+        pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
+    return request.param
+
+
+@pytest.fixture
+def draw(way, dtype):
+    torch.manual_seed(0)
+    return lambda *shape, dtype=dtype: torch.randn(shape).to("cuda" if way == "cuda" else "cpu", dtype)
+
+
+def assert_matches(ours, exact, trained, *constants, tolerance):
+    def results(function, dtype):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in trained]
+        outputs = function(*leaves, *(tensor.to(dtype) for tensor in constants))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        # Whole numbers, which every dtype holds exactly.
+        generator = torch.Generator().manual_seed(1)
+        upstream = [torch.randint(-9, 9, output.shape, generator=generator).to(output) for output in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
+
+    for got, want in zip(results(ours, None), results(exact, torch.float64), strict=True):
+        assert got.shape == want.shape and (got - want).norm() <= tolerance * want.norm()
+
+
+def normed(states, gain):
+    return gain * states / (states.square().mean(-1, keepdim=True) + 0.1).sqrt()
+
+
+@pytest.mark.parametrize("shape", [(2, 19, 3072), (3, 201, 24), (1, 0, 64)])
+@pytest.mark.parametrize("narrows", [False, True])
+def test_norm(kernels, draw, dtype, shape, narrows):
+    given = torch.float32 if narrows else dtype
+    states, gain = draw(*shape, dtype=given).transpose(0, 1), draw(shape[-1], dtype=given)
+
+    def ours(states, gain):
+        output = kernels.rms_norm(states, gain, 0.1, dtype)
+        assert output.dtype == dtype
+        return output
+
+    assert_matches(ours, normed, [states, gain], tolerance=TOLERANCE[dtype])
+    assert_matches(ours, normed, [states], gain, tolerance=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 2100), (5, 96), (1, 0, 64)])
+@pytest.mark.parametrize("size", [2, 60])
+@pytest.mark.parametrize("activation, theirs", [("silu", "silu"), ("gelu_tanh", "gelu_new")])
+def test_gate(kernels, draw, dtype, shape, size, activation, theirs):
+    assert_matches(
+        lambda gates, values: kernels.gate(gates, values, activation),
+        lambda gates, values: ACT2FN[theirs](gates) * values,
+        [size * draw(*shape), draw(*shape)],
+        tolerance=TOLERANCE[dtype],
+    )
+
+
+@pytest.mark.parametrize("heads, key_heads, head_dim", [(12, 3, 80), (1, 1, 2), (8, 8, 128)])
+@pytest.mark.parametrize("rows_of_angles", [1, 2])
+def test_rotation(kernels, draw, dtype, heads, key_heads, head_dim, rows_of_angles):
+    query, key = draw(2, 5, heads, head_dim).transpose(1, 2), draw(2, key_heads, 5, head_dim)
+    cos, sin = draw(2, rows_of_angles, 5, head_dim, dtype=torch.float32)
+    assert_matches(kernels.rotate, apply_rotary_pos_emb, [query, key], cos, sin, tolerance=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision, tolerance", [(torch.float32, 2e-6), (torch.bfloat16, 4e-3)])
+@pytest.mark.parametrize("tokens", [0, 37])
+def test_lora(device, precision, tolerance, tokens):
+    torch.manual_seed(0)
+    shapes = (2, tokens, 48), (4, 48), (72, 4), (72, 48), (72,)
+    states, down, up, weight, bias = (torch.randn(shape).to(device, precision) for shape in shapes)
+    assert_matches(
+        lambda states, down, up, weight, bias: adapted_linear(states, weight, bias, down, up, 0.7),
+        lambda states, down, up, weight, bias: states @ (weight + 0.7 * up @ down).T + bias,
+        [states, down.float(), up.float()],
+        weight,
+        bias,
+        tolerance=tolerance,
+    )
+
+
+@pytest.mark.gpu
+def test_no_token_count_compiles_anew():
+    from dist_pref import token_logps
+    from dist_pref.kernels import layer_kernels, triton_kernels, triton_layers
+
+    def compiled_after(tokens):
+        states = torch.randn(1, tokens, 2, 64, device="cuda").bfloat16().requires_grad_()
+        gain, head = (states.new_ones(*shape, 128).requires_grad_() for shape in ((), (300,)))
+        angles = states.detach()[:, :, 0]
+        turned = triton_layers.rotate(states.transpose(1, 2), states.transpose(1, 2), angles, angles)
+        hidden = triton_layers.gate(*(part.transpose(1, 2).flatten(2) for part in turned), "silu")
+        hidden = triton_layers.rms_norm(hidden, gain, 1e-6, torch.bfloat16)
+        token_logps(hidden, head, torch.zeros(1, tokens, dtype=torch.long, device="cuda")).sum().backward()
+        functions = [*vars(layer_kernels).values(), *vars(triton_kernels).values()]
+        return sum(len(cache[0]) for each in functions for cache in getattr(each, "device_caches", {}).values())
+
+    counts = [compiled_after(tokens) for tokens in (7, 1, 16, 128, 1001)]
+    assert counts[0] >= 8 and len(set(counts)) == 1
