@@ -12,17 +12,33 @@ from functools import partial
 import torch
 from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, liger_rotary_pos_emb
 from peft import LoraConfig, inject_adapter_in_model
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 
 from benchmarks.common import DEVICE, SHAPES, describe_machine, milliseconds
 from benchmarks.step_cases import CASES, Case
-from dist_pref.models.fusing import fuse_layers
+from dist_pref.kernels.block import Block, run_block
+from dist_pref.models.lora_layers import as_projection
 from dist_pref.parallel.redirect import replaced
 
 ROWS, TOKENS = 8, 768
+
+
+def attend(*heads: Tensor) -> Tensor:
+    """As the other ways do, so that only the rest of the layer differs."""
+    rows = (states.unflatten(0, (ROWS, TOKENS)).transpose(1, 2) for states in heads)
+    return (
+        nn.functional.scaled_dot_product_attention(*rows, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
+    )
+
+
+def fused(layer: nn.Module, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    linears = [getattr(layer.self_attn, f"{name}_proj") for name in "qkvo"] + list(layer.mlp.children())[:3]
+    gains = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+    block = Block(list(map(as_projection, linears)), gains, 1e-6, "silu", cos, sin, attend, torch.bfloat16)
+    return run_block(block, states, recomputes=True)
 
 
 def build(case: Case) -> dict[str, Callable[[], None]]:
@@ -41,17 +57,23 @@ def build(case: Case) -> dict[str, Callable[[], None]]:
             inject_adapter_in_model(LoraConfig(r=16, target_modules=r".*_proj"), layer)
             for parameter in layer.parameters():
                 parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
-    ours = layers["dist_pref"]
-    fuse_layers(ours, [ours], states.device, ["input_layernorm", "post_attention_layernorm"])
+    by_token = [angle[0].repeat(ROWS, 1) for angle in angles]
     layers["compiled"].compile()
+
+    def forward(way: str, layer: nn.Module) -> Tensor:
+        if way == "dist_pref":
+            return fused(layer, states, *by_token)
+        if not torch.is_grad_enabled():
+            return layer(states, position_embeddings=angles)
+        return checkpoint(layer, states, position_embeddings=angles, use_reentrant=False)
 
     def passes(way: str, layer: nn.Module) -> None:
         rotation = liger_rotary_pos_emb if way == "Liger" else llama.apply_rotary_pos_emb
         with replaced(llama, "apply_rotary_pos_emb", rotation):
             with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
                 with torch.no_grad():
-                    layer(states, position_embeddings=angles)
-                output = checkpoint(layer, states, position_embeddings=angles, use_reentrant=False)
+                    forward(way, layer)
+                output = forward(way, layer)
             torch.autograd.grad(
                 output, [states, *filter(lambda p: p.requires_grad, layer.parameters())], output.detach()
             )

@@ -70,6 +70,8 @@ ADAM = {
     "save_strategy": "steps",
     "save_steps": 3,
 }
+# So large an epsilon keeps Adam from hiding the gradient's scale.
+CLIPPED_ADAM = {"optim": "adamw", "adam_epsilon": 0.1, "max_grad_norm": 0.5, "learning_rate": 0.1}
 RESUMES = {
     "live": {"bf16": True},
     "synced": SYNC | {"ref_model_sync_steps": 2, "bf16": True},
@@ -185,6 +187,7 @@ def launch(request, device, tmp_path_factory, model_pair):
     launch.add("full-disk", full, "train_on_a_small_disk")
     launch.add("room-again", full)
     launch.add("nan", OTHER, "train_with_a_nan")
+    launch.add("nan-adam", OTHER | CLIPPED_ADAM, "train_with_a_nan")
     for offload in ("none", *OFFLOADS.get(launch.backend, ())):
         keys = SIXTEEN_BIT["bf16"] | long | {"beta": 0.01, "learning_rate": 0.3, "cpu_offload": offload}
         launch.add(f"nan-bf16-{offload}", keys, "train_with_a_nan")
@@ -331,6 +334,21 @@ def test_one_ranks_nan_skips_the_step_on_all(launch, name):
         _, want = run_oracle(run.config, ROWS, launch.device, 2, learning_rates=[0.02, 0, 0.02])
         got = oracle.load(run.config.output_dir)
         assert max(update_errors(starting_model(run.config), got, want).values()) < 1e-4
+
+
+def test_the_fused_optimizer_clips_and_skips_by_itself(launch):
+    config = launch["nan-adam"].config
+    want, reference = starting_model(config), oracle.load(config.ref_model_name_or_path)
+    optimizer = torch.optim.AdamW(want.parameters(), eps=0.1, weight_decay=0)
+    history = oracle.train(want, reference, [ROWS[:8], ROWS[16:]], [0.1] * 2, optimizer=optimizer, max_grad_norm=0.5)
+    assert all(step["grad_norm"] > 1 for step in history)
+    assert max(update_errors(starting_model(config), oracle.load(config.output_dir), want).values()) < 1e-4
+
+
+def test_layers_are_fused_wherever_their_weights_are_whole(launch):
+    unfused = {"full-other-untied": ["zero3"], "lora-off-untied": ["zero3", "fsdp"]}
+    for name, backends in unfused.items():
+        assert f"Layers: {0 if launch.backend in backends else 2} of 2 fused" in launch[name].log
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -8,11 +8,11 @@ import torch
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from dist_pref.kernels import torch_layers
-from dist_pref.kernels.lora import adapted_linear
+from dist_pref.kernels import elementwise, torch_layers
+from dist_pref.kernels.projection import Projection, adapted_linear
 from tests.parity import DEVICES
 
-# The kernels round once. Plain torch rounds after each operation.
+# One rounding.
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 2.5e-3, torch.float16: 3e-4}
 
 
@@ -22,18 +22,18 @@ def way(request):
 
 
 @pytest.fixture
-def kernels(way):
+def kernels(way, monkeypatch):
     if way == "interpreter" and torch.cuda.is_available():
         pytest.skip("the kernels are compiled on this machine")
     if way == "interpreter" and version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
-    return torch_layers if way == "torch" else pytest.importorskip("dist_pref.kernels.triton_layers")
+    kernels = torch_layers if way == "torch" else pytest.importorskip("dist_pref.kernels.triton_layers")
+    monkeypatch.setattr(elementwise, "layer_kernels_for", lambda device: kernels)
+    return kernels
 
 
 @pytest.fixture(params=list(TOLERANCE), ids=str)
 def dtype(request, way):
-    if way == "torch" and request.param != torch.float32:
-        pytest.skip("the runs in 16 bits cover plain torch")
     if way == "interpreter" and request.param == torch.bfloat16:
         pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
     return request.param
@@ -59,31 +59,33 @@ def assert_matches(ours, exact, trained, *constants, tolerance):
         assert got.shape == want.shape and (got - want).norm() <= tolerance * want.norm()
 
 
-def normed(states, gain):
-    return gain * states / (states.square().mean(-1, keepdim=True) + 0.1).sqrt()
+@pytest.mark.parametrize("shape", [(19, 3072), (3, 201, 24), (0, 64)])
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_norm(kernels, draw, dtype, shape, is_mixed, has_residual):
+    stream = torch.float32 if is_mixed else dtype
+    states, gain, upstream = draw(*shape, dtype=stream), draw(shape[-1], dtype=stream), draw(*shape)
+    branch, bypass = (draw(*shape), draw(*shape, dtype=stream)) if has_residual else (None, None)
+    total, normed = kernels.norm(states, gain, 0.1, dtype, branch)
+    gradient, gain_grad = kernels.norm_backward(total, gain, 0.1, upstream, bypass, has_residual)
+    assert torch.equal(total, states + branch if has_residual else states)
+    assert (normed.dtype, gradient.dtype, gain_grad is None) == (dtype, stream, not has_residual)
 
-
-@pytest.mark.parametrize("shape", [(2, 19, 3072), (3, 201, 24), (1, 0, 64)])
-@pytest.mark.parametrize("narrows", [False, True])
-def test_norm(kernels, draw, dtype, shape, narrows):
-    given = torch.float32 if narrows else dtype
-    states, gain = draw(*shape, dtype=given).transpose(0, 1), draw(shape[-1], dtype=given)
-
-    def ours(states, gain):
-        output = kernels.rms_norm(states, gain, 0.1, dtype)
-        assert output.dtype == dtype
-        return output
-
-    assert_matches(ours, normed, [states, gain], tolerance=TOLERANCE[dtype])
-    assert_matches(ours, normed, [states], gain, tolerance=TOLERANCE[dtype])
+    total, gain = total.double().requires_grad_(), gain.double().requires_grad_()
+    want = gain * total / (total.square().mean(-1, keepdim=True) + 0.1).sqrt()
+    want.backward(upstream.double())
+    pairs = [(normed, want), (gradient, total.grad + (bypass if has_residual else 0)), (gain_grad, gain.grad)]
+    for got, want in pairs[: 2 + has_residual]:
+        assert (got - want).norm() <= TOLERANCE[got.dtype] * want.norm()
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 2100), (5, 96), (1, 0, 64)])
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize("size", [2, 60])
 @pytest.mark.parametrize("activation, theirs", [("silu", "silu"), ("gelu_tanh", "gelu_new")])
 def test_gate(kernels, draw, dtype, shape, size, activation, theirs):
     assert_matches(
-        lambda gates, values: kernels.gate(gates, values, activation),
+        lambda gates, values: elementwise.gate(gates, values, activation),
         lambda gates, values: ACT2FN[theirs](gates) * values,
         [size * draw(*shape), draw(*shape)],
         tolerance=TOLERANCE[dtype],
@@ -95,7 +97,7 @@ def test_gate(kernels, draw, dtype, shape, size, activation, theirs):
 def test_rotation(kernels, draw, dtype, heads, key_heads, head_dim, rows_of_angles):
     query, key = draw(2, 5, heads, head_dim).transpose(1, 2), draw(2, key_heads, 5, head_dim)
     cos, sin = draw(2, rows_of_angles, 5, head_dim, dtype=torch.float32)
-    assert_matches(kernels.rotate, apply_rotary_pos_emb, [query, key], cos, sin, tolerance=TOLERANCE[dtype])
+    assert_matches(elementwise.rotate, apply_rotary_pos_emb, [query, key], cos, sin, tolerance=TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -103,14 +105,13 @@ def test_rotation(kernels, draw, dtype, heads, key_heads, head_dim, rows_of_angl
 @pytest.mark.parametrize("tokens", [0, 37])
 def test_lora(device, precision, tolerance, tokens):
     torch.manual_seed(0)
-    shapes = (2, tokens, 48), (4, 48), (72, 4), (72, 48), (72,)
-    states, down, up, weight, bias = (torch.randn(shape).to(device, precision) for shape in shapes)
+    shapes = (2, tokens, 48), (4, 48), (72, 4), (72, 48)
+    states, down, up, weight = (torch.randn(shape).to(device, precision) for shape in shapes)
     assert_matches(
-        lambda states, down, up, weight, bias: adapted_linear(states, weight, bias, down, up, 0.7),
-        lambda states, down, up, weight, bias: states @ (weight + 0.7 * up @ down).T + bias,
+        lambda states, down, up, weight: adapted_linear(states, Projection(weight, None, down, up, 0.7)),
+        lambda states, down, up, weight: states @ (weight + 0.7 * up @ down).T,
         [states, down.float(), up.float()],
         weight,
-        bias,
         tolerance=tolerance,
     )
 
@@ -122,11 +123,12 @@ def test_no_token_count_compiles_anew():
 
     def compiled_after(tokens):
         states = torch.randn(1, tokens, 2, 64, device="cuda").bfloat16().requires_grad_()
-        gain, head = (states.new_ones(*shape, 128).requires_grad_() for shape in ((), (300,)))
+        gain, head = states.new_ones(128), states.new_ones(300, 128).requires_grad_()
         angles = states.detach()[:, :, 0]
-        turned = triton_layers.rotate(states.transpose(1, 2), states.transpose(1, 2), angles, angles)
-        hidden = triton_layers.gate(*(part.transpose(1, 2).flatten(2) for part in turned), "silu")
-        hidden = triton_layers.rms_norm(hidden, gain, 1e-6, torch.bfloat16)
+        turned = elementwise.rotate(states.transpose(1, 2), states.transpose(1, 2), angles, angles)
+        hidden = elementwise.gate(*(part.transpose(1, 2).flatten(2) for part in turned), "silu")
+        triton_layers.norm(hidden, gain, 1e-6, torch.bfloat16, hidden)
+        triton_layers.norm_backward(hidden, gain, 1e-6, hidden, hidden, True)
         token_logps(hidden, head, torch.zeros(1, tokens, dtype=torch.long, device="cuda")).sum().backward()
         functions = [*vars(layer_kernels).values(), *vars(triton_kernels).values()]
         return sum(len(cache[0]) for each in functions for cache in getattr(each, "device_caches", {}).values())

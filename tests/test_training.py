@@ -8,6 +8,8 @@ import torch
 from huggingface_hub import ModelCard
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dist_pref
@@ -32,14 +34,29 @@ def test_update(tmp_path, model_pair, keys, device):
     assert_equals_oracle(run(tmp_path, ROWS, device, **model_pair(), **keys), ROWS, device)
 
 
-def test_checkpointing_keeps_fewer_activations(tmp_path, policy):
-    def saved_elements(**keys):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-            run(tmp_path, ROWS, **policy, overwrite_output_dir=True, **keys)
-        return sum(sizes)
+@pytest.mark.parametrize("layout", ["shared_prompt", "padded"])
+def test_checkpointing_keeps_fewer_activations(tmp_path, policy, layout):
+    def held_at_the_head(**keys):
+        made, held = {}, []
 
-    assert saved_elements() < saved_elements(gradient_checkpointing=False) / 4
+        class Made(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                result = function(*args, **kwargs or {})
+                if isinstance(result, torch.Tensor) and not function.is_view:
+                    made[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
+                return result
+
+        def note(module, *_):
+            if isinstance(module, torch.nn.Embedding):
+                made.clear()
+            elif torch.is_grad_enabled() and getattr(module, "out_features", None) == tiny.VOCAB:
+                held.append(sum(size for storage, size in made.items() if not storage.expired()))
+
+        with Made(), torch.nn.modules.module.register_module_forward_pre_hook(note):
+            run(tmp_path, ROWS[:3], **policy, layout=layout, overwrite_output_dir=True, **keys)
+        return held[-1]
+
+    assert held_at_the_head() < held_at_the_head(gradient_checkpointing=False) / 4
 
 
 @pytest.mark.parametrize(

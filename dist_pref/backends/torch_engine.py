@@ -70,7 +70,7 @@ class TorchEngine(Backend):
             if gradients and (factor := 1 / divisor.item()) != 1:
                 torch._foreach_mul_(gradients, factor)
             self._optimizer.step()
-        self._policy.zero_grad()
+        self._optimizer.zero_grad()
         grad_norm = read_norm()
         if self.options.fp16:
             self._update_loss_scale(math.isfinite(grad_norm))

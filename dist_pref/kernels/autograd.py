@@ -6,6 +6,7 @@ G does not depend on the loss, so it is made together with the log-probs:
 - A trained head keeps as many of its rows as the budget allows, and recomputes the others in backward.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -49,8 +50,11 @@ def _filling_the_card(blocks: int, width: int, device: torch.device) -> int:
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     for columns in _TILE_COLUMNS:
         across = -(-width // columns)
-        if waves := blocks * across // processors:
-            return max(waves * processors // across, 1)
+        waves = blocks * across / processors
+        if waves >= 0.9 * math.ceil(waves):
+            return blocks
+        if waves > 1:
+            return max(int(waves) * processors // across, 1)
     return blocks
 
 

@@ -17,6 +17,7 @@ def runs_triton(device: torch.device) -> bool:
     return is_nvidia and find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+@functools.cache
 def layer_kernels_for(device: torch.device) -> ModuleType:
     if runs_triton(device):
         from dist_pref.kernels import triton_layers

@@ -25,20 +25,25 @@ def _inverse_rms(states: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> 
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_forward(
-    States: Pointer, Gain: Pointer, Output: Pointer, rows: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    States: Pointer, Branch: Pointer, Total: Pointer, Gain: Pointer, Output: Pointer, rows: tl.tensor,
+    epsilon: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
     states = _read(States + place, mask)
+    if Branch is not None:
+        total = (states + _read(Branch + place, mask)).to(Total.dtype.element_ty)
+        tl.store(Total + place, total, mask)
+        states = total.to(tl.float32)
     tl.store(Output + place, states * _inverse_rms(states, epsilon, WIDTH) * _read(Gain + column, column < WIDTH), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_backward(
-    States: Pointer, Gain: Pointer, Upstream: Pointer, StatesGrad: Pointer, GainParts: Pointer, rows: tl.tensor,
-    epsilon: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ROUNDS: tl.constexpr,
+    States: Pointer, Gain: Pointer, Upstream: Pointer, Bypass: Pointer, StatesGrad: Pointer, GainParts: Pointer,
+    rows: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program leaves its rows' part of the gain's gradient, so that the sum has a fixed order."""
     program = tl.program_id(0).to(tl.int64)
@@ -51,7 +56,10 @@ def norm_backward(
         states, upstream = _read(States + place, mask), _read(Upstream + place, mask)
         inverse = tl.where(row < rows, _inverse_rms(states, epsilon, WIDTH), 0.0)
         normed, slope = states * inverse, upstream * gain
-        tl.store(StatesGrad + place, inverse * (slope - normed * (tl.sum(slope * normed, 1) / WIDTH)[:, None]), mask)
+        gradient = inverse * (slope - normed * (tl.sum(slope * normed, 1) / WIDTH)[:, None])
+        if Bypass is not None:
+            gradient += _read(Bypass + place, mask)
+        tl.store(StatesGrad + place, gradient, mask)
         gain_part += upstream * normed
     if GainParts is not None:
         tl.store(GainParts + program * WIDTH + column, tl.sum(gain_part, 0)[None, :], column < WIDTH)

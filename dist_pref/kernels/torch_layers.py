@@ -1,4 +1,7 @@
-"""The elementwise parts of a decoder layer in plain torch: what the Triton kernels compute, for every other device."""
+"""The elementwise parts of a decoder layer and their gradients, in plain torch, for devices that Triton does not serve.
+
+Tensors are contiguous. Each function computes in float32 and rounds once.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,25 +16,50 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def rms_norm(states: Tensor, gain: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-    with torch.autocast(states.device.type, enabled=False):  # or it would return float32
-        return functional.rms_norm(states, gain.shape, gain, epsilon).to(dtype)
+def norm(
+    states: Tensor, gain: Tensor, epsilon: float, dtype: torch.dtype, branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`states` with `branch` added, and their RMS norm in `dtype`."""
+    states = states if branch is None else states + branch
+    return states, functional.rms_norm(states.float(), gain.shape, gain.float(), epsilon).to(dtype)
+
+
+def norm_backward(
+    states: Tensor, gain: Tensor, epsilon: float, upstream: Tensor, bypass: Tensor | None, wants_gain: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `states`, which also get `bypass` around the norm, and of `gain`."""
+    inverse = (states.float().square().mean(-1, keepdim=True) + epsilon) ** -0.5
+    normed, slope = states * inverse, upstream.float() * gain
+    gradient = inverse * (slope - normed * (slope * normed).mean(-1, keepdim=True))
+    gain_grad = (upstream * normed).flatten(0, -2).sum(0) if wants_gain else None
+    return (gradient if bypass is None else gradient + bypass).to(states.dtype), gain_grad
 
 
 def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
-    return ACTIVATIONS[activation](gates) * values
+    return (ACTIVATIONS[activation](gates.float()) * values).to(gates.dtype)
+
+
+def gate_backward(gates: Tensor, values: Tensor, activation: str, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    opened, gates_grad = torch.autograd.functional.vjp(
+        ACTIVATIONS[activation], gates.float(), upstream.float() * values
+    )
+    return gates_grad.to(gates.dtype), (upstream * opened).to(values.dtype)
 
 
 def rotate(
-    query: Tensor,  # [batch, heads, tokens, head_dim]
-    key: Tensor,  # [batch, key heads, tokens, head_dim]
-    cos: Tensor,  # [batch or 1, tokens, head_dim]
+    query: Tensor,  # [..., tokens, heads, head_dim]
+    key: Tensor,  # [..., tokens, key heads, head_dim]
+    cos: Tensor,  # [... or 1, tokens, head_dim]
     sin: Tensor,
+    *,
+    backward: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """RoPE that pairs each of a head's first half with its like in the second."""
+    """RoPE that pairs each of a head's first half with its like in the second. Its backward turns the other way."""
+    cos, sin = cos.float().unsqueeze(-2), sin.float().unsqueeze(-2)
+    sin = -sin.roll(sin.shape[-1] // 2, -1) if backward else sin
 
     def turn(states: Tensor) -> Tensor:
         first, second = states.chunk(2, -1)
-        return (states * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]).to(states.dtype)
+        return (states * cos + torch.cat([-second, first], -1) * sin).to(states.dtype)
 
     return turn(query), turn(key)

@@ -14,7 +14,8 @@ from dist_pref.kernels.records import FLOAT16_GAIN, HeadOptions, Slopes, TokenSc
 NAME = "Triton"
 # Bits by which a logit may exceed its target's before the row needs a second pass. Squared, it still fits float32.
 _HEADROOM = 40
-_ROW_BLOCKS_IN_CACHE = 8
+# Of hidden states, in the L2 cache.
+_BYTES_IN_CACHE = 2**24
 
 
 class Tiling(NamedTuple):
@@ -70,6 +71,7 @@ def score(
         "HAS_CAP": has_cap,
     }
     work = triton.cdiv(tokens, tiling.rows) * tiles
+    group = max(1, _BYTES_IN_CACHE // (tiling.rows * width * hidden.itemsize))
 
     def blocks(matrix: Tensor | None, *shape: int) -> Tensor | TensorDescriptor | None:
         return TensorDescriptor.from_tensor(matrix, list(shape)) if tiling.tma and matrix is not None else matrix
@@ -82,7 +84,7 @@ def score(
             blocks(hidden, tiling.rows, tiling.depth), blocks(weight, tiling.columns, tiling.depth),
             bias, targets, target_bits, sums, blocks(values, tiling.rows, tiling.columns),
             tokens, sums.stride(0), scale, softcap,
-            WIDTH=width, ROWS=tiling.rows, DEPTH=tiling.depth, GROUP=_ROW_BLOCKS_IN_CACHE, TMA=tiling.tma,
+            WIDTH=width, ROWS=tiling.rows, DEPTH=tiling.depth, GROUP=group, TMA=tiling.tma,
             STATISTICS=options.statistics, COLLISION=options.collision,
             num_warps=tiling.warps, num_stages=tiling.stages, **common,
         )  # fmt: skip

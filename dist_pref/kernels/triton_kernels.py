@@ -104,14 +104,17 @@ def product_tiles(
         tile = in_group // group_blocks
         column = tile * COLUMNS
 
+        # Loaded first, so that the products hide the wait.
+        token = row + tl.arange(0, ROWS)
+        is_token = token < tokens
+        target_bits = tl.load(TargetBits + token, is_token, 0.0)[:, None]
+        target_offset = tl.load(Targets + token, is_token, 0).to(tl.int32) - column
         product = tl.zeros((ROWS, COLUMNS), tl.float32)
         for depth in range(0, WIDTH, DEPTH):
             hidden = _load_block(Hidden, row, depth, tokens, WIDTH, ROWS, DEPTH, TMA)
             weight = _load_block(Weight, column, depth, VOCAB, WIDTH, COLUMNS, DEPTH, TMA)
             product = tl.dot(hidden, weight.T, product, input_precision="ieee")
 
-        token = row + tl.arange(0, ROWS)
-        is_token = token < tokens
         offset = tl.arange(0, COLUMNS)
         sums = Sums + token * TILES + tile
         if Bias is not None:
@@ -120,12 +123,10 @@ def product_tiles(
         if STATISTICS:  # columns past the vocabulary hold 0
             tl.store(sums + LOGIT_SUM * plane_stride, tl.sum(bits, 1), is_token)
 
-        target_bits = tl.load(TargetBits + token, is_token, 0.0)[:, None]
-        target_offset = tl.load(Targets + token, is_token, 0).to(tl.int32) - column
-        is_other = offset[None, :] != target_offset[:, None]
-        if VOCAB % COLUMNS != 0:
-            is_other &= offset[None, :] < VOCAB - column
-        gap = tl.where(is_other, bits - target_bits, EXCLUDED)
+        gap = tl.where(offset[None, :] != target_offset[:, None], bits - target_bits, EXCLUDED)
+        if VOCAB % COLUMNS != 0:  # noqa: SIM102  (settled when compiling)
+            if tile == TILES - 1:
+                gap = tl.where(offset[None, :] < VOCAB - column, gap, EXCLUDED)
         peak = tl.max(gap, 1)
         mass = tl.exp2(gap - _origin(peak, HEADROOM)[:, None])
         tl.store(sums + PEAK * plane_stride, peak, is_token)

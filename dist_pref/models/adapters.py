@@ -107,15 +107,18 @@ def load_weights(adapted: PeftModel, source: ModelSource) -> list[str]:
     ]
 
 
+def adapter_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+
+
 @contextmanager
-def switched_to(model: nn.Module, adapter: str | None) -> Iterator[None]:
+def switched_to(layers: list[Any], adapter: str | None) -> Iterator[None]:
     """Run with another adapter, or none. peft's own switches flip `requires_grad`, which corrupts FSDP's gradients."""
-    kinds = (BaseTunerLayer, AuxiliaryTrainingWrapper)
-    previous: list[Any] = [(layer, layer._active_adapter) for layer in model.modules() if isinstance(layer, kinds)]
-    for layer, _ in previous:
-        layer._active_adapter = [adapter] if adapter else []
+    previous = [layer._active_adapter for layer in layers]
+    for layer in layers:
+        vars(layer)["_active_adapter"] = [adapter] if adapter else []
     try:
         yield
     finally:
-        for layer, active in previous:
-            layer._active_adapter = active
+        for layer, active in zip(layers, previous, strict=True):
+            vars(layer)["_active_adapter"] = active

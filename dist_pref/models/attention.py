@@ -48,7 +48,7 @@ class Row:
 _row: ContextVar[Row] = ContextVar("row")
 
 
-class _Mask:
+class SharedMask:
     """Stands in for the mask tensor, which reaches attention in every model, and in recomputation too.
 
     Some models reveal their window only through the mask they ask for.
@@ -69,17 +69,19 @@ def running(row: Row) -> Iterator[None]:
 
 def sharing_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     """Only for a while, and only in the language model, so that generation and vision towers keep their attention."""
-    kind = type(model.config.get_text_config())
-    modules = [module for module in model.modules() if type(vars(module).get("config")) is kind]
-    for module in modules:
-        if "_follows_mask" not in vars(module) and not isinstance(module, PreTrainedModel):
-            module.forward, module._follows_mask = partial(_following_mask, module.config, module.forward), True
-    return _switched({id(module.config): module.config for module in modules}.values())
+    if "_text_configs" not in vars(model):  # once: a walk through a model with adapters takes milliseconds
+        kind = type(model.config.get_text_config())
+        modules = [module for module in model.modules() if type(vars(module).get("config")) is kind]
+        for module in modules:
+            if "_follows_mask" not in vars(module) and not isinstance(module, PreTrainedModel):
+                module.forward, module._follows_mask = partial(_following_mask, module.config, module.forward), True
+        model._text_configs = list({id(module.config): module.config for module in modules}.values())
+    return _switched(model._text_configs)
 
 
 def _following_mask(config: PreTrainedConfig, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Backward recomputes layers of any earlier forward, ours or not. Each one's mask tells which it was."""
-    is_ours = any(isinstance(argument, _Mask) for argument in (*args, *kwargs.values()))
+    is_ours = any(isinstance(argument, SharedMask) for argument in (*args, *kwargs.values()))
     if not is_ours or config._attn_implementation == _IMPLEMENTATION:
         return forward(*args, **kwargs)
     with _switched([config]):
@@ -105,11 +107,11 @@ def _make_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     **_: Any,
-) -> _Mask:
+) -> SharedMask:
     row = _row.get()
     # Only custom overlays need vmap.
     is_plain = not use_vmap and (row.objections is None or _is_plain(mask_function, row, local_size, device))
-    return _Mask(row, local_size, is_plain=is_plain)
+    return SharedMask(row, local_size, is_plain=is_plain)
 
 
 def _is_plain(mask_function: Callable[..., Tensor], row: Row, window: int | None, device: torch.device) -> bool:
@@ -141,8 +143,8 @@ def _attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Mask):
-        attention_mask = _Mask(_row.get(), None, is_plain=False)
+    if not isinstance(attention_mask, SharedMask):
+        attention_mask = SharedMask(_row.get(), None, is_plain=False)
     row = attention_mask.row
     unknown = [name for name, given in others.items() if given is not None and given is not False]
     if unknown := sorted(set(unknown) - _BYSTANDERS):
@@ -153,13 +155,19 @@ def _attend(
     # The mask, not `sliding_window`, is what the model's own eager attention obeys.
     rule = AttentionRule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
     dtype = product_dtype(value)
-    query, key, value = (row.sequence.split_heads(x.squeeze(0).transpose(0, 1).to(dtype)) for x in (query, key, value))
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+    return attend_row(query, key, value, row, rule)[None], None
+
+
+def attend_row(query: Tensor, key: Tensor, value: Tensor, row: Row, rule: AttentionRule) -> Tensor:
+    """All tensors are [this rank's tokens, heads, head_dim]."""
+    query, key, value = map(row.sequence.split_heads, (query, key, value))
     key, value = (states.index_select(0, row.segments.key_index) for states in (key, value))
-    padding = len(query) - sum(row.segments.query_lengths)  # it makes the slices equal
+    padding = query.shape[0] - sum(row.segments.query_lengths)  # it makes the slices equal
     output = attend_segments(query[:-padding] if padding else query, key, value, row.segments, rule)
     if padding:
         output = nn.functional.pad(output, (0, 0, 0, 0, 0, padding))
-    return row.sequence.join_heads(output)[None], None
+    return row.sequence.join_heads(output)
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

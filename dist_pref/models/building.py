@@ -17,7 +17,6 @@ from dist_pref.data.images import ImagePrompt
 from dist_pref.models import adapters
 from dist_pref.models.fingerprint import adapter_fingerprint, fingerprint
 from dist_pref.models.loading import ModelSource
-from dist_pref.models.narrowing import Narrowable, find_narrowable
 from dist_pref.models.options import ModelOptions
 from dist_pref.models.probing import probe, sample_batch
 from dist_pref.models.tiling import find_mlps
@@ -59,7 +58,6 @@ class Findings:
     parameters: list[ParameterEntry]
     traits: Traits
     mlps: list[str]  # if they are to be tiled
-    narrowable: Narrowable
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,6 @@ def build_model(
     *,
     probe_device: torch.device,
     image_prompts: Sequence[tuple[list[int], ImagePrompt]],
-    autocast_dtype: torch.dtype | None = None,
 ) -> BuiltModel:
     source = recipe.source
     # Quantised weights are more than their tensors, so cannot be sent.
@@ -99,10 +96,7 @@ def build_model(
         with _all_cores(), _leaving_no_hooks(root), evaluating(root.to(probe_device)):
             traits = probe(model, probe_device, try_sharing=options.layout != "padded", prompts=image_prompts)
             mlps = find_mlps(model, sample_batch(model, probe_device)) if options.mlp_tiles > 1 else []
-            narrowable = Narrowable()
-            if autocast_dtype and model.dtype == torch.float32:
-                narrowable = find_narrowable(model, sample_batch(model, probe_device), autocast_dtype)
-        return Findings(identity, list_parameters(root), traits, mlps, narrowable)
+        return Findings(identity, list_parameters(root), traits, mlps)
 
     findings = world.on_main(examine)
     if not has_weights:

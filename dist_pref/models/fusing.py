@@ -1,20 +1,37 @@
-"""Speeds up the layers of a model that we have loaded. Each part is replaced only if it is seen to be the usual one."""
-
-from collections.abc import Collection, Iterable
+"""Speeds up the layers of a model that we have loaded. A part is replaced only if it is seen to be the usual one."""
 
 import torch
 from torch import nn
 
+from dist_pref.models.blocks import fuse_blocks
 from dist_pref.models.gates import fuse_gates
 from dist_pref.models.lora_layers import fuse_adapters
 from dist_pref.models.norms import fuse_norms
+from dist_pref.models.options import ModelOptions
 from dist_pref.models.rotation import fuse_rotations
 
 
-def fuse_layers(
-    model: nn.Module, layers: Iterable[nn.Module], device: torch.device, norms_feeding_products: Collection[str] = ()
-) -> None:
-    fuse_norms(model, device, norms_feeding_products)
-    fuse_gates(model, device)
-    fuse_rotations(model, device)
+def fuse_parts(model: nn.Module, device: torch.device) -> None:
+    """These leave every module that has weights to be called, so they suit any backend."""
+    fuse_norms(model, device)
+    fuse_gates(model)
+    fuse_rotations(model)
+
+
+def fuse_weights(
+    layers: list[nn.Module], options: ModelOptions, *, is_mixed: bool, narrow_to: torch.dtype | None
+) -> int:
+    """These read weights, so come after the backend's wrapping. Returns how many layers are fused whole.
+
+    The frozen matrices of those are held in `narrow_to`, since autocast would round them to it at each use.
+    """
     fuse_adapters(layers)
+    has_one_dtype = is_mixed or len({parameter.dtype for layer in layers for parameter in layer.parameters()}) == 1
+    if options.mlp_tiles > 1 or options.activation_offloading or not has_one_dtype:
+        return 0
+    fused = fuse_blocks(layers, recomputes=options.gradient_checkpointing)
+    for layer in fused if narrow_to else ():
+        for name, parameter in layer.named_parameters():
+            if parameter.ndim == 2 and not parameter.requires_grad and "lora_" not in name:
+                parameter.data = parameter.data.to(narrow_to)
+    return len(fused)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dist_pref.kernels.devices import layer_kernels_for
+from dist_pref.kernels.elementwise import gate
 from dist_pref.kernels.torch_layers import ACTIVATIONS
 from dist_pref.parallel.redirect import replaced_forward
 
@@ -25,15 +25,14 @@ class _Term:
         return _Term(f"{self.text} * {other.text}")
 
 
-def fuse_gates(model: nn.Module, device: torch.device) -> None:
-    kernel = layer_kernels_for(device).gate
+def fuse_gates(model: nn.Module) -> None:
     for mlp in model.modules():
         if (
             mlp._modules.keys() == _PARTS
             and _is_gated(mlp)
-            and (activation := _activation(mlp.get_submodule("act_fn")))
+            and (activation := activation_of(mlp.get_submodule("act_fn")))
         ):
-            mlp.forward = partial(_fused, kernel, mlp, activation, mlp.forward)
+            mlp.forward = partial(_fused, mlp, activation, mlp.forward)
 
 
 def _is_gated(mlp: Any) -> bool:
@@ -48,7 +47,7 @@ def _is_gated(mlp: Any) -> bool:
             return False
 
 
-def _activation(module: nn.Module) -> str | None:
+def activation_of(module: nn.Module) -> str | None:
     if module.state_dict():
         return None
     sizes = torch.logspace(-3, 5, 200, dtype=torch.float64)
@@ -57,15 +56,7 @@ def _activation(module: nn.Module) -> str | None:
     return next((name for name, known in ACTIVATIONS.items() if torch.allclose(own, known(values), 1e-7, 1e-9)), None)
 
 
-def _fused(
-    kernel: Callable[..., Tensor],
-    mlp: Any,
-    activation: str,
-    forward: Callable[..., Tensor],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
+def _fused(mlp: Any, activation: str, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) != 1 or kwargs:
         return forward(*args, **kwargs)
-    return mlp.down_proj(kernel(mlp.gate_proj(*args), mlp.up_proj(*args), activation))
+    return mlp.down_proj(gate(mlp.gate_proj(*args), mlp.up_proj(*args), activation))

@@ -1,4 +1,4 @@
-"""Runs plain LoRA layers without peft's casts, scalings and sums, which take half as long as the frozen products."""
+"""Reads linear layers, with or without plain LoRA, as projections. Those skip peft's casts, scalings and sums."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,31 +9,54 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from dist_pref.kernels.devices import product_dtype
-from dist_pref.kernels.lora import adapted_linear
+from dist_pref.kernels.projection import Projection, adapted_linear
+
+
+def is_projection(module: Any) -> bool:
+    """Whether its weights say all that it does. Not under ZeRO-3, which hooks each module, or if FSDP1 wraps a part."""
+    if has_hooks(module):
+        return False
+    if type(module) is not lora.Linear:
+        return type(module) is nn.Linear
+    factors = [*module.lora_A.values(), *module.lora_B.values()]
+    return (
+        not (module.lora_variant or module.merged or module.disable_adapters)
+        and len(module.active_adapters) <= 1
+        and all(type(part) is nn.Linear and not has_hooks(part) for part in (module.base_layer, *factors))
+        and all(factor.bias is None for factor in factors)
+        and not any(dropout.training and getattr(dropout, "p", 0) for dropout in module.lora_dropout.values())
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def as_projection(module: Any) -> Projection:
+    """With its active adapter, and the weights that a sharding wrapper shows at this moment."""
+    if type(module) is nn.Linear:
+        return Projection(module.weight, module.bias)
+    base = module.base_layer
+    for name in module.active_adapters:
+        if name in module.r:
+            down, up = module.lora_A[name].weight, module.lora_B[name].weight
+            return Projection(base.weight, base.bias, down, up, module.scaling[name])
+    return Projection(base.weight, base.bias)
 
 
 def fuse_adapters(layers: Iterable[nn.Module]) -> None:
     for layer in layers:
         for module in layer.modules():
-            if type(module) is lora.Linear and not module.lora_variant:
+            # With a bias, an adapter at zero would not round as the layer does without it.
+            if isinstance(module, lora.Linear) and is_projection(module) and module.base_layer.bias is None:
                 module.forward = partial(_fused, module, module.forward)
 
 
 def _fused(layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    names = layer.active_adapters
-    if len(args) != 1 or kwargs or len(names) != 1 or names[0] not in layer.r or layer.disable_adapters or layer.merged:
+    projection = as_projection(layer)
+    if len(args) != 1 or kwargs or projection.down is None:
         return forward(*args, **kwargs)
-    (states,), (name,) = args, names
-    base, down, up, dropout = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-    if not all(map(_is_only_its_weights, (base, down, up))) or (dropout.training and getattr(dropout, "p", 0)):
-        return forward(states)
-    weight, bias = base.weight, base.bias
-    has_one_dtype = torch.is_autocast_enabled(states.device.type) or states.dtype == down.weight.dtype
-    if not has_one_dtype or weight.requires_grad or (bias is not None and bias.requires_grad) or up.bias is not None:
-        return forward(states)
-    return adapted_linear(states.to(product_dtype(states)), weight, bias, down.weight, up.weight, layer.scaling[name])
-
-
-def _is_only_its_weights(module: nn.Module) -> bool:
-    """Otherwise it must be called: ZeRO-3 gathers a module in its hooks, and FSDP1 wraps it."""
-    return type(module) is nn.Linear and not (module._forward_pre_hooks or module._forward_hooks)
+    (states,) = args
+    if states.dtype != projection.down.dtype and not torch.is_autocast_enabled(states.device.type):
+        return forward(states)  # peft then multiplies in the adapter's dtype
+    return adapted_linear(states.to(product_dtype(states)), projection)

@@ -11,37 +11,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dist_pref.kernels import torch_layers
-from dist_pref.kernels.devices import layer_kernels_for
+from dist_pref.kernels.elementwise import rotate
 
 _FUNCTION = "apply_rotary_pos_emb"
 Rotation = Callable[..., tuple[Tensor, Tensor]]
 
 
-def fuse_rotations(model: nn.Module, device: torch.device) -> None:
-    kernel, is_usual = layer_kernels_for(device).rotate, functools.cache(_is_usual)
+def fuse_rotations(model: nn.Module) -> None:
+    is_usual = functools.cache(_is_usual)
     for module in model.modules():
         code = inspect.unwrap(type(module).forward)
         if inspect.isfunction(code) and _FUNCTION in code.__code__.co_names:
             own: Any = code.__globals__.get(_FUNCTION)
             if is_usual(own):
-                fused = functools.partial(_fused, kernel, own)
+                fused = functools.partial(_fused, own)
                 module.forward = functools.partial(_with_swap, code, own, fused, module.forward)
 
 
 @torch.enable_grad()
 def _is_usual(own: Rotation) -> bool:
     """Compares values and gradients."""
-    drawn = torch.randn(6, 2, 3, 5, 512, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    drawn = torch.randn(6, 2, 3, 5, 512, generator=torch.Generator().manual_seed(0))
     query, key, cos, sin, *upstream = drawn
     arguments = query.requires_grad_(), key.requires_grad_(), cos[:, 0], sin[:, 0]
 
-    def with_gradients(rotate: Rotation) -> Tensor:
-        turned = rotate(*arguments)
+    def with_gradients(function: Rotation) -> Tensor:
+        turned = function(*arguments)
         return torch.stack([*turned, *torch.autograd.grad(turned, (query, key), upstream)])
 
     try:
-        return torch.allclose(with_gradients(own), with_gradients(torch_layers.rotate), 1e-5, 1e-5)
+        return torch.allclose(with_gradients(own), with_gradients(rotate), 1e-5, 1e-5)
     except Exception:  # the model's own code, which takes other arguments
         return False
 
@@ -56,8 +55,8 @@ def _with_swap(
         code.__globals__[_FUNCTION] = own
 
 
-def _fused(kernel: Rotation, own: Rotation, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    return kernel(*args) if len(args) == 4 and not kwargs and _turns_whole_heads(*args) else own(*args, **kwargs)
+def _fused(own: Rotation, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    return rotate(*args) if len(args) == 4 and not kwargs and _turns_whole_heads(*args) else own(*args, **kwargs)
 
 
 def _turns_whole_heads(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:

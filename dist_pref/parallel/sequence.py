@@ -32,6 +32,8 @@ class SequenceGroup:
 
     def join_heads(self, states: Tensor) -> Tensor:
         """The inverse of `split_heads`."""
+        if self.size == 1:
+            return states
         return self.exchange(states).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1, 2)
 
     def sum_parts(self, part: Tensor, *, averaged: bool = True) -> Tensor:

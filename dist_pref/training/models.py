@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -18,7 +18,7 @@ from dist_pref.errors import UsageError
 from dist_pref.models import adapters
 from dist_pref.models.building import BuiltModel, Recipe, build_model
 from dist_pref.models.experts import blocks_of_separate_experts, give_every_expert_a_gradient
-from dist_pref.models.fusing import fuse_layers
+from dist_pref.models.fusing import fuse_parts, fuse_weights
 from dist_pref.models.scoring import Scorer
 from dist_pref.models.tiling import tile_mlps
 from dist_pref.models.training_mode import checkpoint_layers, decoder_layers, evaluating, turn_dropout_off
@@ -83,7 +83,10 @@ def load_models(
         copied = recipe.with_frozen_copy
         logger.info("Reference: the policy with %s.", "a frozen copy of its adapter" if copied else "its adapter off")
         adapter = adapters.FROZEN_COPY if copied else None
-        reference = replace(reference, switch=partial(_as_reference, reference.model, adapter, config.disable_dropout))
+        switch = partial(adapters.switched_to, adapters.adapter_layers(reference.model), adapter)
+        if not config.disable_dropout:
+            switch = partial(_evaluating_too, reference.model, switch)
+        reference = replace(reference, switch=switch)
     else:
         logger.warning("Reference: the model itself, so every reward is 0. Set ref_model_name_or_path to compare.")
     models.reference_fingerprint = models.policy_fingerprint
@@ -139,21 +142,11 @@ class _Loader:
         if recipe.source.is_quantised and backend.shards_weights:
             raise UsageError(f"{backend.name} cannot shard 4-bit weights; use backend ddp, zero1 or zero2.")
         device = torch.device("cpu") if backend.shards_weights else backend.world.device
-        autocast = None if backend.casts_weights else backend.compute_dtype
         built = build_model(
-            recipe,
-            backend.world,
-            self.config,
-            probe_device=device,
-            image_prompts=self.inputs.image_prompts,
-            autocast_dtype=autocast,
+            recipe, backend.world, self.config, probe_device=device, image_prompts=self.inputs.image_prompts
         )
         check_settings_fit(built.findings.traits, self.config, self.readings)
-        fuse_layers(built.model, decoder_layers(built.model), backend.world.device, built.findings.narrowable.norms)
-        is_saved_whole = recipe.is_trained and not self.inputs.trains_adapter
-        if autocast and not (is_saved_whole or self.config.sync_ref_model):
-            for weight in map(built.model.get_parameter, built.findings.narrowable.frozen_weights):
-                weight.data = weight.data.to(autocast)
+        fuse_parts(built.model, backend.world.device)
         if self.config.mlp_tiles > 1:
             tile_mlps(built.model, built.findings.mlps, self.config.mlp_tiles)
         return built
@@ -177,13 +170,13 @@ class _Loader:
             give_every_expert_a_gradient(block)
         if self.config.gradient_checkpointing:
             checkpoint_layers(built.model, offload=self.config.activation_offloading)
-        return self._scorer(built, self.backend.wrap_policy(built.root, decoder_layers(built.model)))
+        layers = decoder_layers(built.model)
+        return self._scorer(built, layers, self.backend.wrap_policy(built.root, layers))
 
     def frozen(self, built: BuiltModel) -> Scorer:
         layers = decoder_layers(built.model)
-        return self._scorer(
-            built, self.backend.wrap_frozen(built.root, layers, will_be_written=self.config.sync_ref_model)
-        )
+        wrapper = self.backend.wrap_frozen(built.root, layers, will_be_written=self.config.sync_ref_model)
+        return self._scorer(built, layers, wrapper)
 
     def precompute(self, reference: Callable[[], Scorer], fingerprint: str) -> dict[str, Tensor]:
         return {
@@ -191,12 +184,17 @@ class _Loader:
             for reading in self.readings
         }
 
-    def _scorer(self, built: BuiltModel, wrapper: nn.Module) -> Scorer:
+    def _scorer(self, built: BuiltModel, layers: list[nn.Module], wrapper: nn.Module) -> Scorer:
+        dtype = self.backend.compute_dtype
+        narrow_to = None if self.backend.casts_weights or self.config.sync_ref_model else dtype
+        fused = fuse_weights(layers, self.config, is_mixed=dtype is not None, narrow_to=narrow_to)
+        if built.shell is not None and not built.findings.traits.why_no_sharing:
+            logger.info("Layers: %d of %d fused whole; any others run the model's own code.", fused, len(layers))
         traits, memory = built.findings.traits, self.config.head_memory_gib
         return Scorer(wrapper=wrapper, model=built.model, traits=traits, head_memory_gib=memory)
 
 
 @contextmanager
-def _as_reference(model: nn.Module, adapter: str | None, has_no_dropout: bool) -> Iterator[None]:
-    with adapters.switched_to(model, adapter), nullcontext() if has_no_dropout else evaluating(model):
+def _evaluating_too(model: nn.Module, switch: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    with switch(), evaluating(model):
         yield

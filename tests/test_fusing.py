@@ -1,0 +1,170 @@
+"""Which layers and parts run fused, and that runs with them equal the oracle. test_backends.py has many ranks."""
+
+import copy
+import math
+
+import pytest
+import torch
+from transformers import LlamaConfig
+from transformers.models.cohere.modeling_cohere import CohereAttention
+from transformers.models.llama import modeling_llama as llama
+
+from dist_pref.kernels import elementwise
+from dist_pref.models.gates import fuse_gates
+from dist_pref.models.rotation import fuse_rotations
+from dist_pref.training import loop
+from tests import tiny
+from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle, read_metrics, run
+
+ROWS, LONG_ROWS = tiny.random_rows(6), tiny.random_rows(6, longest=40)
+LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": "all-linear"}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"},
+    "mistral": {"sliding_window": 4},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    "qwen3": {"rms_norm_eps": 0.01},
+}
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+
+
+@pytest.fixture
+def called():
+    """The modules that have been called with gradients on."""
+    kinds = set()
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, _: kinds.add(type(module).__name__) if torch.is_grad_enabled() else None
+    ):
+        yield kinds
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("keys", [{}, LORA, {"gradient_checkpointing": False}], ids=["full", "lora", "kept"])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_fused_layer_equals_the_oracle(tmp_path, model_pair, log, called, kind, keys, device):
+    config = run(tmp_path, ROWS, device, **model_pair(kind, **FAMILIES[kind]), **keys)
+    assert "Layers: 2 of 2 fused" in log.text
+    assert not [name for name in called if name.endswith(("Attention", "MLP"))]
+    assert_equals_oracle(config, ROWS, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", ["shared_prompt", "padded"])
+@pytest.mark.parametrize("kind, has_adapter", [("qwen3", False), ("qwen2", True)])
+def test_16_bits(tmp_path, model_pair, kind, has_adapter, layout, device):
+    models = model_pair(kind, **FAMILIES[kind])
+    if has_adapter:
+        adapter = tiny.save_adapter(tmp_path / "adapter", models["model_name_or_path"])
+        models = models | {"model_name_or_path": adapter}
+    config = run(tmp_path, LONG_ROWS, device, **models, layout=layout, bf16=True, beta=0.01, learning_rate=0.3)
+    assert_as_close_as_unfused(config, LONG_ROWS, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", ["shared_prompt", "padded"])
+@pytest.mark.parametrize("keys", [{}, LORA, LORA | {"dtype": "bfloat16"}], ids=["full", "lora", "bf16-lora"])
+def test_policy_and_reference_start_equal(tmp_path, model_pair, keys, layout, device):
+    policy = model_pair("qwen2", **FAMILIES["qwen2"])["ref_model_name_or_path"]  # its biases are not zero
+    config = run(tmp_path, LONG_ROWS, device, model_name_or_path=policy, layout=layout, bf16=True, **keys)
+    assert read_metrics(config.output_dir)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "overrides, keys",
+    [
+        ({"hidden_act": "relu"}, {}),
+        ({}, LORA | {"use_dora": True}),
+        ({}, {"use_peft": True, "lora_modules_to_save": "input_layernorm"}),
+        ({}, {"use_peft": True, "lora_modules_to_save": "up_proj"}),
+        ({}, {"activation_offloading": True}),
+    ],
+)
+def test_anything_else_in_a_layer_keeps_the_models_own_code(tmp_path, model_pair, log, overrides, keys):
+    config = run(tmp_path, ROWS, **model_pair(**overrides), **keys)
+    assert "Layers: 0 of 2 fused" in log.text
+    assert_equals_oracle(config, ROWS)
+
+
+def test_a_layer_that_transformers_has_changed_is_not_fused(tmp_path, model_pair, log, monkeypatch):
+    forward = llama.LlamaMLP.forward
+    monkeypatch.setattr(llama.LlamaMLP, "forward", lambda self, states: 1.01 * forward(self, states))
+    config = run(tmp_path, ROWS, **model_pair())
+    assert "Layers: 0 of 2 fused" in log.text
+    assert_equals_oracle(config, ROWS)
+
+
+@pytest.mark.parametrize("overrides, keys", [({"attention_dropout": 0.3}, {}), ({}, LORA)])
+def test_dropout_is_not_lost(tmp_path, model_pair, overrides, keys):
+    models = model_pair(**overrides)
+    configs = (
+        run(tmp_path, ROWS, **models, **keys, output_dir=str(tmp_path / str(off)), disable_dropout=off)
+        for off in (False, True)
+    )
+    noisy, quiet = (read_metrics(config.output_dir)[0]["grad_norm"] for config in configs)
+    assert noisy != pytest.approx(quiet, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "keys, dtype",
+    [({}, torch.bfloat16), (LORA, torch.bfloat16), ({"sync_ref_model": True}, torch.float32)],
+    ids=["copy", "lora", "synced"],
+)
+def test_frozen_matrices_are_held_as_autocast_would_round_them(tmp_path, policy, monkeypatch, keys, dtype):
+    loaded, load = [], loop.load_models
+    monkeypatch.setattr(loop, "load_models", lambda *args: loaded.append(load(*args)) or loaded[0])
+    run(tmp_path, ROWS, **policy, bf16=True, **keys)
+    layer = loaded[0].reference.model.model.layers[0]
+    assert (layer.mlp.up_proj.weight.dtype, layer.input_layernorm.weight.dtype) == (dtype, torch.float32)
+    assert {p.dtype for p in loaded[0].policy.model.parameters() if p.requires_grad} == {torch.float32}
+
+
+def mlp_with(forward):
+    return type("OddMLP", (llama.LlamaMLP,), {"forward": forward})
+
+
+MLPS = {
+    "silu": (llama.LlamaMLP, "silu", True),
+    "gelu-tanh": (llama.LlamaMLP, "gelu_pytorch_tanh", True),
+    "exact-gelu": (llama.LlamaMLP, "gelu", False),
+    "swapped": (mlp_with(lambda m, x: m.down_proj(m.act_fn(m.up_proj(x)) * m.gate_proj(x))), "silu", False),
+    "clamped": (mlp_with(lambda m, x: llama.LlamaMLP.forward(m, x.clamp(max=1e9))), "silu", False),
+    "only-in-training": (mlp_with(lambda m, x: llama.LlamaMLP.forward(m, 2 * x if m.training else x)), "silu", False),
+}
+
+
+@pytest.mark.parametrize("name", MLPS)
+def test_only_a_plain_gate_is_fused(name):
+    kind, activation, is_fused = MLPS[name]
+    own, states = kind(LlamaConfig(**SIZES, hidden_act=activation)).eval(), torch.randn(3, 16)
+    fuse_gates(ours := copy.deepcopy(own))
+    calls = []
+    ours.act_fn.register_forward_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(ours(states), own(states))
+    assert (not calls) == is_fused and not ours.training
+
+
+@pytest.mark.parametrize("kind, is_fused", [(llama.LlamaAttention, True), (CohereAttention, False)])
+def test_only_the_usual_rope_is_fused_and_only_in_this_model(monkeypatch, kind, is_fused):
+    own = kind(LlamaConfig(**SIZES, use_qk_norm=False, attn_implementation="eager"), 0)
+    fuse_rotations(ours := copy.deepcopy(own))
+    calls, apply = [], elementwise._Rotation.apply
+    monkeypatch.setattr(elementwise._Rotation, "apply", lambda *args: calls.append(1) or apply(*args))
+    arguments = torch.randn(2, 5, 16), tuple(torch.randn(2, 1, 5, 8)), None
+    torch.testing.assert_close(ours(*arguments)[0], own(*arguments)[0])
+    assert len(calls) == is_fused
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
+def test_a_step_never_drains_the_gpu(tmp_path, policy, monkeypatch, keys):
+    update = loop.Steps._update
+
+    def strict(self, *args):
+        torch.cuda.set_sync_debug_mode("error" if self.progress.step else "default")
+        try:
+            return update(self, *args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop.Steps, "_update", strict)
+    config = run(tmp_path, ROWS, "cuda", **policy, **keys, bf16=True, optim="adamw", max_grad_norm=1.0)
+    assert read_metrics(config.output_dir)[-1]["step"] == 2
