@@ -31,6 +31,8 @@ KEYS = {
     "save_strategy": "no",
     "disable_tqdm": True,
 }
+# By default TRL pads to 128 on this card, to spare cuDNN new shapes, and waits for each loss to filter it.
+FASTEST = {"use_liger_kernel": DEVICE == "cuda", "pad_to_multiple_of": 16, "logging_nan_inf_filter": False}
 OURS, BEST = "dist_pref", "TRL-best"
 
 
@@ -101,5 +103,5 @@ TRAINERS: dict[str, Callable[..., list[Stamp]]] = {
     OURS: run_dist_pref,
     "drop-in": partial(run_trl, drop_in.DPOTrainer),
     "TRL": partial(run_trl, DPOTrainer),
-    BEST: partial(run_trl, DPOTrainer, use_liger_kernel=DEVICE == "cuda"),
+    BEST: partial(run_trl, DPOTrainer, **FASTEST),
 }
