@@ -24,6 +24,7 @@ from dist_pref.models.lora_layers import as_projection
 from dist_pref.parallel.redirect import replaced
 
 ROWS, TOKENS = 8, 768
+FULL_SIZE = ["1b", "3b", "8b-lora"]
 
 
 def attend(*heads: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ def measure(name: str, ways: dict[str, Callable[[], None]]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=["1b", "3b", "8b-lora"])
+    parser.add_argument("--cases", nargs="+", choices=FULL_SIZE, default=FULL_SIZE)
     print(f"{describe_machine()}. Milliseconds for {ROWS} x {TOKENS} tokens.")
     for name in parser.parse_args().cases:
         measure(name, build(CASES[name]))

@@ -81,10 +81,10 @@ def lengths_by_step(pairs: list[Words]) -> np.ndarray:
 
 
 def product_flops(case: Case, lengths: np.ndarray) -> float:
-    """Of the layers' and the head's matrix products on the real tokens, each prompt once. Attention is left out."""
+    """Of the matrix products that the real tokens need, each prompt once. Attention and recomputation are left out."""
     shape: dict[str, Any] = SHAPES[case.shape]
     width, key_share = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]
     layers = shape["num_hidden_layers"] * width * ((2 + 2 * key_share) * width + 3 * shape["intermediate_size"])
-    # Reference, forward, and the gradient of the inputs and perhaps of the weights. Layers are also recomputed.
+    # Reference, forward, and the gradient of the inputs and perhaps of the weights.
     passes = 3 + (not case.lora)
-    return 2 * ((passes + 1) * layers * lengths.sum() + passes * width * shape["vocab_size"] * lengths[..., 1:].sum())
+    return 2 * passes * (layers * lengths.sum() + width * shape["vocab_size"] * lengths[..., 1:].sum())

@@ -33,6 +33,8 @@ KEYS = {
 }
 # By default TRL pads to 128 on this card, to spare cuDNN new shapes, and waits for each loss to filter it.
 FASTEST = {"use_liger_kernel": DEVICE == "cuda", "pad_to_multiple_of": 16, "logging_nan_inf_filter": False}
+# Reentrant checkpointing costs the host less and the GPU more, so TRL at its best has it for the small batches.
+_HOST_BOUND_STATES = 14e6
 OURS, BEST = "dist_pref", "TRL-best"
 
 
@@ -58,12 +60,12 @@ class Stamp(NamedTuple):
         return earlier.moment.elapsed_time(self.moment) / 1000
 
 
-def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str) -> list[Stamp]:
+def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[Stamp]:
     stamps = []
 
     class Clock(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if record.getMessage().startswith("Step "):
+            if record.msg.startswith("Step %d:"):
                 stamps.append(Stamp.now())
 
     logger = logging.getLogger("dist_pref")
@@ -72,7 +74,7 @@ def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str) ->
     lora = {"use_peft": True, "lora_target_modules": "all-linear"} if case.lora else {}
     paths = {"model_name_or_path": str(model), "dataset_name": str(data), "output_dir": output_dir}
     with patch.object(loop, "save_model"):
-        dist_pref.train(dist_pref.Config(**KEYS, **lora, **paths, dtype=case.dtype, logging_steps=1))
+        dist_pref.train(dist_pref.Config(**KEYS, **keys, **lora, **paths, dtype=case.dtype, logging_steps=1))
     return stamps
 
 
@@ -86,6 +88,10 @@ def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: s
     class Counting(kind):
         def training_step(self, model: Any, inputs: dict[str, Any], *others: Any) -> Any:
             positions.append(inputs["input_ids"].numel())
+            checkpointing = {"use_reentrant": positions[-1] * model.config.hidden_size < _HOST_BOUND_STATES}
+            if keys == FASTEST and checkpointing != self.args.gradient_checkpointing_kwargs:
+                self.args.gradient_checkpointing_kwargs = checkpointing
+                model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=checkpointing)
             return super().training_step(model, inputs, *others)
 
     loading = {"model_init_kwargs": {"dtype": getattr(torch, case.dtype)}}
@@ -101,6 +107,7 @@ def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: s
 # Liger patches transformers for the rest of the process, so it comes last.
 TRAINERS: dict[str, Callable[..., list[Stamp]]] = {
     OURS: run_dist_pref,
+    "all-recomputed": partial(run_dist_pref, layer_memory_gib=0),
     "drop-in": partial(run_trl, drop_in.DPOTrainer),
     "TRL": partial(run_trl, DPOTrainer),
     BEST: partial(run_trl, DPOTrainer, **FASTEST),

@@ -9,7 +9,8 @@ from transformers import LlamaConfig
 from transformers.models.cohere.modeling_cohere import CohereAttention
 from transformers.models.llama import modeling_llama as llama
 
-from dist_pref.kernels import elementwise
+import dist_pref
+from dist_pref.kernels import block, elementwise
 from dist_pref.models.gates import fuse_gates
 from dist_pref.models.rotation import fuse_rotations
 from dist_pref.training import loop
@@ -38,7 +39,11 @@ def called():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("keys", [{}, LORA, {"gradient_checkpointing": False}], ids=["full", "lora", "kept"])
+@pytest.mark.parametrize(
+    "keys",
+    [{"layer_memory_gib": 0}, LORA | {"layer_memory_gib": 0}, {"gradient_checkpointing": False}],
+    ids=["full", "lora", "kept"],
+)
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_fused_layer_equals_the_oracle(tmp_path, model_pair, log, called, kind, keys, device):
     config = run(tmp_path, ROWS, device, **model_pair(kind, **FAMILIES[kind]), **keys)
@@ -115,6 +120,31 @@ def test_frozen_matrices_are_held_as_autocast_would_round_them(tmp_path, policy,
     layer = loaded[0].reference.model.model.layers[0]
     assert (layer.mlp.up_proj.weight.dtype, layer.input_layernorm.weight.dtype) == (dtype, torch.float32)
     assert {p.dtype for p in loaded[0].policy.model.parameters() if p.requires_grad} == {torch.float32}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layers_worth, recomputed", [(0, 2), (0.9, 2), (1.1, 1), (99, 0)])
+def test_only_layers_beyond_the_budget_are_recomputed(
+    tmp_path, model_pair, monkeypatch, device, layers_worth, recomputed
+):
+    rows, in_backward, start = ROWS[:3], [], block._Pass.__init__
+
+    def noting(*args, **kwargs):
+        in_backward.append(torch._C._current_graph_task_id() >= 0)
+        start(*args, **kwargs)
+
+    monkeypatch.setattr(block._Pass, "__init__", noting)
+    # In float32: three hidden states, queries and attention's output, keys and values twice, and three of the MLP's.
+    layer_bytes = 4 * (5 * 64 + 4 * 32 + 3 * 96) * sum(len(ids) for row in rows for ids in row.values())
+    config = run(tmp_path, rows, device, **model_pair(), layer_memory_gib=layers_worth * layer_bytes / 2**30)
+    assert sum(in_backward) == recomputed
+    assert_equals_oracle(config, rows, device)
+
+
+@pytest.mark.parametrize("keys", [{"layout": "padded"}, {"mlp_tiles": 2}, {"gradient_checkpointing": False}])
+def test_a_budget_that_no_layer_can_use_is_refused(tmp_path, policy, keys):
+    with pytest.raises(dist_pref.UsageError, match="layer_memory_gib"):
+        run(tmp_path, ROWS, **policy, layer_memory_gib=1, **keys)
 
 
 def mlp_with(forward):

@@ -1,5 +1,6 @@
 """The layers' kernels against transformers' own modules in float64, for each implementation."""
 
+import functools
 from importlib.metadata import version
 
 import numpy as np
@@ -8,8 +9,11 @@ import torch
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from dist_pref.data.layout import lay_out
+from dist_pref.data.records import Pair
 from dist_pref.kernels import elementwise, torch_layers
 from dist_pref.kernels.projection import Projection, adapted_linear
+from dist_pref.models import segment_attention
 from tests.parity import DEVICES
 
 # One rounding.
@@ -100,6 +104,35 @@ def test_rotation(kernels, draw, dtype, heads, key_heads, head_dim, rows_of_angl
     assert_matches(elementwise.rotate, apply_rotary_pos_emb, [query, key], cos, sin, tolerance=TOLERANCE[dtype])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("heads, key_heads, head_dim", [(6, 2, 16), (2, 2, 64), (2, 1, 128)])
+def test_attention(kernels, way, draw, dtype, monkeypatch, heads, key_heads, head_dim):
+    """Against each of a pair's two sequences by itself."""
+    if way == "torch" or dtype == torch.float32:
+        pytest.skip("whole runs cover PyTorch's kernels")
+    if way == "interpreter":
+        monkeypatch.setattr(segment_attention, "_is_hopper", lambda device: True)
+    lengths = [(1, 1, 1), (64, 64, 64), (131, 3, 70), (5, 150, 129)]
+    query, key, value = (draw(sum(map(sum, lengths)), count, head_dim) for count in (heads, key_heads, key_heads))
+    segments = lay_out([Pair(*([0] * n for n in pair)) for pair in lengths], "shared_prompt", query.device).segments
+
+    def one_by_one(*states):
+        outputs = []
+        for pair, *own in zip(lengths, *(part.split(list(map(sum, lengths))) for part in states), strict=True):
+            for answer, skipped in ((1, 0), (2, pair[0])):
+                heads = (torch.cat([parts[0], parts[answer]]).transpose(0, 1) for parts in (x.split(pair) for x in own))
+                output = torch.nn.functional.scaled_dot_product_attention(
+                    *heads, is_causal=True, scale=0.3, enable_gqa=True
+                )
+                outputs.append(output.transpose(0, 1)[skipped:])
+        return torch.cat(outputs)
+
+    rule = segment_attention.AttentionRule(0.3, None, None, 0.0)
+    ours = functools.partial(segment_attention.attend_segments, segments=segments, rule=rule)
+    # The weights and their gradients are rounded too, as in every flash kernel.
+    assert_matches(ours, one_by_one, [query, key, value], tolerance=2 * TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision, tolerance", [(torch.float32, 2e-6), (torch.bfloat16, 4e-3)])
 @pytest.mark.parametrize("tokens", [0, 37])
@@ -119,19 +152,23 @@ def test_lora(device, precision, tolerance, tokens):
 @pytest.mark.gpu
 def test_no_token_count_compiles_anew():
     from dist_pref import token_logps
-    from dist_pref.kernels import layer_kernels, triton_kernels, triton_layers
+    from dist_pref.kernels import attention_kernels, layer_kernels, triton_kernels, triton_layers
 
     def compiled_after(tokens):
         states = torch.randn(1, tokens, 2, 64, device="cuda").bfloat16().requires_grad_()
         gain, head = states.new_ones(128), states.new_ones(300, 128).requires_grad_()
+        segments = lay_out([Pair([0] * tokens, [0], [0])], "shared_prompt", states.device).segments
+        heads = [torch.cat([states[0], states[0, :1], states[0, :1]])] * 3
+        rule = segment_attention.AttentionRule(0.3, None, None, 0.0)
+        segment_attention.attend_segments(*heads, segments, rule).sum().backward()
         angles = states.detach()[:, :, 0]
         turned = elementwise.rotate(states.transpose(1, 2), states.transpose(1, 2), angles, angles)
         hidden = elementwise.gate(*(part.transpose(1, 2).flatten(2) for part in turned), "silu")
         triton_layers.norm(hidden, gain, 1e-6, torch.bfloat16, hidden)
         triton_layers.norm_backward(hidden, gain, 1e-6, hidden, hidden, True)
         token_logps(hidden, head, torch.zeros(1, tokens, dtype=torch.long, device="cuda")).sum().backward()
-        functions = [*vars(layer_kernels).values(), *vars(triton_kernels).values()]
+        functions = [*vars(layer_kernels).values(), *vars(triton_kernels).values(), *vars(attention_kernels).values()]
         return sum(len(cache[0]) for each in functions for cache in getattr(each, "device_caches", {}).values())
 
-    counts = [compiled_after(tokens) for tokens in (7, 1, 16, 128, 1001)]
+    counts = [compiled_after(tokens) for tokens in (7, 1, 14, 16, 128, 1001)]
     assert counts[0] >= 8 and len(set(counts)) == 1

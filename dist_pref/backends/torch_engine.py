@@ -62,7 +62,7 @@ class TorchEngine(Backend):
         for group in groups:
             group["lr"] = learning_rate
         if self._optimizer.defaults["fused"] and self.options.cpu_offload == "none":
-            # As under torch's GradScaler, the kernel divides or skips by itself, so nothing waits for the norm.
+            # As under torch's GradScaler, the kernel divides or skips by itself. The norm is read after it is queued.
             vars(self._optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
             self._optimizer.step()
             vars(self._optimizer).update(grad_scale=None, found_inf=None)

@@ -97,14 +97,15 @@ class _Head:
     def _padded_vocab(self) -> int:
         return -(-len(self.weight) // 64) * 64
 
-    def rows_within(self, gib: float) -> int:
-        """How many tokens' slopes fit in `gib`: all of them, or else whole tiles."""
+    def rows_within(self, gib: float, least_share: float = 0.9) -> int:
+        """How many tokens' slopes to hold in `gib`: all of them, or else at least that share of the tiles that fit."""
         rows = int(min(gib * 2**30 / (self._padded_vocab * self.weight.itemsize), len(self.hidden)))
         if rows == len(self.hidden) or rows < _TILE_ROWS:
             return rows
         blocks = rows // _TILE_ROWS
         if self.hidden.is_cuda:
-            blocks = _filling_the_card(blocks, self.weight.shape[1], self.hidden.device)
+            even = _filling_the_card(blocks, self.weight.shape[1], self.hidden.device)
+            blocks = even if even >= least_share * blocks else blocks
         return blocks * _TILE_ROWS
 
     def empty_slopes(self, rows: int) -> Slopes:
@@ -134,7 +135,7 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: _Head) -> tuple[Tensor | None, ...]:
         out = head.empty_scores()
-        rows = head.rows_within(min(head.options.memory_gib, _PASSING_SLOPES_GIB)) or _TILE_ROWS
+        rows = head.rows_within(min(head.options.memory_gib, _PASSING_SLOPES_GIB), least_share=0) or _TILE_ROWS
         slopes = head.empty_slopes(rows)
         direction = torch.empty_like(hidden)
         for start, stop in _chunks(0, len(hidden), rows):

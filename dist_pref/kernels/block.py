@@ -33,6 +33,16 @@ class Block:
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]  # differentiable, on [tokens, heads, head_dim]
     dtype: torch.dtype  # of the products
 
+    def kept_bytes(self, states: Tensor) -> int:
+        """What backward needs besides `states`, if it does not recompute."""
+        weights = [projection.weight for projection in self.projections]
+        queries, keys, inner = (weights[index].shape[0] for index in (_QUERY, _KEY, _GATE))
+        # The norms' outputs; queries and attention's output; keys and values, a prompt's perhaps twice; the MLP's.
+        widths = 2 * states.shape[-1] + 2 * queries + 4 * keys + 3 * inner
+        widths += (queries + keys) * (len(self.gains) > _OF_QUERIES)
+        casts = sum(weight.numel() for weight in weights if weight.dtype != self.dtype)
+        return states.nbytes + (self.cos.shape[0] * widths + casts) * self.dtype.itemsize
+
 
 def run_block(block: Block, states: Tensor, *, recomputes: bool) -> Tensor:
     """`states` is [..., width]. If it `recomputes`, nothing of their size but themselves is kept for backward."""
@@ -147,5 +157,6 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        run, ctx.kept = ctx.kept or _Pass(ctx.block, *ctx.saved_tensors, keeps=True), None
+        run = ctx.kept or _Pass(ctx.block, *ctx.saved_tensors, keeps=True)
+        del ctx.kept, ctx.block  # the node lives on into the next micro-batch
         return None, None, *run.backward(upstream, ctx.wanted, ctx.needs_input_grad[3:])

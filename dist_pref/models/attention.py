@@ -162,12 +162,11 @@ def _attend(
 def attend_row(query: Tensor, key: Tensor, value: Tensor, row: Row, rule: AttentionRule) -> Tensor:
     """All tensors are [this rank's tokens, heads, head_dim]."""
     query, key, value = map(row.sequence.split_heads, (query, key, value))
-    key, value = (states.index_select(0, row.segments.key_index) for states in (key, value))
     padding = query.shape[0] - sum(row.segments.query_lengths)  # it makes the slices equal
-    output = attend_segments(query[:-padding] if padding else query, key, value, row.segments, rule)
-    if padding:
-        output = nn.functional.pad(output, (0, 0, 0, 0, 0, padding))
-    return row.sequence.join_heads(output)
+    if not padding:
+        return row.sequence.join_heads(attend_segments(query, key, value, row.segments, rule))
+    output = attend_segments(query[:-padding], key[:-padding], value[:-padding], row.segments, rule)
+    return row.sequence.join_heads(nn.functional.pad(output, (0, 0, 0, 0, 0, padding)))
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

@@ -19,6 +19,7 @@ from dist_pref.kernels.block import Block, run_block
 from dist_pref.kernels.devices import product_dtype
 from dist_pref.models.attention import Row, SharedMask, attend_row
 from dist_pref.models.gates import activation_of
+from dist_pref.models.keeping import Keeping
 from dist_pref.models.lora_layers import as_projection, has_hooks, is_projection
 from dist_pref.models.segment_attention import AttentionRule
 from dist_pref.parallel.sequence import SequenceGroup
@@ -42,9 +43,9 @@ class _Parts:
     def kinds(self) -> list[type]:
         return [type(module) for module in (*self.holders, *self.norms)]
 
-    def run(self, states: Tensor, mask: SharedMask, cos: Tensor, sin: Tensor, *, recomputes: bool) -> Tensor:
+    def block(self, states: Tensor, mask: SharedMask, cos: Tensor, sin: Tensor) -> Block:
         rule = AttentionRule(self.attention.scaling, mask.window, None, 0.0)
-        block = Block(
+        return Block(
             projections=[as_projection(linear) for linear in self.linears],
             gains=[norm.weight for norm in self.norms],
             epsilon=self.norms[0].variance_epsilon,
@@ -54,10 +55,9 @@ class _Parts:
             attend=functools.partial(attend_row, row=mask.row, rule=rule),
             dtype=product_dtype(states),
         )
-        return run_block(block, states, recomputes=recomputes)
 
 
-def fuse_blocks(layers: list[Any], *, recomputes: bool) -> list[nn.Module]:
+def fuse_blocks(layers: list[Any], kept_gib: float | None) -> list[nn.Module]:
     """To be called once a backend has wrapped the model. Returns the layers that it has fused."""
     twins: dict[type, nn.Module | None] = {}
     fused = []
@@ -68,8 +68,10 @@ def fuse_blocks(layers: list[Any], *, recomputes: bool) -> list[nn.Module]:
         if kind not in twins:
             twins[kind] = _matching_twin(kind, layer.self_attn.config)
         if (twin := twins[kind]) and _is_like(layer, twin):
-            layer.forward = functools.partial(_fused, _Parts(layer), recomputes, layer.forward)
             fused.append(layer)
+    keeping = Keeping(kept_gib, len(fused))
+    for following, layer in enumerate(reversed(fused)):
+        layer.forward = functools.partial(_fused, _Parts(layer), keeping, following, layer.forward)
     return fused
 
 
@@ -103,14 +105,20 @@ def _matching_twin(kind: type, config: Any) -> nn.Module | None:
     try:
         want = twin(states, attention_mask=mask[None, None], position_embeddings=(cos, sin))
         ours = SharedMask(Row(segments, SequenceGroup()), None, is_plain=True)
-        got = _Parts(twin).run(states, ours, cos, sin, recomputes=False)
+        got = run_block(_Parts(twin).block(states, ours, cos, sin), states, recomputes=False)
     except Exception:  # another activation, or code that a library has patched for the GPU
         return None
     return twin if torch.allclose(got, want, rtol=1e-4, atol=1e-4) else None
 
 
-def _fused(parts: _Parts, recomputes: bool, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _fused(
+    parts: _Parts, keeping: Keeping, following: int, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+) -> Tensor:
     mask = kwargs.get("attention_mask")
     if len(args) != 1 or not isinstance(mask, SharedMask) or not mask.is_plain:
         return forward(*args, **kwargs)
-    return parts.run(args[0], mask, *kwargs["position_embeddings"], recomputes=recomputes)
+    (states,), of_row = args, mask.row.segments.cache
+    block = parts.block(states, mask, *kwargs["position_embeddings"])
+    if torch.is_grad_enabled() and keeping not in of_row:
+        of_row[keeping] = keeping.count(block, states)
+    return run_block(block, states, recomputes=following >= of_row.get(keeping, 0))

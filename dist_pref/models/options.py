@@ -35,6 +35,8 @@ class ModelOptions(Options):
     """What a trained head may keep for backward. Tokens beyond it are computed twice."""
     gradient_checkpointing: bool = True
     """Recompute each decoder layer in backward, to save memory."""
+    layer_memory_gib: float | None = Field(default=None, ge=0)
+    """What the last fused layers may keep, in place of being recomputed. If unset: 4% of a GPU with 16 GiB to spare."""
     activation_offloading: bool = False
     """Keep what checkpointing saves, each layer's input, in host memory."""
     mlp_tiles: int = Field(default=1, ge=1, le=64)
@@ -44,7 +46,7 @@ class ModelOptions(Options):
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
-        self.refuse_without("gradient_checkpointing", "activation_offloading")
+        self.refuse_without("gradient_checkpointing", "activation_offloading", "layer_memory_gib")
         self.refuse_without("load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
         return self
 

@@ -4,15 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from dist_pref.data.layout import Segments
+from dist_pref.data.layout import Segments, send
+from dist_pref.kernels.devices import runs_triton
 
 # Below this, plain maths is cheaper than compiling FlexAttention.
 _FEWEST_FLEX_TOKENS = 256
+# Our kernels are tuned for sequences up to this long, where PyTorch's spends much of its time outside the products.
+_MOST_TRITON_KEYS = 8192
 
 
 class AttentionRule(NamedTuple):
@@ -23,7 +27,12 @@ class AttentionRule(NamedTuple):
 
 
 def attend_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
-    """All tensors are [tokens, heads, head_dim]; keys and values may have fewer heads."""
+    """All tensors are [the row's tokens, heads, head_dim]; keys and values may have fewer heads."""
+    if _suits_triton(query, value, segments, rule):
+        from dist_pref.kernels.triton_attention import attend_pairs
+
+        return attend_pairs(query, key, value, rule.scale, functools.partial(_triton_blocks, segments))
+    key, value = (states.index_select(0, segments.key_index) for states in (key, value))
     head_dim = query.shape[-1]
     if query.is_cuda and rule.softcap:
         if len(query) >= _FEWEST_FLEX_TOKENS and head_dim >= 16 and not rule.dropout:
@@ -36,6 +45,32 @@ def attend_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segment
     ):
         return _flash(query, key, value, segments, rule)
     return _one_by_one(query, key, value, segments, rule)
+
+
+def _suits_triton(query: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> bool:
+    return (
+        _is_hopper(query.device)
+        and query.dtype != torch.float32
+        and query.shape[-1] == value.shape[-1] in (16, 32, 64, 128)
+        and max(segments.key_lengths) <= min(rule.window or _MOST_TRITON_KEYS, _MOST_TRITON_KEYS)
+        and not (rule.softcap or rule.dropout or rule.scale <= 0)
+    )
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return runs_triton(device) and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _triton_blocks(segments: Segments, *shape: Any) -> Tensor:
+    from dist_pref.kernels.triton_attention import list_blocks
+
+    if shape not in segments.cache:
+        first, rejected = np.reshape(segments.query_lengths, (-1, 2)).T
+        prompts = segments.key_lengths[1::2] - rejected
+        parts = np.stack([prompts, first - prompts, rejected], 1)
+        segments.cache[shape] = send(list_blocks(parts, *shape), segments.key_index.device)
+    return segments.cache[shape]
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from dist_pref.errors import UsageError
 from dist_pref.models import adapters
 from dist_pref.models.building import BuiltModel, Recipe, build_model
 from dist_pref.models.experts import blocks_of_separate_experts, give_every_expert_a_gradient
-from dist_pref.models.fusing import fuse_parts, fuse_weights
+from dist_pref.models.fusing import announce_fusing, fuse_parts, fuse_weights
 from dist_pref.models.scoring import Scorer
 from dist_pref.models.tiling import tile_mlps
 from dist_pref.models.training_mode import checkpoint_layers, decoder_layers, evaluating, turn_dropout_off
@@ -187,10 +187,11 @@ class _Loader:
     def _scorer(self, built: BuiltModel, layers: list[nn.Module], wrapper: nn.Module) -> Scorer:
         dtype = self.backend.compute_dtype
         narrow_to = None if self.backend.casts_weights or self.config.sync_ref_model else dtype
-        fused = fuse_weights(layers, self.config, is_mixed=dtype is not None, narrow_to=narrow_to)
-        if built.shell is not None and not built.findings.traits.why_no_sharing:
-            logger.info("Layers: %d of %d fused whole; any others run the model's own code.", fused, len(layers))
+        is_sliced = self.config.sequence_parallel_size > 1
+        fused = fuse_weights(layers, self.config, is_mixed=dtype is not None, is_sliced=is_sliced, narrow_to=narrow_to)
         traits, memory = built.findings.traits, self.config.head_memory_gib
+        if any(parameter.requires_grad for parameter in wrapper.parameters()):
+            announce_fusing(0 if traits.why_no_sharing else fused, len(layers), self.config)
         return Scorer(wrapper=wrapper, model=built.model, traits=traits, head_memory_gib=memory)
 
 
