@@ -105,6 +105,9 @@ def two(device, tmp_path_factory, model_pair):
     for backend, model in IN_BF16.items():
         keys = {"backend": backend, "bf16": True, "beta": 0.01, "learning_rate": 0.1, "mlp_tiles": 2}
         launch.add(f"bf16-{backend}", 2, rows=LONG_ROWS, **keys, **model_pair(**model))
+    # Whole fused layers, with a budget of about one.
+    keys = {"backend": "fsdp2", "bf16": True, "beta": 0.01, "learning_rate": 0.1, "layer_memory_gib": 5e-4}
+    launch.add("bf16-fused", 2, rows=LONG_ROWS, **keys, **model_pair())
     launch.results = run_jobs(launch.folder, launch.jobs, ranks=2)
     return launch
 
@@ -136,7 +139,7 @@ def test_two_ranks(two, name):
     assert_run_and_evaluation_equal_the_oracle(two, name)
 
 
-@pytest.mark.parametrize("backend", IN_BF16)
+@pytest.mark.parametrize("backend", [*IN_BF16, "fused"])
 def test_two_ranks_in_bf16(two, backend):
     assert_as_close_as_unfused(two[f"bf16-{backend}"].config, LONG_ROWS, two.device, casts_weights=backend != "ddp")
 
