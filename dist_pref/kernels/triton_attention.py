@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
 
 # Of forward, the queries' gradient and the keys'; for heads up to 64 wide, and for wider ones.
 _NARROW = Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)
-_WIDE = Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3)
+_WIDE = Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 4), Tiling(64, 32, 4, 4)
 
 
 def list_blocks(parts: np.ndarray, rows: int, of_keys: bool) -> np.ndarray:
