@@ -1,4 +1,4 @@
-"""Whole training steps beside TRL's DPOTrainer: the same pairs, precision, optimizer and checkpointing.
+"""Whole training steps beside TRL's DPOTrainer: the same pairs, precision and optimizer, with checkpointing.
 
 python -m benchmarks.step --data chat long-prompt PAIRS.json --chart step.png
 """

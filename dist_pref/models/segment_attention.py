@@ -28,7 +28,7 @@ class AttentionRule(NamedTuple):
 
 def attend_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
     """All tensors are [the row's tokens, heads, head_dim]; keys and values may have fewer heads."""
-    if _suits_triton(query, value, segments, rule):
+    if _suits_triton(query, key, value, segments, rule):
         from dist_pref.kernels.triton_attention import attend_pairs
 
         return attend_pairs(query, key, value, rule.scale, functools.partial(_triton_blocks, segments))
@@ -47,11 +47,12 @@ def attend_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segment
     return _one_by_one(query, key, value, segments, rule)
 
 
-def _suits_triton(query: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> bool:
+def _suits_triton(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> bool:
     return (
         _is_hopper(query.device)
         and query.dtype != torch.float32
-        and query.shape[-1] == value.shape[-1] in (16, 32, 64, 128)
+        and key.shape == value.shape
+        and query.shape[-1] in (16, 32, 64, 128)
         and max(segments.key_lengths) <= min(rule.window or _MOST_TRITON_KEYS, _MOST_TRITON_KEYS)
         and not (rule.softcap or rule.dropout or rule.scale <= 0)
     )

@@ -29,7 +29,7 @@ def _remedies(config: Config) -> list[str]:
         "a lower per_device_eval_batch_size": config.per_device_eval_batch_size > 1,
         "precompute_ref_log_probs: true": has_own_reference
         and not (config.precompute_ref_log_probs or config.sync_ref_model),
-        "a lower layer_memory_gib": bool(config.layer_memory_gib),
+        "layer_memory_gib: 0": config.gradient_checkpointing and config.layer_memory_gib != 0,
         "a lower head_memory_gib": config.head_memory_gib > 0.5,
         "backend: fsdp2, on several GPUs": not is_sharded,
         "use_peft: true, with dtype: bfloat16": not config.use_peft,
