@@ -39,14 +39,14 @@ def kills_rank_1_once(pairs, options):
 
 @contextmanager
 def before_step(number, action):
-    real, count = steps.run_pairs, itertools.count(1)
+    real, count = steps.queue_pairs, itertools.count(1)
 
-    def run_pairs(*args):
+    def queue_pairs(*args):
         if next(count) == number:
             action()
         return real(*args)
 
-    with mock.patch.object(steps, "run_pairs", run_pairs), mock.patch.object(summary, "_draw_curves"):
+    with mock.patch.object(steps, "queue_pairs", queue_pairs), mock.patch.object(summary, "_draw_curves"):
         yield
 
 

@@ -128,7 +128,7 @@ def test_attention(kernels, way, draw, dtype, monkeypatch, heads, key_heads, hea
         return torch.cat(outputs)
 
     rule = segment_attention.AttentionRule(0.3, None, None, 0.0)
-    ours = functools.partial(segment_attention.attend_segments, segments=segments, rule=rule)
+    ours = functools.partial(segment_attention.attend_shared, segments=segments, rule=rule)
     # The weights and their gradients are rounded too, as in every flash kernel.
     assert_matches(ours, one_by_one, [query, key, value], tolerance=2 * TOLERANCE[dtype])
 
@@ -160,7 +160,7 @@ def test_no_token_count_compiles_anew():
         segments = lay_out([Pair([0] * tokens, [0], [0])], "shared_prompt", states.device).segments
         heads = [torch.cat([states[0], states[0, :1], states[0, :1]])] * 3
         rule = segment_attention.AttentionRule(0.3, None, None, 0.0)
-        segment_attention.attend_segments(*heads, segments, rule).sum().backward()
+        segment_attention.attend_shared(*heads, segments, rule).sum().backward()
         angles = states.detach()[:, :, 0]
         turned = elementwise.rotate(states.transpose(1, 2), states.transpose(1, 2), angles, angles)
         hidden = elementwise.gate(*(part.transpose(1, 2).flatten(2) for part in turned), "silu")

@@ -40,7 +40,7 @@ def train(**keys):
     """The real run, watched."""
     facts = {"most_whole": 0, "collectives": 0, "read_weights": False, "head_tokens": []}
     whole, device = [], torch.device("cpu" if keys["use_cpu"] else "cuda")
-    real_fill, real_load, real_run = spreading.fill, loop.load_models, steps.run_pairs
+    real_fill, real_load, real_run = spreading.fill, loop.load_models, steps.queue_pairs
     real_score = head.score_tokens
     real_read = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -72,7 +72,7 @@ def train(**keys):
         )
         return models
 
-    def run_pairs(*args):
+    def queue_pairs(*args):
         before = collectives(device)
         with mock.patch.object(head, "score_tokens", score_tokens):
             metrics = real_run(*args)
@@ -84,7 +84,7 @@ def train(**keys):
         mock.patch.object(spreading, "fill", fill),
         mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", read),
         mock.patch.object(loop, "load_models", load_models) if keys.pop("count_models", False) else nullcontext(),
-        mock.patch.object(steps, "run_pairs", run_pairs),
+        mock.patch.object(steps, "queue_pairs", queue_pairs),
     ):
         dist_pref.train(dist_pref.Config(**keys))
     return facts

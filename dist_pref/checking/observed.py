@@ -37,7 +37,7 @@ def observe(data: PairDataset, indices: np.ndarray, models: Models, backend: Bac
     reference = _token_scores(models.reference, data, indices, size, backend).logps if models.reference else None
     before = backend.weights_on_main(models.policy.wrapper, only_trained=True)
     for _ in range(_MOST_TRIES):  # loss scaling skips steps until it has found its level
-        loss = run_pairs(data, indices, config.train_batching, models, backend, config)()["loss"]
+        loss = run_pairs(data, indices, config.train_batching, models, backend, config)["loss"]
         if math.isfinite(grad_norm := backend.step(_LEARNING_RATE)):
             after = backend.weights_on_main(models.policy.wrapper, only_trained=True)
             gradients = {name: (before.pop(name).float() - after.pop(name)) / _LEARNING_RATE for name in list(before)}

@@ -15,7 +15,7 @@ from dist_pref.kernels.records import HeadOptions
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import discounted_sums, pair_losses, sum_answers
 from dist_pref.losses.options import LossOptions
-from dist_pref.models.adapters import adapter_layers, switched_to
+from dist_pref.models.adapters import switched_to
 from dist_pref.models.scoring import Scored
 from dist_pref.models.training_mode import evaluating
 from dist_pref.models.traits import balancing_weight
@@ -68,7 +68,7 @@ class PreferenceLoss:
             with (
                 torch.no_grad(),
                 evaluating(self._reference.model),
-                switched_to(adapter_layers(self._model), None) if shares_weights else nullcontext(),
+                switched_to(self._model, None) if shares_weights else nullcontext(),
             ):
                 scored = redirect_forward(self._ref_model, lambda: self._reference(inputs, labels, HeadOptions(), None))
         scores, routing = redirect_forward(self._model, self._policy_forward(inputs, labels))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -111,9 +111,14 @@ def adapter_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)]
 
 
+def switched_to(model: nn.Module, adapter: str | None) -> AbstractContextManager[None]:
+    """Run with another adapter, or none."""
+    return layers_switched_to(adapter_layers(model), adapter)
+
+
 @contextmanager
-def switched_to(layers: list[Any], adapter: str | None) -> Iterator[None]:
-    """Run with another adapter, or none. peft's own switches flip `requires_grad`, which corrupts FSDP's gradients."""
+def layers_switched_to(layers: list[Any], adapter: str | None) -> Iterator[None]:
+    """peft's own switches flip `requires_grad`, which corrupts FSDP's gradients."""
     previous = [layer._active_adapter for layer in layers]
     for layer in layers:
         vars(layer)["_active_adapter"] = [adapter] if adapter else []

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from dist_pref.data.layout import Segments
 from dist_pref.errors import UsageError
 from dist_pref.kernels.devices import product_dtype
-from dist_pref.models.segment_attention import AttentionRule, attend_segments
+from dist_pref.models.segment_attention import AttentionRule, attend_shared
 from dist_pref.parallel.sequence import SequenceGroup
 
 _IMPLEMENTATION = "dist_pref_shared_prompt"
@@ -164,8 +164,8 @@ def attend_row(query: Tensor, key: Tensor, value: Tensor, row: Row, rule: Attent
     query, key, value = map(row.sequence.split_heads, (query, key, value))
     padding = query.shape[0] - sum(row.segments.query_lengths)  # it makes the slices equal
     if not padding:
-        return row.sequence.join_heads(attend_segments(query, key, value, row.segments, rule))
-    output = attend_segments(query[:-padding], key[:-padding], value[:-padding], row.segments, rule)
+        return row.sequence.join_heads(attend_shared(query, key, value, row.segments, rule))
+    output = attend_shared(query[:-padding], key[:-padding], value[:-padding], row.segments, rule)
     return row.sequence.join_heads(nn.functional.pad(output, (0, 0, 0, 0, 0, padding)))
 
 

@@ -26,13 +26,18 @@ class AttentionRule(NamedTuple):
     dropout: float
 
 
-def attend_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+def attend_shared(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
     """All tensors are [the row's tokens, heads, head_dim]; keys and values may have fewer heads."""
     if _suits_triton(query, key, value, segments, rule):
         from dist_pref.kernels.triton_attention import attend_pairs
 
         return attend_pairs(query, key, value, rule.scale, functools.partial(_triton_blocks, segments))
     key, value = (states.index_select(0, segments.key_index) for states in (key, value))
+    return attend_segments(query, key, value, segments, rule)
+
+
+def attend_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
+    """Keys and values come gathered by `segments.key_index`: each segment has its own copy of its prompt's."""
     head_dim = query.shape[-1]
     if query.is_cuda and rule.softcap:
         if len(query) >= _FEWEST_FLEX_TOKENS and head_dim >= 16 and not rule.dropout:

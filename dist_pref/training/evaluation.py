@@ -37,7 +37,7 @@ def score_dataset(data: PairDataset, models: Models, backend: Backend, config: C
         evaluating(models.policy.model),
         progress_bar("Evaluating", len(data), "pair", config, leave=False) as progress,
     ):
-        means = run_pairs(data, indices, config.eval_batching, models, backend, config, progress)()
+        means = run_pairs(data, indices, config.eval_batching, models, backend, config, progress)
     seconds = time.perf_counter() - began
     batches = len(
         config.eval_batching.plan(indices, data.lengths, backend.world.data_size, models.layouts(data.lengths))

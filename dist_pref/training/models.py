@@ -83,7 +83,7 @@ def load_models(
         copied = recipe.with_frozen_copy
         logger.info("Reference: the policy with %s.", "a frozen copy of its adapter" if copied else "its adapter off")
         adapter = adapters.FROZEN_COPY if copied else None
-        switch = partial(adapters.switched_to, adapters.adapter_layers(reference.model), adapter)
+        switch = partial(adapters.layers_switched_to, adapters.adapter_layers(reference.model), adapter)
         if not config.disable_dropout:
             switch = partial(_evaluating_too, reference.model, switch)
         reference = replace(reference, switch=switch)

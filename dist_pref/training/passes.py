@@ -26,11 +26,21 @@ def run_pairs(
     backend: Backend,
     options: LossOptions,
     progress: tqdm | None = None,
-) -> Callable[[], dict[str, float]]:
-    """With gradients on, adds that of the mean loss of the pairs at `indices`.
+) -> dict[str, float]:
+    """The metrics of the pairs at `indices`, over all ranks. With gradients on, also adds that of their mean loss."""
+    return queue_pairs(data, indices, batching, models, backend, options, progress)()
 
-    Returns a call that waits for their metrics, over all ranks.
-    """
+
+def queue_pairs(
+    data: PairDataset,
+    indices: np.ndarray,
+    batching: Batching,
+    models: Models,
+    backend: Backend,
+    options: LossOptions,
+    progress: tqdm | None = None,
+) -> Callable[[], dict[str, float]]:
+    """Like `run_pairs`, but only the returned call waits for the device, so the update can be queued first."""
     world, metrics, is_training = backend.world, Metrics(options), torch.is_grad_enabled()
     chosen_tokens_per_pair = float(data.lengths[indices, 1].mean())
     micro_batches = batching.plan(indices, data.lengths, world.data_size, models.layouts(data.lengths[indices]))

@@ -20,7 +20,7 @@ from dist_pref.training.config import Config
 from dist_pref.training.evaluation import score_dataset
 from dist_pref.training.feeds import Step
 from dist_pref.training.models import Models
-from dist_pref.training.passes import run_pairs
+from dist_pref.training.passes import queue_pairs
 from dist_pref.training.reference_sync import move_reference
 from dist_pref.training.reporting import Progress, Reporter
 
@@ -91,7 +91,7 @@ class Steps:
         torch.manual_seed(
             int(np.random.SeedSequence([config.seed, progress.step, backend.world.rank]).generate_state(1)[0])
         )
-        read_metrics = run_pairs(step.data, step.indices, config.train_batching, self.models, backend, config)
+        read_metrics = queue_pairs(step.data, step.indices, config.train_batching, self.models, backend, config)
         grad_norm, metrics = backend.step(learning_rate), read_metrics()
         prompt, chosen, rejected = step.data.lengths[step.indices].sum(0).tolist()
         progress.add_step(metrics, prompt, chosen + rejected, time.perf_counter() - began)
