@@ -85,6 +85,8 @@ def product_flops(case: Case, lengths: np.ndarray) -> float:
     shape: dict[str, Any] = SHAPES[case.shape]
     width, key_share = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]
     layers = shape["num_hidden_layers"] * width * ((2 + 2 * key_share) * width + 3 * shape["intermediate_size"])
+    # Only scored tokens need the last layer's output projection and MLP.
+    ending, scored = width * (width + 3 * shape["intermediate_size"]), lengths[..., 1:].sum()
     # Reference, forward, and the gradient of the inputs and perhaps of the weights.
     passes = 3 + (not case.lora)
-    return 2 * passes * (layers * lengths.sum() + width * shape["vocab_size"] * lengths[..., 1:].sum())
+    return 2 * passes * ((layers - ending) * lengths.sum() + (ending + width * shape["vocab_size"]) * scored)

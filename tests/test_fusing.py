@@ -5,7 +5,8 @@ import math
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 from transformers.models.cohere.modeling_cohere import CohereAttention
 from transformers.models.llama import modeling_llama as llama
 
@@ -145,6 +146,48 @@ def test_only_layers_beyond_the_budget_are_recomputed(
 def test_a_budget_that_no_layer_can_use_is_refused(tmp_path, policy, keys):
     with pytest.raises(dist_pref.UsageError, match="layer_memory_gib"):
         run(tmp_path, ROWS, **policy, layer_memory_gib=1, **keys)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("prompt, in_last_layer", [(40, 1 + 1 + 19 + 29), (2, 2 + 20 + 30)])
+def test_the_last_mlp_skips_a_long_prompt(tmp_path, model_pair, device, prompt, in_last_layer):
+    """It runs on the row's first token, the prompt's last, and the answers but for their last."""
+    tokens = []
+
+    class Gates(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.mm.default and args[1].shape == (64, 96):
+                tokens.append(len(args[0]))
+            return function(*args, **kwargs or {})
+
+    rows = [{"prompt_ids": [*range(prompt)], "chosen_ids": [*range(50, 70)], "rejected_ids": [*range(80, 110)]}]
+    with Gates():
+        config = run(tmp_path, rows, device, **model_pair(), layer_memory_gib=0)
+    # Gate and up of both layers in the reference and the policy; then each layer's again, with down's backward.
+    whole = prompt + 20 + 30
+    assert tokens[-14:] == ([whole] * 2 + [in_last_layer] * 2) * 2 + [in_last_layer] * 3 + [whole] * 3
+    assert_equals_oracle(config, rows, device)
+
+
+class TwiceConfig(LlamaConfig):
+    model_type = "llama_twice"
+
+
+class Twice(llama.LlamaForCausalLM):
+    """Its first layer reads the states of its last."""
+
+    config_class = TwiceConfig
+
+    def forward(self, input_ids, **others):
+        return super().forward(inputs_embeds=self.model(input_ids, **others).last_hidden_state, **others)
+
+
+def test_no_token_is_skipped_in_another_model_made_of_the_same_layers(tmp_path, model_pair, log):
+    AutoConfig.register(TwiceConfig.model_type, TwiceConfig)
+    AutoModelForCausalLM.register(TwiceConfig, Twice)
+    config = run(tmp_path, ROWS, **model_pair(TwiceConfig.model_type))
+    assert "Layers: 2 of 2 fused" in log.text
+    assert_equals_oracle(config, ROWS)
 
 
 def mlp_with(forward):

@@ -11,10 +11,11 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from dist_pref.data.layout import lay_out
 from dist_pref.data.records import Pair
-from dist_pref.kernels import elementwise, torch_layers
+from dist_pref.kernels import block, elementwise, torch_layers
 from dist_pref.kernels.projection import Projection, adapted_linear
 from dist_pref.models import segment_attention
-from tests.parity import DEVICES
+from tests import tiny
+from tests.parity import DEVICES, assert_equals_oracle, run
 
 # One rounding.
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 2.5e-3, torch.float16: 3e-4}
@@ -172,3 +173,12 @@ def test_no_token_count_compiles_anew():
 
     counts = [compiled_after(tokens) for tokens in (7, 1, 14, 16, 128, 1001)]
     assert counts[0] >= 8 and len(set(counts)) == 1
+
+
+@pytest.mark.parametrize("way", ["interpreter"])  # test_fusing.py has the other two
+def test_whole_layers_through_triton(tmp_path, model_pair, kernels, monkeypatch, log):
+    monkeypatch.setattr(block, "layer_kernels_for", lambda device: kernels)
+    rows = tiny.random_rows(3)
+    config = run(tmp_path, rows, **model_pair("qwen3"))
+    assert "Layers: 2 of 2 fused" in log.text
+    assert_equals_oracle(config, rows)

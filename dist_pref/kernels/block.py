@@ -32,6 +32,8 @@ class Block:
     sin: Tensor
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]  # differentiable, on [tokens, heads, head_dim]
     dtype: torch.dtype  # of the products
+    # If given, only these distinct tokens go on after attention. The others' states come out as they went in.
+    only: Tensor | None = None
 
     def kept_bytes(self, states: Tensor) -> int:
         """What backward needs besides `states`, if it does not recompute."""
@@ -45,7 +47,7 @@ class Block:
 
 
 def run_block(block: Block, states: Tensor, *, recomputes: bool) -> Tensor:
-    """`states` is [..., width]. If it `recomputes`, nothing of their size but themselves is kept for backward."""
+    """`states` is one row of tokens. If it `recomputes`, nothing of their size but themselves is kept for backward."""
     with torch.autocast(states.device.type, enabled=False):
         if not torch.is_grad_enabled():
             return _Pass(block, states.contiguous(), keeps=False).result()
@@ -57,15 +59,15 @@ class _Pass:
     """Runs forward up to the last product, which backward does not need. Backward follows only if it `keeps`."""
 
     def __init__(self, block: Block, states: Tensor, *, keeps: bool) -> None:
-        self.block, self._shape, self._keeps = block, states.shape, keeps
+        self.block, self._states, self._keeps = block, states, keeps
         self._kernels = layer_kernels_for(states.device)
         self.projections = [projection.to(block.dtype) for projection in block.projections]
         self._inputs: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._before_norm: dict[int, Tensor] = {}
 
         states = states.view(-1, states.shape[-1])
-        branch = self._project(_OUTPUT, self._attention(self._norm(_BEFORE_ATTENTION, states)[1]))
-        self._middle, normed = self._norm(_BEFORE_MLP, states, branch)
+        branch = self._project(_OUTPUT, self._picked(self._attention(self._norm(_BEFORE_ATTENTION, states)[1])))
+        self._middle, normed = self._norm(_BEFORE_MLP, self._picked(states), branch)
         del branch
         gated = self._project(_GATE, normed), self._project(_UP, normed)
         opened = self._kernels.gate(*gated, block.activation)
@@ -73,7 +75,13 @@ class _Pass:
         self._inputs[_DOWN] = opened, self.projections[_DOWN].lower(opened)
 
     def result(self) -> Tensor:
-        return self._middle.view(self._shape) + self.projections[_DOWN](*self._inputs[_DOWN]).view(self._shape)
+        states, branch = self._states, self.projections[_DOWN](*self._inputs[_DOWN])
+        if self.block.only is None:
+            return self._middle.view(states.shape) + branch.view(states.shape)
+        return states.index_copy(-2, self.block.only, (self._middle + branch).view(*states.shape[:-2], *branch.shape))
+
+    def _picked(self, rows: Tensor) -> Tensor:
+        return rows if self.block.only is None else rows.index_select(0, self.block.only)
 
     def _norm(self, index: int, states: Tensor, branch: Tensor | None = None) -> tuple[Tensor, Tensor]:
         states, normed = self._kernels.norm(
@@ -126,19 +134,24 @@ class _Pass:
             )
             return gradient
 
-        upstream = upstream.contiguous().view(self._middle.shape)
-        gates, values = kernels.gate_backward(*self._gated, block.activation, project(_DOWN, upstream.to(block.dtype)))
+        upstream = upstream.contiguous().view(-1, upstream.shape[-1])
+        middle = self._picked(upstream)
+        gates, values = kernels.gate_backward(*self._gated, block.activation, project(_DOWN, middle.to(block.dtype)))
         self._gated = ()
-        upstream = norm(_BEFORE_MLP, project(_UP, values, project(_GATE, gates)), upstream)
+        middle = norm(_BEFORE_MLP, project(_UP, values, project(_GATE, gates)), middle)
         del gates, values
 
-        attended = project(_OUTPUT, upstream.to(block.dtype)).view(self._attended.shape)
-        query, key, value = torch.autograd.grad(self._attended, self._heads, attended)
+        attended = project(_OUTPUT, middle.to(block.dtype))
+        if block.only is not None:
+            attended = attended.new_zeros(len(upstream), attended.shape[1]).index_copy_(0, block.only, attended)
+            middle = upstream.index_copy(0, block.only, middle)
+        del upstream
+        query, key, value = torch.autograd.grad(self._attended, self._heads, attended.view(self._attended.shape))
         query, key = kernels.rotate(query.contiguous(), key.contiguous(), block.cos, block.sin, backward=True)
         if len(block.gains) > _OF_QUERIES:
             query, key = norm(_OF_QUERIES, query), norm(_OF_KEYS, key)
         normed = project(_VALUE, value.flatten(1), project(_KEY, key.flatten(1), project(_QUERY, query.flatten(1))))
-        gradient = norm(_BEFORE_ATTENTION, normed, upstream).view(self._shape)
+        gradient = norm(_BEFORE_ATTENTION, normed, middle).view(self._states.shape)
         return [gradient, *of_gains, *(part for parts in of_projections for part in parts)]
 
 

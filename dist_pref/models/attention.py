@@ -38,6 +38,8 @@ class Row:
     sequence: SequenceGroup
     # In a probe: why the model cannot run the layout. Raising in mid-forward would upset a sharding wrapper's hooks.
     objections: list[str] | None = None
+    # Of this rank's positions, those whose final states will be read. None is all.
+    needed_positions: Tensor | None = None
 
     def object(self, reason: str) -> None:
         if self.objections is None:

@@ -27,12 +27,14 @@ from dist_pref.parallel.sequence import SequenceGroup
 # Named, since no short probe would see what a family does only at far positions or large values.
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _KINDS = {f"transformers.models.{key}.modeling_{key}.{name}DecoderLayer" for key, name in _FAMILIES.items()}
+# In these, the last layer's states go to a norm and the head, which take each token by itself.
+_MODELS = {f"transformers.models.{key}.modeling_{key}.{name}ForCausalLM" for key, name in _FAMILIES.items()}
 _SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 
 
 class _Parts:
-    def __init__(self, layer: Any) -> None:
-        self.attention, mlp = layer.self_attn, layer.mlp
+    def __init__(self, layer: Any, *, feeds_head: bool = False) -> None:
+        self.attention, mlp, self._feeds_head = layer.self_attn, layer.mlp, feeds_head
         self.holders = [self.attention, mlp, mlp.act_fn]
         self.linears = [getattr(self.attention, f"{name}_proj") for name in "qkvo"]
         self.linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
@@ -54,16 +56,17 @@ class _Parts:
             sin=sin[0].contiguous(),
             attend=functools.partial(attend_row, row=mask.row, rule=rule),
             dtype=product_dtype(states),
+            only=mask.row.needed_positions if self._feeds_head else None,
         )
 
 
-def fuse_blocks(layers: list[Any], kept_gib: float | None) -> list[nn.Module]:
+def fuse_blocks(model: nn.Module, layers: list[Any], kept_gib: float | None) -> list[nn.Module]:
     """To be called once a backend has wrapped the model. Returns the layers that it has fused."""
     twins: dict[type, nn.Module | None] = {}
     fused = []
     for layer in layers:
-        kind = type(layer).__bases__[-1] if isinstance(layer, FSDPModule) else type(layer)
-        if f"{kind.__module__}.{kind.__name__}" not in _KINDS:
+        kind = _own_kind(layer)
+        if _full_name(kind) not in _KINDS:
             continue
         if kind not in twins:
             twins[kind] = _matching_twin(kind, layer.self_attn.config)
@@ -71,8 +74,17 @@ def fuse_blocks(layers: list[Any], kept_gib: float | None) -> list[nn.Module]:
             fused.append(layer)
     keeping = Keeping(kept_gib, len(fused))
     for following, layer in enumerate(reversed(fused)):
-        layer.forward = functools.partial(_fused, _Parts(layer), keeping, following, layer.forward)
+        parts = _Parts(layer, feeds_head=layer is layers[-1] and _full_name(_own_kind(model)) in _MODELS)
+        layer.forward = functools.partial(_fused, parts, keeping, following, layer.forward)
     return fused
+
+
+def _own_kind(module: nn.Module) -> type:
+    return type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def _is_like(layer: Any, twin: Any) -> bool:

@@ -20,7 +20,7 @@ class _ReachedHead(BaseException):
 
 
 def run_model(model: PreTrainedModel, batch: Slice, objections: list[str] | None = None, **others: Any) -> Any:
-    """`forward`, not the call: the hooks of the root are its wrapper's to run."""
+    """Once its layers are fused, a model's outputs hold only at the positions that `batch.predictors` picks."""
     inputs = {
         name: value.to(model.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
         for name, value in batch.inputs.items()
@@ -28,7 +28,8 @@ def run_model(model: PreTrainedModel, batch: Slice, objections: list[str] | None
     if "labels" in inputs:
         inputs = _encode_once(model, inputs)
     segments = batch.whole.segments
-    with running(Row(segments, batch.sequence, objections)) if segments else nullcontext():
+    with running(Row(segments, batch.sequence, objections, batch.needed_positions)) if segments else nullcontext():
+        # `forward`, not the call: the hooks of the root are its wrapper's to run.
         return model.forward(**inputs, **others, use_cache=False)
 
 

@@ -25,7 +25,13 @@ def fuse_parts(model: nn.Module, device: torch.device) -> None:
 
 
 def fuse_weights(
-    layers: list[nn.Module], options: ModelOptions, *, is_mixed: bool, is_sliced: bool, narrow_to: torch.dtype | None
+    model: nn.Module,
+    layers: list[nn.Module],
+    options: ModelOptions,
+    *,
+    is_mixed: bool,
+    is_sliced: bool,
+    narrow_to: torch.dtype | None,
 ) -> int:
     """These read weights, so come after the backend's wrapping. Returns how many layers are fused whole.
 
@@ -37,7 +43,7 @@ def fuse_weights(
         return 0
     # The default goes by a rank's free memory, but the ranks of a sequence group must recompute together.
     kept_gib = 0 if is_sliced and options.layer_memory_gib is None else options.layer_memory_gib
-    fused = fuse_blocks(layers, kept_gib if options.gradient_checkpointing else math.inf)
+    fused = fuse_blocks(model, layers, kept_gib if options.gradient_checkpointing else math.inf)
     for layer in fused if narrow_to else ():
         for name, parameter in layer.named_parameters():
             if parameter.ndim == 2 and not parameter.requires_grad and "lora_" not in name:

@@ -12,6 +12,9 @@ from dist_pref.errors import UsageError
 from dist_pref.models.loading import ModelSource
 from dist_pref.parallel.sequence import SequenceGroup
 
+# Picking positions takes a few copies of their states, which skipping hardly any would not repay.
+_LARGEST_SHARE_TO_PICK = 0.9
+
 
 class Slice:
     """The backbone runs on an equal slice of the row, and the head on an equal share of the scored tokens.
@@ -38,7 +41,8 @@ class Slice:
         scored = np.arange(size + 1) * len(order) // size
         self._sent = np.diff(scored.clip(held[rank], held[rank + 1])).tolist()
         self._received = np.diff(held.clip(scored[rank], scored[rank + 1])).tolist()
-        self._sources = send(batch.sources[order[held[rank] : held[rank + 1]]] - rank * self.positions, device)
+        self._host_sources = batch.sources[order[held[rank] : held[rank + 1]]] - rank * self.positions
+        self._sources = send(self._host_sources, device)
         mine = order[scored[rank] : scored[rank + 1]]
         self._slots, self.targets = send(batch.slots[mine], device), send(batch.targets[mine], device)
 
@@ -47,6 +51,12 @@ class Slice:
         """For each position, the number of counted sequences that it is part of."""
         weights = self.whole.copies * (self.whole.owners < self._counted)
         return send(self._cut(weights, "constant").ravel().astype(np.float32), self._device)
+
+    @cached_property
+    def needed_positions(self) -> Tensor | None:
+        """Distinct positions that include all that `predictors` reads, or None for the whole slice."""
+        needed = np.union1d(self._host_sources, [0])  # never empty, though a slice may be all prompt
+        return send(needed, self._device) if len(needed) <= _LARGEST_SHARE_TO_PICK * self.positions else None
 
     def predictors(self, states: Tensor) -> Tensor:
         """From a state for each position, the one that predicts each of `targets`."""

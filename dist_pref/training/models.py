@@ -188,7 +188,9 @@ class _Loader:
         dtype = self.backend.compute_dtype
         narrow_to = None if self.backend.casts_weights or self.config.sync_ref_model else dtype
         is_sliced = self.config.sequence_parallel_size > 1
-        fused = fuse_weights(layers, self.config, is_mixed=dtype is not None, is_sliced=is_sliced, narrow_to=narrow_to)
+        fused = fuse_weights(
+            built.model, layers, self.config, is_mixed=dtype is not None, is_sliced=is_sliced, narrow_to=narrow_to
+        )
         traits, memory = built.findings.traits, self.config.head_memory_gib
         if any(parameter.requires_grad for parameter in wrapper.parameters()):
             announce_fusing(0 if traits.why_no_sharing else fused, len(layers), self.config)
