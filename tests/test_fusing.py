@@ -5,17 +5,23 @@ import math
 
 import pytest
 import torch
+from peft.tuners.lora import LoraLayer
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 from transformers.models.cohere.modeling_cohere import CohereAttention
 from transformers.models.llama import modeling_llama as llama
 
 import dist_pref
+from dist_pref.data.layout import lay_out
+from dist_pref.data.records import Pair
 from dist_pref.kernels import block, elementwise
+from dist_pref.models.forward import run_model
 from dist_pref.models.gates import fuse_gates
 from dist_pref.models.rotation import fuse_rotations
+from dist_pref.models.scoring import arranged_for
+from dist_pref.models.slicing import Slice
 from dist_pref.training import loop
-from tests import tiny
+from tests import oracle, tiny
 from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle, read_metrics, run
 
 ROWS, LONG_ROWS = tiny.random_rows(6), tiny.random_rows(6, longest=40)
@@ -37,6 +43,14 @@ def called():
         lambda module, _: kinds.add(type(module).__name__) if torch.is_grad_enabled() else None
     ):
         yield kinds
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The models of each run."""
+    found, load = [], loop.load_models
+    monkeypatch.setattr(loop, "load_models", lambda *args: found.append(load(*args)) or found[-1])
+    return found
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -114,9 +128,7 @@ def test_dropout_is_not_lost(tmp_path, model_pair, overrides, keys):
     [({}, torch.bfloat16), (LORA, torch.bfloat16), ({"sync_ref_model": True}, torch.float32)],
     ids=["copy", "lora", "synced"],
 )
-def test_frozen_matrices_are_held_as_autocast_would_round_them(tmp_path, policy, monkeypatch, keys, dtype):
-    loaded, load = [], loop.load_models
-    monkeypatch.setattr(loop, "load_models", lambda *args: loaded.append(load(*args)) or loaded[0])
+def test_frozen_matrices_are_held_as_autocast_would_round_them(tmp_path, policy, loaded, keys, dtype):
     run(tmp_path, ROWS, **policy, bf16=True, **keys)
     layer = loaded[0].reference.model.model.layers[0]
     assert (layer.mlp.up_proj.weight.dtype, layer.input_layernorm.weight.dtype) == (dtype, torch.float32)
@@ -167,6 +179,48 @@ def test_the_last_mlp_skips_a_long_prompt(tmp_path, model_pair, device, prompt, 
     whole = prompt + 20 + 30
     assert tokens[-14:] == ([whole] * 2 + [in_last_layer] * 2) * 2 + [in_last_layer] * 3 + [whole] * 3
     assert_equals_oracle(config, rows, device)
+
+
+PROMPT, CHOSEN = [*range(40)], [50, 51, 52]
+PROMPT_AND_CHOSEN = torch.tensor([PROMPT + CHOSEN])
+
+
+def one_pair():
+    cpu = torch.device("cpu")
+    return Slice(lay_out([Pair(PROMPT, CHOSEN, [80, 81])], "shared_prompt", cpu), cpu)
+
+
+def prompt_and_chosen_logits(scorer):
+    with arranged_for(batch := one_pair(), scorer.model, scorer.traits):
+        return run_model(scorer.model, batch).logits[:, : PROMPT_AND_CHOSEN.shape[1]]
+
+
+def test_only_scoring_skips_the_prompt(tmp_path, model_pair, loaded):
+    config = run(tmp_path, ROWS, **model_pair())
+    want = oracle.load(config.output_dir)(PROMPT_AND_CHOSEN).logits
+    torch.testing.assert_close(prompt_and_chosen_logits(loaded[0].policy), want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["layers.0.mlp", "layers.0.self_attn.v_proj", "layers.1", "norm"])
+def test_a_hook_added_after_loading_sees_every_token(tmp_path, model_pair, loaded, name):
+    config, seen = run(tmp_path, ROWS, **model_pair()), []
+    ours, plain = loaded[0].policy, oracle.load(config.output_dir)
+    for model in (ours.model, plain):
+        model.model.get_submodule(name).register_forward_hook(lambda _, __, output: seen.append(output))
+    ours(one_pair()), plain(PROMPT_AND_CHOSEN)
+    got, want = seen
+    torch.testing.assert_close(got[:, : want.shape[1]], want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("change", ["disable", "merge"])
+def test_pefts_own_switches_are_followed(tmp_path, model_pair, loaded, change):
+    base = model_pair()["model_name_or_path"]
+    config = run(tmp_path, ROWS, model_name_or_path=tiny.save_adapter(tmp_path / "adapter", base))
+    for module in loaded[0].policy.model.modules():
+        if isinstance(module, LoraLayer):
+            module.merge() if change == "merge" else module.enable_adapters(False)
+    want = oracle.load(config.output_dir if change == "merge" else base)(PROMPT_AND_CHOSEN).logits
+    torch.testing.assert_close(prompt_and_chosen_logits(loaded[0].policy), want, rtol=1e-4, atol=1e-4)
 
 
 class TwiceConfig(LlamaConfig):

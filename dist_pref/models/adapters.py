@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -111,9 +111,11 @@ def adapter_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)]
 
 
-def switched_to(model: nn.Module, adapter: str | None) -> AbstractContextManager[None]:
+@contextmanager
+def switched_to(model: nn.Module, adapter: str | None) -> Iterator[None]:
     """Run with another adapter, or none."""
-    return layers_switched_to(adapter_layers(model), adapter)
+    with layers_switched_to(adapter_layers(model), adapter):
+        yield
 
 
 @contextmanager

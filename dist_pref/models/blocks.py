@@ -6,7 +6,7 @@ such as ZeRO-3's hooks, a quantised weight, DoRA or dropout, keeps the model's o
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from dist_pref.data.records import Pair
 from dist_pref.kernels.block import Block, run_block
 from dist_pref.kernels.devices import product_dtype
 from dist_pref.models.attention import Row, SharedMask, attend_row
+from dist_pref.models.changes import Changes
 from dist_pref.models.gates import activation_of
 from dist_pref.models.keeping import Keeping
 from dist_pref.models.lora_layers import as_projection, has_hooks, is_projection
@@ -33,8 +34,10 @@ _SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, 
 
 
 class _Parts:
-    def __init__(self, layer: Any, *, feeds_head: bool = False) -> None:
-        self.attention, mlp, self._feeds_head = layer.self_attn, layer.mlp, feeds_head
+    def __init__(self, layer: Any, way_to_head: Sequence[nn.Module] = ()) -> None:
+        """A last layer may be given all the modules that its states pass through. It then skips unscored tokens."""
+        self.attention, mlp, self._feeds_head = layer.self_attn, layer.mlp, bool(way_to_head)
+        self.changes = Changes([*(inner for child in layer.children() for inner in child.modules()), *way_to_head])
         self.holders = [self.attention, mlp, mlp.act_fn]
         self.linears = [getattr(self.attention, f"{name}_proj") for name in "qkvo"]
         self.linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
@@ -60,7 +63,7 @@ class _Parts:
         )
 
 
-def fuse_blocks(model: nn.Module, layers: list[Any], kept_gib: float | None) -> list[nn.Module]:
+def fuse_blocks(model: Any, layers: list[Any], kept_gib: float | None) -> list[nn.Module]:
     """To be called once a backend has wrapped the model. Returns the layers that it has fused."""
     twins: dict[type, nn.Module | None] = {}
     fused = []
@@ -74,7 +77,8 @@ def fuse_blocks(model: nn.Module, layers: list[Any], kept_gib: float | None) -> 
             fused.append(layer)
     keeping = Keeping(kept_gib, len(fused))
     for following, layer in enumerate(reversed(fused)):
-        parts = _Parts(layer, feeds_head=layer is layers[-1] and _full_name(_own_kind(model)) in _MODELS)
+        feeds_head = layer is layers[-1] and _full_name(_own_kind(model)) in _MODELS
+        parts = _Parts(layer, [layer, model.model.norm, model.model, model.lm_head] if feeds_head else ())
         layer.forward = functools.partial(_fused, parts, keeping, following, layer.forward)
     return fused
 
@@ -127,7 +131,7 @@ def _fused(
     parts: _Parts, keeping: Keeping, following: int, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
 ) -> Tensor:
     mask = kwargs.get("attention_mask")
-    if len(args) != 1 or not isinstance(mask, SharedMask) or not mask.is_plain:
+    if len(args) != 1 or not isinstance(mask, SharedMask) or not mask.is_plain or parts.changes:
         return forward(*args, **kwargs)
     (states,), of_row = args, mask.row.segments.cache
     block = parts.block(states, mask, *kwargs["position_embeddings"])

@@ -19,8 +19,15 @@ class _ReachedHead(BaseException):
     """Not an Exception, so that no handler in the model's code takes it."""
 
 
-def run_model(model: PreTrainedModel, batch: Slice, objections: list[str] | None = None, **others: Any) -> Any:
-    """Once its layers are fused, a model's outputs hold only at the positions that `batch.predictors` picks."""
+def run_model(
+    model: PreTrainedModel,
+    batch: Slice,
+    objections: list[str] | None = None,
+    *,
+    only_predictors: bool = False,
+    **others: Any,
+) -> Any:
+    """With `only_predictors`, the outputs may hold only at the positions that `batch.predictors` picks."""
     inputs = {
         name: value.to(model.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
         for name, value in batch.inputs.items()
@@ -28,7 +35,8 @@ def run_model(model: PreTrainedModel, batch: Slice, objections: list[str] | None
     if "labels" in inputs:
         inputs = _encode_once(model, inputs)
     segments = batch.whole.segments
-    with running(Row(segments, batch.sequence, objections, batch.needed_positions)) if segments else nullcontext():
+    needed = batch.needed_positions if segments and only_predictors else None
+    with running(Row(segments, batch.sequence, objections, needed)) if segments else nullcontext():
         # `forward`, not the call: the hooks of the root are its wrapper's to run.
         return model.forward(**inputs, **others, use_cache=False)
 

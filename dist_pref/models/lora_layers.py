@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dist_pref.kernels.devices import product_dtype
 from dist_pref.kernels.projection import Projection, adapted_linear
+from dist_pref.models.changes import Changes
 
 
 def is_projection(module: Any) -> bool:
@@ -49,12 +50,12 @@ def fuse_adapters(layers: Iterable[nn.Module]) -> None:
         for module in layer.modules():
             # With a bias, an adapter at zero would not round as the layer does without it.
             if isinstance(module, lora.Linear) and is_projection(module) and module.base_layer.bias is None:
-                module.forward = partial(_fused, module, module.forward)
+                module.forward = partial(_fused, module, Changes([*module.modules()]), module.forward)
 
 
-def _fused(layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _fused(layer: Any, changes: Changes, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     projection = as_projection(layer)
-    if len(args) != 1 or kwargs or projection.down is None:
+    if len(args) != 1 or kwargs or projection.down is None or changes:
         return forward(*args, **kwargs)
     (states,) = args
     if states.dtype != projection.down.dtype and not torch.is_autocast_enabled(states.device.type):

@@ -34,10 +34,11 @@ def score(
         stack.enter_context(arranged_for(batch, model, traits))
         router_logits = stack.enter_context(recording_routers(model)) if top_k else []
         if isinstance(traits.head, HeadShape):
-            hidden = batch.predictors(head_input(model, batch, **asked))
+            hidden = batch.predictors(head_input(model, batch, only_predictors=True, **asked))
             scores = fused_scores(model.get_output_embeddings(), hidden, batch.targets, traits.head, options)
         else:
-            scores = score_logits(batch.predictors(run_model(model, batch, **asked).logits), batch.targets, options)
+            logits = batch.predictors(run_model(model, batch, only_predictors=True, **asked).logits)
+            scores = score_logits(logits, batch.targets, options)
     routing = sum_routing(router_logits, batch, top_k) if top_k and router_logits else None
     return Scored(scores.map(batch.by_answer), routing)
 
