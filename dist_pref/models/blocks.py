@@ -6,7 +6,7 @@ such as ZeRO-3's hooks, a quantised weight, DoRA or dropout, keeps the model's o
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,10 +34,8 @@ _SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, 
 
 
 class _Parts:
-    def __init__(self, layer: Any, way_to_head: Sequence[nn.Module] = ()) -> None:
-        """A last layer may be given all the modules that its states pass through. It then skips unscored tokens."""
-        self.attention, mlp, self._feeds_head = layer.self_attn, layer.mlp, bool(way_to_head)
-        self.changes = Changes([*(inner for child in layer.children() for inner in child.modules()), *way_to_head])
+    def __init__(self, layer: Any, *, feeds_head: bool = False) -> None:
+        self.attention, mlp, self._feeds_head = layer.self_attn, layer.mlp, feeds_head
         self.holders = [self.attention, mlp, mlp.act_fn]
         self.linears = [getattr(self.attention, f"{name}_proj") for name in "qkvo"]
         self.linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
@@ -78,8 +76,11 @@ def fuse_blocks(model: Any, layers: list[Any], kept_gib: float | None) -> list[n
     keeping = Keeping(kept_gib, len(fused))
     for following, layer in enumerate(reversed(fused)):
         feeds_head = layer is layers[-1] and _full_name(_own_kind(model)) in _MODELS
-        parts = _Parts(layer, [layer, model.model.norm, model.model, model.lm_head] if feeds_head else ())
-        layer.forward = functools.partial(_fused, parts, keeping, following, layer.forward)
+        watched = [module for module in layer.modules() if module is not layer]
+        if feeds_head:  # a hook on these would see the skipped tokens
+            watched += [layer, model.model.norm, model.model, model.lm_head]
+        parts = _Parts(layer, feeds_head=feeds_head)
+        layer.forward = functools.partial(_fused, parts, Changes(watched), keeping, following, layer.forward)
     return fused
 
 
@@ -128,10 +129,17 @@ def _matching_twin(kind: type, config: Any) -> nn.Module | None:
 
 
 def _fused(
-    parts: _Parts, keeping: Keeping, following: int, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+    parts: _Parts,
+    changes: Changes,
+    keeping: Keeping,
+    following: int,
+    forward: Callable[..., Tensor],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
     mask = kwargs.get("attention_mask")
-    if len(args) != 1 or not isinstance(mask, SharedMask) or not mask.is_plain or parts.changes:
+    if len(args) != 1 or not isinstance(mask, SharedMask) or not mask.is_plain or changes:
         return forward(*args, **kwargs)
     (states,), of_row = args, mask.row.segments.cache
     block = parts.block(states, mask, *kwargs["position_embeddings"])
