@@ -2,7 +2,9 @@ import functools
 import json
 import os
 import tempfile
+from importlib.metadata import version
 
+import numpy as np
 import pytest
 import torch
 
@@ -70,3 +72,44 @@ def read(tmp_path, policy):
         return [tuple(map(decode, json.loads(line).values())) for line in lines]
 
     return read
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The models of each run."""
+    from dist_pref.training import loop
+
+    found, load = [], loop.load_models
+    monkeypatch.setattr(loop, "load_models", lambda *args: found.append(load(*args)) or found[-1])
+    return found
+
+
+@pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(way, monkeypatch):
+    from dist_pref.kernels import elementwise, torch_layers
+
+    if way == "interpreter" and torch.cuda.is_available():
+        pytest.skip("the kernels are compiled on this machine")
+    if way == "interpreter" and version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
+    kernels = torch_layers if way == "torch" else pytest.importorskip("dist_pref.kernels.triton_layers")
+    monkeypatch.setattr(elementwise, "layer_kernels_for", lambda device: kernels)
+    return kernels
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
+def dtype(request, way):
+    if way == "interpreter" and request.param == torch.bfloat16:
+        pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
+    return request.param
+
+
+@pytest.fixture
+def draw(way, dtype):
+    torch.manual_seed(0)
+    return lambda *shape, dtype=dtype: torch.randn(shape).to("cuda" if way == "cuda" else "cpu", dtype)

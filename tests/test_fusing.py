@@ -45,14 +45,6 @@ def called():
         yield kinds
 
 
-@pytest.fixture
-def loaded(monkeypatch):
-    """The models of each run."""
-    found, load = [], loop.load_models
-    monkeypatch.setattr(loop, "load_models", lambda *args: found.append(load(*args)) or found[-1])
-    return found
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "keys",

@@ -1,9 +1,7 @@
 """The layers' kernels against transformers' own modules in float64, for each implementation."""
 
 import functools
-from importlib.metadata import version
 
-import numpy as np
 import pytest
 import torch
 from transformers.activations import ACT2FN
@@ -11,7 +9,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from dist_pref.data.layout import lay_out
 from dist_pref.data.records import Pair
-from dist_pref.kernels import block, elementwise, torch_layers
+from dist_pref.kernels import block, elementwise
 from dist_pref.kernels.projection import Projection, adapted_linear
 from dist_pref.models import segment_attention
 from tests import tiny
@@ -19,35 +17,6 @@ from tests.parity import DEVICES, assert_equals_oracle, run
 
 # One rounding.
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 2.5e-3, torch.float16: 3e-4}
-
-
-@pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def way(request):
-    return request.param
-
-
-@pytest.fixture
-def kernels(way, monkeypatch):
-    if way == "interpreter" and torch.cuda.is_available():
-        pytest.skip("the kernels are compiled on this machine")
-    if way == "interpreter" and version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
-    kernels = torch_layers if way == "torch" else pytest.importorskip("dist_pref.kernels.triton_layers")
-    monkeypatch.setattr(elementwise, "layer_kernels_for", lambda device: kernels)
-    return kernels
-
-
-@pytest.fixture(params=list(TOLERANCE), ids=str)
-def dtype(request, way):
-    if way == "interpreter" and request.param == torch.bfloat16:
-        pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
-    return request.param
-
-
-@pytest.fixture
-def draw(way, dtype):
-    torch.manual_seed(0)
-    return lambda *shape, dtype=dtype: torch.randn(shape).to("cuda" if way == "cuda" else "cpu", dtype)
 
 
 def assert_matches(ours, exact, trained, *constants, tolerance):
@@ -153,7 +122,7 @@ def test_lora(device, precision, tolerance, tokens):
 @pytest.mark.gpu
 def test_no_token_count_compiles_anew():
     from dist_pref import token_logps
-    from dist_pref.kernels import attention_kernels, layer_kernels, triton_kernels, triton_layers
+    from dist_pref.kernels import attention_kernels, gated_product, layer_kernels, mlp, triton_kernels, triton_layers
 
     def compiled_after(tokens):
         states = torch.randn(1, tokens, 2, 64, device="cuda").bfloat16().requires_grad_()
@@ -167,8 +136,16 @@ def test_no_token_count_compiles_anew():
         hidden = elementwise.gate(*(part.transpose(1, 2).flatten(2) for part in turned), "silu")
         triton_layers.norm(hidden, gain, 1e-6, torch.bfloat16, hidden)
         triton_layers.norm_backward(hidden, gain, 1e-6, hidden, hidden, True)
+        with torch.no_grad():
+            rows, gated = hidden[0], mlp.mlp_for([Projection(head[:128])] * 3, "silu", torch.bfloat16)
+            gated.backward(rows, gated(rows, keeps=False))
+            triton_layers.split_rotated(rows.repeat(1, 2), 1, *[angles[0].contiguous()] * 2)
         token_logps(hidden, head, torch.zeros(1, tokens, dtype=torch.long, device="cuda")).sum().backward()
-        functions = [*vars(layer_kernels).values(), *vars(triton_kernels).values(), *vars(attention_kernels).values()]
+        functions = [
+            each
+            for module in (layer_kernels, triton_kernels, attention_kernels, gated_product)
+            for each in vars(module).values()
+        ]
         return sum(len(cache[0]) for each in functions for cache in getattr(each, "device_caches", {}).values())
 
     counts = [compiled_after(tokens) for tokens in (7, 1, 14, 16, 128, 1001)]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from dist_pref.backends.base import Backend
-from dist_pref.backends.optimizer import build_optimizer
+from dist_pref.backends.optimizer import build_optimizer, step_fused
 from dist_pref.errors import UsageError
 from dist_pref.host import read_later
 
@@ -62,10 +62,8 @@ class TorchEngine(Backend):
         for group in groups:
             group["lr"] = learning_rate
         if self._optimizer.defaults["fused"] and self.options.cpu_offload == "none":
-            # As under torch's GradScaler, the kernel divides or skips by itself. The norm is read after it is queued.
-            vars(self._optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
-            self._optimizer.step()
-            vars(self._optimizer).update(grad_scale=None, found_inf=None)
+            # The kernel divides or skips by itself, so the norm is read after it is queued.
+            step_fused(self._optimizer, self._local, divisor, norm.isfinite())
         elif math.isfinite(read_norm()):
             if gradients and (factor := 1 / divisor.item()) != 1:
                 torch._foreach_mul_(gradients, factor)

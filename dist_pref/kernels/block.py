@@ -8,18 +8,44 @@ checkpoint's hooks as over the launches themselves. Sums also move into the kern
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dist_pref.kernels.devices import layer_kernels_for
+from dist_pref.kernels.joined import Joined
+from dist_pref.kernels.mlp import Mlp, mlp_for
 from dist_pref.kernels.projection import Projection
+from dist_pref.kernels.torch_layers import split_heads
 
 _QUERY, _KEY, _VALUE, _OUTPUT, _GATE, _UP, _DOWN = range(7)
 _BEFORE_ATTENTION, _BEFORE_MLP, _OF_QUERIES, _OF_KEYS = range(4)
+
+
+class Attention(Protocol):
+    def forward(self, *heads: Tensor) -> tuple[Tensor, ...]:
+        """The output, and then what else backward needs."""
+
+    def backward(self, saved: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of queries, keys and values, contiguous."""
+
+
+class _UnderAutograd(NamedTuple):
+    """Attention has many forms, and its collectives. Autograd follows those."""
+
+    attend: Callable[..., Tensor]
+
+    def forward(self, *heads: Tensor) -> tuple[Tensor, ...]:
+        leaves = [states.detach().requires_grad_() for states in heads]
+        with torch.enable_grad():
+            output = self.attend(*leaves)
+        return output.detach(), output, *leaves
+
+    def backward(self, saved: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gradient.contiguous() for gradient in torch.autograd.grad(saved[1], saved[2:], upstream))
 
 
 @dataclass(frozen=True)
@@ -34,6 +60,8 @@ class Block:
     dtype: torch.dtype  # of the products
     # If given, only these distinct tokens go on after attention. The others' states come out as they went in.
     only: Tensor | None = None
+    # Does what `attend` does, at less cost to the host.
+    bare_attention: Attention | None = None
 
     def kept_bytes(self, states: Tensor) -> int:
         """What backward needs besides `states`, if it does not recompute."""
@@ -42,134 +70,134 @@ class Block:
         # The norms' outputs; queries and attention's output; keys and values, a prompt's perhaps twice; the MLP's.
         widths = 2 * states.shape[-1] + 2 * queries + 4 * keys + 3 * inner
         widths += (queries + keys) * (len(self.gains) > _OF_QUERIES)
-        casts = sum(weight.numel() for weight in weights if weight.dtype != self.dtype)
-        return states.nbytes + (self.cos.shape[0] * widths + casts) * self.dtype.itemsize
+        return states.nbytes + self.cos.shape[0] * widths * self.dtype.itemsize
 
 
 def run_block(block: Block, states: Tensor, *, recomputes: bool) -> Tensor:
     """`states` is one row of tokens. If it `recomputes`, nothing of their size but themselves is kept for backward."""
     with torch.autocast(states.device.type, enabled=False):
         if not torch.is_grad_enabled():
-            return _Pass(block, states.contiguous(), keeps=False).result()
+            return _Pass(block, _Products.of(block), states.contiguous(), keeps=False).result()
         tensors = (part for projection in block.projections for part in projection[:4])
         return _Node.apply(block, recomputes, states.contiguous(), *block.gains, *tensors)
 
 
-class _Pass:
-    """Runs forward up to the last product, which backward does not need. Backward follows only if it `keeps`."""
+class _Products(NamedTuple):
+    heads: Joined  # queries, keys and values
+    output: Joined
+    mlp: Mlp
 
-    def __init__(self, block: Block, states: Tensor, *, keeps: bool) -> None:
-        self.block, self._states, self._keeps = block, states, keeps
+    @classmethod
+    def of(cls, block: Block) -> "_Products":
+        parts, dtype = block.projections, block.dtype
+        mlp = mlp_for(parts[_GATE:], block.activation, dtype)
+        return cls(Joined(parts[:_OUTPUT], dtype), Joined([parts[_OUTPUT]], dtype), mlp)
+
+    def release(self) -> None:
+        for joined in (self.heads, self.output, *self.mlp.products):
+            joined.release()
+
+
+class _Pass:
+    """Runs forward up to the MLP, which recomputes by itself. Backward follows only if it `keeps`."""
+
+    def __init__(self, block: Block, products: _Products, states: Tensor, *, keeps: bool) -> None:
+        self._block, self._products, self._states, self._keeps = block, products, states, keeps
         self._kernels = layer_kernels_for(states.device)
-        self.projections = [projection.to(block.dtype) for projection in block.projections]
-        self._inputs: dict[int, tuple[Tensor, Tensor | None]] = {}
-        self._before_norm: dict[int, Tensor] = {}
+        self._has_head_norms = len(block.gains) > _OF_QUERIES
+        self._attention = block.bare_attention or _UnderAutograd(block.attend)
+        # Taken back in the reverse order.
+        self._kept: list[Any] = []
 
         states = states.view(-1, states.shape[-1])
-        branch = self._project(_OUTPUT, self._picked(self._attention(self._norm(_BEFORE_ATTENTION, states)[1])))
-        self._middle, normed = self._norm(_BEFORE_MLP, self._picked(states), branch)
-        del branch
-        gated = self._project(_GATE, normed), self._project(_UP, normed)
-        opened = self._kernels.gate(*gated, block.activation)
-        self._gated = gated if keeps else ()
-        self._inputs[_DOWN] = opened, self.projections[_DOWN].lower(opened)
+        heads = self._heads(products.heads(self._keep(self._norm(_BEFORE_ATTENTION, states)[1])))
+        branch = products.output(self._keep(self._picked(self._attend(heads).flatten(1))))
+        del heads
+        self._middle, self._normed = self._norm(_BEFORE_MLP, self._picked(states), branch)
 
     def result(self) -> Tensor:
-        states, branch = self._states, self.projections[_DOWN](*self._inputs[_DOWN])
-        if self.block.only is None:
+        states, only, branch = self._states, self._block.only, self._products.mlp(self._normed, keeps=self._keeps)
+        if only is None:
             return self._middle.view(states.shape) + branch.view(states.shape)
-        return states.index_copy(-2, self.block.only, (self._middle + branch).view(*states.shape[:-2], *branch.shape))
+        return states.index_copy(-2, only, (self._middle + branch).view(*states.shape[:-2], *branch.shape))
+
+    def _keep(self, tensors: Any) -> Any:
+        if self._keeps:
+            self._kept.append(tensors)
+        return tensors
 
     def _picked(self, rows: Tensor) -> Tensor:
-        return rows if self.block.only is None else rows.index_select(0, self.block.only)
+        return rows if self._block.only is None else rows.index_select(0, self._block.only)
 
     def _norm(self, index: int, states: Tensor, branch: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        states, normed = self._kernels.norm(
-            states, self.block.gains[index], self.block.epsilon, self.block.dtype, branch
-        )
-        if self._keeps:
-            self._before_norm[index] = states
-        return states, normed
+        block = self._block
+        states, normed = self._kernels.norm(states, block.gains[index], block.epsilon, block.dtype, branch)
+        return self._keep(states), normed
 
-    def _project(self, index: int, rows: Tensor) -> Tensor:
-        low = self.projections[index].lower(rows)
-        if self._keeps:
-            self._inputs[index] = rows, low
-        return self.projections[index](rows, low)
+    def _heads(self, whole: Tensor) -> list[Tensor]:
+        block, head_dim = self._block, self._block.cos.shape[1]
+        key_heads = block.projections[_KEY].weight.shape[0] // head_dim
+        if not self._has_head_norms:
+            return self._kernels.split_rotated(whole, key_heads, block.cos, block.sin)
+        query, key, value = split_heads(whole, key_heads, head_dim)
+        query, key = self._norm(_OF_QUERIES, query)[1], self._norm(_OF_KEYS, key)[1]
+        return [*self._kernels.rotate(query, key, block.cos, block.sin), value]
 
-    def _attention(self, normed: Tensor) -> Tensor:
-        block = self.block
-        tokens, head_dim = block.cos.shape
-        query, key, value = (
-            self._project(index, normed).view(tokens, -1, head_dim) for index in (_QUERY, _KEY, _VALUE)
-        )
-        if len(block.gains) > _OF_QUERIES:
-            query, key = self._norm(_OF_QUERIES, query)[1], self._norm(_OF_KEYS, key)[1]
-        query, key = self._kernels.rotate(query, key, block.cos, block.sin)
-        if not self._keeps:
-            return block.attend(query, key, value).flatten(1)
-        # Attention has many forms, and its collectives. Autograd follows this part.
-        self._heads = [states.detach().requires_grad_() for states in (query, key, value)]
-        with torch.enable_grad():
-            self._attended = block.attend(*self._heads)
-        return self._attended.detach().flatten(1)
+    def _attend(self, heads: Sequence[Tensor]) -> Tensor:
+        if self._keeps or self._block.bare_attention:
+            return self._keep(self._attention.forward(*heads))[0]
+        return self._block.attend(*heads)
 
-    def backward(
-        self, upstream: Tensor, wanted: Sequence[Sequence[Any]], wants_gains: Sequence[bool]
-    ) -> list[Tensor | None]:
+    def backward(self, upstream: Tensor, wants_gains: Sequence[bool]) -> list[Tensor | None]:
         """The gradients of the states, the gains and the projections' tensors. It lets go of what it has used."""
-        block, kernels = self.block, self._kernels
+        block, products, kernels, kept = self._block, self._products, self._kernels, self._kept
         of_gains: list[Tensor | None] = [None] * len(block.gains)
-        of_projections: list[list[Tensor | None]] = [[]] * len(self.projections)
 
-        def project(index: int, upstream: Tensor, total: Tensor | None = None) -> Tensor:
-            rows, low = self._inputs.pop(index)
-            total, of_projections[index] = self.projections[index].backward(rows, low, upstream, wanted[index], total)
-            return total
+        def project(joined: Joined, upstream: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+            return joined.rows_gradient(upstream), joined.own_gradients(kept.pop(), upstream)
 
         def norm(index: int, upstream: Tensor, bypass: Tensor | None = None) -> Tensor:
-            states, gain = self._before_norm.pop(index), block.gains[index]
             gradient, of_gains[index] = kernels.norm_backward(
-                states, gain, block.epsilon, upstream, bypass, wants_gains[index]
+                kept.pop(), block.gains[index], block.epsilon, upstream, bypass, wants_gains[index]
             )
             return gradient
 
         upstream = upstream.contiguous().view(-1, upstream.shape[-1])
         middle = self._picked(upstream)
-        gates, values = kernels.gate_backward(*self._gated, block.activation, project(_DOWN, middle.to(block.dtype)))
-        self._gated = ()
-        middle = norm(_BEFORE_MLP, project(_UP, values, project(_GATE, gates)), middle)
-        del gates, values
+        normed, of_mlp = products.mlp.backward(self._normed, middle.to(block.dtype))
+        middle = norm(_BEFORE_MLP, normed, middle)
+        del normed, self._normed, self._middle
 
-        attended = project(_OUTPUT, middle.to(block.dtype))
+        attended, of_output = project(products.output, middle.to(block.dtype))
         if block.only is not None:
             attended = attended.new_zeros(len(upstream), attended.shape[1]).index_copy_(0, block.only, attended)
             middle = upstream.index_copy(0, block.only, middle)
-        del upstream
-        query, key, value = torch.autograd.grad(self._attended, self._heads, attended.view(self._attended.shape))
-        query, key = kernels.rotate(query.contiguous(), key.contiguous(), block.cos, block.sin, backward=True)
-        if len(block.gains) > _OF_QUERIES:
-            query, key = norm(_OF_QUERIES, query), norm(_OF_KEYS, key)
-        normed = project(_VALUE, value.flatten(1), project(_KEY, key.flatten(1), project(_QUERY, query.flatten(1))))
+        heads = self._attention.backward(kept.pop(), attended.view(block.cos.shape[0], -1, block.cos.shape[1]))
+        del upstream, attended
+        if self._has_head_norms:
+            query, key = kernels.rotate(*heads[:2], block.cos, block.sin, backward=True)
+            key, query = norm(_OF_KEYS, key), norm(_OF_QUERIES, query)
+            whole = torch.cat([query, key, heads[2]], 1).flatten(1)
+        else:
+            whole = kernels.split_rotated_backward(heads, block.cos, block.sin)
+        normed, of_heads = project(products.heads, whole)
         gradient = norm(_BEFORE_ATTENTION, normed, middle).view(self._states.shape)
-        return [gradient, *of_gains, *(part for parts in of_projections for part in parts)]
+        return [gradient, *of_gains, *of_heads, *of_output, *of_mlp]
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: Block, recomputes: bool, states: Tensor, *_: Tensor | None) -> Tensor:
-        run = _Pass(block, states, keeps=not recomputes)
+        ctx.block, ctx.products = block, _Products.of(block)
+        run = _Pass(block, ctx.products, states, keeps=not recomputes)
+        ctx.kept, result = None if recomputes else run, run.result()
         ctx.save_for_backward(states)
-        ctx.wanted = [projection.wanted() for projection in block.projections]
-        ctx.kept = None if recomputes else run
-        # The casts of LoRA's factors are small enough to keep; those of the large weights are made again.
-        both = zip(run.projections, block.projections, strict=True)
-        ctx.block = replace(block, projections=[Projection(given.weight, *cast[1:]) for cast, given in both])
-        return run.result()
+        ctx.products.release()
+        return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        run = ctx.kept or _Pass(ctx.block, *ctx.saved_tensors, keeps=True)
-        del ctx.kept, ctx.block  # the node lives on into the next micro-batch
-        return None, None, *run.backward(upstream, ctx.wanted, ctx.needs_input_grad[3:])
+        run = ctx.kept or _Pass(ctx.block, ctx.products, *ctx.saved_tensors, keeps=True)
+        del ctx.kept, ctx.block, ctx.products  # the node lives on into the next micro-batch
+        return None, None, *run.backward(upstream, ctx.needs_input_grad[3:])

@@ -18,6 +18,11 @@ def runs_triton(device: torch.device) -> bool:
 
 
 @functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return runs_triton(device) and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@functools.cache
 def layer_kernels_for(device: torch.device) -> ModuleType:
     if runs_triton(device):
         from dist_pref.kernels import triton_layers

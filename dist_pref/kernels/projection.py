@@ -49,17 +49,27 @@ class Projection(NamedTuple):
         self, rows: Tensor, low: Tensor | None, upstream: Tensor, wanted: Wanted, total: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor | None]]:
         """The gradient of `rows`, added in place to `total` if there is one, and those of the four tensors."""
-        gradients: list[Tensor | None] = [None] * 4
-        if wanted[0]:
-            gradients[0] = _summed_over_rows(upstream, rows, wanted[0])
-        if wanted[1]:
-            gradients[1] = upstream.sum(0, dtype=wanted[1])
-        if low is not None and self.down is not None and self.up is not None:
+        total, low_grad = self.rows_gradient(upstream, total)
+        return total, projection_gradients(rows, low, upstream, low_grad, wanted)
+
+    def rows_gradient(self, upstream: Tensor, total: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """And that of LoRA's inner activations. Neither needs the rows themselves."""
+        low_grad = None
+        if self.down is not None and self.up is not None:
             low_grad = _scaled_product(upstream, self.up, self.scale)
-            gradients[2] = _summed_over_rows(low_grad, rows, wanted[2]) if wanted[2] else None
-            gradients[3] = _summed_over_rows(upstream, low, wanted[3]) if wanted[3] else None
             total = _added_product(total, low_grad, self.down)
-        return _added_product(total, upstream, self.weight), gradients
+        return _added_product(total, upstream, self.weight), low_grad
+
+
+def projection_gradients(
+    rows: Tensor, low: Tensor | None, upstream: Tensor, low_grad: Tensor | None, wanted: Wanted
+) -> list[Tensor | None]:
+    return [
+        _summed_over_rows(upstream, rows, wanted[0]) if wanted[0] else None,
+        upstream.sum(0, dtype=wanted[1]) if wanted[1] else None,
+        _summed_over_rows(low_grad, rows, wanted[2]) if wanted[2] and low_grad is not None else None,
+        _summed_over_rows(upstream, low, wanted[3]) if wanted[3] and low is not None else None,
+    ]
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:

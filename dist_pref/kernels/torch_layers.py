@@ -3,7 +3,7 @@
 Tensors are contiguous. Each function computes in float32 and rounds once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -63,3 +63,19 @@ def rotate(
         return (states * cos + torch.cat([-second, first], -1) * sin).to(states.dtype)
 
     return turn(query), turn(key)
+
+
+def split_heads(whole: Tensor, key_heads: int, head_dim: int) -> list[Tensor]:
+    """A joined projection's [tokens, outputs] as queries, keys and values, each [tokens, heads, head_dim]."""
+    heads = whole.unflatten(1, (-1, head_dim))
+    return [part.contiguous() for part in heads.split([heads.shape[1] - 2 * key_heads, key_heads, key_heads], 1)]
+
+
+def split_rotated(whole: Tensor, key_heads: int, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    query, key, value = split_heads(whole, key_heads, cos.shape[1])
+    return [*rotate(query, key, cos, sin), value]
+
+
+def split_rotated_backward(gradients: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
+    query, key, value = gradients
+    return torch.cat([*rotate(query, key, cos, sin, backward=True), value], 1).flatten(1)

@@ -1,6 +1,6 @@
 """Launches the attention kernels, with tile shapes for Hopper. No token count compiles anew."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,35 +40,50 @@ def attend_pairs(
     query: Tensor, key: Tensor, value: Tensor, scale: float, blocks: Callable[[int, bool], Tensor]
 ) -> Tensor:
     """Tensors are [tokens, heads, head_dim], and `scale` is positive. `blocks` gives `list_blocks` on the device."""
-    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), float(scale), blocks)
+    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), PairAttention(scale, blocks))
+
+
+class PairAttention(NamedTuple):
+    """`attend_pairs` without autograd, for contiguous tensors on the current device."""
+
+    scale: float
+    blocks: Callable[[int, bool], Tensor]
+
+    def forward(self, *heads: Tensor) -> tuple[Tensor, ...]:
+        """The output, and then what else backward needs."""
+        query = heads[0]
+        output, log_sums = torch.empty_like(query), query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
+        self._launch(kernels.forward, 0, *heads, output, log_sums)
+        return output, log_sums, *heads
+
+    def backward(self, saved: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:
+        output, log_sums, *heads = saved
+        query, key, value = map(torch.empty_like, heads)
+        known = log_sums, upstream, torch.empty_like(log_sums)
+        self._launch(kernels.query_gradient, 1, *heads, output, *known, query)
+        self._launch(kernels.key_gradients, 2, *heads, *known, key, value)
+        return query, key, value
+
+    def _launch(self, kernel: Any, stage: int, *tensors: Tensor) -> None:
+        (tokens, heads, dim), key_heads = tensors[0].shape, tensors[1].shape[1]
+        tiling, of_keys = (_NARROW if dim <= 64 else _WIDE)[stage], kernel is kernels.key_gradients
+        blocks = self.blocks(tiling.rows, of_keys)
+        kernel[(blocks.shape[0] * (key_heads if of_keys else heads),)](
+            *tensors, blocks, tokens, float(self.scale), heads, key_heads, dim, tiling.rows, tiling.step,
+            num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, blocks: Any) -> Tensor:
-        tokens, heads, dim = query.shape
-        ctx.blocks, ctx.sizes = blocks, (tokens, scale, heads, key.shape[1], dim)
-        ctx.tilings = _NARROW if dim <= 64 else _WIDE
-        output, log_sums = torch.empty_like(query), query.new_empty(heads, tokens, dtype=torch.float32)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: PairAttention) -> Tensor:
         with torch.cuda.device_of(query):
-            _launch(ctx, kernels.forward, ctx.tilings[0], query, key, value, output, log_sums)
-        ctx.save_for_backward(query, key, value, output, log_sums)
-        return output
+            saved = attention.forward(query, key, value)
+        ctx.attention = attention
+        ctx.save_for_backward(*saved)
+        return saved[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *heads, output, log_sums = ctx.saved_tensors
-        query, key, value = map(torch.empty_like, heads)
-        known = log_sums, upstream.contiguous(), torch.empty_like(log_sums)
-        _launch(ctx, kernels.query_gradient, ctx.tilings[1], *heads, output, *known, query)
-        _launch(ctx, kernels.key_gradients, ctx.tilings[2], *heads, *known, key, value)
-        return query, key, value, None, None
-
-
-def _launch(ctx: Any, kernel: Any, tiling: Tiling, *tensors: Tensor) -> None:
-    of_keys = kernel is kernels.key_gradients
-    blocks, (*_, heads, key_heads, _) = ctx.blocks(tiling.rows, of_keys), ctx.sizes
-    kernel[(blocks.shape[0] * (key_heads if of_keys else heads),)](
-        *tensors, blocks, *ctx.sizes, tiling.rows, tiling.step, num_warps=tiling.warps, num_stages=tiling.stages
-    )
+        return *ctx.attention.backward(ctx.saved_tensors, upstream.contiguous()), None

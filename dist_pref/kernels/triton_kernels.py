@@ -54,6 +54,17 @@ def _origin(peak: tl.tensor, HEADROOM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def place_in_groups(
+    index: tl.tensor, row_blocks: tl.tensor, TILES: tl.constexpr, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A product's row block and tile, such that GROUP row blocks stay in the L2 cache while the weight streams past."""
+    first_block = index // (GROUP * TILES) * GROUP
+    group_blocks = tl.minimum(row_blocks - first_block, GROUP)
+    in_group = index % (GROUP * TILES)
+    return first_block + in_group % group_blocks, in_group // group_blocks
+
+
+@triton.jit
 def _load_block(
     Matrix: Pointer, row: tl.tensor, column: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     DEPTH: tl.constexpr, TMA: tl.constexpr,
@@ -96,13 +107,8 @@ def product_tiles(
     row_blocks = tl.cdiv(tokens, ROWS)
     # Flattened, the loop loads the next tile's operands while it finishes this one.
     for index in tl.range(tl.program_id(0), row_blocks * TILES, tl.num_programs(0), flatten=TMA):
-        # GROUP row blocks stay in the L2 cache while the weight streams past them.
-        first_block = index // (GROUP * TILES) * GROUP
-        group_blocks = tl.minimum(row_blocks - first_block, GROUP)
-        in_group = index % (GROUP * TILES)
-        row = (first_block + in_group % group_blocks) * ROWS
-        tile = in_group // group_blocks
-        column = tile * COLUMNS
+        row_block, tile = place_in_groups(index, row_blocks, TILES, GROUP)
+        row, column = row_block * ROWS, tile * COLUMNS
 
         # Loaded first, so that the products hide the wait.
         token = row + tl.arange(0, ROWS)

@@ -1,6 +1,7 @@
 """The functions of `torch_layers` through Triton, on the current device. No token count compiles anew."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -59,9 +60,25 @@ def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
 
 
 def gate_backward(gates: Tensor, values: Tensor, activation: str, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    gradients, is_gelu = (torch.empty_like(gates), torch.empty_like(values)), activation == "gelu_tanh"
-    kernels.gate_backward[_gate_grid(gates)](gates, values, upstream, *gradients, gates.shape[-1], _GATE_BLOCK, is_gelu)
+    gradients = torch.empty_like(gates), torch.empty_like(values)
+    _gate_backward(gates, values, activation, upstream, gradients, gates.shape[-1])
     return gradients
+
+
+def joined_gate_backward(both: Tensor, activation: str, upstream: Tensor) -> Tensor:
+    """From gates and values as [2, tokens, inner], their gradients as [tokens, 2, inner], for a joined projection."""
+    gates, values = both.unbind()
+    gradients = gates.new_empty(gates.shape[0], 2, gates.shape[1])
+    _gate_backward(gates, values, activation, upstream, gradients.unbind(1), 2 * gates.shape[1])
+    return gradients
+
+
+def _gate_backward(
+    gates: Tensor, values: Tensor, activation: str, upstream: Tensor, gradients: Sequence[Tensor], stride: int
+) -> None:
+    kernels.gate_backward[_gate_grid(gates)](
+        gates, values, upstream, *gradients, gates.shape[-1], stride, _GATE_BLOCK, activation == "gelu_tanh"
+    )
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, backward: bool = False) -> tuple[Tensor, Tensor]:
@@ -72,3 +89,26 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, backward: bo
         _power_of_2(head_dim // 2), backward, num_warps=2,
     )  # fmt: skip
     return turned
+
+
+def split_rotated(whole: Tensor, key_heads: int, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    tokens, head_dim = cos.shape
+    counts = whole.shape[1] // head_dim - 2 * key_heads, key_heads, key_heads
+    parts = [whole.new_empty(tokens, heads, head_dim) for heads in counts]
+    _rotate_joined(whole, parts, cos, sin, backward=False)
+    return parts
+
+
+def split_rotated_backward(gradients: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
+    query, key, _ = gradients
+    whole = query.new_empty(query.shape[0], (query.shape[1] + 2 * key.shape[1]) * query.shape[2])
+    _rotate_joined(whole, gradients, cos, sin, backward=True)
+    return whole
+
+
+def _rotate_joined(whole: Tensor, parts: Sequence[Tensor], cos: Tensor, sin: Tensor, *, backward: bool) -> None:
+    tokens, heads, head_dim = parts[0].shape
+    kernels.rotate_joined[(tokens,)](
+        whole, *parts, cos, sin, heads, parts[1].shape[1], head_dim // 2, _HEADS_AT_ONCE, _power_of_2(head_dim // 2),
+        backward, num_warps=2,
+    )  # fmt: skip

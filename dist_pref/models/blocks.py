@@ -17,12 +17,13 @@ from dist_pref.data.layout import lay_out
 from dist_pref.data.records import Pair
 from dist_pref.kernels.block import Block, run_block
 from dist_pref.kernels.devices import product_dtype
+from dist_pref.kernels.joined import place_side_by_side
 from dist_pref.models.attention import Row, SharedMask, attend_row
 from dist_pref.models.changes import Changes
 from dist_pref.models.gates import activation_of
 from dist_pref.models.keeping import Keeping
 from dist_pref.models.lora_layers import as_projection, has_hooks, is_projection
-from dist_pref.models.segment_attention import AttentionRule
+from dist_pref.models.segment_attention import AttentionRule, bare_attention
 from dist_pref.parallel.sequence import SequenceGroup
 
 # Named, since no short probe would see what a family does only at far positions or large values.
@@ -47,7 +48,9 @@ class _Parts:
         return [type(module) for module in (*self.holders, *self.norms)]
 
     def block(self, states: Tensor, mask: SharedMask, cos: Tensor, sin: Tensor) -> Block:
+        row, dtype = mask.row, product_dtype(states)
         rule = AttentionRule(self.attention.scaling, mask.window, None, 0.0)
+        is_whole_row = row.sequence.size == 1
         return Block(
             projections=[as_projection(linear) for linear in self.linears],
             gains=[norm.weight for norm in self.norms],
@@ -55,9 +58,12 @@ class _Parts:
             activation=self.activation,
             cos=cos[0].contiguous(),
             sin=sin[0].contiguous(),
-            attend=functools.partial(attend_row, row=mask.row, rule=rule),
-            dtype=product_dtype(states),
-            only=mask.row.needed_positions if self._feeds_head else None,
+            attend=functools.partial(attend_row, row=row, rule=rule),
+            dtype=dtype,
+            only=row.needed_positions if self._feeds_head else None,
+            bare_attention=bare_attention(states.device, dtype, cos.shape[2], row.segments, rule)
+            if is_whole_row
+            else None,
         )
 
 
@@ -82,6 +88,13 @@ def fuse_blocks(model: Any, layers: list[Any], kept_gib: float | None) -> list[n
         parts = _Parts(layer, feeds_head=feeds_head)
         layer.forward = functools.partial(_fused, parts, Changes(watched), keeping, following, layer.forward)
     return fused
+
+
+def join_weights(layer: nn.Module) -> None:
+    """For a fused layer whose weights no backend has taken over."""
+    query, key, value, _, gate, up, _ = (as_projection(linear).weight for linear in _Parts(layer).linears)
+    place_side_by_side([query, key, value])
+    place_side_by_side([gate, up])
 
 
 def _own_kind(module: nn.Module) -> type:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from dist_pref.errors import UsageError
-from dist_pref.models.blocks import fuse_blocks
+from dist_pref.models.blocks import fuse_blocks, join_weights
 from dist_pref.models.gates import fuse_gates
 from dist_pref.models.lora_layers import fuse_adapters
 from dist_pref.models.norms import fuse_norms
@@ -32,6 +32,7 @@ def fuse_weights(
     is_mixed: bool,
     is_sliced: bool,
     narrow_to: torch.dtype | None,
+    may_move_weights: bool = False,
 ) -> int:
     """These read weights, so come after the backend's wrapping. Returns how many layers are fused whole.
 
@@ -44,10 +45,12 @@ def fuse_weights(
     # The default goes by a rank's free memory, but the ranks of a sequence group must recompute together.
     kept_gib = 0 if is_sliced and options.layer_memory_gib is None else options.layer_memory_gib
     fused = fuse_blocks(model, layers, kept_gib if options.gradient_checkpointing else math.inf)
-    for layer in fused if narrow_to else ():
-        for name, parameter in layer.named_parameters():
+    for layer in fused:
+        for name, parameter in layer.named_parameters() if narrow_to else ():
             if parameter.ndim == 2 and not parameter.requires_grad and "lora_" not in name:
                 parameter.data = parameter.data.to(narrow_to)
+        if may_move_weights:
+            join_weights(layer)
     return len(fused)
 
 

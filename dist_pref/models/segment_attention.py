@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from dist_pref.data.layout import Segments, send
-from dist_pref.kernels.devices import runs_triton
+from dist_pref.kernels.block import Attention
+from dist_pref.kernels.devices import is_hopper as _is_hopper
 
 # Below this, plain maths is cheaper than compiling FlexAttention.
 _FEWEST_FLEX_TOKENS = 256
@@ -28,7 +29,7 @@ class AttentionRule(NamedTuple):
 
 def attend_shared(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> Tensor:
     """All tensors are [the row's tokens, heads, head_dim]; keys and values may have fewer heads."""
-    if _suits_triton(query, key, value, segments, rule):
+    if key.shape == value.shape and _suits_triton(query.device, query.dtype, query.shape[-1], segments, rule):
         from dist_pref.kernels.triton_attention import attend_pairs
 
         return attend_pairs(query, key, value, rule.scale, functools.partial(_triton_blocks, segments))
@@ -52,26 +53,33 @@ def attend_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segment
     return _one_by_one(query, key, value, segments, rule)
 
 
-def _suits_triton(query: Tensor, key: Tensor, value: Tensor, segments: Segments, rule: AttentionRule) -> bool:
+def bare_attention(
+    device: torch.device, dtype: torch.dtype, head_dim: int, segments: Segments, rule: AttentionRule
+) -> Attention | None:
+    """`attend_shared` without autograd, where it runs our own kernels."""
+    if not _suits_triton(device, dtype, head_dim, segments, rule):
+        return None
+    from dist_pref.kernels.triton_attention import PairAttention
+
+    return PairAttention(rule.scale, functools.partial(_triton_blocks, segments))
+
+
+def _suits_triton(
+    device: torch.device, dtype: torch.dtype, head_dim: int, segments: Segments, rule: AttentionRule
+) -> bool:
     return (
-        _is_hopper(query.device)
-        and query.dtype != torch.float32
-        and key.shape == value.shape
-        and query.shape[-1] in (16, 32, 64, 128)
+        _is_hopper(device)
+        and dtype != torch.float32
+        and head_dim in (16, 32, 64, 128)
         and max(segments.key_lengths) <= min(rule.window or _MOST_TRITON_KEYS, _MOST_TRITON_KEYS)
         and not (rule.softcap or rule.dropout or rule.scale <= 0)
     )
 
 
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return runs_triton(device) and torch.cuda.get_device_capability(device)[0] == 9
-
-
 def _triton_blocks(segments: Segments, *shape: Any) -> Tensor:
-    from dist_pref.kernels.triton_attention import list_blocks
-
     if shape not in segments.cache:
+        from dist_pref.kernels.triton_attention import list_blocks
+
         first, rejected = np.reshape(segments.query_lengths, (-1, 2)).T
         prompts = segments.key_lengths[1::2] - rejected
         parts = np.stack([prompts, first - prompts, rejected], 1)

@@ -14,6 +14,8 @@ from dist_pref.parallel.sequence import SequenceGroup
 
 # Picking positions takes a few copies of their states, which skipping hardly any would not repay.
 _LARGEST_SHARE_TO_PICK = 0.9
+# cuBLAS plans each new shape anew, and its tiles have this many rows in any case.
+_PICKED_AT_ONCE = 128
 
 
 class Slice:
@@ -56,6 +58,9 @@ class Slice:
     def needed_positions(self) -> Tensor | None:
         """Distinct positions that include all that `predictors` reads, or None for the whole slice."""
         needed = np.union1d(self._host_sources, [0])  # never empty, though a slice may be all prompt
+        if self._device.type == "cuda":
+            others = np.setdiff1d(np.arange(self.positions), needed, assume_unique=True)
+            needed = np.append(needed, others[: -len(needed) % _PICKED_AT_ONCE])
         return send(needed, self._device) if len(needed) <= _LARGEST_SHARE_TO_PICK * self.positions else None
 
     def predictors(self, states: Tensor) -> Tensor:

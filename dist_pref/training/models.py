@@ -187,9 +187,14 @@ class _Loader:
     def _scorer(self, built: BuiltModel, layers: list[nn.Module], wrapper: nn.Module) -> Scorer:
         dtype = self.backend.compute_dtype
         narrow_to = None if self.backend.casts_weights or self.config.sync_ref_model else dtype
-        is_sliced = self.config.sequence_parallel_size > 1
         fused = fuse_weights(
-            built.model, layers, self.config, is_mixed=dtype is not None, is_sliced=is_sliced, narrow_to=narrow_to
+            built.model,
+            layers,
+            self.config,
+            is_mixed=dtype is not None,
+            is_sliced=self.config.sequence_parallel_size > 1,
+            narrow_to=narrow_to,
+            may_move_weights=not self.backend.casts_weights,
         )
         traits, memory = built.findings.traits, self.config.head_memory_gib
         if any(parameter.requires_grad for parameter in wrapper.parameters()):
