@@ -11,6 +11,7 @@ import tempfile
 from collections import Counter
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -18,6 +19,7 @@ import dist_pref
 from benchmarks.common import describe_machine, long_pair, take_peak_gib
 from benchmarks.simulated_ranks import simulated_ranks
 from dist_pref.training.flags import parse_flags
+from dist_pref.training.steps import Steps
 
 
 class Finished(Exception):
@@ -89,7 +91,9 @@ def main() -> None:
         logger.addHandler(table)
         print(describe_machine(), "| Length | Seconds | Peak GiB | Loss | Gradient norm | GiB sent |", sep="\n")
         try:
-            dist_pref.train(config)
+            # No step begins early, so that each row has its own peak and traffic.
+            with patch.object(Steps, "_needs_models_after", return_value=True):
+                dist_pref.train(config)
         except torch.OutOfMemoryError:
             print(f"| {table.remaining[0]:g}k | out of memory |")
 

@@ -44,10 +44,10 @@ def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], 
     """One run takes each data's largest step to warm up, and then all the data in turn."""
     data = {name: cases.grouped_by_length(pairs) if trainer == BEST else pairs for name, pairs in data.items()}
     timed = [pair for pairs in data.values() for pair in pairs]
-    # A model of one layer goes first, for what a long run pays only once. Padded batches come in few shapes, so it
+    # A model of two layers goes first, for what a long run pays only once. Padded batches come in few shapes, so it
     # meets those that are timed, and cuDNN plans them. Unpadded ones are new at each step, so it meets others.
     shift = 0 if trainer in ("TRL", BEST) else cases.PAIRS // 2
-    run(trainer, case, timed[shift:], scratch, num_hidden_layers=1, vocab_size=WORDS)
+    run(trainer, case, timed[shift:], scratch, num_hidden_layers=2, vocab_size=WORDS)
     stamps = run(
         trainer, case, [pair for pairs in data.values() for pair in cases.largest_step(pairs)] + timed, scratch
     )

@@ -1,6 +1,5 @@
 """Runs each trainer of the whole-step benchmark through a file of pairs, in order, and notes every step."""
 
-import logging
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +16,7 @@ from trl import DPOConfig, DPOTrainer
 import dist_pref
 from benchmarks import step_cases as cases
 from benchmarks.common import DEVICE, take_peak_gib
+from dist_pref.backends.torch_engine import TorchEngine
 from dist_pref.integrations import trl as drop_in
 from dist_pref.training import loop
 
@@ -61,19 +61,16 @@ class Stamp(NamedTuple):
 
 
 def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[Stamp]:
-    stamps = []
+    stamps, queue_step = [], TorchEngine.queue_step
 
-    class Clock(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.msg.startswith("Step %d:"):
-                stamps.append(Stamp.now())
+    def stamped(*args: Any) -> Callable[[], float]:
+        read_norm = queue_step(*args)
+        stamps.append(Stamp.now())
+        return read_norm
 
-    logger = logging.getLogger("dist_pref")
-    logger.setLevel(logging.INFO)
-    logger.handlers = [Clock()]
     lora = {"use_peft": True, "lora_target_modules": "all-linear"} if case.lora else {}
     paths = {"model_name_or_path": str(model), "dataset_name": str(data), "output_dir": output_dir}
-    with patch.object(loop, "save_model"):
+    with patch.object(loop, "save_model"), patch.object(TorchEngine, "queue_step", stamped):
         dist_pref.train(dist_pref.Config(**KEYS, **keys, **lora, **paths, dtype=case.dtype, logging_steps=1))
     return stamps
 

@@ -1,6 +1,8 @@
-"""Reads a device's numbers without holding up the work that is queued after them."""
+"""Keeps the host from holding up the device."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,3 +20,17 @@ def read_later(tensor: Tensor) -> Callable[[], Any]:
         return copy.tolist()
 
     return read
+
+
+@contextmanager
+def sparing_full_collections(device: torch.device) -> Iterator[None]:
+    """Python's collector takes several steps' time to walk the imported libraries and the models. This hides them."""
+    if device.type != "cuda":
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -1,6 +1,7 @@
 """Which layers and parts run fused, and that runs with them equal the oracle. test_backends.py has many ranks."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -275,15 +276,14 @@ def test_only_the_usual_rope_is_fused_and_only_in_this_model(monkeypatch, kind, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
 def test_a_step_never_drains_the_gpu(tmp_path, policy, monkeypatch, keys):
-    update = loop.Steps._update
-
-    def strict(self, *args):
+    def strict(self, call, *args):
         torch.cuda.set_sync_debug_mode("error" if self.progress.step else "default")
         try:
-            return update(self, *args)
+            return call(self, *args)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(loop.Steps, "_update", strict)
-    config = run(tmp_path, ROWS, "cuda", **policy, **keys, bf16=True, optim="adamw", max_grad_norm=1.0)
-    assert read_metrics(config.output_dir)[-1]["step"] == 2
+    for name in ("_begin", "_update", "_finish"):
+        monkeypatch.setattr(loop.Steps, name, functools.partialmethod(strict, getattr(loop.Steps, name)))
+    config = run(tmp_path, ROWS, "cuda", **policy, **keys, bf16=True, optim="adamw", max_grad_norm=1.0, max_steps=4)
+    assert read_metrics(config.output_dir)[-1]["step"] == 4

@@ -51,6 +51,11 @@ class Backend(ABC):
     def step(self, learning_rate: float) -> float:
         """Clip and update, unless the gradient's norm, which is returned, is not finite."""
 
+    def queue_step(self, learning_rate: float) -> Callable[[], float]:
+        """Like `step`. Where it can, it leaves waiting for the device to the returned call."""
+        grad_norm = self.step(learning_rate)
+        return lambda: grad_norm
+
     def learning_rates(self, total_steps: int) -> Callable[[int], float]:
         return self.options.learning_rates(self.options.learning_rate, total_steps)
 

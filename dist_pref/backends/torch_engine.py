@@ -45,8 +45,11 @@ class TorchEngine(Backend):
     def _local(self, gradient: Tensor) -> Tensor:
         return gradient
 
-    @torch.no_grad()
     def step(self, learning_rate: float) -> float:
+        return self.queue_step(learning_rate)()
+
+    @torch.no_grad()
+    def queue_step(self, learning_rate: float) -> Callable[[], float]:
         groups = self._optimizer.param_groups
         gradients = [self._local(p.grad) for group in groups for p in group["params"] if p.grad is not None]
         gradients = [gradient for gradient in gradients if gradient.numel()]
@@ -69,10 +72,9 @@ class TorchEngine(Backend):
                 torch._foreach_mul_(gradients, factor)
             self._optimizer.step()
         self._optimizer.zero_grad()
-        grad_norm = read_norm()
         if self.options.fp16:
-            self._update_loss_scale(math.isfinite(grad_norm))
-        return grad_norm
+            self._update_loss_scale(math.isfinite(read_norm()))
+        return read_norm
 
     def _update_loss_scale(self, is_finite: bool) -> None:
         self._finite_steps = self._finite_steps + 1 if is_finite else 0

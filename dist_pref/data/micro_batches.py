@@ -21,6 +21,10 @@ class Batching:
     pairs_per_device: int
     most_tokens: int | None = None
 
+    @property
+    def may_fill_rows(self) -> bool:
+        return self.most_tokens is None
+
     def plan(
         self, indices: np.ndarray, lengths: np.ndarray, ranks: int, layouts: Collection[Layout]
     ) -> list[MicroBatch]:

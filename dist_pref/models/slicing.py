@@ -58,7 +58,7 @@ class Slice:
     def needed_positions(self) -> Tensor | None:
         """Distinct positions that include all that `predictors` reads, or None for the whole slice."""
         needed = np.union1d(self._host_sources, [0])  # never empty, though a slice may be all prompt
-        if self._device.type == "cuda":
+        if self._device.type == "cuda" and len(needed) > _PICKED_AT_ONCE:
             others = np.setdiff1d(np.arange(self.positions), needed, assume_unique=True)
             needed = np.append(needed, others[: -len(needed) % _PICKED_AT_ONCE])
         return send(needed, self._device) if len(needed) <= _LARGEST_SHARE_TO_PICK * self.positions else None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dist_pref.backends.choice import restoring_linear
 from dist_pref.errors import UsageError
+from dist_pref.host import sparing_full_collections
 from dist_pref.training.checkpoint_folders import Access
 from dist_pref.training.checkpoints import CheckpointWriter, find_checkpoint
 from dist_pref.training.config import Config
@@ -84,6 +85,7 @@ def _train(config: Config, held: ExitStack) -> dict[str, float]:
         Reporter(config, progress.step, total_steps, checkpoint.metric_lines if checkpoint else "") as reporter,
         closing(feed.steps(pairs_per_step, progress, models)) as steps,
         deferring_sigterm(world) as is_asked_to_stop,
+        sparing_full_collections(world.device),
     ):
         Steps(
             config=config,

@@ -31,6 +31,18 @@ def run_pairs(
     return queue_pairs(data, indices, batching, models, backend, options, progress)()
 
 
+def begin_pairs(
+    data: PairDataset, indices: np.ndarray, batching: Batching, models: Models, backend: Backend, options: LossOptions
+) -> Share:
+    """Lays out the first micro-batch and queues its reference, for `queue_pairs` to go on from."""
+    first = batching.plan(indices, data.lengths, backend.world.data_size, models.layouts(data.lengths[indices]))[0]
+    share = Share(data, first, backend, may_fill=batching.may_fill_rows)
+    if models.reference:
+        share.reference_logps(models.reference, options.ld_alpha)
+    share.batch_for(models.policy)
+    return share
+
+
 def queue_pairs(
     data: PairDataset,
     indices: np.ndarray,
@@ -39,6 +51,7 @@ def queue_pairs(
     backend: Backend,
     options: LossOptions,
     progress: tqdm | None = None,
+    begun: Share | None = None,
 ) -> Callable[[], dict[str, float]]:
     """Like `run_pairs`, but only the returned call waits for the device, so the update can be queued first."""
     world, metrics, is_training = backend.world, Metrics(options), torch.is_grad_enabled()
@@ -46,7 +59,7 @@ def queue_pairs(
     micro_batches = batching.plan(indices, data.lengths, world.data_size, models.layouts(data.lengths[indices]))
     for micro_batch in micro_batches:
         with backend.micro_batch(is_last=micro_batch is micro_batches[-1]) if is_training else nullcontext():
-            share = Share(data, micro_batch, backend)
+            share, begun = begun or Share(data, micro_batch, backend, may_fill=batching.may_fill_rows), None
             sums, routing = _sum_answers(share, data, models, options)
             if options.couples_pairs:
                 # Every rank then has the whole micro-batch's loss, and the gradient of its own pairs.

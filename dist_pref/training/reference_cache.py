@@ -79,7 +79,7 @@ def _score(reading: Reading, reference: Scorer, backend: Backend, config: Config
         for micro_batch in batching.plan(
             order, data.lengths, world.data_size, [reference.traits.layout_for(data.lengths)]
         ):
-            share = Share(data, micro_batch, backend)
+            share = Share(data, micro_batch, backend, may_fill=batching.may_fill_rows)
             logps[:, share.indices] = share.reference_logps(reference, config.ld_alpha)
             progress.update(sum(share.counts))
     if not world.sum(logps).isfinite().all():

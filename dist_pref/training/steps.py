@@ -1,12 +1,12 @@
 """The steps of a run: update, log, evaluate, save."""
 
-import itertools
 import logging
 import math
 import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,10 @@ from dist_pref.training.config import Config
 from dist_pref.training.evaluation import score_dataset
 from dist_pref.training.feeds import Step
 from dist_pref.training.models import Models
-from dist_pref.training.passes import queue_pairs
+from dist_pref.training.passes import begin_pairs, queue_pairs
 from dist_pref.training.reference_sync import move_reference
 from dist_pref.training.reporting import Progress, Reporter
+from dist_pref.training.shares import Share
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,16 @@ logger = logging.getLogger(__name__)
 _MOST_SKIPS_IN_A_ROW = 20
 # Between the log-probs of equal models, relative. Other batch shapes round differently in 16 bits.
 _LARGEST_FIRST_GAP = 0.01
+
+
+class _Queued(NamedTuple):
+    """A step that the device may still be working on."""
+
+    step: Step
+    learning_rate: float
+    began: float
+    read_grad_norm: Callable[[], float]
+    read_metrics: Callable[[], dict[str, float]]
 
 
 @dataclass(kw_only=True)
@@ -44,6 +55,7 @@ class Steps:
     epoch_steps: int
     total_steps: int
     saved_step: int
+    _queued: _Queued | None = None
 
     def run(
         self, steps: Iterator[Step], learning_rate_after: Callable[[int], float], is_asked_to_stop: Callable[[], bool]
@@ -53,25 +65,49 @@ class Steps:
             self.reporter.write(0, score_dataset(self.eval_data, models, self.backend, config))
         if progress.step == self.total_steps and progress.step_metrics:  # resumed at a step that was not logged
             self._log({})
-        for step in itertools.islice(self._saving_on_bad_data(steps), self.total_steps - progress.step):
-            learning_rate = learning_rate_after(progress.step)
-            grad_norm = self._update(step, learning_rate)
-            if config.sync_ref_model and models.reference and progress.step % config.ref_model_sync_steps == 0:
-                move_reference(
-                    models.policy.wrapper, models.reference.wrapper, config.ref_model_mixup_alpha, self.backend
-                )
-            self._log({"grad_norm": grad_norm, "learning_rate": learning_rate, "epoch": step.epoch})
-            if config.saves_after(progress.step, self.epoch_steps, self.total_steps):
-                self._save()
-            if is_asked_to_stop() and progress.step < self.total_steps:
-                self._stop("SIGTERM")
-                raise SystemExit(128 + signal.SIGTERM)
+        numbers = range(progress.step + 1, self.total_steps + 1)
+        for number, step in zip(numbers, self._saving_on_bad_data(steps), strict=False):
+            # The device gets the start of this step before the host waits for the end of the last.
+            began, begun = time.perf_counter(), self._begin(step, number)
+            if self._queued:
+                self._finish()
+                self._stop_if(is_asked_to_stop())
+                began = time.perf_counter()
+            self._queued = self._update(step, begun, learning_rate_after(progress.step), began)
+            del begun  # it may hold images
+            if self._needs_models_after(number):
+                self._finish()
+                self._stop_if(is_asked_to_stop())
+
+    def _needs_models_after(self, step: int) -> bool:
+        return (
+            step == self.total_steps
+            or self._syncs_after(step)
+            or self._evaluates_after(step)
+            or self._saves_after(step)
+        )
+
+    def _syncs_after(self, step: int) -> bool:
+        return self.config.sync_ref_model and step % self.config.ref_model_sync_steps == 0
+
+    def _evaluates_after(self, step: int) -> bool:
+        every = self.config.steps_between_evaluations(self.epoch_steps, self.total_steps)
+        return bool(self.eval_data) and (step == self.total_steps or step % every == 0)
+
+    def _saves_after(self, step: int) -> bool:
+        return self.config.saves_after(step, self.epoch_steps, self.total_steps)
+
+    def _stop_if(self, is_asked: bool) -> None:
+        if is_asked and self.progress.step < self.total_steps:
+            self._stop("SIGTERM")
+            raise SystemExit(128 + signal.SIGTERM)
 
     def _saving_on_bad_data(self, steps: Iterator[Step]) -> Iterator[Step]:
         """A stream shows its faults only when they are reached."""
         try:
             yield from steps
         except UsageError:
+            self._finish()
             self._stop("a fault in the data")
             raise
 
@@ -85,16 +121,38 @@ class Steps:
             self.checkpoints.save(self.progress)
             self.saved_step = self.progress.step
 
-    def _update(self, step: Step, learning_rate: float) -> float:
-        config, backend, progress, began = self.config, self.backend, self.progress, time.perf_counter()
+    def _begin(self, step: Step, number: int) -> Share:
+        config, backend = self.config, self.backend
         # Seeded anew for each step, so that dropout needs no state in a checkpoint.
         torch.manual_seed(
-            int(np.random.SeedSequence([config.seed, progress.step, backend.world.rank]).generate_state(1)[0])
+            int(np.random.SeedSequence([config.seed, number - 1, backend.world.rank]).generate_state(1)[0])
         )
-        read_metrics = queue_pairs(step.data, step.indices, config.train_batching, self.models, backend, config)
-        grad_norm, metrics = backend.step(learning_rate), read_metrics()
+        return begin_pairs(step.data, step.indices, config.train_batching, self.models, backend, config)
+
+    def _update(self, step: Step, begun: Share, learning_rate: float, began: float) -> _Queued:
+        config, backend = self.config, self.backend
+        read_metrics = queue_pairs(
+            step.data, step.indices, config.train_batching, self.models, backend, config, None, begun
+        )
+        return _Queued(step, learning_rate, began, backend.queue_step(learning_rate), read_metrics)
+
+    def _finish(self) -> None:
+        """Waits for the queued step, if there is one, and does what follows it."""
+        config, models, queued, self._queued = self.config, self.models, self._queued, None
+        if queued is None:
+            return
+        grad_norm = queued.read_grad_norm()
+        self._count(queued.step, queued.read_metrics(), grad_norm, time.perf_counter() - queued.began)
+        if models.reference and self._syncs_after(self.progress.step):
+            move_reference(models.policy.wrapper, models.reference.wrapper, config.ref_model_mixup_alpha, self.backend)
+        self._log({"grad_norm": grad_norm, "learning_rate": queued.learning_rate, "epoch": queued.step.epoch})
+        if self._saves_after(self.progress.step):
+            self._save()
+
+    def _count(self, step: Step, metrics: dict[str, float], grad_norm: float, seconds: float) -> None:
+        progress = self.progress
         prompt, chosen, rejected = step.data.lengths[step.indices].sum(0).tolist()
-        progress.add_step(metrics, prompt, chosen + rejected, time.perf_counter() - began)
+        progress.add_step(metrics, prompt, chosen + rejected, seconds)
         progress.stream = step.position
         self.reporter.show_step(progress)
 
@@ -110,7 +168,6 @@ class Steps:
                 f"The gradient was not finite in {progress.skipped_in_a_row} steps in a row. "
                 "Start a new run with a lower learning_rate, or with bf16 or float32 in place of fp16."
             )
-        return grad_norm
 
     def _check_equal_start(self, metrics: dict[str, float]) -> None:
         config, models = self.config, self.models
@@ -128,12 +185,10 @@ class Steps:
 
     def _log(self, last_step: dict[str, float]) -> None:
         config, step = self.config, self.progress.step
-        is_last = step == self.total_steps
-        is_eval_step = is_last or step % config.steps_between_evaluations(self.epoch_steps, self.total_steps) == 0
-        is_log_step = is_last or step % in_steps(config.logging_steps, self.total_steps) == 0
-        scores = (
-            score_dataset(self.eval_data, self.models, self.backend, config) if self.eval_data and is_eval_step else {}
-        )
+        is_log_step = step == self.total_steps or step % in_steps(config.logging_steps, self.total_steps) == 0
+        scores = {}
+        if self.eval_data and self._evaluates_after(step):
+            scores = score_dataset(self.eval_data, self.models, self.backend, config)
         if scores:
             scores["eval_num_tokens"] = self.progress.num_tokens  # TRL repeats the training's count
         if scores or is_log_step or (step == 1 and config.logging_first_step):

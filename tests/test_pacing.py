@@ -1,0 +1,78 @@
+"""What keeps the GPU fed changes no result: beginning a step early, filling rows, and sparing the collector."""
+
+import gc
+
+import pytest
+import torch
+
+from dist_pref import host
+from dist_pref.models import scoring
+from dist_pref.training import reporting, shares
+from tests import oracle, tiny
+from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, read_metrics, run
+
+ROWS = tiny.random_rows(12)
+LONG_PROMPT = [*range(100)] * 2
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """In order: the tokens of each row that is scored without gradients, `policy`, and `logged`."""
+    seen, score, write = [], scoring.score, reporting.Reporter.write
+
+    def noting(model, traits, batch, *others):
+        seen.append("policy" if torch.is_grad_enabled() else batch.positions)
+        return score(model, traits, batch, *others)
+
+    monkeypatch.setattr(scoring, "score", noting)
+    monkeypatch.setattr(reporting.Reporter, "write", lambda *args: seen.append("logged") or write(*args))
+    return seen
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "keys",
+    [{"sync_ref_model": True, "ref_model_sync_steps": 2}, {"save_strategy": "steps", "save_steps": 2}],
+    ids=["sync", "save"],
+)
+def test_the_next_reference_is_queued_first_unless_the_models_are_needed(tmp_path, model_pair, events, keys, device):
+    config = run(tmp_path, ROWS, device, **model_pair(), **keys)
+    two_steps = ["reference", "policy", "reference", "logged", "policy", "logged"]
+    assert [event if isinstance(event, str) else "reference" for event in events] == 2 * two_steps
+    assert_equals_oracle(config, ROWS, device)
+
+
+def test_evaluation_sees_the_step_that_it_is_logged_at(tmp_path, model_pair):
+    held_out = {"eval_dataset_name": tiny.write_rows(tmp_path / "eval.jsonl", ROWS[:2]), "eval_steps": 2}
+    config = run(tmp_path, ROWS, **model_pair(), **held_out)
+    early = run(tmp_path, ROWS, **model_pair(), max_steps=2, output_dir=str(tmp_path / "early"))
+    _, want = oracle.score(oracle.load(early.output_dir), oracle.load(config.ref_model_name_or_path), ROWS[:2])
+    assert_same_metrics(read_metrics(config.output_dir)[1], want, prefix="eval_")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "kind, keys, rows_run",
+    [
+        ("llama", {}, [256, 320, 256]),
+        ("llama", {"precompute_ref_log_probs": True, "loss_type": ["aot", "sft"]}, [256, 320, 256]),
+        ("mixtral", {}, [256, 320, 256]),
+        ("llama", {"max_tokens_per_batch": 256}, [253, 254, 256]),
+    ],
+)
+def test_rows_are_filled_up_to_a_few_lengths(tmp_path, model_pair, events, monkeypatch, kind, keys, rows_run, device):
+    """A filler has at least three tokens."""
+    monkeypatch.setattr(shares, "_plans_each_shape", lambda device: True)
+    long = [{"prompt_ids": LONG_PROMPT, "chosen_ids": [5] * chosen, "rejected_ids": [6, 7]} for chosen in (45, 46, 48)]
+    short = {"prompt_ids": [3, 4], "chosen_ids": [8], "rejected_ids": [9, 10, 11]}
+    rows = [row for pair in long for row in (short, pair)]
+    config = run(tmp_path, rows, device, **model_pair(kind), **keys, per_device_train_batch_size=2, learning_rate=0.002)
+    assert [event for event in events if isinstance(event, int)][-3:] == rows_run
+    assert_equals_oracle(config, rows, device)
+
+
+def test_the_collector_gets_its_objects_back():
+    with pytest.raises(ArithmeticError), host.sparing_full_collections(torch.device("cuda")):
+        frozen = gc.get_freeze_count()
+        raise ArithmeticError
+    assert gc.get_freeze_count() < frozen / 100
