@@ -205,6 +205,18 @@ def test_a_hook_added_after_loading_sees_every_token(tmp_path, model_pair, loade
     torch.testing.assert_close(got[:, : want.shape[1]], want, rtol=1e-4, atol=1e-4)
 
 
+def test_a_backward_hook_that_is_there_before_fusing_fires(tmp_path, model_pair, monkeypatch, log):
+    fired, build = [], llama.LlamaMLP.__init__
+
+    def hooked(self, config):
+        build(self, config)
+        self.up_proj.register_full_backward_hook(lambda *_: fired.append(1))
+
+    monkeypatch.setattr(llama.LlamaMLP, "__init__", hooked)
+    run(tmp_path, ROWS[:3], **model_pair())
+    assert len(fired) >= 2 and "Layers: 0 of 2 fused" in log.text
+
+
 @pytest.mark.parametrize("change", ["disable", "merge"])
 def test_pefts_own_switches_are_followed(tmp_path, model_pair, loaded, change):
     base = model_pair()["model_name_or_path"]

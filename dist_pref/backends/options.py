@@ -78,7 +78,7 @@ class OptimizerOptions(Options):
     """Optimizer"""
 
     optim: Literal["adamw_torch_fused", "adamw_torch", "adamw", "sgd"] = "adamw_torch_fused"
-    """The three AdamW names give the same update; all but `adamw_torch` use the fused kernel."""
+    """The three AdamW names give the same update; all but `adamw_torch` use a fused kernel."""
     learning_rate: float = Field(default=1e-6, ge=0)
     """The peak learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)

@@ -19,10 +19,10 @@ from dist_pref.kernels.block import Block, run_block
 from dist_pref.kernels.devices import product_dtype
 from dist_pref.kernels.joined import place_side_by_side
 from dist_pref.models.attention import Row, SharedMask, attend_row
-from dist_pref.models.changes import Changes
+from dist_pref.models.changes import Changes, has_hooks
 from dist_pref.models.gates import activation_of
 from dist_pref.models.keeping import Keeping
-from dist_pref.models.lora_layers import as_projection, has_hooks, is_projection
+from dist_pref.models.lora_layers import as_projection, is_projection
 from dist_pref.models.segment_attention import AttentionRule, bare_attention
 from dist_pref.parallel.sequence import SequenceGroup
 

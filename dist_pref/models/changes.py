@@ -1,4 +1,4 @@
-"""Tells when fused code would pass over something that has been done to a module since it was fused."""
+"""Tells when fused code would pass over something that has been done to a module."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,10 @@ from peft.tuners import lora
 from torch import nn
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, name) for name in _HOOKS)
 
 
 class Changes:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dist_pref.kernels.devices import product_dtype
 from dist_pref.kernels.projection import Projection, adapted_linear
-from dist_pref.models.changes import Changes
+from dist_pref.models.changes import Changes, has_hooks
 
 
 def is_projection(module: Any) -> bool:
@@ -27,10 +27,6 @@ def is_projection(module: Any) -> bool:
         and all(factor.bias is None for factor in factors)
         and not any(dropout.training and getattr(dropout, "p", 0) for dropout in module.lora_dropout.values())
     )
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def as_projection(module: Any) -> Projection:
