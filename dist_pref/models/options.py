@@ -28,7 +28,7 @@ class ModelOptions(Options):
     use_bnb_nested_quant: bool = False
     """Quantise the quantisation's scales too."""
     layout: Literal["auto", "shared_prompt", "padded"] = "auto"
-    """`shared_prompt` pads no sequence, and runs each prompt once. `auto` takes it if the model passes a check at start-up."""
+    """`shared_prompt` pads no sequence and runs each prompt once. `auto` takes it if a check at start-up passes."""
     router_aux_loss_coef: float | None = Field(default=None, ge=0)
     """The weight of the experts' balancing loss; the model's own if unset."""
     head_memory_gib: float = Field(default=2.5, ge=0)
