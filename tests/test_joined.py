@@ -117,6 +117,17 @@ def test_whole_runs_with_hoppers_kernels(tmp_path, model_pair, gated_products, w
     assert len(gated_products) >= 4
 
 
+@pytest.mark.parametrize("rank, times_lowered", [(1, 1), (3, 2)])
+def test_a_recomputed_layer_keeps_only_a_low_rank(tmp_path, model_pair, monkeypatch, rank, times_lowered):
+    lowered, lower = [], Projection.lower
+    monkeypatch.setattr(Projection, "lower", lambda self, rows: lowered.append(self.down) or lower(self, rows))
+    base = model_pair()["model_name_or_path"]
+    adapter = tiny.save_adapter(tmp_path / "adapter", base, r=rank, target_modules=["down_proj"])
+    config = run(tmp_path, ROWS[:3], model_name_or_path=adapter, ref_model_name_or_path=base, layer_memory_gib=0)
+    assert sum(down is not None for down in lowered) == 2 * times_lowered
+    assert_equals_oracle(config, ROWS[:3])
+
+
 def test_weights_that_are_run_together_lie_together(tmp_path, policy, loaded):
     run(tmp_path, ROWS, **policy, bf16=True)
     for scorer in (loaded[0].policy, loaded[0].reference):

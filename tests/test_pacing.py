@@ -1,14 +1,17 @@
 """What keeps the GPU fed changes no result: beginning a step early, filling rows, and sparing the collector."""
 
 import gc
+import signal
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from dist_pref import host
 from dist_pref.models import scoring
-from dist_pref.training import reporting, shares
-from tests import oracle, tiny
+from dist_pref.training import feeds, reporting, shares, steps
+from tests import faults, oracle, tiny
 from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, read_metrics, run
 
 ROWS = tiny.random_rows(12)
@@ -48,6 +51,61 @@ def test_evaluation_sees_the_step_that_it_is_logged_at(tmp_path, model_pair):
     early = run(tmp_path, ROWS, **model_pair(), max_steps=2, output_dir=str(tmp_path / "early"))
     _, want = oracle.score(oracle.load(early.output_dir), oracle.load(config.ref_model_name_or_path), ROWS[:2])
     assert_same_metrics(read_metrics(config.output_dir)[1], want, prefix="eval_")
+
+
+@pytest.fixture
+def before_third_step(monkeypatch):
+    """Sets what happens when the third step's pairs are asked for."""
+
+    def arrange(action):
+        def feed(*args):
+            for number, step in enumerate(real(*args), start=1):
+                if number == 3:
+                    action()
+                yield step
+
+        real = feeds.Prepared.steps
+        monkeypatch.setattr(feeds.Prepared, "steps", feed)
+
+    return arrange
+
+
+def test_a_step_is_logged_though_the_next_cannot_begin(tmp_path, policy, before_third_step):
+    before_third_step(lambda: (tmp_path / "gone").read_text())
+    with pytest.raises(FileNotFoundError):
+        run(tmp_path, ROWS, **policy)
+    assert [line["step"] for line in read_metrics(tmp_path / "out")] == [1, 2]
+
+
+def test_sigterm_saves_without_waiting_for_the_next_step(tmp_path, policy, before_third_step):
+    before_third_step(lambda: (tmp_path / "gone").read_text())
+    with faults.before_step(2, lambda: signal.raise_signal(signal.SIGTERM)), pytest.raises(SystemExit, match="143"):
+        run(tmp_path, ROWS, **policy, save_strategy="steps")
+    assert [folder.name for folder in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-2"]
+
+
+def test_waiting_for_data_is_no_steps_time(tmp_path, policy, before_third_step, monkeypatch):
+    now = [1]
+    monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: now.append(now[-1] + 1) or now[-1]))
+    before_third_step(lambda: now.append(now[-1] + 1000))
+    assert 0 < read_metrics(run(tmp_path, ROWS, **policy).output_dir)[-1]["train_runtime"] < 1000
+
+
+def test_no_batch_waits_for_the_collector(tmp_path, policy, monkeypatch):
+    alive, counts, make = weakref.WeakSet(), [], shares.Slice
+
+    def counting(*args):
+        counts.append(len(alive))
+        alive.add(batch := make(*args))
+        return batch
+
+    monkeypatch.setattr(shares, "Slice", counting)
+    gc.disable()
+    try:
+        run(tmp_path, ROWS, **policy)
+    finally:
+        gc.enable()
+    assert counts == [0] * 4
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,6 +7,7 @@ A step of short pairs is bound by the host, which takes several times as long ov
 checkpoint's hooks as over the launches themselves. Sums also move into the kernels beside them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +24,8 @@ from dist_pref.kernels.torch_layers import split_heads
 
 _QUERY, _KEY, _VALUE, _OUTPUT, _GATE, _UP, _DOWN = range(7)
 _BEFORE_ATTENTION, _BEFORE_MLP, _OF_QUERIES, _OF_KEYS = range(4)
+# A layer that recomputes keeps LoRA's inner activations if they are within this share of its input.
+_LOW_SHARE = 1 / 32
 
 
 class Attention(Protocol):
@@ -93,9 +96,13 @@ class _Products(NamedTuple):
         mlp = mlp_for(parts[_GATE:], block.activation, dtype)
         return cls(Joined(parts[:_OUTPUT], dtype), Joined([parts[_OUTPUT]], dtype), mlp)
 
-    def release(self) -> None:
-        for joined in (self.heads, self.output, *self.mlp.products):
+    def release(self, most_low_bytes: float) -> None:
+        products = self.heads, self.output, *self.mlp.products
+        has_too_many = sum(joined.low_bytes for joined in products) > most_low_bytes
+        for joined in products:
             joined.release()
+            if has_too_many:
+                joined.forget_low()
 
 
 class _Pass:
@@ -192,7 +199,7 @@ class _Node(torch.autograd.Function):
         run = _Pass(block, ctx.products, states, keeps=not recomputes)
         ctx.kept, result = None if recomputes else run, run.result()
         ctx.save_for_backward(states)
-        ctx.products.release()
+        ctx.products.release(_LOW_SHARE * states.nbytes if recomputes else math.inf)
         return result
 
     @staticmethod

@@ -38,8 +38,15 @@ class Joined:
 
     def low(self, rows: Tensor) -> Tensor | None:
         if self._low is None:
-            self._low = self.projection.lower(rows)
+            self._low = Projection(self._parts[0].weight, *self._besides_weight).lower(rows)
         return self._low
+
+    @property
+    def low_bytes(self) -> int:
+        return 0 if self._low is None else self._low.nbytes
+
+    def forget_low(self) -> None:
+        self._low = None
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self.projection(rows, self.low(rows))
@@ -53,7 +60,7 @@ class Joined:
         """Of each part's four tensors in turn. It follows `rows_gradient`."""
         parts = self._parts
         wanted = [next(filter(None, dtypes), None) for dtypes in zip(*self._wanted, strict=True)]
-        weight, bias, down, up = projection_gradients(rows, self._low, upstream, self._low_grad, wanted)
+        weight, bias, down, up = projection_gradients(rows, self.low(rows), upstream, self._low_grad, wanted)
         if len(parts) == 1:
             return [weight, bias, down, up]
         gradients: list[Any] = []

@@ -15,8 +15,8 @@ from dist_pref.losses.objective import discounted_sums
 from dist_pref.models.scoring import Scored, Scorer
 from dist_pref.models.slicing import Slice
 
-# cuBLAS takes longer to plan a product of a new shape than a short row takes to run it. Rows are filled up to a
-# multiple of this, so that shapes recur. Long rows keep the GPU busy meanwhile.
+# cuBLAS holds up the host to plan each product of a new shape. Rows are filled up to a multiple of this, so that
+# shapes recur. Long rows keep the GPU busy meanwhile.
 _ROW_STEP, _LONGEST_FILLED_ROW = 64, 16384
 
 
@@ -34,12 +34,13 @@ class Share:
         self._lengths = np.array([list(map(len, pair)) for pair in pairs])
         self._ref_logps: dict[tuple[int, float | None], Tensor] = {}
         may_fill = may_fill and _plans_each_shape(world.device) and not data.with_images
+        counted = len(self.indices)  # a closure over `self` would leave the batch to the garbage collector
 
         @cache
         def laid_out(layout: Layout) -> Slice:
             filler = _filler(pairs) if may_fill and layout == "shared_prompt" else []
             batch = lay_out(pairs + filler, layout, world.device, () if filler else images)
-            return Slice(batch, world.device, world.sequence, len(self.indices))
+            return Slice(batch, world.device, world.sequence, counted)
 
         self._laid_out = laid_out
 
