@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -53,5 +53,6 @@ def simulated_ranks(size: int) -> Iterator[Counter[str]]:
         patch.multiple(dist, create=True, **stand_ins),
         patch.object(world, "SequenceGroup", lambda _, size, group: SequenceGroup(last, size, group)),
         patch.object(world.World, "sum", lambda _, tensor: tensor),
+        patch.object(world.World, "on_hosts", lambda _: nullcontext()),  # gloo cannot meet through the fake store
     ):
         yield sent

@@ -76,6 +76,7 @@ def test_lora_on_stacked_experts(tmp_path, model_pair):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_qlora(tmp_path, policy, log, device):
+    pytest.importorskip("bitsandbytes")
     keys = as_config_keys({"target_modules": ["q_proj", "down_proj"]})
     config = run(tmp_path, ROWS, device, **policy, **keys, load_in_4bit=True)
     assert "Head: fused" in log.text and "Layout: shared_prompt" in log.text

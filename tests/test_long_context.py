@@ -75,7 +75,7 @@ def test_offloading_leaves_no_layer_input_on_the_gpu(tmp_path, model_pair):
                 held.append(torch.cuda.memory_allocated())
 
         with torch.nn.modules.module.register_module_forward_hook(note):
-            keys = {"activation_offloading": offload, "overwrite_output_dir": True}
+            keys = {"activation_offloading": offload, "layer_memory_gib": 0, "overwrite_output_dir": True}
             run(tmp_path, rows, "cuda", **model_pair(num_hidden_layers=6), **keys)
         growth[offload] = (held[-1] - held[-5]) / layer_input
     assert growth == {False: pytest.approx(4, abs=0.5), True: pytest.approx(0, abs=0.5)}

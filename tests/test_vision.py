@@ -36,6 +36,23 @@ def test_kind_of_model(tmp_path, model_pair, log, kind, device):
     assert_equals_oracle(config, [oracle.with_images(config.output_dir, row) for row in rows], device, tolerance)
 
 
+def test_probing_cross_attention_reads_nothing_out_of_range(tmp_path, model_pair, log):
+    """On the CPU the probe would catch the error. On a GPU it would end the process."""
+    errors = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            try:
+                return function(*args, **kwargs or {})
+            except IndexError as error:
+                errors.append(error)
+                raise
+
+    with Watching():
+        run(tmp_path, list(map(as_conversation, rows_with_images(tmp_path, [1]))), **model_pair("mllama"))
+    assert not errors and "Layout: padded" in log.text
+
+
 @pytest.mark.parametrize(
     "counts, keys, message",
     [

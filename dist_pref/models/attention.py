@@ -153,6 +153,11 @@ def _attend(
         row.object(f"its attention takes {', '.join(unknown)}")
     if is_causal is False or not attention_mask.is_plain:
         row.object("its attention mask is neither causal nor a sliding window")
+    slice_tokens = -(-sum(row.segments.query_lengths) // row.sequence.size)
+    if any((states.shape[0], states.shape[2]) != (1, slice_tokens) for states in (query, key, value)):
+        row.object("some of its attention is not among the row's own tokens")
+        # Attending would read out of range, which no probe survives on a GPU.
+        return value.new_zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[3]), None
 
     # The mask, not `sliding_window`, is what the model's own eager attention obeys.
     rule = AttentionRule(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
