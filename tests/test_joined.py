@@ -14,7 +14,7 @@ from tests.test_fusing import LONG_ROWS, ROWS
 from tests.test_layer_kernels import TOLERANCE
 
 UNEVEN_ADAPTER = {
-    "target_modules": ["k_proj", "v_proj", "gate_proj", "up_proj"],
+    "target_modules": ["k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"],
     "rank_pattern": {"v_proj": 3, "up_proj": 70},
     "alpha_pattern": {"k_proj": 1},
 }

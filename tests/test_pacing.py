@@ -3,6 +3,7 @@
 import gc
 import signal
 import weakref
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from dist_pref import host
 from dist_pref.models import scoring
-from dist_pref.training import feeds, reporting, shares, steps
+from dist_pref.training import feeds, loop, reporting, shares, steps
 from tests import faults, oracle, tiny
 from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, read_metrics, run
 
@@ -84,11 +85,18 @@ def test_sigterm_saves_without_waiting_for_the_next_step(tmp_path, policy, befor
     assert [folder.name for folder in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-2"]
 
 
-def test_waiting_for_data_is_no_steps_time(tmp_path, policy, before_third_step, monkeypatch):
-    now = [1]
-    monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: now.append(now[-1] + 1) or now[-1]))
-    before_third_step(lambda: now.append(now[-1] + 1000))
-    assert 0 < read_metrics(run(tmp_path, ROWS, **policy).output_dir)[-1]["train_runtime"] < 1000
+def test_a_steps_time_has_its_waits_for_the_device_but_not_for_data(tmp_path, policy, before_third_step, monkeypatch):
+    """In a process group of NCCL alone, asking whether to stop waits for the GPU."""
+    now, polls = [0], iter([1000])
+
+    def is_asked_to_stop():
+        now[0] += next(polls, 0)
+        return False
+
+    monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: now.append(1) or sum(now)))
+    monkeypatch.setattr(loop, "deferring_sigterm", lambda world: nullcontext(is_asked_to_stop))
+    before_third_step(lambda: now.append(5000))
+    assert 1000 < read_metrics(run(tmp_path, ROWS, **policy).output_dir)[-1]["train_runtime"] < 2000
 
 
 def test_no_batch_waits_for_the_collector(tmp_path, policy, monkeypatch):

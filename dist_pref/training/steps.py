@@ -40,8 +40,7 @@ class _Queued(NamedTuple):
     learning_rate: float
     read_grad_norm: Callable[[], float]
     read_metrics: Callable[[], dict[str, float]]
-    seconds_to_queue: float
-    queued_at: float
+    began: float
 
 
 @dataclass(kw_only=True)
@@ -67,12 +66,12 @@ class Steps:
         if progress.step == self.total_steps and progress.step_metrics:  # resumed at a step that was not logged
             self._log({})
         try:
-            numbers = range(progress.step + 1, self.total_steps + 1)
+            numbers, asked_for_data = range(progress.step + 1, self.total_steps + 1), 0.0
             for number, step in zip(numbers, self._saving_on_bad_data(steps), strict=False):
                 # The device gets the start of this step before the host waits for the end of the last.
                 began, begun = time.perf_counter(), self._begin(step, number)
                 if self._queued:
-                    self._finish(began)
+                    self._finish(data_seconds=began - asked_for_data)
                     self._stop_if(is_asked_to_stop())
                     began = time.perf_counter()
                 self._queued = self._update(step, begun, learning_rate_after(progress.step), began)
@@ -80,6 +79,7 @@ class Steps:
                 if self._needs_models_after(number) or is_asked_to_stop():
                     self._finish()
                     self._stop_if(is_asked_to_stop())
+                asked_for_data = time.perf_counter()
         finally:
             self._finish()  # if the next step could not begin, the last is still logged
 
@@ -138,17 +138,15 @@ class Steps:
         read_metrics = queue_pairs(
             step.data, step.indices, config.train_batching, self.models, backend, config, None, begun
         )
-        read_grad_norm, now = backend.queue_step(learning_rate), time.perf_counter()
-        return _Queued(step, learning_rate, read_grad_norm, read_metrics, now - began, now)
+        return _Queued(step, learning_rate, backend.queue_step(learning_rate), read_metrics, began)
 
-    def _finish(self, data_came: float | None = None) -> None:
+    def _finish(self, data_seconds: float = 0.0) -> None:
         """Waits for the queued step, if there is one, and does what follows it. Waiting for data is not its time."""
         config, models, queued, self._queued = self.config, self.models, self._queued, None
         if queued is None:
             return
         grad_norm, metrics = queued.read_grad_norm(), queued.read_metrics()
-        seconds = queued.seconds_to_queue + time.perf_counter() - (data_came or queued.queued_at)
-        self._count(queued.step, metrics, grad_norm, seconds)
+        self._count(queued.step, metrics, grad_norm, time.perf_counter() - queued.began - data_seconds)
         if models.reference and self._syncs_after(self.progress.step):
             move_reference(models.policy.wrapper, models.reference.wrapper, config.ref_model_mixup_alpha, self.backend)
         self._log({"grad_norm": grad_norm, "learning_rate": queued.learning_rate, "epoch": queued.step.epoch})
