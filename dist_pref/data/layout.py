@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_pref.data.images import ImagePrompt, process, spread_over
 from dist_pref.data.records import Pair
+from dist_pref.host import send
 
 Layout = Literal["shared_prompt", "padded", "encoder_decoder"]
 IGNORED = -100
@@ -53,12 +54,6 @@ class Batch:
     def slots(self) -> np.ndarray:
         """Each scored token's place in a flattened [2, pairs, longest answer]."""
         return _runs(np.arange(self.lengths.size) * self.lengths.max(), self.lengths.ravel())
-
-
-def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for it."""
-    tensor = torch.as_tensor(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def tokens_of(lengths: np.ndarray, layout: Layout) -> np.ndarray:

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_pref.host import send
+
 _BLOCK = 4096
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -23,10 +25,7 @@ def _read(address: tl.tensor, place: tl.tensor, mask: tl.tensor, DTYPE: tl.const
 
 
 @triton.jit
-def _update_block(
-    addresses: tl.tuple, place: tl.tensor, mask: tl.tensor, rates: tl.tuple,
-    DTYPE: tl.constexpr,
-) -> None:  # fmt: skip
+def _update_block(addresses: tl.tuple, place: tl.tensor, mask: tl.tensor, rates: tl.tuple, DTYPE: tl.constexpr) -> None:
     factor, kept, step_size, root_factor, first_share, second_share, epsilon = rates
     weights, weight = _read(addresses[0], place, mask, DTYPE)
     gradient = _read(addresses[1], place, mask, DTYPE)[1] * factor
@@ -67,12 +66,7 @@ def _blocks(sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, np.nd
     """Each block's tensor, and each tensor's size and first block."""
     counts = -(-np.array(sizes) // _BLOCK)
     owners = np.arange(len(sizes), dtype=np.int32).repeat(counts)
-    return _sent(owners, device), np.stack([sizes, counts.cumsum() - counts], 1)
-
-
-def _sent(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return send(owners, device), np.stack([sizes, counts.cumsum() - counts], 1)
 
 
 def update(
@@ -84,7 +78,7 @@ def update(
     """
     first, (beta1, beta2) = tensors[0][0], group["betas"]
     owners, extents = _blocks(tuple(four[0].numel() for four in tensors), first.device)
-    table = _sent(np.hstack([[[part.data_ptr() for part in four] for four in tensors], extents]), first.device)
+    table = send(np.hstack([[[part.data_ptr() for part in four] for four in tensors], extents]), first.device)
     steps = steps.double()  # 1 - beta^step cancels
     corrections = (1 - torch.stack([beta1**steps, beta2**steps], 1)).float()
     _update[(len(owners),)](

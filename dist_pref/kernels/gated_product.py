@@ -13,13 +13,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dist_pref.kernels.layer_kernels import Pointer, gate_gradients, opening_of
 from dist_pref.kernels.projection import Projection
-from dist_pref.kernels.triton_kernels import place_in_groups
+from dist_pref.kernels.triton_kernels import group_size, place_in_groups
 
 ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(128), tl.constexpr(64)
 # A tile is written in halves, which leaves shared memory for a fourth stage of loads.
 HALF = tl.constexpr(64)
-# Of rows, in the L2 cache.
-_BYTES_IN_CACHE = 2**24
 
 
 @triton.jit
@@ -96,7 +94,7 @@ def run(
         _blocks(low, ROWS.value, DEPTH.value), _paired_blocks(projection.up),
         _blocks(upstream, ROWS.value, HALF.value), _blocks(opened[None], 1, ROWS.value, HALF.value),
         _blocks(both, 1, ROWS.value, HALF.value),
-        tokens, *depths, tiles, max(1, _BYTES_IN_CACHE // (ROWS.value * width * rows.itemsize)),
+        tokens, *depths, tiles, group_size(ROWS.value * width * rows.itemsize),
         activation == "gelu_tanh", num_warps=8, num_stages=4,
     )  # fmt: skip
     return opened

@@ -25,6 +25,7 @@ class Joined:
         self._besides_weight: Any = (_biases(parts, dtype), *_factors(parts, dtype))
         self._projection: Projection | None = None
         self._low: Tensor | None = None
+        self._low_grad: Tensor | None = None
 
     @property
     def projection(self) -> Projection:

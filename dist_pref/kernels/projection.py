@@ -46,14 +46,14 @@ class Projection(NamedTuple):
         return start.addmm_(rows, self.weight.T)
 
     def backward(
-        self, rows: Tensor, low: Tensor | None, upstream: Tensor, wanted: Wanted, total: Tensor | None = None
+        self, rows: Tensor, low: Tensor | None, upstream: Tensor, wanted: Wanted
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """The gradient of `rows`, added in place to `total` if there is one, and those of the four tensors."""
-        total, low_grad = self.rows_gradient(upstream, total)
-        return total, projection_gradients(rows, low, upstream, low_grad, wanted)
+        """The gradient of `rows`, and those of the four tensors."""
+        rows_grad, low_grad = self.rows_gradient(upstream, None)
+        return rows_grad, projection_gradients(rows, low, upstream, low_grad, wanted)
 
     def rows_gradient(self, upstream: Tensor, total: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """And that of LoRA's inner activations. Neither needs the rows themselves."""
+        """Added in place to `total` if there is one; and that of LoRA's inner activations. Neither needs the rows."""
         low_grad = None
         if self.down is not None and self.up is not None:
             low_grad = _scaled_product(upstream, self.up, self.scale)

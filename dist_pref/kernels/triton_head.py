@@ -14,8 +14,6 @@ from dist_pref.kernels.records import FLOAT16_GAIN, HeadOptions, Slopes, TokenSc
 NAME = "Triton"
 # Bits by which a logit may exceed its target's before the row needs a second pass. Squared, it still fits float32.
 _HEADROOM = 40
-# Of hidden states, in the L2 cache.
-_BYTES_IN_CACHE = 2**24
 
 
 class Tiling(NamedTuple):
@@ -71,7 +69,7 @@ def score(
         "HAS_CAP": has_cap,
     }
     work = triton.cdiv(tokens, tiling.rows) * tiles
-    group = max(1, _BYTES_IN_CACHE // (tiling.rows * width * hidden.itemsize))
+    group = kernels.group_size(tiling.rows * width * hidden.itemsize)
 
     def blocks(matrix: Tensor | None, *shape: int) -> Tensor | TensorDescriptor | None:
         return TensorDescriptor.from_tensor(matrix, list(shape)) if tiling.tma and matrix is not None else matrix

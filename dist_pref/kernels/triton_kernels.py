@@ -29,6 +29,8 @@ WEIGHTED_GAP = tl.constexpr(2)
 LOGIT_SUM = tl.constexpr(3)
 SQUARED_MASS = tl.constexpr(4)
 PLANES = 5
+# Of a product's rows, in the L2 cache.
+_BYTES_IN_CACHE = 2**24
 
 
 @triton.jit
@@ -51,6 +53,11 @@ def _cap_slope(bits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 def _origin(peak: tl.tensor, HEADROOM: tl.constexpr) -> tl.tensor:
     """Where a tile is measured from, relative to the target logit."""
     return tl.where(peak > HEADROOM, peak, 0.0)
+
+
+def group_size(block_bytes: int) -> int:
+    """GROUP for `place_in_groups`, from the size of one block of rows."""
+    return max(1, _BYTES_IN_CACHE // block_bytes)
 
 
 @triton.jit

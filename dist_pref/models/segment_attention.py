@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from dist_pref.data.layout import Segments, send
+from dist_pref.data.layout import Segments
+from dist_pref.host import send
 from dist_pref.kernels.block import Attention
 from dist_pref.kernels.devices import is_hopper as _is_hopper
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_pref.data.layout import Batch, send
+from dist_pref.data.layout import Batch
 from dist_pref.errors import UsageError
+from dist_pref.host import send
 from dist_pref.models.loading import ModelSource
 from dist_pref.parallel.sequence import SequenceGroup
 

@@ -32,7 +32,6 @@ class Share:
             pair, image_prompt = data.stand_in
             pairs, images = [*pairs, pair], [*images, image_prompt]
         self._lengths = np.array([list(map(len, pair)) for pair in pairs])
-        self._ref_logps: dict[tuple[int, float | None], Tensor] = {}
         may_fill = may_fill and _plans_each_shape(world.device) and not data.with_images
         counted = len(self.indices)  # a closure over `self` would leave the batch to the garbage collector
 
@@ -56,11 +55,8 @@ class Share:
 
     @torch.no_grad()
     def reference_logps(self, reference: Scorer, ld_alpha: float | None) -> Tensor:
-        """Computed once, so that it can be asked for ahead."""
-        if (key := (id(reference), ld_alpha)) not in self._ref_logps:
-            scored, lengths = self.score(reference)
-            self._ref_logps[key] = discounted_sums(scored.tokens.logps, lengths, ld_alpha)
-        return self._ref_logps[key]
+        scored, lengths = self.score(reference)
+        return discounted_sums(scored.tokens.logps, lengths, ld_alpha)
 
 
 def _plans_each_shape(device: torch.device) -> bool:

@@ -20,10 +20,9 @@ from dist_pref.training.config import Config
 from dist_pref.training.evaluation import score_dataset
 from dist_pref.training.feeds import Step
 from dist_pref.training.models import Models
-from dist_pref.training.passes import begin_pairs, queue_pairs
+from dist_pref.training.passes import Begun, begin_pairs, queue_pairs
 from dist_pref.training.reference_sync import move_reference
 from dist_pref.training.reporting import Progress, Reporter
-from dist_pref.training.shares import Share
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +124,7 @@ class Steps:
             self.checkpoints.save(self.progress)
             self.saved_step = self.progress.step
 
-    def _begin(self, step: Step, number: int) -> Share:
+    def _begin(self, step: Step, number: int) -> Begun:
         config, backend = self.config, self.backend
         # Seeded anew for each step, so that dropout needs no state in a checkpoint.
         torch.manual_seed(
@@ -133,7 +132,7 @@ class Steps:
         )
         return begin_pairs(step.data, step.indices, config.train_batching, self.models, backend, config)
 
-    def _update(self, step: Step, begun: Share, learning_rate: float, began: float) -> _Queued:
+    def _update(self, step: Step, begun: Begun, learning_rate: float, began: float) -> _Queued:
         config, backend = self.config, self.backend
         read_metrics = queue_pairs(
             step.data, step.indices, config.train_batching, self.models, backend, config, None, begun
