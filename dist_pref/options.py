@@ -32,6 +32,11 @@ class Options(BaseModel):
     def is_changed(self, key: str) -> bool:
         return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
 
+    def is_given(self, key: str) -> bool:
+        """Whether the user has set `key`, if only to its default. In a resolved config, only changed keys count."""
+        is_resolved = len(self.model_fields_set) == len(type(self).model_fields)
+        return self.is_changed(key) or (key in self.model_fields_set and not is_resolved)
+
     def refuse_without(self, switch: str, *keys: str) -> None:
         for key in keys:
             if self.is_changed(key) and not getattr(self, switch):

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 import dist_pref
-from dist_pref.backends.choice import restoring_linear
 from dist_pref.training.models import load_models, policy_recipe
 from dist_pref.training.passes import run_pairs
-from dist_pref.training.start import start
+from dist_pref.training.start import started
 
 
 def gathers_by_size(step):
@@ -22,7 +21,6 @@ def gathers_by_size(step):
     return Counter(str(event.input_shapes) for event in events if "allgather" in event.name.replace("_", ""))
 
 
-@restoring_linear()
 def count_gathers(**keys):
     if "deepspeed" in keys:  # with no prefetching or reuse, each gather is one module's
         values = json.loads(Path(keys["deepspeed"]).read_text())
@@ -30,7 +28,11 @@ def count_gathers(**keys):
         keys["deepspeed"] += f".{torch.distributed.get_rank()}"
         Path(keys["deepspeed"]).write_text(json.dumps(values))
     config = dist_pref.Config(**keys)
-    backend, inputs = start(config)
+    with started(config) as (backend, inputs):
+        return _count_gathers(config, backend, inputs)
+
+
+def _count_gathers(config, backend, inputs):
     data = inputs.prepare(inputs.train_source())
     models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [])
 

@@ -36,6 +36,9 @@ class Backend(ABC):
     def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
         """Let go of a frozen model, so that its memory can be collected."""
 
+    def close(self) -> None:  # noqa: B027
+        """End the run: free what would outlive it, and undo what the backend has done to the process."""
+
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.world.device.type, self.compute_dtype, enabled=self.compute_dtype is not None)
 

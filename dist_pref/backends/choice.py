@@ -1,8 +1,7 @@
 """Turns the `backend` key, and the launcher's environment, into a running backend."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
@@ -43,16 +42,6 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
             name = "fsdp2" if world.on_main(unsharded_bytes) > _MOST_MEMORY_FOR_WEIGHTS * memory else "ddp"
     kinds: dict[str, Callable[[str, EngineOptions, World], Backend]] = {"ddp": Ddp, "fsdp": Fsdp, "fsdp2": Fsdp2}
     return kinds[name](name, options, world)
-
-
-@contextmanager
-def restoring_linear() -> Iterator[None]:
-    """ZeRO-3 puts its own `linear` in torch's place for good, which would change whatever the process runs next."""
-    linear = torch.nn.functional.linear
-    try:
-        yield
-    finally:
-        torch.nn.functional.linear = linear
 
 
 def _join(options: EngineOptions) -> World:

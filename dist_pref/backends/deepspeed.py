@@ -36,6 +36,7 @@ class DeepSpeed(Backend):
             raise UsageError("DeepSpeed has no fp16 on the CPU; use bf16.")
         self.shards_weights = name == "zero3"
         self._zero = zero
+        self._torch_linear = nn.functional.linear
         # On the CPU this takes a minute to compile, and only serves inference.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # On the CPU, DeepSpeed's calls would repeat these dozens of times a step.
@@ -99,6 +100,9 @@ class DeepSpeed(Backend):
             wrapper.destroy()
             for parameter in wrapper.module.parameters():  # DeepSpeed's global tables outlive the engine
                 parameter.data = parameter.ds_tensor.data = parameter.data.new_empty(0)
+
+    def close(self) -> None:
+        nn.functional.linear = self._torch_linear  # ZeRO-3 puts its own there for good
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from dist_pref.backends.base import Backend
-from dist_pref.backends.choice import restoring_linear
 from dist_pref.checking.comparison import Comparison, Row
 from dist_pref.checking.observed import observe
 from dist_pref.checking.plain import Arithmetic
@@ -17,9 +16,10 @@ from dist_pref.models.building import Recipe
 from dist_pref.models.loading import ModelSource
 from dist_pref.training.config import Config
 from dist_pref.training.feeds import open_feed
+from dist_pref.training.inputs import Inputs
 from dist_pref.training.models import load_models, policy_recipe
 from dist_pref.training.reference_cache import Reading
-from dist_pref.training.start import start
+from dist_pref.training.start import started
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +27,12 @@ _LARGE_MODEL, _LAYERS_KEPT = 400e6, 4
 _PAIRS_PER_DEVICE, _MOST_TOKENS = 2, 256
 
 
-@restoring_linear()
 def check(config: Config) -> list[Row]:
-    backend, inputs = start(config)
+    with started(config) as (backend, inputs):
+        return _check(config, backend, inputs)
+
+
+def _check(config: Config, backend: Backend, inputs: Inputs) -> list[Row]:
     world = backend.world
     data = open_feed(inputs.train_source, inputs, world).sample(config.streaming_buffer_size)
     for source in {inputs.policy, inputs.reference}:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from dist_pref.backends.base import Backend
-from dist_pref.backends.choice import restoring_linear
 from dist_pref.data.pairs import PairDataset
 from dist_pref.models.training_mode import evaluating
 from dist_pref.training.config import Config
@@ -16,16 +15,14 @@ from dist_pref.training.out_of_memory import explaining_out_of_memory
 from dist_pref.training.passes import run_pairs
 from dist_pref.training.reference_cache import Reading
 from dist_pref.training.reporting import progress_bar
-from dist_pref.training.start import start
+from dist_pref.training.start import started
 
 
-@restoring_linear()
 def evaluate(config: Config) -> dict[str, float]:
     """The loss and metrics of `eval_dataset_name`, else of `dataset_name`, under keys that start with `eval_`."""
-    backend, inputs = start(config)
-    data = open_feed(lambda: inputs.eval_source(held_out=False), inputs, backend.world).sample()
-    readings = [Reading(data, None, config.eval_batching)]
-    with explaining_out_of_memory(config):
+    with explaining_out_of_memory(config), started(config) as (backend, inputs):
+        data = open_feed(lambda: inputs.eval_source(held_out=False), inputs, backend.world).sample()
+        readings = [Reading(data, None, config.eval_batching)]
         models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), readings)
         return score_dataset(data, models, backend, config)
 

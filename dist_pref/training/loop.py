@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from dist_pref.backends.choice import restoring_linear
 from dist_pref.errors import UsageError
 from dist_pref.host import sparing_full_collections
 from dist_pref.training.checkpoint_folders import Access
@@ -18,14 +17,14 @@ from dist_pref.training.output import check_output_dir, holding_output_dir, prep
 from dist_pref.training.reference_cache import Reading
 from dist_pref.training.reporting import Progress, Reporter
 from dist_pref.training.resuming import RunIdentity
-from dist_pref.training.start import start
+from dist_pref.training.start import started
 from dist_pref.training.steps import Steps
 from dist_pref.training.stopping import deferring_sigterm
+from dist_pref.training.trained_model import TrainedModel
 
 logger = logging.getLogger(__name__)
 
 
-@restoring_linear()
 def train(config: Config) -> dict[str, float]:
     """Train, and leave the model in `config.output_dir`. Returns the last line of `metrics.jsonl`.
 
@@ -38,7 +37,7 @@ def train(config: Config) -> dict[str, float]:
 
 
 def _train(config: Config, held: ExitStack) -> dict[str, float]:
-    backend, inputs = start(config)
+    backend, inputs = held.enter_context(started(config))
     world, output_dir = backend.world, Path(config.output_dir)
     feed = open_feed(inputs.train_source, inputs, world)
     readings = [Reading(feed.sample(config.streaming_buffer_size), config.shuffle_seed, config.train_batching)]
@@ -99,8 +98,8 @@ def _train(config: Config, held: ExitStack) -> dict[str, float]:
             total_steps=total_steps,
             saved_step=progress.step,
         ).run(steps, learning_rate_after, is_asked_to_stop)
-        weights = backend.weights_on_main(models.policy.wrapper, only_trained=inputs.trains_adapter)
-        world.on_main(lambda: save_model(models.shell, weights, inputs, config))
+        result = TrainedModel(models, backend, inputs)
+        world.on_main(lambda: save_model(result, inputs, config))
     return world.on_main(reporter.last_line)
 
 

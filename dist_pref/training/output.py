@@ -8,21 +8,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
-import torch
 import yaml
-from peft import PeftModel
-from safetensors.torch import load_file, save_file
-from torch import Tensor
-from transformers import GenerationConfig
 
 from dist_pref.errors import UsageError
-from dist_pref.models.adapters import TRAINED
-from dist_pref.models.loading import ModelSource
 from dist_pref.parallel.folders import files_in
-from dist_pref.parallel.spreading import fill
 from dist_pref.training.checkpoint_folders import (
     discard,
     explaining_writes,
@@ -34,6 +24,7 @@ from dist_pref.training.checkpoint_folders import (
 from dist_pref.training.config import Config
 from dist_pref.training.inputs import Inputs
 from dist_pref.training.summary import write_summary
+from dist_pref.training.trained_model import TrainedModel
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +36,6 @@ _WEIGHT_FILES = (
     "adapter_model.safetensors",
     "adapter_config.json",
 )
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def _saved_weights(folder: Path) -> list[Path]:
@@ -118,16 +108,13 @@ def prepare_output_dir(config: Config, resumed: Path | None) -> None:
         (folder / CONFIG_FILE).write_text(yaml.safe_dump(config.resolved(), allow_unicode=True), encoding="utf-8")
 
 
-def save_model(shell: Any, weights: dict[str, Tensor], inputs: Inputs, config: Config) -> None:
+def save_model(result: TrainedModel, inputs: Inputs, config: Config) -> None:
     """An earlier model in the folder stays whole until the new one is written."""
     folder = Path(config.output_dir)
-    for name in list(weights):
-        weight = weights.pop(name)
-        fill(shell.get_parameter(name), weight.to(getattr(torch, config.save_dtype)) if config.save_dtype else weight)
     make_empty(staging := folder / _STAGING)
     with explaining_writes(folder):
         try:
-            _write_model(shell, staging, inputs)
+            result.write(staging)
             flush(*staging.rglob("*"))
         except Exception:
             shutil.rmtree(staging)
@@ -140,34 +127,5 @@ def save_model(shell: Any, weights: dict[str, Tensor], inputs: Inputs, config: C
             file.unlink()
         shutil.rmtree(staging)
         flush(folder)
-        logger.info("Saved the %s to %s.", "adapter" if isinstance(shell, PeftModel) else "model", folder)
+        logger.info("Saved the %s to %s.", "adapter" if inputs.trains_adapter else "model", folder)
         write_summary(config, inputs.policy.base.name, is_adapter=inputs.trains_adapter)
-
-
-def _write_model(shell: Any, folder: Path, inputs: Inputs) -> None:
-    if isinstance(shell, PeftModel):
-        _save_adapter(shell, str(folder), inputs.policy)
-    else:
-        _save_whole(shell, str(folder))
-    (inputs.processor or inputs.tokenizer).save_pretrained(folder)
-    if hasattr(shell.config, "vision_config") and not inputs.processor:
-        for source in filter(None, map(inputs.policy.base.path_of, _PROCESSOR_FILES)):
-            shutil.copyfile(source, folder / Path(source).name)
-
-
-def _save_adapter(shell: PeftModel, folder: str, source: ModelSource) -> None:
-    shell.save_pretrained(folder, selected_adapters=[TRAINED], save_embedding_layers=False)
-    Path(folder, "README.md").unlink(missing_ok=True)  # peft's empty card
-    if source.saved_embedding_rows:  # the frozen embeddings that the starting adapter brought
-        file = Path(folder, "adapter_model.safetensors")
-        weights = source.adapter_weights() | {name: tensor.clone() for name, tensor in load_file(file).items()}
-        save_file(weights, file, {"format": "pt"})
-
-
-def _save_whole(shell: Any, folder: str) -> None:
-    # transformers may refuse to save generation settings that it has loaded, which must not cost a finished run.
-    settings, shell.generation_config = shell.generation_config, GenerationConfig()
-    # To unwrap a model, accelerate imports DeepSpeed, which fails on some machines. The shell has no wrapper.
-    with patch("transformers.modeling_utils.unwrap_model", lambda model, **_: model):
-        shell.save_pretrained(folder)
-    settings.to_json_file(Path(folder, "generation_config.json"))

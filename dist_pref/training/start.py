@@ -1,7 +1,11 @@
 """The first things every command does on every rank: read the inputs' configs, and start the backend."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import cache, partial
+
+import torch
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.choice import start_backend
@@ -13,7 +17,17 @@ from dist_pref.training.inputs import Inputs
 logger = logging.getLogger(__name__)
 
 
-def start(config: Config) -> tuple[Backend, Inputs]:
+@contextmanager
+def started(config: Config) -> Iterator[tuple[Backend, Inputs]]:
+    device = "cuda" if config.on_gpu else "cpu"
+    # A run depends neither on its caller's grad mode nor on its autocast.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False):
+        backend, inputs = _start(config)
+        with closing(backend):
+            yield backend, inputs
+
+
+def _start(config: Config) -> tuple[Backend, Inputs]:
     read_inputs = cache(partial(Inputs, config))
     if config.sequence_parallel_size > 1:  # before the groups are made
         for source in (read_inputs().policy, read_inputs().reference):
