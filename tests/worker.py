@@ -1,9 +1,13 @@
-"""One rank of a test launch: runs the jobs of `launching.run_jobs`, and notes what a test cannot see from outside."""
+"""One rank of a test launch: runs the jobs of `launching.run_jobs`, and notes what a test cannot see from outside.
+
+A job is a function of this module, or `module:function`.
+"""
 
 import gc
 import json
 import logging
 import os
+import pkgutil
 import sys
 import traceback
 from contextlib import nullcontext
@@ -121,7 +125,8 @@ def main(folder):
         }
         linear = torch.nn.functional.linear
         try:
-            result = globals()[function](**arguments)
+            job = pkgutil.resolve_name(function) if ":" in function else globals()[function]
+            result = job(**arguments)
         except dist_pref.UsageError as error:
             result = {"error": str(error)}
         except Exception:  # it fails this job's tests, and leaves the other jobs their chance
