@@ -10,6 +10,8 @@ from dist_pref.errors import UsageError
 
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+# A released run's `dist_pref.yaml` sets every other key.
+_KEYS_ADDED_SINCE_RELEASE = {"code_revision"}
 
 
 def nearest(name: object, names: Iterable[str]) -> str:
@@ -34,12 +36,22 @@ class Options(BaseModel):
 
     def is_given(self, key: str) -> bool:
         """Whether the user has set `key`, if only to its default. In a resolved config, only changed keys count."""
-        is_resolved = len(self.model_fields_set) == len(type(self).model_fields)
-        return self.is_changed(key) or (key in self.model_fields_set and not is_resolved)
+        return self.is_changed(key) or (
+            key in self.model_fields_set and not self.lists_every_key(self.model_fields_set)
+        )
+
+    @classmethod
+    def lists_every_key(cls, keys: Iterable[str]) -> bool:
+        """As a resolved config does, such as a run's `dist_pref.yaml`."""
+        return _KEYS_ADDED_SINCE_RELEASE.union(keys) >= cls.model_fields.keys()
+
+    def asks_for(self, key: str) -> bool:
+        """Whether `key` needs anything done: a default of none, false or 0 holds by itself."""
+        return self.is_changed(key) or (self.is_given(key) and bool(getattr(self, key)))
 
     def refuse_without(self, switch: str, *keys: str) -> None:
         for key in keys:
-            if self.is_changed(key) and not getattr(self, switch):
+            if self.asks_for(key) and not getattr(self, switch):
                 raise UsageError(f"{key} has no effect without {switch}; set that too, or remove it.")
 
     @classmethod

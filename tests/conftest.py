@@ -98,7 +98,7 @@ def kernels(way, monkeypatch):
     if way == "interpreter" and version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
     kernels = torch_layers if way == "torch" else pytest.importorskip("dist_pref.kernels.triton_layers")
-    monkeypatch.setattr(elementwise, "layer_kernels_for", lambda device: kernels)
+    monkeypatch.setattr(elementwise, "layer_kernels_for", lambda *_: kernels)
     return kernels
 
 

@@ -1,4 +1,7 @@
-"""Our AdamW kernel against the paper's formulas in float64. Without a GPU it runs in Triton's interpreter."""
+"""Our AdamW, in Triton and in plain torch, against the paper's formulas in float64.
+
+Without a GPU the kernel runs in Triton's interpreter.
+"""
 
 import pytest
 import torch
@@ -11,14 +14,14 @@ BETAS, EPSILON, DECAYS = (0.7, 0.999), 0.1, (0.5, 0.0)
 SIZES = (1, 4096, 0, 9001, 8192)
 
 
-@pytest.fixture(autouse=True)
-def torch_steps(monkeypatch):
-    """The steps that were left to torch."""
-    pytest.importorskip("triton")
-    monkeypatch.setattr(stepping, "runs_triton", lambda device: True)
-    steps, step = [], torch.optim.AdamW.step
-    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: steps.append(1) or step(self))
-    return steps
+@pytest.fixture(params=["triton", "torch"])
+def launches(request, monkeypatch):
+    """The Triton kernel's, or None if plain torch is to run."""
+    if request.param == "torch":
+        return monkeypatch.setattr(stepping, "_triton_update", lambda *_: None)
+    update, launches = pytest.importorskip("dist_pref.kernels.triton_adamw").update, []
+    monkeypatch.setattr(stepping, "_triton_update", lambda *_: lambda *args: launches.append(update(*args)))
+    return launches
 
 
 def build(dtype):
@@ -30,61 +33,83 @@ def build(dtype):
     return weights, torch.optim.AdamW(groups, lr=0.3, betas=BETAS, eps=EPSILON, fused=True)
 
 
-@torch.no_grad()
 def step(optimizer, divisor=1.0, is_finite=True):
-    flags = torch.tensor(divisor, device=DEVICE), torch.tensor(is_finite, device=DEVICE)
-    stepping.step_fused(optimizer, lambda tensor: tensor, *flags)
+    stepping.step(optimizer, torch.tensor(divisor, device=DEVICE), torch.tensor(is_finite, device=DEVICE))
 
 
 def draw_gradients(weights):
     for weight in weights:
         weight.grad = torch.randn_like(weight)
+    return [weight.grad.double() for weight in weights]
 
 
 def held(optimizer, weight):
     state = optimizer.state[weight]
-    return [part.detach().double() for part in (weight, state["exp_avg"], state["exp_avg_sq"], state["step"])]
+    value = weight.detach().double() + state.get("remainder", 0)
+    return [value, *(state[name].double() for name in ("exp_avg", "exp_avg_sq", "step"))]
 
 
-@pytest.mark.parametrize(
-    "dtype, rounding",
-    [(torch.float32, 3e-7), (torch.float16, 3e-4), pytest.param(torch.bfloat16, 2.5e-3, marks=pytest.mark.gpu)],
-)
-def test_each_step_is_adamws(torch_steps, dtype, rounding):
+@pytest.mark.parametrize("dtype, rounding", [(torch.float32, [3e-7] * 4), (torch.bfloat16, [2e-5, 6e-3, 6e-3, 0])])
+def test_each_step_is_adamws(launches, dtype, rounding):
     weights, optimizer = build(dtype)
     draw_gradients(weights)
     step(optimizer)
     for resting in (weights[3], None, None):  # one falls a step behind
-        draw_gradients(weights)
-        before = [held(optimizer, weight) for weight in weights]
+        gradients, before = draw_gradients(weights), [held(optimizer, weight) for weight in weights]
         if resting is not None:
             resting.grad = None
         step(optimizer, divisor=4.0)
-        for weight, (value, mean, square, count) in zip(weights, before, strict=True):
+        for weight, gradient, (value, mean, square, count) in zip(weights, gradients, before, strict=True):
             if weight is not resting:
-                gradient, count = weight.grad.double() / 4, count + 1
+                gradient, count = gradient / 4, count + 1
                 mean = BETAS[0] * mean + (1 - BETAS[0]) * gradient
                 square = BETAS[1] * square + (1 - BETAS[1]) * gradient**2
                 direction = mean / (1 - BETAS[0] ** count) / ((square / (1 - BETAS[1] ** count)).sqrt() + EPSILON)
                 value = value - 0.3 * (direction + DECAYS[weight is weights[-1]] * value)
-            for got, want in zip(held(optimizer, weight), (value, mean, square, count), strict=True):
-                assert (got - want).norm() <= rounding * (want.norm() + 1)
-    assert len(torch_steps) == 1
+            for got, want, limit in zip(held(optimizer, weight), (value, mean, square, count), rounding, strict=True):
+                assert (got - want).norm() <= limit * (want.norm() + 1)
+            assert (weight.double() - value).abs().le(value.abs() * 2**-8 + 1e-6).all()
+    assert launches is None or len(launches) == 4 * (2 if dtype == torch.float32 else 3)
 
 
-def test_a_step_that_is_not_finite_changes_nothing(torch_steps):
-    weights, optimizer = build(torch.float32)
+def test_bfloat16_follows_float64_through_updates_that_it_cannot_hold(launches):
+    """The gradient falls tenfold early on, so a second moment that cannot decay would shrink the later steps."""
+    torch.manual_seed(0)
+    start = (0.02 * torch.randn(256)).to(DEVICE, torch.bfloat16)
+    ours, exact = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.double())
+    settings = {"lr": 1e-6, "betas": (0.9, 0.999), "weight_decay": 0.1}
+    optimizer, oracle = torch.optim.AdamW([ours], fused=True, **settings), torch.optim.AdamW([exact], **settings)
+    direction = torch.randn_like(start)
+    for number in range(150 if launches is not None and DEVICE == "cpu" else 1500):
+        ours.grad = (direction + torch.randn_like(start)) * (1 if number < 20 else 0.1)
+        exact.grad = ours.grad.double()
+        step(optimizer), oracle.step()
+    value, _, square, _ = held(optimizer, ours)
+    assert (value - exact).norm() < 0.02 * (exact - start).norm()
+    assert (square - oracle.state[exact]["exp_avg_sq"]).norm() < 0.05 * square.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_that_is_not_finite_changes_nothing(launches, dtype):
+    weights, optimizer = build(dtype)
     draw_gradients(weights)
     step(optimizer)
     before = [part for weight in weights for part in held(optimizer, weight)]
+    draw_gradients(weights)
     step(optimizer, divisor=torch.nan, is_finite=False)
     assert all(map(torch.equal, before, (part for weight in weights for part in held(optimizer, weight))))
-    assert len(torch_steps) == 1
 
 
-def test_a_weight_that_is_not_contiguous_is_left_to_torch(torch_steps):
-    weight = torch.nn.Parameter(torch.ones(3, 5, device=DEVICE).T)
-    optimizer = torch.optim.AdamW([weight], fused=True)
-    draw_gradients([weight])
-    step(optimizer), step(optimizer)
-    assert len(torch_steps) == 2
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_that_is_not_contiguous_is_left_to_torch(launches, dtype):
+    weight = torch.nn.Parameter(torch.ones(3, 5, device=DEVICE, dtype=dtype).T)
+    optimizer = torch.optim.AdamW([weight], lr=0.25, weight_decay=0, fused=True)
+    (gradient,) = draw_gradients([weight])
+    step(optimizer)
+    assert not launches and torch.allclose(weight.double(), 1 - 0.25 * gradient.sign())
+
+
+def test_the_norm_of_a_large_gradient_in_host_memory():
+    weight = torch.nn.Parameter(torch.empty(2**26))
+    weight.grad = torch.full_like(weight, 0.3)
+    assert stepping.squared_gradient_norm(torch.optim.SGD([weight])) == pytest.approx(0.09 * 2**26, rel=1e-6)

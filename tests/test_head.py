@@ -22,7 +22,7 @@ def device(request, monkeypatch):
         triton_head = pytest.importorskip("dist_pref.kernels.triton_head")
         if version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
             pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
-        monkeypatch.setattr(autograd, "kernels_for", lambda device: triton_head)
+        monkeypatch.setattr(autograd, "kernels_for", lambda *_: triton_head)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

@@ -81,7 +81,7 @@ def test_attention(kernels, way, draw, dtype, monkeypatch, heads, key_heads, hea
     if way == "torch" or dtype == torch.float32:
         pytest.skip("whole runs cover PyTorch's kernels")
     if way == "interpreter":
-        monkeypatch.setattr(segment_attention, "_is_hopper", lambda device: True)
+        monkeypatch.setattr(segment_attention, "is_hopper", lambda device: True)
     lengths = [(1, 1, 1), (64, 64, 64), (131, 3, 70), (5, 150, 129)]
     query, key, value = (draw(sum(map(sum, lengths)), count, head_dim) for count in (heads, key_heads, key_heads))
     segments = lay_out([Pair(*([0] * n for n in pair)) for pair in lengths], "shared_prompt", query.device).segments
@@ -154,7 +154,7 @@ def test_no_token_count_compiles_anew():
 
 @pytest.mark.parametrize("way", ["interpreter"])  # test_fusing.py has the other two
 def test_whole_layers_through_triton(tmp_path, model_pair, kernels, monkeypatch, log):
-    monkeypatch.setattr(block, "layer_kernels_for", lambda device: kernels)
+    monkeypatch.setattr(block, "layer_kernels_for", lambda *_: kernels)
     rows = tiny.random_rows(3)
     config = run(tmp_path, rows, **model_pair("qwen3"))
     assert "Layers: 2 of 2 fused" in log.text

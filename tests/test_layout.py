@@ -5,7 +5,7 @@ import torch
 
 from dist_pref.data.layout import lay_out
 from dist_pref.data.records import Pair
-from dist_pref.models.segment_attention import AttentionRule, attend_segments
+from dist_pref.models.segment_attention import AttentionRule, attend_shared
 from tests import tiny
 from tests.parity import DEVICES
 
@@ -40,8 +40,7 @@ def test_attention(device, dtype, tolerance, softcap):
             torch.randn(sum(segments.query_lengths), heads, 32).to(device, dtype).requires_grad_()
             for heads in (4, 2, 2)
         ]
-        gathered = (keys[segments.key_index] for keys in states[1:])
-        got = attend_segments(states[0], *gathered, segments, AttentionRule(0.2, window, softcap, 0.0))
+        got = attend_shared(*states, segments, AttentionRule(0.2, window, softcap, 0.0))
 
         exact = [tensor.detach().double().requires_grad_() for tensor in states]
         outputs, start = [], 0

@@ -14,7 +14,6 @@ from tests.parity import (
     DEVICES,
     assert_as_close_as_unfused,
     assert_equals_oracle,
-    assert_same_run,
     read_metrics,
     run,
 )
@@ -191,17 +190,6 @@ def test_a_balancing_loss_that_cannot_be_honoured_is_refused(tmp_path, model_pai
         run(tmp_path, ROWS, **policy, router_aux_loss_coef=0.1)
     with pytest.raises(dist_pref.UsageError, match="set router_aux_loss_coef: 0"):
         run(tmp_path, ROWS, **model_pair("mixtral", num_local_experts=4), max_tokens_per_batch=99)
-
-
-def test_a_checkpoint_from_before_the_balancing_loss_goes_on_without_it(tmp_path, model_pair):
-    keys = model_pair("mixtral", num_local_experts=4) | {"save_strategy": "steps", "save_steps": 1}
-    unbroken = run(tmp_path, ROWS, **keys, router_aux_loss_coef=0)
-    file = tmp_path / "out/checkpoint-1/checkpoint.json"
-    index = json.loads(file.read_text())
-    del index["run"]["config"]["router_aux_loss_coef"], index["checksum"], index["checksums"]
-    file.write_text(json.dumps(index | {"format_version": 1}))
-    resumed = run(tmp_path, ROWS, **keys, resume_from_checkpoint=str(file.parent), output_dir=str(tmp_path / "again"))
-    assert_same_run(resumed, unbroken)
 
 
 def test_an_encoder_decoder_takes_text_with_a_limit_for_each_side(tmp_path, model_pair):

@@ -175,7 +175,7 @@ def test_a_model_trained_on_text_keeps_its_processor(tmp_path, model_pair):
     assert hasattr(AutoProcessor.from_pretrained(config.output_dir), "image_processor")
 
 
-def test_a_tower_that_text_does_not_need_is_kept_on_request(tmp_path, log):
+def test_a_tower_that_text_does_not_need_is_kept_on_request(tmp_path, loaded):
     text = SIZES | {
         "vocab_size": tiny.VOCAB,
         "layer_types": ["full_attention"] * 2,
@@ -190,19 +190,7 @@ def test_a_tower_that_text_does_not_need_is_kept_on_request(tmp_path, log):
     )
     keys = {"overwrite_output_dir": True, "learning_rate": 0.1}
     assert_equals_oracle(run(tmp_path, rows, model_name_or_path=path, keep_vision_tower=True, **keys), rows)
-    adapter = run(
-        tmp_path,
-        rows,
-        model_name_or_path=path,
-        keep_vision_tower=True,
-        use_peft=True,
-        lora_target_modules="q_proj",
-        **keys,
-    ).output_dir
-    run(tmp_path, rows, model_name_or_path=adapter, output_dir=str(tmp_path / "continued"))
-    assert "only the language model" not in log.text
-    run(tmp_path, rows, model_name_or_path=path, **keys)
-    assert "only the language model" in log.text
+    assert hasattr(loaded[0].policy.model.model.visual, "blocks")
 
 
 def test_qlora_with_a_projector_that_is_trained_whole(tmp_path, llava):

@@ -71,8 +71,13 @@ class Backend(ABC):
         With `write`, which is for frozen models, every rank makes the same change to them in place.
         """
 
-    def weights_on_main(self, wrapper: nn.Module, *, only_trained: bool = False) -> dict[str, Tensor]:
-        """Copies in rank 0's host memory; empty on the other ranks."""
+    def weights_on_main(
+        self, wrapper: nn.Module, *, only_trained: bool = False, exact: bool = False
+    ) -> dict[str, Tensor]:
+        """Copies in rank 0's host memory; empty on the other ranks.
+
+        With `exact`, a trained bfloat16 weight comes in float32, with what its rounding has dropped.
+        """
         weights = self.whole_parameters(wrapper, only_trained=only_trained)
         return {name: weight.to("cpu", copy=True) for name, weight in weights if self.world.is_main}
 

@@ -1,6 +1,7 @@
 """FSDP2 (`fully_shard`): each parameter is sharded by itself, as a DTensor."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import distribute_tensor
 
 from dist_pref.backends.sharded import Sharded
+from dist_pref.parallel.threads import on_fair_share_of_cores
 
 
 class Fsdp2(Sharded):
@@ -25,8 +27,8 @@ class Fsdp2(Sharded):
         )
         return unit
 
-    def _local(self, gradient: Any) -> Tensor:
-        return gradient.to_local()
+    def _host_threads(self) -> AbstractContextManager[None]:
+        return on_fair_share_of_cores() if self.options.cpu_offload == "all" else nullcontext()
 
     def whole_parameters(
         self, wrapper: Any, *, only_trained: bool = False, write: bool = False

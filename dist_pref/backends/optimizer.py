@@ -1,16 +1,28 @@
-"""Builds the torch optimizer that every backend steps, and steps a fused AdamW."""
+"""Builds the torch optimizer that every backend has, and steps it under torch's own backends."""
 
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
 
 from dist_pref.backends.options import OptimizerOptions
+from dist_pref.kernels import torch_adamw
 from dist_pref.kernels.devices import runs_triton
+from dist_pref.kernels.trials import Draw, passes_trial
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
+# In the state of a bfloat16 weight: what its rounding has dropped.
+REMAINDER = "remainder"
+# On the CPU, torch sums a float32 norm in order, which comes out several percent low for a large tensor.
+_NORMED_AT_ONCE_ON_CPU = 2**20
+
+Update = Callable[[Sequence[Sequence[Tensor]], Tensor, dict[str, Any], Tensor, Tensor], None]
 
 
 def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.Optimizer:
@@ -32,37 +44,150 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.
     )
 
 
-def step_fused(
-    optimizer: torch.optim.Optimizer, local: Callable[[Tensor], Tensor], divisor: Tensor, is_finite: Tensor
-) -> None:
-    """Steps with the gradients over `divisor`, if `is_finite`, and waits for neither. `local` gives a rank's shard."""
-    launches = _launches(optimizer, local) if runs_triton(divisor.device) else None
-    if launches is None:
-        vars(optimizer).update(grad_scale=divisor, found_inf=(~is_finite).float())  # as torch's GradScaler does
-        optimizer.step()
-        vars(optimizer).update(grad_scale=None, found_inf=None)
-        return
-    from dist_pref.kernels import adamw
-
-    for group, tensors, counters in launches:
-        torch._foreach_add_(counters, [is_finite.float()] * len(counters))
-        adamw.update(tensors, torch.stack(counters), group, divisor, is_finite)
+def local_shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _launches(optimizer: torch.optim.Optimizer, local: Callable[[Tensor], Tensor]) -> list[Any] | None:
-    """Our kernel's work, by group and dtype. None leaves the step to torch, which also makes the first moments."""
-    launches: dict[Any, Any] = {}
+def trained_parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@torch.no_grad()
+def squared_gradient_norm(optimizer: torch.optim.Optimizer) -> Tensor:
+    """Of this rank's shards, in float64."""
+    gradients = [local_shard(p.grad) for p in trained_parameters(optimizer) if p.grad is not None]
+    if not (gradients := [gradient for gradient in gradients if gradient.numel()]):
+        return torch.zeros((), dtype=torch.float64)
+    dtype = torch.float32
+    if gradients[0].is_cpu:
+        gradients = [chunk for gradient in gradients for chunk in gradient.flatten().split(_NORMED_AT_ONCE_ON_CPU)]
+        dtype = torch.float64
+    return torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).double().square().sum()
+
+
+def state_of(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    """A weight's state under torch's names, made on first use. SGD on a float32 weight has none."""
+    if state := optimizer.state.get(parameter):
+        return state
+    names = _state_names(optimizer, parameter.dtype)
+    if not names:
+        return {}
+    # Where torch's own AdamW counts steps.
+    is_on_device = optimizer.defaults["fused"] or parameter.dtype == torch.bfloat16
+    step = torch.zeros((), device=parameter.device if is_on_device else "cpu")
+    optimizer.state[parameter] = {"step": step} | {name: torch.zeros_like(parameter) for name in names}
+    return optimizer.state[parameter]
+
+
+def _state_names(optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> list[str]:
+    return ["exp_avg", "exp_avg_sq"] * isinstance(optimizer, torch.optim.AdamW) + [REMAINDER] * (
+        dtype == torch.bfloat16
+    )
+
+
+@torch.no_grad()
+def step(optimizer: torch.optim.Optimizer, divisor: Tensor, is_finite: Tensor) -> None:
+    """Update with the gradients over `divisor`, if `is_finite`, and drop them.
+
+    Fused AdamW and bfloat16 weights leave both to the device. The other cases wait for it.
+    """
     for group in optimizer.param_groups:
+        by_dtype: dict[torch.dtype, list[Any]] = {}
         for parameter in group["params"]:
-            if (gradient := parameter.grad) is None:
-                continue
-            if not (state := optimizer.state.get(parameter)):
-                return None
-            four = list(map(local, (parameter, gradient, state["exp_avg"], state["exp_avg_sq"])))
-            dtype, size = four[0].dtype, four[0].numel()
-            if not all(part.is_contiguous() and part.dtype == dtype and part.numel() == size for part in four):
-                return None
-            _, tensors, counters = launches.setdefault((id(group), dtype), (group, [], []))
-            tensors.append(four)
-            counters.append(state["step"])
-    return list(launches.values())
+            if parameter.grad is not None and (group["fused"] or parameter.dtype == torch.bfloat16):
+                by_dtype.setdefault(parameter.dtype, []).append(parameter)
+        for parameters in by_dtype.values():
+            _step_alike(optimizer, group, parameters, divisor, is_finite)
+
+    left = [local_shard(p.grad) for p in trained_parameters(optimizer) if p.grad is not None]
+    if left and is_finite:
+        torch._foreach_div_(left, divisor.item())
+        optimizer.step()
+    optimizer.zero_grad()
+
+
+def _step_alike(
+    optimizer: torch.optim.Optimizer, group: dict[str, Any], parameters: list[Any], divisor: Tensor, is_finite: Tensor
+) -> None:
+    """Steps weights of one group and dtype."""
+    dtype, device = parameters[0].dtype, parameters[0].device
+    names, states = _state_names(optimizer, dtype), [state_of(optimizer, parameter) for parameter in parameters]
+    tensors = [
+        [local_shard(part) for part in (parameter, parameter.grad, *map(state.__getitem__, names))]
+        for parameter, state in zip(parameters, states, strict=True)
+    ]
+    for parameter, state in zip(parameters, states, strict=True):
+        parameter.grad, state["step"] = None, state["step"].to(device)  # FSDP loads the counters into host memory
+    counters, divisor, is_finite = [state["step"] for state in states], divisor.to(device), is_finite.to(device)
+
+    is_flat = all(part.is_contiguous() and part.dtype == dtype for parts in tensors for part in parts)
+    kernel = _triton_update(device, dtype) if group["fused"] and is_flat else None
+    if kernel or dtype == torch.bfloat16:
+        torch._foreach_add_(counters, [is_finite.float()] * len(counters))
+        (kernel or torch_adamw.update)(tensors, torch.stack(counters), group, divisor, is_finite)
+    else:
+        _torch_fused_adamw(tensors, counters, group, divisor, is_finite)
+
+
+def _torch_fused_adamw(
+    tensors: Sequence[Sequence[Tensor]],
+    counters: list[Tensor],
+    group: dict[str, Any],
+    divisor: Tensor,
+    is_finite: Tensor,
+) -> None:
+    """It counts the step itself."""
+    weights, gradients, means, squares = map(list, zip(*tensors, strict=True))
+    skips = (~is_finite).float()
+    adamw(
+        weights, gradients, means, squares, [], counters, fused=True, grad_scale=divisor, found_inf=skips,
+        beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"], weight_decay=group["weight_decay"],
+        eps=group["eps"], amsgrad=False, maximize=False,
+    )  # fmt: skip
+
+
+@functools.cache
+def _triton_update(device: torch.device, dtype: torch.dtype) -> Update | None:
+    if not runs_triton(device):
+        return None
+    from dist_pref.kernels import triton_adamw
+
+    group = {"lr": 0.5, "betas": (0.9, 0.99), "eps": 0.1, "weight_decay": 0.1}
+    steps, divisor, is_finite = (torch.tensor(value, device=device) for value in ([3.0], 2.0, True))
+
+    def updated(update: Update, draw: Draw) -> list[Tensor]:
+        weight, gradient, mean, square = draw(4, 10_000)
+        parts = [weight, gradient, mean, square.abs(), *[torch.zeros_like(weight)] * (dtype == torch.bfloat16)]
+        update([parts], steps, group, divisor, is_finite)
+        return [weight, *parts[2:4]]
+
+    def plain(tensors: Sequence[Sequence[Tensor]], steps: Tensor, *others: Any) -> None:
+        if dtype == torch.bfloat16:
+            torch_adamw.update(tensors, steps, *others)
+        else:
+            _torch_fused_adamw(tensors, [steps[0] - 1], *others)
+
+    trials = (functools.partial(updated, update) for update in (triton_adamw.update, plain))
+    return triton_adamw.update if passes_trial("Triton's AdamW", device, dtype, *trials) else None
+
+
+@contextmanager
+def remainders_in_place_of_weights(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Swaps the bfloat16 weights' values with their remainders for a while, so that a backend can gather those."""
+
+    @torch.no_grad()
+    def swap() -> None:
+        for parameter in trained_parameters(optimizer):
+            if parameter.dtype == torch.bfloat16:
+                state = optimizer.state.get(parameter) or unstepped.setdefault(parameter, {})
+                remainder = local_shard(state.setdefault(REMAINDER, torch.zeros_like(parameter)))
+                weight = local_shard(parameter).clone()
+                local_shard(parameter).copy_(remainder)
+                remainder.copy_(weight)
+
+    unstepped: dict[Tensor, dict[str, Tensor]] = {}
+    swap()
+    try:
+        yield
+    finally:
+        swap()

@@ -95,7 +95,7 @@ class OptimizerOptions(Options):
     @model_validator(mode="after")
     def _check_optimizer(self) -> Self:
         for key in ("adam_beta1", "adam_beta2", "adam_epsilon"):
-            if self.optim == "sgd" and self.is_changed(key):
+            if self.optim == "sgd" and self.is_given(key):
                 raise UsageError(f"{key} has no effect with optim: sgd; remove it.")
         return self
 

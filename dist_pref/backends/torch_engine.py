@@ -3,8 +3,8 @@
 import math
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
+from dist_pref.backends import optimizer
 from dist_pref.backends.base import Backend
-from dist_pref.backends.optimizer import build_optimizer, step_fused
 from dist_pref.errors import UsageError
 from dist_pref.host import read_later
 
@@ -33,8 +33,9 @@ class TorchEngine(Backend):
     def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module: ...
 
     def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+        self._frozen_names = {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
         self._policy = self._wrap_trained(model, layers)
-        self._optimizer = build_optimizer(self._policy, self.options)
+        self._optimizer = optimizer.build_optimizer(self._policy, self.options)
         self._loss_scale = _FIRST_LOSS_SCALE if self.options.fp16 else 1.0
         self._finite_steps = 0
         return self._policy
@@ -42,19 +43,18 @@ class TorchEngine(Backend):
     def backward(self, loss: Tensor) -> None:
         (loss * self._loss_scale).backward()
 
-    def _local(self, gradient: Tensor) -> Tensor:
-        return gradient
-
     def step(self, learning_rate: float) -> float:
         return self.queue_step(learning_rate)()
 
-    @torch.no_grad()
     def queue_step(self, learning_rate: float) -> Callable[[], float]:
-        groups = self._optimizer.param_groups
-        gradients = [self._local(p.grad) for group in groups for p in group["params"] if p.grad is not None]
-        gradients = [gradient for gradient in gradients if gradient.numel()]
-        norms = torch._foreach_norm(gradients, 2, dtype=torch.float32) if gradients else [torch.zeros(())]
-        squared = torch.stack(norms).double().square().sum().to(self.world.device)
+        with self._host_threads():
+            return self._queue_step(learning_rate)
+
+    def _host_threads(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _queue_step(self, learning_rate: float) -> Callable[[], float]:
+        squared = optimizer.squared_gradient_norm(self._optimizer).to(self.world.device)
         if self._shard_group is not None:
             dist.all_reduce(squared, group=self._shard_group)
         norm = squared.sqrt() / self._loss_scale
@@ -62,16 +62,9 @@ class TorchEngine(Backend):
 
         limit = self.options.max_grad_norm or math.inf
         divisor = ((norm + 1e-6) / limit).clamp(min=1).mul(self._loss_scale).float()
-        for group in groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
-        if self._optimizer.defaults["fused"] and self.options.cpu_offload == "none":
-            # The kernel divides or skips by itself, so the norm is read after it is queued.
-            step_fused(self._optimizer, self._local, divisor, norm.isfinite())
-        elif math.isfinite(read_norm()):
-            if gradients and (factor := 1 / divisor.item()) != 1:
-                torch._foreach_mul_(gradients, factor)
-            self._optimizer.step()
-        self._optimizer.zero_grad()
+        optimizer.step(self._optimizer, divisor, norm.isfinite())
         if self.options.fp16:
             self._update_loss_scale(math.isfinite(read_norm()))
         return read_norm
@@ -83,10 +76,27 @@ class TorchEngine(Backend):
         elif self._finite_steps % _STEPS_TO_DOUBLE == 0:
             self._loss_scale *= 2
 
+    def weights_on_main(
+        self, wrapper: nn.Module, *, only_trained: bool = False, exact: bool = False
+    ) -> dict[str, Tensor]:
+        weights = super().weights_on_main(wrapper, only_trained=only_trained)
+        if exact and any(p.dtype == torch.bfloat16 and p.requires_grad for p in wrapper.parameters()):
+            with optimizer.remainders_in_place_of_weights(self._optimizer):
+                for name, remainder in self.whole_parameters(wrapper, only_trained=True):
+                    if self.world.is_main and remainder.dtype == torch.bfloat16:
+                        weights[name] = weights[name].float().add_(remainder.cpu())
+        return weights
+
     def _state(self) -> dict[str, Any]:
-        model, optimizer = get_state_dict(self._policy, self._optimizer, options=_TRAINED_ONLY)
+        if not self._optimizer.state:  # or torch would take a step to make it
+            for parameter in optimizer.trained_parameters(self._optimizer):
+                optimizer.state_of(self._optimizer, parameter)
+        weights, moments = get_state_dict(self._policy, self._optimizer, options=_TRAINED_ONLY)
+        # torch leaves out a frozen weight under its first name alone.
+        for name in self._frozen_names:
+            weights.pop(name, None)
         scaling = torch.tensor([self._loss_scale, self._finite_steps], dtype=torch.float64)
-        return {"model": model, "optimizer": optimizer, "loss_scaling": scaling}
+        return {"model": weights, "optimizer": moments, "loss_scaling": scaling}
 
     def save_state(self, folder: Path) -> None:
         with _failing_as(OSError):
@@ -94,15 +104,11 @@ class TorchEngine(Backend):
 
     def load_state(self, folder: Path) -> None:
         state = self._state()
-        # A weight that has had no gradient has no optimizer state there, and keeps this fresh one.
-        for moments in state["optimizer"].get("state", {}).values():
-            moments.get("step", torch.zeros(())).zero_()
         planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
         with _failing_as(lambda cause: UsageError(f"Cannot read {folder}: {cause}")):
             dcp.load(state, checkpoint_id=folder, planner=planner, no_dist=self.name == "single")
-        stored = planner.metadata.state_dict_metadata if planner.metadata else {}
-        if absent := [name for name in state["model"] if f"model.{name}" not in stored]:
-            raise UsageError(f"Cannot read {folder}: it lacks the weight {absent[0]}.")
+        if fault := self._mismatch(state, planner.metadata.state_dict_metadata if planner.metadata else {}):
+            raise UsageError(f"Cannot read {folder}: it {fault}. Resume with the library versions that wrote it.")
         set_state_dict(
             self._policy,
             self._optimizer,
@@ -111,6 +117,24 @@ class TorchEngine(Backend):
             options=_TRAINED_ONLY,
         )
         self._loss_scale, self._finite_steps = state["loss_scaling"].tolist()
+
+    def _mismatch(self, state: dict[str, Any], stored: Collection[str]) -> str | None:
+        """Why the tensors that a checkpoint has `stored` are not those of `state`."""
+        needed = {f"model.{name}" for name in state["model"]} | {"loss_scaling"}
+        allowed = {f"model.{name}" for name in self._frozen_names}  # format 2 holds a tied one
+        has_remainders = any(key.endswith(f".{optimizer.REMAINDER}") for key in stored)  # format 2 has none
+        moments = [
+            {f"optimizer.state.{name}.{part}" for part in parts if has_remainders or part != optimizer.REMAINDER}
+            for name, parts in state["optimizer"].get("state", {}).items()
+            if has_remainders or "exp_avg" in parts
+        ]
+        # A weight that has had no gradient has no state, and starts from zeros.
+        needed = needed.union(*[keys for keys in moments if not keys.isdisjoint(stored)] or moments)
+        if absent := sorted(needed.difference(stored)):
+            return f"lacks {absent[0]}"
+        known = needed | allowed
+        unused = [key for key in stored if key not in known and not key.startswith("optimizer.param_groups.")]
+        return f"holds {unused[0]}, which this run has no place for" if unused else None
 
 
 @contextmanager

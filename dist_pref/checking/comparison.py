@@ -70,13 +70,12 @@ class Comparison:
             rows.append(_row("reference log-probs", [observed.reference], *([part] for part in logps)))
         # Attention may take another kernel when gradients are wanted, and round differently.
         rows.append(Row("loss", abs(observed.loss - loss) / max(abs(loss), 1e-3), rows[0].unfused_error))
+        # A run on text does not train a vision tower, so the oracle's gradient there must be zero.
+        untrained = {name: torch.zeros(()) for name in gradients[0]}
+        sides = [untrained | observed.gradients, *gradients]
         for group, names in _groups(list(gradients[0])).items():
-            rows.append(
-                _row(
-                    f"gradient: {group}", *([side[name] for name in names] for side in (observed.gradients, *gradients))
-                )
-            )
-        whole = _row("", *(list(side[name] for name in gradients[0]) for side in (observed.gradients, *gradients)))
+            rows.append(_row(f"gradient: {group}", *([side[name] for name in names] for side in sides)))
+        whole = _row("", *([side[name] for name in gradients[0]] for side in sides))
         norm = _norm(list(gradients[0].values()))
         return [*rows, Row("gradient norm", abs(observed.grad_norm - norm) / max(norm, 1e-30), whole.unfused_error)]
 

@@ -5,6 +5,7 @@ Triton head, in chunks of tokens. Settings are read on every call, since scripts
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -119,12 +120,9 @@ class FusedLinearDPOLoss(_PairedLoss):
         self._options()
 
     def _options(self) -> LossOptions:
-        options = LossOptions(
-            loss_type=[self.loss_type],
-            beta=self.beta,
-            label_smoothing=self.label_smoothing,
-            discopop_tau=self.discopop_tau,
-        )
+        # Liger's signature has a value for it under every loss.
+        tau: dict[str, Any] = {} if self.discopop_tau == 0.05 else {"discopop_tau": self.discopop_tau}
+        options = LossOptions(loss_type=[self.loss_type], beta=self.beta, label_smoothing=self.label_smoothing, **tau)
         if self.average_log_prob and self.loss_type in ("ipo", "sigmoid_norm", "simpo", "orpo"):
             raise UsageError(f"{self.loss_type} already divides by the answer's length; set average_log_prob=False.")
         return options

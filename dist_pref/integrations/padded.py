@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from dist_pref.data.layout import IGNORED, Batch, from_rows, lay_out
 from dist_pref.data.records import Pair
 from dist_pref.errors import UsageError
+from dist_pref.kernels.devices import product_dtype
 from dist_pref.kernels.records import HeadOptions
 from dist_pref.models.probing import probe
 from dist_pref.models.scoring import Scored, score
@@ -52,7 +53,7 @@ class PaddedScorer:
     def traits(self, device: torch.device) -> Traits:
         if self._traits is None:
             self._traits = probe(self.model, device)
-            self._traits.announce(device)
+            self._traits.announce(device, product_dtype(torch.empty(0, device=device, dtype=self.model.dtype)))
         return self._traits
 
     def __call__(self, inputs: dict[str, Any], labels: Tensor, options: HeadOptions, top_k: int | None) -> Scored:

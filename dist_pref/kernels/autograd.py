@@ -6,6 +6,7 @@ G does not depend on the loss, so it is made together with the log-probs:
 - A trained head keeps as many of its rows as the budget allows, and recomputes the others in backward.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from torch.autograd.function import once_differentiable
 from dist_pref.kernels import torch_head
 from dist_pref.kernels.devices import product_dtype, runs_triton
 from dist_pref.kernels.records import FLOAT16_GAIN, HeadOptions, Slopes, TokenScores
+from dist_pref.kernels.trials import Draw, passes_trial
 
 # As cuBLAS and our kernels tile a product. It takes narrower tiles where the wide ones are too few.
 _TILE_ROWS, _TILE_COLUMNS = 128, (256, 128)
@@ -29,12 +31,21 @@ _TOKENS_PER_LAUNCH = 16384
 _PASSING_SLOPES_GIB = 0.75
 
 
-def kernels_for(device: torch.device) -> ModuleType:
-    if runs_triton(device):
-        from dist_pref.kernels import triton_head
+@functools.cache
+def kernels_for(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    if not runs_triton(device):
+        return torch_head
+    from dist_pref.kernels import triton_head
 
-        return triton_head
-    return torch_head
+    def results(kernels: ModuleType, draw: Draw) -> list[Tensor]:
+        hidden, weight, targets = draw(150, 128), draw(600, 128) / 4, torch.arange(150, device=device) * 4
+        head = _Head.cast(kernels, hidden, weight, None, targets, HeadOptions(statistics=True), dtype)
+        scores, slopes = head.empty_scores(), head.empty_slopes(len(hidden))
+        head.score(0, len(hidden), scores, slopes)
+        return [scores.logps, slopes.factor[:, None] * slopes.values]
+
+    trials = (functools.partial(results, kernels) for kernels in (triton_head, torch_head))
+    return triton_head if passes_trial("Triton's head", device, dtype, *trials) else torch_head
 
 
 def _chunks(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
@@ -72,6 +83,7 @@ def _product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor
 class _Head:
     """One call's operands, in the dtype that its kernels multiply."""
 
+    kernels: ModuleType
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
@@ -81,6 +93,7 @@ class _Head:
     @classmethod
     def cast(
         cls,
+        kernels: ModuleType,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -88,10 +101,10 @@ class _Head:
         options: HeadOptions,
         dtype: torch.dtype,
     ) -> "_Head":
-        operand = kernels_for(hidden.device).operand_dtype(dtype)
+        operand = kernels.operand_dtype(dtype)
         hidden, weight = (matrix.to(dtype).to(operand).contiguous() for matrix in (hidden, weight))
         bias = None if bias is None else bias.float().contiguous()
-        return cls(hidden, weight, bias, targets.long().contiguous(), options)
+        return cls(kernels, hidden, weight, bias, targets.long().contiguous(), options)
 
     @property
     def _padded_vocab(self) -> int:
@@ -120,7 +133,7 @@ class _Head:
     def score(self, start: int, stop: int, out: TokenScores, slopes: Slopes | None = None) -> None:
         """Score tokens start..stop into the same rows of `out` and the first rows of `slopes`."""
         for first, last in _chunks(start, stop, _TOKENS_PER_LAUNCH):
-            kernels_for(self.hidden.device).score(
+            self.kernels.score(
                 self.hidden[first:last],
                 self.weight,
                 self.bias,
@@ -168,7 +181,7 @@ class _TrainedHead(torch.autograd.Function):
         # Detached, they keep their memory even if ZeRO-3 empties the parameters before backward.
         bias = None if head.bias is None else head.bias.detach()
         ctx.save_for_backward(head.hidden, head.weight.detach(), bias, head.targets)
-        ctx.options = replace(head.options, statistics=False, collision=False)
+        ctx.kernels, ctx.options = head.kernels, replace(head.options, statistics=False, collision=False)
         ctx.hidden_dtype, ctx.weight_dtype = hidden.dtype, weight.dtype
         ctx.mark_non_differentiable(*(field for field in out[1:] if field is not None))
         return tuple(out)
@@ -187,7 +200,8 @@ class _TrainedHead(torch.autograd.Function):
         is_float16 = hidden.dtype == torch.float16
         unit = upstream.abs().max().clamp(min=1e-30) / FLOAT16_GAIN if is_float16 else 1.0
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows, (values, factor) in _slopes_by_chunk(ctx, _Head(hidden, weight, bias, targets, ctx.options)):
+            head = _Head(ctx.kernels, hidden, weight, bias, targets, ctx.options)
+            for rows, (values, factor) in _slopes_by_chunk(ctx, head):
                 coefficient = (upstream[rows] * factor)[:, None]
                 if grad_hidden is not None:
                     torch.mul(_product(values, weight), coefficient, out=grad_hidden[rows])
@@ -230,7 +244,7 @@ def score_tokens(
     dtype = product_dtype(hidden)
     with torch.autocast(hidden.device.type, enabled=False):
         with torch.no_grad():
-            head = _Head.cast(hidden, weight, bias, targets, options, dtype)
+            head = _Head.cast(kernels_for(hidden.device, dtype), hidden, weight, bias, targets, options, dtype)
         if torch.is_grad_enabled():
             if weight.requires_grad or (bias is not None and bias.requires_grad):
                 return TokenScores(*_TrainedHead.apply(hidden, weight, bias, head))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dist_pref.kernels.devices import layer_kernels_for
+from dist_pref.kernels.elementwise import layer_kernels_for
 from dist_pref.kernels.joined import Joined
 from dist_pref.kernels.mlp import Mlp, mlp_for
 from dist_pref.kernels.projection import Projection
@@ -110,7 +110,7 @@ class _Pass:
 
     def __init__(self, block: Block, products: _Products, states: Tensor, *, keeps: bool) -> None:
         self._block, self._products, self._states, self._keeps = block, products, states, keeps
-        self._kernels = layer_kernels_for(states.device)
+        self._kernels = layer_kernels_for(states.device, block.dtype)
         self._has_head_norms = len(block.gains) > _OF_QUERIES
         self._attention = block.bare_attention or _UnderAutograd(block.attend)
         # Taken back in the reverse order.

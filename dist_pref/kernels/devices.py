@@ -2,12 +2,9 @@
 
 import functools
 from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 from torch import Tensor
-
-from dist_pref.kernels import torch_layers
 
 
 @functools.cache
@@ -20,15 +17,6 @@ def runs_triton(device: torch.device) -> bool:
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
     return runs_triton(device) and torch.cuda.get_device_capability(device)[0] == 9
-
-
-@functools.cache
-def layer_kernels_for(device: torch.device) -> ModuleType:
-    if runs_triton(device):
-        from dist_pref.kernels import triton_layers
-
-        return triton_layers
-    return torch_layers
 
 
 def product_dtype(states: Tensor) -> torch.dtype:

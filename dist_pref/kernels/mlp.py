@@ -1,13 +1,16 @@
 """down(activation(gate(rows)) * up(rows)) and its gradients, for one call of a layer."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from dist_pref.kernels.devices import is_hopper, layer_kernels_for
+from dist_pref.kernels.devices import is_hopper
+from dist_pref.kernels.elementwise import layer_kernels_for
 from dist_pref.kernels.joined import Joined
 from dist_pref.kernels.projection import Projection
+from dist_pref.kernels.trials import Draw, passes_trial
 
 # Of the rows, and of the three projections' tensors.
 Gradients = tuple[Tensor, list[Tensor | None]]
@@ -30,7 +33,7 @@ class Mlp:
 
     def _open(self, rows: Tensor, keeps: bool) -> Tensor:
         gates, values = self.products[0](rows), self.products[1](rows)
-        opened = layer_kernels_for(rows.device).gate(gates, values, self._activation)
+        opened = layer_kernels_for(rows.device, rows.dtype).gate(gates, values, self._activation)
         self._kept = [gates, values, opened] if keeps else []
         return opened
 
@@ -39,7 +42,9 @@ class Mlp:
         if not self._kept:
             self._open(rows, keeps=True)
         opened_grad, of_down = down.rows_gradient(upstream), down.own_gradients(self._kept.pop(), upstream)
-        gates, values = layer_kernels_for(rows.device).gate_backward(*self._kept, self._activation, opened_grad)
+        gates, values = layer_kernels_for(rows.device, rows.dtype).gate_backward(
+            *self._kept, self._activation, opened_grad
+        )
         del opened_grad, self._kept[:]
         rows_grad = up.rows_gradient(values, gate.rows_gradient(gates))
         return rows_grad, gate.own_gradients(rows, gates) + up.own_gradients(rows, values) + of_down
@@ -89,5 +94,19 @@ def mlp_for(projections: Sequence[Projection], activation: str, dtype: torch.dty
     return (_MlpOnHopper if suits else Mlp)(projections, activation, dtype)
 
 
+@functools.cache
 def _has_gated_product(device: torch.device, dtype: torch.dtype) -> bool:
-    return is_hopper(device) and dtype != torch.float32
+    def results(kind: type[Mlp], draw: Draw) -> list[Tensor]:
+        rows, upstream = draw(2, 150, 128)
+        tensors = []
+        for has_lora, keeps in ((False, True), (True, False)):
+            factors = [(draw(8, 128) / 11, draw(128, 8) / 3) if has_lora else () for _ in range(3)]
+            mlp = kind([Projection(draw(128, 128) / 11, None, *pair) for pair in factors], "silu", dtype)
+            with torch.no_grad():
+                tensors += [mlp(rows, keeps=keeps), mlp.backward(rows, upstream)[0]]
+        return tensors
+
+    trials = (functools.partial(results, kind) for kind in (_MlpOnHopper, Mlp))
+    return (
+        is_hopper(device) and dtype != torch.float32 and passes_trial("Triton's gated matmul", device, dtype, *trials)
+    )

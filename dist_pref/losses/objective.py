@@ -63,7 +63,8 @@ def pair_losses(sums: AnswerSums, chosen_tokens_per_pair: float, options: LossOp
         # As in TRL, WPO weights the micro-batch's NLL, not each pair's own.
         nll=nll.mean().expand_as(nll) if options.use_weighting else nll,
     )
-    losses = mix_losses(pairs, options)
+    has_partial_nll = options.use_weighting and not options.couples_pairs  # it is of this rank's pairs alone
+    losses = mix_losses(pairs.without_nll() if has_partial_nll else pairs, options)
     if options.use_weighting:  # WPO: Zhou et al. 2024, arXiv:2406.11827
         losses = losses * ((sums.logp.detach() - sums.log_collision.detach()) / length).sum(0).exp()
     return losses, pairs

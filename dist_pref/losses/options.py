@@ -1,10 +1,13 @@
 """The keys that choose and shape the loss."""
 
+from functools import cached_property
 from typing import Literal, Self
 
+import torch
 from pydantic import Field, model_validator
 
 from dist_pref.errors import UsageError
+from dist_pref.losses.pairs import NllWithheld, PairLogps
 from dist_pref.losses.registry import Loss, find_loss, readers_of
 from dist_pref.options import OneOrMore, Options
 
@@ -52,11 +55,23 @@ class LossOptions(Options):
     def needs_reference(self) -> bool:
         return not self.reference_free and any(loss.needs_reference for loss in self.preference_losses)
 
-    @property
+    @cached_property
     def couples_pairs(self) -> bool:
         """Whether a pair's loss may depend on the others of its micro-batch."""
-        weights_nll = self.use_weighting and any(loss.name in ("sft", "simpo", "cpo", "orpo") for loss in self.losses)
-        return weights_nll or any(loss.couples_pairs for loss in self.losses)
+        return any(loss.couples_pairs or (self.use_weighting and self._reads_nll(loss)) for loss in self.losses)
+
+    def _reads_nll(self, loss: Loss) -> bool:
+        """Found by trying the formula, since a user's need not say. WPO weights the NLL of a whole micro-batch."""
+        ones = torch.ones(2)
+        pairs = PairLogps(
+            chosen=-ones, rejected=-2 * ones, ref_chosen=-ones, ref_rejected=-ones,
+            chosen_length=ones, rejected_length=ones, nll=ones,
+        )  # fmt: skip
+        try:
+            loss.formula(pairs.without_nll(), self)
+        except NllWithheld:
+            return True
+        return False
 
     @model_validator(mode="after")
     def _check_losses(self) -> Self:
@@ -68,7 +83,8 @@ class LossOptions(Options):
         if self.loss_weights is not None and not any(self.loss_weights):
             raise UsageError("loss_weights are all 0, so nothing would be learnt; give at least one a weight.")
         for key in _KEYS_OF_SOME_LOSSES:
-            if self.is_changed(key) and not any(key in loss.reads for loss in self.losses):
+            is_asked = self.is_changed(key) if key == "f_divergence_type" else self.asks_for(key)
+            if is_asked and not any(key in loss.reads for loss in self.losses):
                 raise UsageError(
                     f"{key} has no effect on loss_type {', '.join(names)}. "
                     f"Remove it, or use one of: {', '.join(readers_of(key))}."
@@ -81,7 +97,7 @@ class LossOptions(Options):
                     )
         if self.reference_free and self.is_changed("f_divergence_type"):
             raise UsageError("f_divergence_type measures from the reference; remove it or reference_free.")
-        if self.is_changed("f_alpha_divergence_coef") and self.f_divergence_type != "alpha_divergence":
+        if self.is_given("f_alpha_divergence_coef") and self.f_divergence_type != "alpha_divergence":
             raise UsageError("f_alpha_divergence_coef needs f_divergence_type: alpha_divergence.")
         if "exo_pair" in names and not self.label_smoothing:
             raise UsageError("exo_pair needs label_smoothing above 0; its paper uses 1e-3.")

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+
+from dist_pref.errors import UsageError
 
 if TYPE_CHECKING:
     from dist_pref.losses.options import LossOptions
@@ -46,6 +48,23 @@ class PairLogps:
         """beta * (chosen score - rejected score): the logit of preferring the chosen answer."""
         chosen, rejected = self.scores(options)
         return options.beta * (chosen - rejected)
+
+    def without_nll(self) -> "PairLogps":
+        return _WithoutNll(**vars(self))
+
+
+class NllWithheld(UsageError):
+    pass
+
+
+class _WithoutNll(PairLogps):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "nll":
+            raise NllWithheld(
+                "Under use_weighting, a loss that reads pairs.nll couples the pairs of a micro-batch. This one did "
+                "not when it was tried at start-up; register it with couples_pairs=True."
+            )
+        return super().__getattribute__(name)
 
 
 def _f_slope(logratio: Tensor, options: "LossOptions") -> Tensor:

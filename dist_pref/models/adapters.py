@@ -56,7 +56,7 @@ def check_adapter(adapter: PeftConfig, name: str) -> None:
 def check_settings_agree(adapter: LoraConfig, options: LoraOptions) -> None:
     """A saved adapter brings its own settings."""
     for key, name in _SETTINGS.items():
-        if options.is_changed(key) and getattr(options, key) != getattr(adapter, name):
+        if options.is_given(key) and getattr(options, key) != getattr(adapter, name):
             raise UsageError(
                 f"{key} is {getattr(options, key)}, but the adapter has {getattr(adapter, name)}; remove it."
             )

@@ -19,7 +19,7 @@ from dist_pref.kernels.block import Block, run_block
 from dist_pref.kernels.devices import product_dtype
 from dist_pref.kernels.joined import place_side_by_side
 from dist_pref.models.attention import Row, SharedMask, attend_row
-from dist_pref.models.changes import Changes, has_hooks
+from dist_pref.models.changes import FallbackGuard, has_hooks
 from dist_pref.models.gates import activation_of
 from dist_pref.models.keeping import Keeping
 from dist_pref.models.lora_layers import as_projection, is_projection
@@ -67,7 +67,7 @@ class _Parts:
         )
 
 
-def fuse_blocks(model: Any, layers: list[Any], kept_gib: float | None) -> list[nn.Module]:
+def fuse_blocks(model: Any, layers: list[Any], kept_gib: float | None, guard: FallbackGuard) -> list[nn.Module]:
     """To be called once a backend has wrapped the model. Returns the layers that it has fused."""
     twins: dict[type, nn.Module | None] = {}
     fused = []
@@ -85,8 +85,9 @@ def fuse_blocks(model: Any, layers: list[Any], kept_gib: float | None) -> list[n
         watched = [module for module in layer.modules() if module is not layer]
         if feeds_head:  # a hook on these would see the skipped tokens
             watched += [layer, model.model.norm, model.model, model.lm_head]
+        guard.watch(watched)
         parts = _Parts(layer, feeds_head=feeds_head)
-        layer.forward = functools.partial(_fused, parts, Changes(watched), keeping, following, layer.forward)
+        layer.forward = functools.partial(_fused, parts, guard, keeping, following, layer.forward)
     return fused
 
 
@@ -143,7 +144,7 @@ def _matching_twin(kind: type, config: Any) -> nn.Module | None:
 
 def _fused(
     parts: _Parts,
-    changes: Changes,
+    guard: FallbackGuard,
     keeping: Keeping,
     following: int,
     forward: Callable[..., Tensor],
@@ -152,7 +153,7 @@ def _fused(
     **kwargs: Any,
 ) -> Tensor:
     mask = kwargs.get("attention_mask")
-    if len(args) != 1 or not isinstance(mask, SharedMask) or not mask.is_plain or changes:
+    if len(args) != 1 or not isinstance(mask, SharedMask) or not mask.is_plain or guard.falls_back:
         return forward(*args, **kwargs)
     (states,), of_row = args, mask.row.segments.cache
     block = parts.block(states, mask, *kwargs["position_embeddings"])

@@ -63,8 +63,10 @@ def find_top_k(model: PreTrainedModel, batch: Slice) -> int | None:
     shapes = {(layer.shape[:-1].numel(), layer.shape[-1]) if isinstance(layer, Tensor) else None for layer in logits}
     if not isinstance(own, Tensor) or len(shapes) != 1 or shapes != {(batch.positions, logits[0].shape[-1])}:
         return None
+    # The model's own sums round in 16 bits. One expert more or less changes the loss by 1 / k.
+    tolerance = 2e-3 if logits[0].dtype == torch.float32 else 2e-2
     for top_k in range(1, logits[0].shape[-1] + 1):
-        if torch.isclose(sum_routing(logits, batch, top_k).balancing_loss(), own.float(), rtol=2e-3):
+        if torch.isclose(sum_routing(logits, batch, top_k).balancing_loss(), own.float(), rtol=tolerance):
             return top_k
     return None
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from dist_pref.errors import UsageError
 from dist_pref.models.blocks import fuse_blocks, join_weights
+from dist_pref.models.changes import FallbackGuard
 from dist_pref.models.gates import fuse_gates
 from dist_pref.models.lora_layers import fuse_adapters
 from dist_pref.models.norms import fuse_norms
@@ -28,6 +29,7 @@ def fuse_weights(
     model: nn.Module,
     layers: list[nn.Module],
     options: ModelOptions,
+    guard: FallbackGuard,
     *,
     is_mixed: bool,
     is_sliced: bool,
@@ -38,13 +40,13 @@ def fuse_weights(
 
     The frozen matrices of those are held in `narrow_to`, since autocast would round them to it at each use.
     """
-    fuse_adapters(layers)
+    fuse_adapters(layers, guard)
     has_one_dtype = is_mixed or len({parameter.dtype for layer in layers for parameter in layer.parameters()}) == 1
     if options.mlp_tiles > 1 or options.activation_offloading or not has_one_dtype:
         return 0
     # The default goes by a rank's free memory, but the ranks of a sequence group must recompute together.
     kept_gib = 0 if is_sliced and options.layer_memory_gib is None else options.layer_memory_gib
-    fused = fuse_blocks(model, layers, kept_gib if options.gradient_checkpointing else math.inf)
+    fused = fuse_blocks(model, layers, kept_gib if options.gradient_checkpointing else math.inf, guard)
     for layer in fused:
         for name, parameter in layer.named_parameters() if narrow_to else ():
             if parameter.ndim == 2 and not parameter.requires_grad and "lora_" not in name:

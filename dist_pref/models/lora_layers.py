@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dist_pref.kernels.devices import product_dtype
 from dist_pref.kernels.projection import Projection, adapted_linear
-from dist_pref.models.changes import Changes, has_hooks
+from dist_pref.models.changes import FallbackGuard, has_hooks
 
 
 def is_projection(module: Any) -> bool:
@@ -41,17 +41,19 @@ def as_projection(module: Any) -> Projection:
     return Projection(base.weight, base.bias)
 
 
-def fuse_adapters(layers: Iterable[nn.Module]) -> None:
+def fuse_adapters(layers: Iterable[nn.Module], guard: FallbackGuard) -> None:
     for layer in layers:
         for module in layer.modules():
             # With a bias, an adapter at zero would not round as the layer does without it.
             if isinstance(module, lora.Linear) and is_projection(module) and module.base_layer.bias is None:
-                module.forward = partial(_fused, module, Changes([*module.modules()]), module.forward)
+                guard.watch(module.modules())
+                module.forward = partial(_fused, module, guard, module.forward)
 
 
-def _fused(layer: Any, changes: Changes, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _fused(layer: Any, guard: FallbackGuard, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     projection = as_projection(layer)
-    if len(args) != 1 or kwargs or projection.down is None or changes:
+    is_off = layer.merged or layer.disable_adapters  # also in a forward that is not ours, as in generation
+    if len(args) != 1 or kwargs or projection.down is None or is_off or guard.falls_back:
         return forward(*args, **kwargs)
     (states,) = args
     if states.dtype != projection.down.dtype and not torch.is_autocast_enabled(states.device.type):

@@ -17,10 +17,12 @@ class ModelOptions(Options):
     """Its branch, tag or commit on the hub."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
+    code_revision: str | None = None
+    """The revision of that code, if the model takes it from another repository; `model_revision` if unset."""
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """The dtype of the trained weights. `bfloat16` halves their memory, but rounds small updates away."""
+    """The dtype of the trained weights. With AdamW, one takes 16 bytes in `float32` and 10 in `bfloat16`."""
     keep_vision_tower: bool = False
-    """Load a vision-language model whole although the data is text, so that the saved model or adapter fits it."""
+    """Hold a vision-language model's towers on the GPU although the data is text. They are saved either way."""
     load_in_4bit: bool = False
     """Hold the frozen weights in 4 bits, through bitsandbytes. With LoRA, this is QLoRA."""
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"
@@ -47,6 +49,7 @@ class ModelOptions(Options):
     @model_validator(mode="after")
     def _check_model(self) -> Self:
         self.refuse_without("gradient_checkpointing", "activation_offloading", "layer_memory_gib")
+        self.refuse_without("trust_remote_code", "code_revision")
         self.refuse_without("load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
         return self
 

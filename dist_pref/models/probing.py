@@ -4,7 +4,9 @@ The probes only call modules, and call the same ones on every rank, so they also
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from dist_pref.models.experts import find_top_k
 from dist_pref.models.forward import run_model
 from dist_pref.models.head import HeadShape
 from dist_pref.models.head_probe import find_head_shape
+from dist_pref.models.probe_numerics import computing_in_float32, fixed_routing
 from dist_pref.models.rotary import RotaryCall, longest_with_fixed_rope, watching_rotaries
 from dist_pref.models.scoring import arranged_for, score
 from dist_pref.models.slicing import Slice
@@ -28,6 +31,8 @@ from dist_pref.models.training_mode import evaluating
 from dist_pref.models.traits import ASKED_FOR_PADDING, Traits
 
 _LENGTHS = ((6, 7, 3), (4, 5, 4))
+# Of a relative gap between logits.
+_FLOAT32_LIMIT, _ROUNDED_LIMIT = 1e-4, 0.1
 
 
 @torch.no_grad()
@@ -37,19 +42,24 @@ def probe(
     *,
     try_sharing: bool = True,
     prompts: Sequence[tuple[list[int], ImagePrompt]] = (),
+    may_upcast: bool = False,
 ) -> Traits:
-    """`prompts` are real ones with images, for the first pairs."""
-    with evaluating(model):
-        return _Probe(model, device, prompts).traits(try_sharing)
+    """`prompts` are real ones with images, for the first pairs. `may_upcast` is for a model that is not wrapped."""
+    with evaluating(model), fixed_routing(model):
+        return _Probe(model, device, prompts, may_upcast).traits(try_sharing)
 
 
 def sample_batch(model: PreTrainedModel, device: torch.device) -> Slice:
-    return _Probe(model, device, ()).batch()
+    return _Probe(model, device, (), may_upcast=False).batch()
 
 
 class _Probe:
     def __init__(
-        self, model: PreTrainedModel, device: torch.device, prompts: Sequence[tuple[list[int], ImagePrompt]]
+        self,
+        model: PreTrainedModel,
+        device: torch.device,
+        prompts: Sequence[tuple[list[int], ImagePrompt]],
+        may_upcast: bool,
     ) -> None:
         self.model, self.device, self.name = model, device, type(model).__name__
         self.padded: Layout = "encoder_decoder" if model.config.is_encoder_decoder else "padded"
@@ -62,8 +72,14 @@ class _Probe:
             self.pairs[index], self.images[index] = self.text[index]._replace(prompt_ids=ids), image_prompt
         dtypes = {parameter.dtype for parameter in model.parameters()}
         uses_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        is_rounded = dtypes & {torch.bfloat16, torch.float16} or torch.is_autocast_enabled(device.type) or uses_tf32
-        self.tolerance = 0.1 if is_rounded else 1e-4
+        rounds_matmuls = torch.is_autocast_enabled(device.type) or uses_tf32
+        has_16_bits = bool(dtypes & {torch.bfloat16, torch.float16})
+        # 4-bit weights compute in 16 bits whatever their input.
+        upcasts = has_16_bits and may_upcast and all(dtype.is_floating_point for dtype in dtypes)
+        # For forwards of different shapes, which round differently: a context, and the limit of their gap within it.
+        self.precisely = partial(computing_in_float32, model) if upcasts else nullcontext
+        self.tolerance = _ROUNDED_LIMIT if rounds_matmuls or (has_16_bits and not upcasts) else _FLOAT32_LIMIT
+        self.head_tolerance = (_ROUNDED_LIMIT if rounds_matmuls or has_16_bits else _FLOAT32_LIMIT) / 4
 
     def batch(self, layout: Layout | None = None) -> Slice:
         return Slice(lay_out(self.pairs, layout or self.padded, self.device, self.images), self.device)
@@ -71,9 +87,10 @@ class _Probe:
     def traits(self, try_sharing: bool) -> Traits:
         padded, text = self.batch(), Slice(lay_out(self.text, self.padded, self.device), self.device)
         try:
-            with watching_rotaries(self.model) as rotary_calls:
-                expected = self._logits(padded)
-            alone = self._logits_alone()
+            with self.precisely():
+                with watching_rotaries(self.model) as rotary_calls:
+                    expected = self._logits(padded)
+                alone = self._logits_alone()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the model's own code
@@ -136,8 +153,8 @@ class _Probe:
         return self.model.forward(**inputs, use_cache=False).logits[0, -2:].float()
 
     def _sees_ahead(self, batch: Slice) -> bool:
-        """Equal shapes round alike, so this is sharp in 16 bits too. Experts' shapes follow the tokens."""
-        if self.padded != "padded" or any("expert" in name for name, _ in self.model.named_modules()):
+        """Equal shapes round alike, so this is sharp in 16 bits too."""
+        if self.padded != "padded":
             return False
         others = [
             pair._replace(chosen_ids=pair.chosen_ids[::-1], rejected_ids=pair.rejected_ids[::-1]) for pair in self.text
@@ -150,7 +167,7 @@ class _Probe:
         gap = (
             (score(self.model, traits, batch, HeadOptions()).tokens.logps - expected).norm() / expected.norm()
         ).item()
-        return None if gap < self.tolerance / 4 else f"the fused head's log-probs differ from its own by {gap:.1e}"
+        return None if gap < self.head_tolerance else f"the fused head's log-probs differ from its own by {gap:.1e}"
 
     def _why_no_sharing(self, traits: Traits, expected: Tensor, rotary_calls: list[RotaryCall]) -> str | None:
         if traits.is_encoder_decoder:
@@ -171,10 +188,13 @@ class _Probe:
 
         try:
             with arranged_for(text, self.model, traits):
-                logits = self._logits(self.batch("shared_prompt"), objections)
+                with self.precisely():
+                    logits = self._logits(self.batch("shared_prompt"), objections)
                 # NaN shows a leak between pairs that would be lost in 16-bit rounding.
                 with self.model.get_input_embeddings().register_forward_hook(poison_first_pair):
                     second_pair = self._logits(text, objections)[:, 1]
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # the model's own code, on inputs that it was not written for
             objections.append(f"its forward fails on that layout ({type(error).__name__}: {error})")
         if objections:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from dist_pref.kernels.records import HeadOptions, TokenScores
 from dist_pref.kernels.unfused import score_logits
 from dist_pref.models.attention import sharing_attention
+from dist_pref.models.changes import FallbackGuard
 from dist_pref.models.experts import Routing, recording_routers, sum_routing
 from dist_pref.models.forward import head_input, run_model
 from dist_pref.models.head import HeadShape, fused_scores
@@ -63,6 +64,7 @@ class Scorer:
     model: PreTrainedModel
     traits: Traits
     head_memory_gib: float
+    guard: FallbackGuard
     # Turns a policy into the reference that shares its weights.
     switch: Callable[[], AbstractContextManager[Any]] = nullcontext
 

@@ -40,9 +40,9 @@ class Traits:
             return "encoder_decoder"
         return "padded" if self.why_padded(lengths) else "shared_prompt"
 
-    def announce(self, device: torch.device) -> None:
+    def announce(self, device: torch.device, dtype: torch.dtype) -> None:
         if isinstance(self.head, HeadShape):
-            logger.info("Head: fused, in %s; %s.", kernels_for(device).NAME, self.head.describe())
+            logger.info("Head: fused, in %s; %s.", kernels_for(device, dtype).NAME, self.head.describe())
         if self.is_encoder_decoder:
             logger.info("Layout: padded; the encoder reads each prompt once.")
         elif self.why_no_sharing == ASKED_FOR_PADDING:

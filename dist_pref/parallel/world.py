@@ -147,6 +147,14 @@ class World:
             dist.all_reduce(tensor.zero_() if self.sequence.rank else tensor)
         return tensor
 
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on any rank. It goes between hosts where it can, so as not to wait for the GPU."""
+        if self.size == 1:
+            return flag
+        count = torch.tensor(int(flag), device="cpu" if "gloo" in dist.get_backend() else self.device)
+        dist.all_reduce(count)
+        return bool(count)
+
     def from_main(self, tensor: Tensor) -> Tensor:
         """Overwrite `tensor` with rank 0's."""
         if self.size > 1:

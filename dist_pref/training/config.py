@@ -2,7 +2,8 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from types import NoneType
+from typing import Annotated, Any, Literal, Self, get_args
 
 import torch
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
@@ -98,7 +99,7 @@ class CheckpointOptions(Options):
     def _check_checkpoints(self) -> Self:
         check_steps_or_share("save_steps", self.save_steps)
         for key, strategies in {"save_steps": ("no", "epoch"), "save_total_limit": ("no",)}.items():
-            if self.is_changed(key) and self.save_strategy in strategies:
+            if self.asks_for(key) and self.save_strategy in strategies:
                 raise UsageError(f"{key} has no effect with save_strategy: {self.save_strategy}; remove one of them.")
         return self
 
@@ -117,8 +118,18 @@ class Config(
 
     @classmethod
     def from_file(cls, path: str | Path, **overrides: Any) -> Self:
-        text_keys = [key for key, field in cls.model_fields.items() if field.annotation in (str, str | None)]
-        return cls(**read_config_file(path, text_keys) | overrides)
+        """An override of None unsets the file's key, unless None is a value of that key."""
+        fields = cls.model_fields
+        text_keys = [key for key, field in fields.items() if field.annotation in (str, str | None)]
+        values = read_config_file(path, text_keys)
+        if cls.lists_every_key(values):  # so that its defaults do not count as asked for
+            values = {key: value for key, value in values.items() if key not in fields or value != fields[key].default}
+        unset = {
+            key
+            for key in fields
+            if overrides.get(key, ...) is None and NoneType not in get_args(fields[key].annotation)
+        }
+        return cls(**{key: value for key, value in (values | overrides).items() if key not in unset})
 
     @field_validator(*_PATH_KEYS)
     @classmethod
@@ -149,7 +160,7 @@ class Config(
         for key in ("ref_model_name_or_path", "precompute_ref_log_probs", "sync_ref_model"):
             if getattr(self, key) and not self.needs_reference:
                 raise UsageError(f"{key} is set, but the loss is reference-free; remove one of the two.")
-        if self.lora_dropout and self.is_changed("lora_dropout") and self.disable_dropout:
+        if self.lora_dropout and self.is_given("lora_dropout") and self.disable_dropout:
             raise UsageError("lora_dropout has no effect while disable_dropout is on; remove it, or turn that off.")
         if self.sequence_parallel_size > 1 and self.layout == "padded":
             raise UsageError("sequence_parallel_size needs the shared-prompt layout; remove layout.")

@@ -19,8 +19,12 @@ def check_settings_fit(traits: Traits, config: Config, readings: Sequence[Readin
         if config.layout == "shared_prompt":
             raise UsageError(f"{reason}. Set layout: padded.")
     if isinstance(traits.head, str):
-        for key in ("sequence_parallel_size", "head_memory_gib"):
-            if config.is_changed(key):
+        asked = {
+            "sequence_parallel_size": config.sequence_parallel_size > 1,
+            "head_memory_gib": config.is_given("head_memory_gib"),
+        }
+        for key, is_asked in asked.items():
+            if is_asked:
                 raise UsageError(f"{traits.name}'s head cannot be fused: {traits.head}. {key} needs that; remove it.")
     for reading in readings:
         reading.batching.check_fits(reading.data.lengths, traits.layout_for(reading.data.lengths))

@@ -45,7 +45,7 @@ def _value(key: str, words: list[str]) -> Any:
         if bool not in kinds:
             raise UsageError(f"--{key} needs a value.")
         return True
-    if types.NoneType in kinds and text.lower() in ("null", "none"):
+    if text.lower() == "null" or (types.NoneType in kinds and text.lower() == "none"):
         return None
     if kinds & {list, dict}:
         try:

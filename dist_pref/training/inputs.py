@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class Inputs:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.policy = ModelSource(config.model_name_or_path, config.model_revision, config)
+        self.policy = ModelSource(config.model_name_or_path, config, config.model_revision, config.code_revision)
         self.tokenizer = self.policy.tokenizer()
         if config.chat_template_path:
             try:
@@ -42,7 +42,7 @@ class Inputs:
         self.image_prompts: list[tuple[list[int], ImagePrompt]] = []
         self.reference = self.policy
         if config.ref_model_name_or_path:
-            self.reference = ModelSource(config.ref_model_name_or_path, None, config)
+            self.reference = ModelSource(config.ref_model_name_or_path, config)
             self._check_shared_vocabulary()
         if self.reference.config.is_encoder_decoder != self.policy.config.is_encoder_decoder:
             raise UsageError("Only one of the policy and the reference is an encoder-decoder; use two of one kind.")
@@ -67,7 +67,7 @@ class Inputs:
         if split is None and not config.eval_dataset_name:
             if held_out:
                 split = "test"
-            elif config.is_changed("dataset_train_split"):
+            elif config.is_given("dataset_train_split"):
                 split = config.dataset_train_split
         return self._source(name, split)
 
@@ -117,7 +117,7 @@ class Inputs:
                         f"{origin.label} has a column of images, but {source.name} is not a decoder-only "
                         "vision-language model; use one, or remove the column."
                     )
-                source.with_vision = True
+                source.with_vision = source.keeps_towers = True
             if type(self.reference.config) is not type(self.policy.config):
                 raise UsageError("The reference gets the policy's processed images, so must be of the same kind.")
         if origin.has_image_column or self.policy.needs_processor:
@@ -125,6 +125,16 @@ class Inputs:
             return VisionEncoding(self.processor, self.config, text_is_chat=origin.has_image_column)
         kind = EncoderDecoderEncoding if self.policy.config.is_encoder_decoder else CausalEncoding
         return kind(self.tokenizer, self.config)
+
+    def hold_towers_as(self, were_set_aside: bool) -> None:
+        """A resumed run trains the same parameters as the run that wrote its checkpoint."""
+        if were_set_aside and not self.policy.sets_towers_aside:
+            raise UsageError(
+                "Cannot resume from the checkpoint: its run had no images, and this one has. "
+                "Remove them, or start a new run in another output_dir."
+            )
+        for source in (self.policy, self.reference):
+            source.keeps_towers |= self.policy.with_vision and not were_set_aside
 
     def _load_processor(self) -> ProcessorMixin:
         processor = self.policy.processor()

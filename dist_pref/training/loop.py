@@ -30,7 +30,7 @@ def train(config: Config) -> dict[str, float]:
 
     After SIGTERM it ends the step, writes a checkpoint and raises `SystemExit`.
     """
-    if config.streaming and (config.max_steps < 0 or config.is_changed("num_train_epochs")):
+    if config.streaming and config.max_steps < 0:
         raise UsageError("A stream's length is unknown; set max_steps in place of num_train_epochs.")
     with explaining_out_of_memory(config), ExitStack() as held:
         return _train(config, held)
@@ -52,9 +52,9 @@ def _train(config: Config, held: ExitStack) -> dict[str, float]:
     world.on_main(lambda: check_output_dir(config, inputs.model_names, resumed))
     pairs_per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
     if checkpoint:
-        config = checkpoint.identity.fill_in(config)
         checkpoint.identity.check_settings(config, world.data_size, backend.state_format, readings[0].data.digest)
         checkpoint.verify(world)
+        inputs.hold_towers_as(checkpoint.identity.sets_towers_aside)
         pairs_per_step = checkpoint.identity.pairs_per_step
     progress = checkpoint.progress if checkpoint else Progress()
     epoch_steps = feed.epoch_steps(pairs_per_step) or config.max_steps
@@ -75,6 +75,7 @@ def _train(config: Config, held: ExitStack) -> dict[str, float]:
         data=readings[0].data.digest,
         policy=models.policy_fingerprint,
         reference=models.reference_fingerprint,
+        sets_towers_aside=inputs.policy.sets_towers_aside,
     )
     writer = CheckpointWriter(config, identity, models, backend, Access.to_write(output_dir, world))
 

@@ -13,10 +13,12 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from dist_pref.backends.base import Backend
+from dist_pref.backends.read_back import LoadedWeights
 from dist_pref.data.layout import Layout
 from dist_pref.errors import UsageError
 from dist_pref.models import adapters
-from dist_pref.models.building import BuiltModel, Recipe, build_model
+from dist_pref.models.building import BuiltModel, Recipe, Shell, build_model
+from dist_pref.models.changes import FallbackGuard
 from dist_pref.models.experts import blocks_of_separate_experts, give_every_expert_a_gradient
 from dist_pref.models.fusing import announce_fusing, fuse_parts, fuse_weights
 from dist_pref.models.scoring import Scorer
@@ -34,7 +36,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Models:
     policy: Scorer
-    shell: nn.Module | None
+    shell: Shell | None
     # Of the weights as they were loaded; the reference's is empty if there is none.
     policy_fingerprint: str
     reference_fingerprint: str = ""
@@ -58,11 +60,6 @@ def policy_recipe(config: Config, inputs: Inputs, *, is_trained: bool) -> Recipe
         adapter.lora_dropout = 0.0
     if is_trained and source.is_quantised and not inputs.trains_adapter:
         raise UsageError("4-bit weights cannot be trained; set use_peft: true.")
-    if is_trained and source.drops_vision_for_text and not source.with_vision:
-        logger.warning(
-            "The data is text, so only the language model of %s is loaded and saved; see keep_vision_tower.",
-            source.name,
-        )
     copies = is_trained and source.adapter is not None and config.needs_reference and not config.ref_model_name_or_path
     return Recipe(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
 
@@ -160,7 +157,7 @@ class _Loader:
                 "remove that key, or set router_aux_loss_coef: 0."
             )
         scorer = self.trained(built) if recipe.is_trained else self.frozen(built)
-        findings.traits.announce(self.backend.world.device)
+        findings.traits.announce(self.backend.world.device, self.backend.compute_dtype or built.model.dtype)
         return Models(scorer, built.shell, findings.fingerprint, balancing_weight=weight)
 
     def trained(self, built: BuiltModel) -> Scorer:
@@ -171,11 +168,16 @@ class _Loader:
         if self.config.gradient_checkpointing:
             checkpoint_layers(built.model, offload=self.config.activation_offloading)
         layers = decoder_layers(built.model)
-        return self._scorer(built, layers, self.backend.wrap_policy(built.root, layers))
+        loaded = LoadedWeights(built.root, self.backend)
+        wrapper = self.backend.wrap_policy(built.root, layers)
+        loaded.check_held_by(wrapper)
+        return self._scorer(built, layers, wrapper)
 
     def frozen(self, built: BuiltModel) -> Scorer:
         layers = decoder_layers(built.model)
+        loaded = LoadedWeights(built.root, self.backend)
         wrapper = self.backend.wrap_frozen(built.root, layers, will_be_written=self.config.sync_ref_model)
+        loaded.check_held_by(wrapper)
         return self._scorer(built, layers, wrapper)
 
     def precompute(self, reference: Callable[[], Scorer], fingerprint: str) -> dict[str, Tensor]:
@@ -185,21 +187,23 @@ class _Loader:
         }
 
     def _scorer(self, built: BuiltModel, layers: list[nn.Module], wrapper: nn.Module) -> Scorer:
-        dtype = self.backend.compute_dtype
+        dtype, guard = self.backend.compute_dtype, FallbackGuard()
         narrow_to = None if self.backend.casts_weights or self.config.sync_ref_model else dtype
         fused = fuse_weights(
             built.model,
             layers,
             self.config,
+            guard,
             is_mixed=dtype is not None,
             is_sliced=self.config.sequence_parallel_size > 1,
             narrow_to=narrow_to,
             may_move_weights=not self.backend.casts_weights,
         )
+        guard.compare_ranks(built.model, self.backend.world)
         traits, memory = built.findings.traits, self.config.head_memory_gib
         if any(parameter.requires_grad for parameter in wrapper.parameters()):
             announce_fusing(0 if traits.why_no_sharing else fused, len(layers), self.config)
-        return Scorer(wrapper=wrapper, model=built.model, traits=traits, head_memory_gib=memory)
+        return Scorer(wrapper=wrapper, model=built.model, traits=traits, head_memory_gib=memory, guard=guard)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -19,7 +20,8 @@ def explaining_out_of_memory(config: Config) -> Iterator[None]:
 
 def _remedies(config: Config) -> list[str]:
     is_sharded = config.backend in ("fsdp", "fsdp2", "zero3")
-    has_own_reference = config.needs_reference and bool(config.ref_model_name_or_path or not config.use_peft)
+    has_adapter = config.use_peft or Path(config.model_name_or_path, "adapter_config.json").exists()
+    has_own_reference = config.needs_reference and bool(config.ref_model_name_or_path or not has_adapter)
     applies = {
         "gradient_checkpointing: true": not config.gradient_checkpointing,
         "a lower per_device_train_batch_size, with more gradient_accumulation_steps": (
@@ -31,8 +33,10 @@ def _remedies(config: Config) -> list[str]:
         and not (config.precompute_ref_log_probs or config.sync_ref_model),
         "layer_memory_gib: 0": config.gradient_checkpointing and config.layer_memory_gib != 0,
         "a lower head_memory_gib": config.head_memory_gib > 0.5,
-        "backend: fsdp2, on several GPUs": not is_sharded,
-        "use_peft: true, with dtype: bfloat16": not config.use_peft,
+        "backend: fsdp2, on several GPUs": not (is_sharded or config.load_in_4bit),
+        "dtype: bfloat16": config.dtype == "float32" and not config.fp16,
+        "use_peft: true": not has_adapter,
+        "load_in_4bit: true, for an adapter's base model": has_adapter and not (config.load_in_4bit or is_sharded),
         "for long pairs: mlp_tiles, sequence_parallel_size, activation_offloading, or a lower max_length": True,
     }
     return [remedy for remedy, helps in applies.items() if helps]

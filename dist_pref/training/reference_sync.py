@@ -1,26 +1,46 @@
 """A reference that follows the policy, as in TR-DPO: Gorbatovski et al. 2024, arXiv:2404.09656."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
 from dist_pref.training.checkpoint_folders import explaining_writes
 
 
+def _masters(reference: nn.Module) -> dict[str, Tensor]:
+    """In rank 0's host memory, the float32 values of bfloat16 weights, which would round a small move away."""
+    return vars(reference).setdefault("_float32_masters", {})
+
+
+def _float32_weights(reference: nn.Module, backend: Backend) -> Iterator[tuple[str, Tensor]]:
+    """Every rank is to change each alike, in place."""
+    world, masters = backend.world, _masters(reference)
+    for name, weight in backend.whole_parameters(reference, write=True):
+        if weight.dtype == torch.float32:
+            yield name, weight
+            continue
+        whole = world.from_main(masters.get(name, weight).to(weight.device, torch.float32))
+        yield name, whole
+        weight.copy_(whole)
+        if world.is_main:
+            masters[name] = whole.cpu()
+
+
 @torch.no_grad()
 def move_reference(policy: nn.Module, reference: nn.Module, policy_share: float, backend: Backend) -> None:
-    weights = zip(backend.whole_parameters(policy), backend.whole_parameters(reference, write=True), strict=True)
+    weights = zip(backend.whole_parameters(policy), _float32_weights(reference, backend), strict=True)
     for (_, goal), (_, weight) in weights:
-        weight.copy_(torch.lerp(weight.float(), goal.to(weight.device, torch.float32), policy_share))
+        weight.copy_(torch.lerp(weight, goal.to(weight.device, torch.float32), policy_share))
 
 
 def save_reference(reference: nn.Module, file: Path, backend: Backend) -> None:
-    weights = backend.weights_on_main(reference)
+    weights = backend.weights_on_main(reference) | _masters(reference)
 
     def write() -> None:
         with explaining_writes(file.parent.parent):
@@ -40,5 +60,5 @@ def load_reference(reference: nn.Module, file: Path, backend: Backend) -> None:
             raise UsageError(f"Cannot read {file}: {error}") from error
 
     world.on_main(read)
-    for name, weight in backend.whole_parameters(reference, write=True):
+    for name, weight in _float32_weights(reference, backend):
         world.from_main(weight.copy_(weights[name]) if world.is_main else weight)

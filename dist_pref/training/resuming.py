@@ -32,22 +32,14 @@ class RunIdentity:
     data: str
     policy: str
     reference: str
-
-    def fill_in(self, config: Config) -> Config:
-        """A run from before `router_aux_loss_coef` had no balancing loss, and goes on without."""
-        if config.router_aux_loss_coef is not None:
-            return config
-        return config.model_copy(update={"router_aux_loss_coef": self._before("router_aux_loss_coef")})
-
-    def _before(self, key: str) -> Any:
-        """A key that is newer than the checkpoint had its default then."""
-        return self.config.get(key, 0.0 if key == "router_aux_loss_coef" else Config.model_fields[key].default)
+    # Format 2 lacks it: its runs kept the towers of a vision-language model that loads whole.
+    sets_towers_aside: bool = False
 
     def check_settings(self, config: Config, processes: int, state_format: str, data: str) -> None:
         """All that can be compared before any model loads."""
         now = config.resolved()
         for key in _FIXED_KEYS:
-            if now[key] != (before := self._before(key)):
+            if now[key] != (before := self.config[key]):
                 raise _refusal(f"{key} was {before} and is now {now[key]}", "Set it back")
         if data != self.data:
             raise _refusal("the training data, as tokenised and cut, has changed", "Use the same data and data keys")

@@ -31,7 +31,10 @@ class Share:
         if not pairs or (data.with_images and not any(images)):
             pair, image_prompt = data.stand_in
             pairs, images = [*pairs, pair], [*images, image_prompt]
-        self._lengths = np.array([list(map(len, pair)) for pair in pairs])
+        # The whole micro-batch's, so that all ranks choose one layout. ZeRO needs their gradients in one order.
+        self._lengths = data.lengths[np.concatenate(micro_batch)]
+        if data.with_images:
+            self._lengths = np.vstack([self._lengths, list(map(len, data.stand_in[0]))])
         may_fill = may_fill and _plans_each_shape(world.device) and not data.with_images
         counted = len(self.indices)  # a closure over `self` would leave the batch to the garbage collector
 
@@ -49,6 +52,7 @@ class Share:
     def score(self, scorer: Scorer, **wanted: bool) -> tuple[Scored, Tensor]:
         """Token scores shaped [2, pairs, longest answer], and the answers' lengths."""
         batch, count = self.batch_for(scorer), len(self.indices)
+        scorer.guard.agree(self._backend.world)
         with self._backend.autocast():
             scored = scorer(batch, **wanted)
         return scored._replace(tokens=scored.tokens.map(lambda field: field[:, :count])), batch.lengths[:, :count]

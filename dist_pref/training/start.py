@@ -51,7 +51,7 @@ def _unsharded_bytes(config: Config, inputs: Inputs) -> int:
     if inputs.policy.is_quantised:  # they cannot be sharded
         return 0
     weights = sum(parameter.nbytes for parameter in inputs.policy.skeleton().parameters())
-    # A full fine-tune adds gradients and AdamW's two moments.
-    policy_copies = 1 if inputs.trains_adapter else 4
+    # A full fine-tune adds gradients and AdamW's two moments, and in bfloat16 the remainders.
+    policy_copies = 1 if inputs.trains_adapter else 4 + (config.dtype == "bfloat16")
     holds_reference = inputs.has_separate_reference(is_trained=True) and not config.precompute_ref_log_probs
     return weights * (policy_copies + holds_reference)

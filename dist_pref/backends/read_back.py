@@ -1,0 +1,55 @@
+"""Proves that a backend gives back the weights that it was given, by the path that will save them."""
+
+import torch
+from torch import Tensor, nn
+
+from dist_pref.backends.base import Backend
+from dist_pref.errors import UsageError
+
+_ELEMENTS_AT_ONCE = 2**22
+
+
+class LoadedWeights:
+    """Checksums of rank 0's parameters, taken before the backend wraps them."""
+
+    def __init__(self, model: nn.Module, backend: Backend) -> None:
+        self._backend, device = backend, backend.world.device
+        parameters = dict(model.named_parameters()) if backend.world.is_main else {}
+        # A backend may hold a frozen weight in 16 bits alone. A trained one must be exact.
+        self._dtypes = {
+            name: parameter.dtype if parameter.requires_grad else backend.compute_dtype or parameter.dtype
+            for name, parameter in parameters.items()
+            if parameter.is_floating_point()
+        }
+        self._checksums = {name: _checksum(parameters[name], dtype, device) for name, dtype in self._dtypes.items()}
+
+    def check_held_by(self, wrapper: nn.Module) -> None:
+        """Every rank calls it. Each checks what it reads, since a replica may differ from rank 0."""
+        backend, world = self._backend, self._backend.world
+        dtypes, expected = world.on_main(lambda: (self._dtypes, self._checksums))
+        held = {
+            name: _checksum(weight, dtypes[name], world.device)
+            for name, weight in backend.whole_parameters(wrapper)
+            if name in dtypes
+        }
+
+        def compare() -> None:
+            if wrong := [name for name in expected if held.get(name) != expected[name]]:
+                raise UsageError(
+                    f"Under {backend.name}, {len(wrong)} of {len(expected)} weights do not read back as they were "
+                    f"loaded, such as {wrong[0]}, so the model would be wrong. "
+                    "Remove any settings of your own from the backend, or use another."
+                )
+
+        world.on_all(compare)
+
+
+@torch.no_grad()
+def _checksum(weight: Tensor, dtype: torch.dtype, device: torch.device) -> int:
+    """A sum of the bits, weighted by position. Integers wrap around alike in any order and on any device."""
+    total = torch.zeros((), dtype=torch.int64, device=device)
+    for number, chunk in enumerate(weight.flatten().split(_ELEMENTS_AT_ONCE)):
+        bits = chunk.to(device).to(dtype).float().view(torch.int32)
+        start = number * _ELEMENTS_AT_ONCE + 1
+        total += (bits * torch.arange(start, start + len(chunk), device=device)).sum()
+    return int(total)

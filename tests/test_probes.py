@@ -1,0 +1,136 @@
+"""Start-up probes are sharp in 16 bits and do not turn on rounding, and a kernel that is wrong here is not used."""
+
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
+
+import dist_pref
+from dist_pref.kernels import autograd, elementwise, torch_head, torch_layers
+from dist_pref.models import segment_attention
+from dist_pref.models.probing import probe
+from tests import tiny
+from tests.launching import finish, start
+from tests.parity import DEVICES, PLAIN_SGD, assert_as_close_as_unfused, assert_equals_oracle, run
+
+ROWS = tiny.random_rows(6, longest=40)
+BF16 = {"dtype": "bfloat16", "bf16": True, "use_peft": True, "lora_target_modules": "q_proj"}
+
+
+def experts_near_a_tie(kind, seed, **keys):
+    """Each router's rows nearly agree, so that rounding decides which experts a token gets."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 3, "vocab_size": 512, "head_dim": 32}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.1}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | keys), dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if name.endswith(("router.weight", "gate.weight")):
+            weight.data = weight[:1] + 0.01 * weight.data
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("may_upcast", [True, False], ids=["loaded by us", "wrapped by the user"])
+@pytest.mark.parametrize("kind, shares", [("gpt_oss", False), ("mixtral", True)])
+def test_sound_experts_pass_whatever_rounding_does(kind, shares, may_upcast, device):
+    for seed in range(5):
+        model = experts_near_a_tie(kind, seed, num_local_experts=16).to(device)
+        traits = probe(model, torch.device(device), may_upcast=may_upcast)
+        assert (traits.why_no_sharing is None) == shares and traits.top_k == 2
+        assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+
+
+def test_experts_that_see_later_tokens_are_refused():
+    model = experts_near_a_tie("mixtral", 0, num_local_experts=4)
+    model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output + 0.03 * output.roll(-1, 1))
+    with pytest.raises(dist_pref.UsageError, match="depend on later tokens"):
+        probe(model, torch.device("cpu"))
+
+
+def test_a_small_dependence_on_the_place_in_the_row_is_seen_in_bfloat16(tmp_path, policy, monkeypatch, log):
+    forward = modeling_llama.LlamaMLP.forward
+
+    def by_place(mlp, states):
+        return forward(mlp, states) * (1 + 0.002 * torch.arange(states.shape[1])[:, None]).to(states.dtype)
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", by_place)
+    run(tmp_path, ROWS, **policy, **BF16)
+    assert "cannot share prompts: its logits differ" in log.text
+
+
+@pytest.fixture
+def untried():
+    caches = segment_attention._is_right, autograd.kernels_for, elementwise.layer_kernels_for
+    yield [cache.cache_clear() for cache in caches]
+    for cache in caches:
+        cache.cache_clear()
+
+
+def flash_as_on_rocm(query, key, value, query_starts, key_starts, *_, scale, window_size_left=None, **__):
+    """Given a window, it lines the mask up with the first key."""
+    outputs = []
+    for queries, keys in zip(*(starts.unfold(0, 2, 1).tolist() for starts in (query_starts, key_starts)), strict=True):
+        own = query[slice(*queries)], key[slice(*keys)], value[slice(*keys)]
+        distance = torch.arange(len(own[0]))[:, None] - torch.arange(len(own[1]))
+        if window_size_left is None:
+            is_visible = distance + len(own[1]) - len(own[0]) >= 0
+        else:
+            is_visible = (distance >= 0) & ((distance <= window_size_left) | (window_size_left < 0))
+        heads = (states.transpose(0, 1)[None] for states in own)
+        output = torch.nn.functional.scaled_dot_product_attention(*heads, is_visible, scale=scale, enable_gqa=True)
+        outputs.append(output[0].transpose(0, 1))
+    return (torch.cat(outputs),)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_a_flash_kernel_that_misplaces_its_mask_is_not_used(tmp_path, model_pair, monkeypatch, untried, log, window):
+    monkeypatch.setattr(segment_attention, "_has_flash", lambda device: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_as_on_rocm)
+    config = run(
+        tmp_path, ROWS, **model_pair("mistral", sliding_window=window), bf16=True, beta=0.01, learning_rate=0.3
+    )
+    assert ("Attention (flash) differs from plain PyTorch" in log.text) == bool(window)
+    assert_as_close_as_unfused(config, ROWS)
+
+
+@pytest.mark.parametrize("fault", ["fails", "differs"])
+def test_triton_kernels_that_are_wrong_here_are_not_used(tmp_path, model_pair, monkeypatch, untried, log, fault):
+    def spoiled(plain):
+        def kernel(*args, **kwargs):
+            if fault == "fails":
+                raise RuntimeError("Failed to find C compiler")
+            return plain(args[0].roll(1, -1), *args[1:], **kwargs)
+
+        return kernel
+
+    for module in (autograd, elementwise):
+        monkeypatch.setattr(module, "runs_triton", lambda device: True)
+    monkeypatch.setattr("dist_pref.kernels.triton_head.score", spoiled(torch_head.score))
+    monkeypatch.setattr("dist_pref.kernels.triton_layers.norm", spoiled(torch_layers.norm))
+    config = run(tmp_path, ROWS, **model_pair())
+    assert f"Triton's head {fault}" in log.text and f"RoPE {fault}" in log.text and "in plain torch" in log.text
+    assert_equals_oracle(config, ROWS)
+
+
+@pytest.mark.gpu
+def test_a_machine_without_a_c_compiler_trains(tmp_path, model_pair):
+    keys = PLAIN_SGD | model_pair() | {"bf16": True, "beta": 0.01, "learning_rate": 0.3, "output_dir": tmp_path / "out"}
+    keys["dataset_name"] = tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
+    command = [sys.executable, "-m", "dist_pref", "train", *(f"--{key}={value}" for key, value in keys.items())]
+    result = finish(start(command, CC=tmp_path / "no-compiler", TRITON_CACHE_DIR=tmp_path / "empty"))
+    assert result.returncode == 0 and "Triton's head fails" in result.stderr, result.stderr[-3000:]
+    assert_as_close_as_unfused(dist_pref.Config.from_file(tmp_path / "out/dist_pref.yaml"), ROWS, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "kernel, head_dim, window, softcap",
+    [("_flash", 256, None, None), ("_flash", 64, 4096, None), ("_flex_in_small_tiles", 256, 4096, 50.0)],
+)
+def test_sound_attention_kernels_pass_their_trial(kernel, head_dim, window, softcap, dtype):
+    rule = segment_attention.AttentionRule(head_dim**-0.5, window, softcap, 0.0)
+    shapes = (8, head_dim), (4, head_dim), (4, head_dim)
+    assert segment_attention._is_right(getattr(segment_attention, kernel), torch.device("cuda", 0), dtype, shapes, rule)
