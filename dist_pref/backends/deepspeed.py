@@ -1,6 +1,7 @@
 """DeepSpeed ZeRO, stages 1 to 3. Importing this module imports DeepSpeed."""
 
 import copy
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,20 +12,23 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime import lr_schedules
-from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, set_z3_leaf_module
+from deepspeed.utils import safe_get_full_fp32_param, set_z3_leaf_module
 from torch import Tensor, nn
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.deepspeed_config import ZeroConfig
+from dist_pref.backends.deepspeed_order import GradientOrder
+from dist_pref.backends.deepspeed_state import check_masters, free, load_checkpoint, save_checkpoint, set_master
 from dist_pref.backends.optimizer import build_optimizer
 from dist_pref.backends.options import EngineOptions
 from dist_pref.errors import UsageError
 from dist_pref.models.experts import blocks_of_separate_experts
 from dist_pref.parallel.redirect import unwrap
 from dist_pref.parallel.spreading import in_units, receive
+from dist_pref.parallel.threads import on_fair_share_of_cores
 from dist_pref.parallel.world import World
 
-_TAG = "zero"
+logger = logging.getLogger(__name__)
 
 
 class DeepSpeed(Backend):
@@ -46,37 +50,51 @@ class DeepSpeed(Backend):
             deepspeed.DeepSpeedConfig(zero.for_model(hidden_size=64))
         except (AssertionError, ValueError, deepspeed.DeepSpeedConfigError) as error:
             raise zero.error(f"DeepSpeed refuses it: {error}") from error
+        if zero.ignored:
+            logger.info("These keys of %s have no effect here: %s.", options.deepspeed, ", ".join(zero.ignored))
         # Rank 0's float32 values of frozen parameters that will be written: DeepSpeed keeps only 16 bits of them.
         self._masters: dict[nn.Parameter, Tensor] = {}
+        self._moves_reference = False
+        # Each model that has not been freed, with its engine if it has one.
+        self._held: dict[nn.Module, Any] = {}
 
     def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if any(parameter.dtype != torch.float32 for parameter in trained):
-            raise UsageError(
-                "DeepSpeed keeps float32 master weights; remove dtype (save_dtype rounds the saved model)."
-            )
         if self.compute_dtype is None and any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
             raise UsageError("DeepSpeed holds all weights in one dtype; with dtype: bfloat16, set bf16: true.")
-        originals = [parameter.detach() for parameter in trained] if self.compute_dtype else []
+        originals = {
+            parameter: parameter.detach()
+            for parameter in model.parameters()
+            if parameter.requires_grad and self.compute_dtype not in (None, parameter.dtype)
+        }
         config = self._spread(model, layers) | {"gradient_clipping": self.options.max_grad_norm}
-        self._engine, *_ = deepspeed.initialize(
-            model=model, optimizer=build_optimizer(model, self.options), config=config
-        )
+        optimizer = build_optimizer(model, self.options)
+        if self._zero.is_round_robin:
+            ranks = self.world.size
+            for group in optimizer.param_groups:
+                group["params"] = [parameter for rank in range(ranks) for parameter in group["params"][rank::ranks]]
+        self._engine = self._held[model] = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self._order = GradientOrder(self._engine)
+        # Before they are set: a write and a read through the same wrong map would agree.
+        if name := check_masters(model, self.world):
+            raise self._zero.error(f"DeepSpeed's master copy of {name} is not that weight; use backend fsdp2 or ddp")
         # DeepSpeed makes its master weights from the 16-bit ones, which would lose an earlier run's small updates.
-        for parameter, original in zip(trained, originals, strict=False):
-            safe_set_full_fp32_param(parameter, self._from_main(original))
+        for parameter, original in originals.items():
+            set_master(parameter, self._from_main(original), self.world)
         return self._engine
 
     def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
+        self._moves_reference |= will_be_written
         if will_be_written and self.compute_dtype:
-            self._masters |= {parameter: parameter.detach() for parameter in model.parameters()}
+            self._masters |= {parameter: parameter.detach().float() for parameter in model.parameters()}
         config = self._spread(model, layers)
         if not self.shards_weights:
             return model
         config["zero_optimization"].pop("offload_optimizer", None)
-        return deepspeed.initialize(model=model, config=config)[0]
+        self._held[model] = deepspeed.initialize(model=model, config=config)[0]
+        return self._held[model]
 
     def _spread(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
+        self._held[model] = None
         config = self._zero.for_model(model.config.get_text_config().hidden_size)
         dtype = self.compute_dtype or torch.float32
         # ZeRO-3 gathers each module as it is called, which ranks that use different experts would do out of step.
@@ -95,14 +113,15 @@ class DeepSpeed(Backend):
         copied = torch.empty_like(values, device=self.world.device)
         return self.world.from_main(copied.copy_(values) if self.world.is_main else copied)
 
-    def release(self, wrapper: Any) -> None:
-        if self.shards_weights:
-            wrapper.destroy()
-            for parameter in wrapper.module.parameters():  # DeepSpeed's global tables outlive the engine
-                parameter.data = parameter.ds_tensor.data = parameter.data.new_empty(0)
+    def release(self, wrapper: nn.Module) -> None:
+        model = unwrap(wrapper)
+        free(model, self._held.pop(model))
 
     def close(self) -> None:
         nn.functional.linear = self._torch_linear  # ZeRO-3 puts its own there for good
+        self._masters.clear()
+        while self._held:
+            free(*self._held.popitem())
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -114,18 +133,17 @@ class DeepSpeed(Backend):
 
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)
+        self._order.end_micro_batch()
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()
 
     def step(self, learning_rate: float) -> float:
+        self._order.check(self.world)
         for group in self._engine.optimizer.param_groups:
             group["lr"] = learning_rate
-        self._engine.step()
-        if not self._engine.was_step_applied():
-            return math.inf
-        if not 0 <= (grad_norm := float(self._engine.get_global_grad_norm())) < math.inf:
-            raise self._zero.error("a gradient that is not finite was applied; remove bf16.check_grad_overflow")
-        return grad_norm
+        with nullcontext() if self._zero.offload == "none" else on_fair_share_of_cores():
+            self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
 
     def learning_rates(self, total_steps: int) -> Callable[[int], float]:
         if (schedule := self._zero.schedule(total_steps)) is None:
@@ -164,14 +182,14 @@ class DeepSpeed(Backend):
         return f"{self.name} on {self.world.size} processes, {self._zero.describe()}"
 
     def save_state(self, folder: Path) -> None:
-        try:
-            self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
-        except RuntimeError as error:
-            if "inline_container" not in str(error):  # how torch.save reports a failed write
-                raise
-            raise OSError(f"a file of DeepSpeed's was cut short ({error.__context__ or error})") from error
+        save_checkpoint(self._engine, folder)
 
     def load_state(self, folder: Path) -> None:
-        loaded, _ = self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
-        if loaded is None:
-            raise UsageError(f"Cannot read DeepSpeed's files in {folder}.")
+        zero = load_checkpoint(self._engine, folder, self.world)["zero_optimization"]
+        # Only earlier versions gave DeepSpeed this key. They harmed the run wherever they used its map of the masters.
+        used_map = self.compute_dtype is not None or self._moves_reference
+        if zero.get("round_robin_gradients") and self._zero.is_round_robin and self.world.size > 1 and used_map:
+            raise UsageError(
+                f"Cannot resume from {folder}: an earlier dist_pref wrote it with round_robin_gradients, which "
+                "scrambled the weights in 16 bits and under sync_ref_model. Start a new run in another output_dir."
+            )

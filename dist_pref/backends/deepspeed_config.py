@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dist_pref.backends.deepspeed_keys import screen
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.schedule import in_steps
 from dist_pref.errors import UsageError
@@ -17,8 +18,11 @@ _SCHEDULES = {
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine",),
 }
-# They would split the model or cast it in ways that the loop does not know of.
-_UNSUPPORTED = ("tensor_parallel", "pipeline", "sequence_parallel_size", "torch_autocast", "amp", "elasticity")
+_DTYPE_NAMES = {
+    torch.float32: ("fp32", "float32", "float", "torch.float32"),
+    torch.bfloat16: ("bf16", "bfloat16", "torch.bfloat16"),
+    torch.float16: ("fp16", "float16", "half", "torch.float16"),
+}
 
 
 class ZeroConfig:
@@ -35,40 +39,55 @@ class ZeroConfig:
         self.backend = f"zero{stage}"
         if options.backend not in ("auto", self.backend):
             raise self._contradiction("zero_optimization.stage", "backend", options.backend)
-        if options.is_changed("cpu_offload") and options.cpu_offload != self.offload:
+        self.ignored: list[str] = []
+        try:
+            self._values = screen(self._values, self.ignored)
+        except UsageError as error:
+            raise UsageError(f"{self._file}: {error}") from None
+        if options.is_given("cpu_offload") and options.cpu_offload != self.offload:
             raise self.error(f"it offloads {self.offload}, but the run's cpu_offload is {options.cpu_offload}")
-        for key in _UNSUPPORTED:
-            if self._get(key) not in (None, 1) and self._get(f"{key}.enabled") is not False:
-                raise self.error(f"{key} is not supported; remove it")
-        if self._get("zero_optimization.compute_grad_norm") is False:
-            raise self.error("zero_optimization.compute_grad_norm is false, but every step needs the norm; remove it")
         self._fill_batch_and_precision(processes)
+        self._check_dtypes()
+        self._take_round_robin()
         self._take_optimizer()
         self._take_scheduler()
         self.for_model(hidden_size=1)
 
     @property
     def offload(self) -> str:
+        if self._get("zero_optimization.cpu_offload_param"):  # this and the next are DeepSpeed's older names
+            return "all"
+        if self._get("zero_optimization.cpu_offload") and self._offload_by_sections == "none":
+            return "optimizer"
+        return self._offload_by_sections
+
+    @property
+    def _offload_by_sections(self) -> str:
         for key, name in (("offload_param", "all"), ("offload_optimizer", "optimizer")):
             if self._get(f"zero_optimization.{key}.device") not in (None, "none"):
                 return name
         return "none"
 
     def describe(self) -> str:
-        """What a resumed run must keep."""
+        """What a resumed run must keep. Checkpoints hold these words, so they cannot change."""
         schedule = f", scheduler {json.dumps(self._scheduler, sort_keys=True)}" if self._scheduler else ""
-        return f"{self.offload} offloaded{schedule}"
+        return f"{self._offload_by_sections} offloaded{schedule}"
 
     def for_model(self, hidden_size: int) -> dict[str, Any]:
         """The config to give DeepSpeed. The sizes are those that transformers takes for "auto"."""
         values = copy.deepcopy(self._values)
         sizes = {
             "reduce_bucket_size": hidden_size**2,
-            "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
-            "stage3_param_persistence_threshold": 10 * hidden_size,
+            "prefetch_bucket_size": int(0.9 * hidden_size**2),
+            "param_persistence_threshold": 10 * hidden_size,
         }
         zero = values["zero_optimization"]
-        zero |= {key: size for key, size in sizes.items() if zero.get(key) == "auto"}
+        for key in [key for key, value in zero.items() if value == "auto"]:
+            del zero[key]  # as DeepSpeed does, which then takes its default
+            if size := sizes.get(key.removeprefix("stage3_")):
+                zero[key] = size
+        # DeepSpeed's default leaves are blocks of stacked experts, which need none and fail as one under LoRA.
+        zero["leaf_module"] = {"classes": []}
         self._refuse_auto(values, "")
         return values | {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
 
@@ -109,8 +128,27 @@ class ZeroConfig:
         if "bfloat16" in self._values:  # DeepSpeed's older name
             self._values["bf16"] = self._values.pop("bfloat16")
         self._fill("bf16.enabled", "bf16", options.compute_dtype == torch.bfloat16)
-        self._values["bf16"].setdefault("check_grad_overflow", True)  # or stages 1 and 2 would apply NaN
+        self._values["bf16"]["check_grad_overflow"] = True  # or stages 1 and 2 would apply NaN
         self._fill("fp16.enabled", "fp16", options.fp16)
+
+    def _check_dtypes(self) -> None:
+        """Gradients may be summed in float32, but not rounded to a dtype that the run does not compute in."""
+        ours = _DTYPE_NAMES[self._options.compute_dtype or torch.float32]
+        for path in ("communication_data_type", "data_types.grad_accum_dtype", "data_types.param_dtype"):
+            allowed = ours if path == "data_types.param_dtype" else ours + _DTYPE_NAMES[torch.float32]
+            if (name := self._get(path)) is not None and str(name).lower() not in allowed:
+                raise self._contradiction(path, "precision", ours[0])
+
+    def _take_round_robin(self) -> None:
+        """DeepSpeed would reorder its flat buffers but not its map of the master weights, so the backend reorders."""
+        # With these settings DeepSpeed uses its BF16_Optimizer, which like stage 3 has no round robin.
+        is_bf16_optimizer = (
+            (self.backend, self.offload) == ("zero1", "none")
+            and self._get("bf16.enabled")
+            and self._get("data_types.grad_accum_dtype") in _DTYPE_NAMES[torch.float32]
+        )
+        is_asked = self._values["zero_optimization"].pop("round_robin_gradients", False) not in (False, "auto")
+        self.is_round_robin = is_asked and self.backend != "zero3" and not is_bf16_optimizer
 
     def _take_optimizer(self) -> None:
         """Every backend steps the same torch optimizer, so the file's section may only repeat the run's settings."""
@@ -139,7 +177,7 @@ class ZeroConfig:
             kind, options = self._get("scheduler.type"), self._options
             if kind not in _SCHEDULES:
                 raise self.error(f"scheduler.type is {kind}; use one of {', '.join(_SCHEDULES)}, or remove the section")
-            if options.is_changed("lr_scheduler_type") and options.lr_scheduler_type not in _SCHEDULES[kind]:
+            if options.is_given("lr_scheduler_type") and options.lr_scheduler_type not in _SCHEDULES[kind]:
                 raise self._contradiction("scheduler.type", "lr_scheduler_type", options.lr_scheduler_type)
             if options.lr_scheduler_kwargs:
                 raise self.error("its scheduler would ignore the run's lr_scheduler_kwargs; remove one of them")
