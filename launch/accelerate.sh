@@ -2,6 +2,7 @@
 # The same under accelerate launch. It only starts the processes: the run's config chooses backend and precision.
 set -euo pipefail
 source "$(dirname "$0")/cluster.sh"
+reserve_port "$@"
 several=()
 ((NODES * PROCESSES == 1)) || several=(--multi_gpu)
 exec accelerate launch "${several[@]}" --num_machines "$NODES" --machine_rank "$NODE_RANK" \

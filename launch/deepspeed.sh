@@ -2,6 +2,7 @@
 # The same under DeepSpeed's launcher, with any backend. On several nodes, run it once with HOSTFILE set; it uses ssh.
 set -euo pipefail
 source "$(dirname "$0")/cluster.sh"
+reserve_port "$@"
 if [ -n "${HOSTFILE:-}" ]; then
     where=(--hostfile "$HOSTFILE")
 elif ((NODES > 1)); then

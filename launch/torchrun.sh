@@ -3,5 +3,9 @@
 #   launch/torchrun.sh train launch/examples/fsdp2.yaml --beta 0.05
 set -euo pipefail
 source "$(dirname "$0")/cluster.sh"
-exec torchrun --nnodes "$NODES" --node-rank "$NODE_RANK" --nproc-per-node "$PROCESSES" \
-    --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" -m dist_pref "$@"
+if [ -n "${MASTER_PORT:-}" ]; then
+    where=(--nnodes "$NODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT")
+else
+    where=(--standalone --local-addr 127.0.0.1)
+fi
+exec torchrun "${where[@]}" --nproc-per-node "$PROCESSES" -m dist_pref "$@"

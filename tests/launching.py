@@ -14,12 +14,15 @@ import pytest
 ROOT = Path(__file__).parent.parent
 BACKENDS = ["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"]
 SHARDED = ["fsdp", "fsdp2", "zero3"]
+_reservations = []
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Reserved until the tests end: the kernel gives it to nobody else, but a store that names it may listen on it."""
+    _reservations.append(held := socket.socket())
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind(("", 0))
+    return held.getsockname()[1]
 
 
 def start(command, cwd=ROOT, **environment):
@@ -57,7 +60,7 @@ def finish(process, timeout=600):
 
 
 def torchrun(ranks, *words):
-    rendezvous = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    rendezvous = ["--standalone", "--local-addr", "127.0.0.1"]
     return finish(
         start([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, *words])
     )

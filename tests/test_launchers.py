@@ -1,9 +1,12 @@
 """The scripts in launch/, each through its real launcher, and what needs more than two ranks."""
 
 import json
+import socket
 import sys
+from contextlib import ExitStack, suppress
 
 import pytest
+import torch.distributed as dist
 import yaml
 
 import dist_pref
@@ -24,7 +27,7 @@ def script(name, command, keys, tmp_path, **environment):
     file = tmp_path / "run.yaml"
     if not file.exists():
         file.write_text(yaml.safe_dump(keys))
-    environment = {"PROCESSES": 2, "MASTER_PORT": free_port(), "CUDA_VISIBLE_DEVICES": ""} | environment
+    environment = {"PROCESSES": 2, "MASTER_PORT": "", "CUDA_VISIBLE_DEVICES": ""} | environment
     return start(["bash", f"launch/{name}.sh", command, file], **environment)
 
 
@@ -34,10 +37,27 @@ def succeeded(process):
     return result
 
 
+@pytest.fixture
+def default_port_taken():
+    """As by another job on the same machine."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # it already is
+            stack.enter_context(socket.create_server(("127.0.0.1", 29500)))
+        yield
+
+
+def test_a_free_port_stays_reserved_for_its_store():
+    port = free_port()
+    for _ in range(2):  # a restart listens again
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", port))
+        assert dist.TCPStore("127.0.0.1", port, is_master=True).port == port
+
+
 @pytest.mark.parametrize("launcher, backend, chosen", [("deepspeed", "zero2", "zero2"), ("accelerate", "auto", "ddp")])
-def test_launcher(tmp_path, keys, launcher, backend, chosen):
+def test_launcher(tmp_path, keys, default_port_taken, launcher, backend, chosen):
     result = succeeded(script(launcher, "train", keys | {"backend": backend}, tmp_path))
-    assert result.stderr.count(f"Backend: {chosen}, 2 x cpu") == 1
+    assert result.stderr.count(f"Backend: {chosen}, 2 x cpu") == 1 and "already in use" not in result.stderr
     assert_equals_oracle(dist_pref.Config(**keys), ROWS, ranks=2)
 
 
@@ -84,7 +104,7 @@ def test_nodes_with_separate_working_folders_train_and_resume(tmp_path, keys):
         assert not list((nodes[1] / f"{backend}-resumed").iterdir())
 
 
-def test_eval_prints_one_json_object_and_nothing_else(tmp_path, keys):
+def test_eval_prints_one_json_object_and_nothing_else(tmp_path, keys, default_port_taken):
     scores = json.loads(succeeded(script("torchrun", "eval", keys | {"backend": "zero3"}, tmp_path)).stdout)
     _, want = oracle.score(oracle.load(keys["model_name_or_path"]), oracle.load(keys["ref_model_name_or_path"]), ROWS)
     assert_same_metrics(scores, want, prefix="eval_")
