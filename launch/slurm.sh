@@ -8,4 +8,7 @@
 set -euo pipefail
 hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
 export NODES=$SLURM_JOB_NUM_NODES MASTER_ADDR=${hosts[0]}
-exec srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec bash launch/torchrun.sh "$@"' torchrun "$@"
+# A node's ranks share its one task, which therefore needs all the job's CPUs there. Each of these would narrow them.
+unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_EXACT
+exec srun --nodes "$NODES" --ntasks "$NODES" --ntasks-per-node 1 --cpu-bind=none --kill-on-bad-exit=1 \
+    bash -c 'NODE_RANK=$SLURM_NODEID exec bash launch/torchrun.sh "$@"' torchrun "$@"

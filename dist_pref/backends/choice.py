@@ -5,15 +5,18 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
+import torch.distributed as dist
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.ddp import Ddp
 from dist_pref.backends.deepspeed_config import ZeroConfig
+from dist_pref.backends.driver import refuse_unusable_gpus
 from dist_pref.backends.fsdp import Fsdp
 from dist_pref.backends.fsdp2 import Fsdp2
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.single import Single
 from dist_pref.errors import UsageError
+from dist_pref.parallel.tasks import ON_ITS_OWN, refuse_bare_mpirun, srun_variables
 from dist_pref.parallel.world import World, launched_processes
 
 # The rest of a card is left to activations and the head.
@@ -23,6 +26,10 @@ _MOST_MEMORY_FOR_WEIGHTS = 0.5
 def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) -> Backend:
     """`unsharded_bytes` estimates what weights, gradients and optimizer state would take on each device under DDP."""
     _check_accelerate_settings(options)
+    if not options.use_cpu:
+        refuse_unusable_gpus()
+    if not dist.is_initialized():
+        refuse_bare_mpirun()
     processes = launched_processes()
     if options.backend.startswith("zero") or options.deepspeed or options.cpu_offload == "optimizer":
         return _start_deepspeed(options, processes)
@@ -45,8 +52,26 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
 
 
 def _join(options: EngineOptions) -> World:
-    world = World.join(options.on_gpu, options.ddp_timeout)
+    if not dist.is_initialized() and (variables := srun_variables()):
+        world = _join_sruns_tasks(options, variables)
+    else:
+        world = World.join(options.on_gpu, options.ddp_timeout)
     return world.in_sequence_groups(options.sequence_parallel_size, options.ddp_timeout)
+
+
+def _join_sruns_tasks(options: EngineOptions, variables: dict[str, str]) -> World:
+    if options.on_gpu and (tasks := int(variables["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
+        raise UsageError(
+            f"srun started {tasks} tasks on this node, but each sees {torch.cuda.device_count()} of its GPUs. "
+            "Start one task per GPU, with --gpus-per-node in place of --gpus-per-task, or use launch/slurm.sh."
+        )
+    os.environ.update(variables)  # torch and DeepSpeed read them there
+    world = World.join(options.on_gpu, options.ddp_timeout)
+    # srun also starts sweeps, whose runs must not be averaged into one.
+    first, *others = world.gather_objects(options.model_dump())
+    if keys := [key for key in first if any(other[key] != first[key] for other in others)]:
+        raise UsageError(f"srun's tasks make one job, but their configs differ in {', '.join(keys)}. {ON_ITS_OWN}")
+    return world
 
 
 def _start_deepspeed(options: EngineOptions, processes: int) -> Backend:

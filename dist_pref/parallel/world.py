@@ -16,18 +16,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dist_pref.errors import UsageError
+from dist_pref.parallel.interface import choose_interface
 from dist_pref.parallel.meeting import meet
 from dist_pref.parallel.sequence import SequenceGroup
+from dist_pref.parallel.tasks import srun_variables
 
 T = TypeVar("T")
 
 
 def launched_processes() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    return dist.get_world_size() if dist.is_initialized() else _launch_variable("WORLD_SIZE", 1)
 
 
 def launched_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+    return dist.get_rank() if dist.is_initialized() else _launch_variable("RANK", 0)
+
+
+def _launch_variable(name: str, default: int) -> int:
+    return int(srun_variables().get(name) or os.environ.get(name, default))
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class World:
         if not dist.is_initialized():
             timeout = timedelta(seconds=timeout_seconds)
             store, rank, size = meet(timeout)
+            choose_interface(store, rank, size)
             # Gloo carries host tensors only: with CUDA tensors it gives ZeRO-3 wrong gradients.
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
@@ -63,6 +70,8 @@ class World:
             raise UsageError(
                 f"The process group uses {dist.get_backend()}, but GPUs need NCCL; initialise it with nccl."
             )
+        else:  # the caller's group may be NCCL alone, but a run adds gloo groups
+            choose_interface(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
         return cls(dist.get_rank(), dist.get_world_size(), cls.alone(on_gpu).device)
 
     def in_sequence_groups(self, size: int, timeout_seconds: int) -> "World":
