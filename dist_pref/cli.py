@@ -2,7 +2,7 @@
 
 import io
 import logging
-import os
+import signal
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -13,9 +13,11 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dist_pref import __version__
 from dist_pref.errors import UsageError
+from dist_pref.log import guarding_log, spell_out_escape_codes
 from dist_pref.options import nearest
 from dist_pref.parallel.alarm import ending_all_on_error
 from dist_pref.parallel.world import launched_processes, launched_rank
+from dist_pref.text import printable
 from dist_pref.training.config import Config
 from dist_pref.training.flags import describe_keys, parse_flags
 
@@ -38,21 +40,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words == ["--version"]:
         print(__version__)
         return 0
-    logger = logging.getLogger("dist_pref")
-    logger.setLevel(logging.ERROR if launched_rank() else logging.INFO)
-    logger.handlers = [logging.StreamHandler()]
     results = sys.stdout if launched_rank() == 0 else io.StringIO()
-    alarm = ending_all_on_error() if launched_processes() > 1 else nullcontext()
-    try:
-        # Standard output is for results alone, and DeepSpeed logs there.
-        with logging_redirect_tqdm([logger]), redirect_stdout(sys.stderr), alarm:
-            return _run(words[0], words[1:], results)
-    except UsageError as error:
-        print(f"dist-pref: error: {error}", file=sys.stderr)
-        return 2
-    except BrokenPipeError:  # as in `dist-pref inspect --json | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    with guarding_log():
+        logger = logging.getLogger("dist_pref")
+        logger.setLevel(logging.ERROR if launched_rank() else logging.INFO)
+        logger.handlers = [handler := logging.StreamHandler()]
+        handler.addFilter(spell_out_escape_codes)
+        alarm = ending_all_on_error() if launched_processes() > 1 else nullcontext()
+        try:
+            # Standard output is for results alone, and DeepSpeed logs there.
+            with logging_redirect_tqdm([logger]), redirect_stdout(sys.stderr), alarm:
+                return _run(words[0], words[1:], results)
+        except UsageError as error:
+            print(f"dist-pref: error: {printable(str(error))}", file=sys.stderr)
+            return 2
+        except BrokenPipeError:  # of the results, as in `dist-pref inspect --json | head`
+            return 1
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
 
 
 def _run(command: str, words: list[str], results: TextIO) -> int:
@@ -87,6 +92,7 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
             print(to_json(evaluate(config)), file=results, flush=True)
         case "inspect":
             results.writelines(f"{line}\n" for line in inspect_lines(config, as_json=as_json))
+            results.flush()
         case "check":
             rows = check(config)
             print(as_table(rows), file=results, flush=True)

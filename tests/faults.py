@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 import dist_pref
-from dist_pref.training import steps, summary
+from dist_pref.training import passes, steps, summary
 
 
 @dist_pref.register_loss("fails_on_rank_1")
@@ -35,6 +35,31 @@ def kills_rank_1_once(pairs, options):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(3600)
     return pairs.rejected - pairs.chosen
+
+
+@dist_pref.register_loss("hangs_in_step_2")
+def hangs_in_step_2(pairs, options):
+    """A loss. Rank 0 waits for rank 1, if there is one, inside a collective."""
+    if Path("out/metrics.jsonl").read_text() and os.environ.get("RANK") != "0":
+        Path("hanging").touch()
+        time.sleep(3600)
+    return pairs.rejected - pairs.chosen
+
+
+@contextmanager
+def in_evaluation(micro_batch, action):
+    """Acts in that micro-batch, counted over all evaluations. Yields a list with an entry for each so far."""
+    real, seen = passes.pair_losses, []
+
+    def pair_losses(*args):
+        if not torch.is_grad_enabled():
+            seen.append(None)
+            if len(seen) == micro_batch:
+                action()
+        return real(*args)
+
+    with mock.patch.object(passes, "pair_losses", pair_losses):
+        yield seen
 
 
 @contextmanager

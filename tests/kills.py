@@ -29,8 +29,9 @@ def launch(config_file, restarts=0):
 
 
 def stamp(path):
+    """The name may be a pattern."""
     with suppress(FileNotFoundError):
-        return path.stat().st_mtime_ns
+        return max((found.stat().st_mtime_ns for found in path.parent.glob(path.name)), default=None)
 
 
 def wait_for_change(path, process):
@@ -44,12 +45,12 @@ def kill_a_rank(process, output, rng):
     """Returns whether a checkpoint was being written."""
     wait_for_change(output / "dist_pref.yaml", process)  # each start writes it, just before its first step
     if rng.random() < 0.5:
-        wait_for_change(output / ".checkpoint-partial", process)
+        wait_for_change(output / ".checkpoint-partial-*", process)
         time.sleep(rng.uniform(0, 0.02))
     else:
         time.sleep(rng.uniform(0, 0.4))
     rng.choice(psutil.Process(process.pid).children()).kill()
-    return (output / ".checkpoint-partial").exists()
+    return any(output.glob(".checkpoint-partial-*"))
 
 
 def assert_survives(folder, backend, kills, by_torchrun=False):

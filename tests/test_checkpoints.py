@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -181,20 +182,37 @@ def test_a_damaged_checkpoint_is_named_and_the_earlier_one_serves(tmp_path, poli
     assert (folder.parent / "model.safetensors").read_bytes() == weights
 
 
-def test_format_1_resumes_and_a_newer_one_is_named(tmp_path, policy):
-    unbroken = run(tmp_path, ROWS, **policy, **ADAM)
-    file = tmp_path / "out/checkpoint-3/checkpoint.json"
-    keys = policy | ADAM | {"resume_from_checkpoint": str(file.parent), "output_dir": str(tmp_path / "again")}
+def test_a_newer_format_is_named(tmp_path, policy):
+    file = Path(run(tmp_path, ROWS, **policy, **ADAM).output_dir, "checkpoint-6/checkpoint.json")
     index = json.loads(file.read_text())
-    assert index["format_version"] == 2
-    file.write_text(json.dumps(index | {"format_version": 3}))
+    assert index["format_version"] == 3
+    file.write_text(json.dumps(index | {"format_version": 4}))
     with pytest.raises(dist_pref.UsageError, match="from a newer dist_pref"):
-        run(tmp_path, ROWS, **keys)
+        run(tmp_path, ROWS, **policy, **ADAM, resume_from_checkpoint=True)
 
-    del index["checksum"], index["checksums"], index["progress"]["stream"], index["progress"]["skipped_in_a_row"]
-    for key in ("streaming", "streaming_buffer_size"):
-        del index["run"]["config"][key]
-    # What the code that wrote format 1 made of these rows.
-    index["run"]["data"] = "272cc189b83dd0da3391f4e16b939526"
-    file.write_text(json.dumps(index | {"format_version": 1}))
-    assert_same_run(run(tmp_path, ROWS, **keys), unbroken)
+
+def test_a_linked_checkpoint_resumes_and_is_rotated_out_but_its_target_stays(tmp_path, policy):
+    keys = policy | ADAM | {"save_steps": 1, "save_total_limit": 1, "resume_from_checkpoint": True}
+    run(tmp_path, ROWS, **keys | {"max_steps": 1})
+    archived = (tmp_path / "out/checkpoint-1").rename(tmp_path / "archived")
+    (tmp_path / "out/checkpoint-1").symlink_to(archived)
+    (tmp_path / "out/.checkpoint-discarded").symlink_to(archived)  # where a failed deletion has left one
+    files = sorted(archived.rglob("*"))
+    assert checkpoints(run(tmp_path, ROWS, **keys | {"max_steps": 3})) == ["checkpoint-3"]
+    assert sorted(archived.rglob("*")) == files and not list(tmp_path.glob("out/.*"))
+
+
+def test_a_late_write_to_one_staging_folder_does_not_reach_the_next_checkpoint(tmp_path, policy, monkeypatch):
+    save, folders = TorchEngine.save_state, []
+
+    def beside_a_stale_rank(backend, folder):
+        save(backend, folder)
+        for earlier in folders:
+            with suppress(FileNotFoundError):
+                (earlier / "stale").touch()
+        folders.append(folder)
+
+    monkeypatch.setattr(TorchEngine, "save_state", beside_a_stale_rank)
+    run(tmp_path, ROWS, **policy, **ADAM)
+    assert len(folders) == 2 and not list(tmp_path.rglob("stale"))
+    assert (tmp_path / "out/checkpoint-6").stat().st_mode == (tmp_path / "out").stat().st_mode

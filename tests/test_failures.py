@@ -21,7 +21,7 @@ from tests.parity import PLAIN_SGD, assert_same_run, read_metrics, run
 @pytest.mark.parametrize("to_all", [False, True], ids=["one rank", "every process of a streamed run"])
 def test_sigterm_saves_on_all_ranks_and_the_run_goes_on(tmp_path, model_pair, to_all):
     keys = PLAIN_SGD | model_pair() | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(24))}
-    keys |= {"use_cpu": True, "save_strategy": "steps", "max_steps": 10**6, "output_dir": str(tmp_path / "stopped")}
+    keys |= {"use_cpu": True, "save_strategy": "steps", "max_steps": 10**5, "output_dir": str(tmp_path / "stopped")}
     keys |= {"streaming": True, "streaming_buffer_size": 12, "num_train_epochs": 3} if to_all else {}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys | {"backend": "fsdp2"}))
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
@@ -58,9 +58,9 @@ def test_a_killed_streams_helpers_end_with_it_so_that_it_can_resume(tmp_path, po
     keys = PLAIN_SGD | policy | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(20000))}
     keys |= {"use_cpu": True, "streaming": True, "streaming_buffer_size": 3000, "dataset_num_proc": 2}
     keys |= {"num_train_epochs": 3, "save_strategy": "steps", "save_steps": 2, "output_dir": str(tmp_path / "out")}
-    (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys | {"max_steps": 10**6}))
+    (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys | {"max_steps": 10**6, "save_total_limit": 99}))
     process = start([sys.executable, "-m", "dist_pref", "train", file])
-    kills.wait_for_change(tmp_path / "out/checkpoint-2", process)
+    kills.wait_for_change(tmp_path / "out/checkpoint-[0-9]*", process)
     helpers, deadline = psutil.Process(process.pid).children(), time.monotonic() + 60
     process.kill()
     assert finish(process).returncode and len(helpers) == 2
@@ -113,11 +113,10 @@ def test_an_error_on_one_rank_ends_both_nodes_with_its_message(tmp_path, policy)
     assert "in fails_on_rank_1" in failing.stderr and "in fails_on_rank_1" not in waiting.stderr
 
 
-@pytest.mark.parametrize("most_bytes", [100, 20_000], ids=["metrics", "model"])
-def test_a_full_disk_outside_a_checkpoint_is_named(tmp_path, policy, most_bytes):
+def test_a_full_disk_outside_a_checkpoint_is_named(tmp_path, policy):
     first = run(tmp_path, tiny.random_rows(3), **policy)
     weights = (tmp_path / "out/model.safetensors").read_bytes()
     keys = first.model_dump() | {"overwrite_output_dir": True, "learning_rate": 0.5}
     with pytest.raises(dist_pref.UsageError, match=r"Cannot write to .*out, where .* MiB are free.*File too large"):
-        faults.train_on_a_small_disk(most_bytes, from_step=1, **keys)
+        faults.train_on_a_small_disk(from_step=1, **keys)
     assert (tmp_path / "out/model.safetensors").read_bytes() == weights and not list(tmp_path.glob("out/.*"))

@@ -94,7 +94,7 @@ def test_a_steps_time_has_its_waits_for_the_device_but_not_for_data(tmp_path, po
         return False
 
     monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: now.append(1) or sum(now)))
-    monkeypatch.setattr(loop, "deferring_sigterm", lambda world: nullcontext(is_asked_to_stop))
+    monkeypatch.setattr(loop, "deferring_signals", lambda world: nullcontext(is_asked_to_stop))
     before_third_step(lambda: now.append(5000))
     assert 1000 < read_metrics(run(tmp_path, ROWS, **policy).output_dir)[-1]["train_runtime"] < 2000
 

@@ -24,6 +24,8 @@ from dist_pref.data.sources import Place, Source
 from dist_pref.errors import UsageError
 
 _ROWS_IN_A_TASK = 64
+# Terminals and launchers send these to the whole process group, and a worker's death would break off the checkpoint.
+_SIGNALS_FOR_THE_PARENT = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 class ReadRow(NamedTuple):
@@ -59,7 +61,12 @@ class RowReader:
             prefetch_factor=2 + ahead // (_ROWS_IN_A_TASK * workers) if workers else None,
             generator=torch.Generator(),  # or it would draw from the run's
         )
-        tasks: Any = iter(loader)
+        # Workers inherit the mask, so they are safe from the moment they start.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_FOR_THE_PARENT)
+        try:
+            tasks: Any = iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         try:
             for result in itertools.chain.from_iterable(tasks):
                 if isinstance(result, UsageError):
@@ -146,8 +153,8 @@ class _Tasks(Dataset):
 
 
 def _live_as_long_as_the_parent(_: int) -> None:
-    # Launchers signal the whole process group, and a worker's death would break off the last checkpoint.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in _SIGNALS_FOR_THE_PARENT:
+        signal.signal(number, signal.SIG_IGN)
 
     def end_with(parent: Any) -> None:
         parent.join()

@@ -5,6 +5,7 @@ timeout. So a failing rank leaves its message in the job's store, which a thread
 """
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from dist_pref.errors import UsageError
 from dist_pref.parallel.world import launched_rank
+from dist_pref.text import printable
 
 _KEY = "dist_pref/first_error"
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -32,6 +34,8 @@ def ending_all_on_error() -> Iterator[None]:
     watch.start()
     try:
         yield
+    except KeyboardInterrupt:  # other ranks may be inside a collective, which a clean exit would wait for
+        os._exit(128 + signal.SIGINT)
     except Exception as error:
         watch.stop()
         is_usage = isinstance(error, UsageError)
@@ -39,7 +43,7 @@ def ending_all_on_error() -> Iterator[None]:
         own = f"On rank {launched_rank()}: {said}"
         first = watch.heard or _post(own)
         if first == own and not is_usage:  # else it only tells of a broken connection
-            traceback.print_exception(error)
+            print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         _exit(said if is_usage else first, 2 if is_usage else 1, linger=first == own)
     finally:
         watch.stop()
@@ -79,6 +83,7 @@ def _post(message: str) -> str:
 
 
 def _exit(message: str, status: int, *, linger: bool) -> NoReturn:
+    message = printable(message)
     try:
         print(f"dist-pref: error: {message}", file=sys.stderr, flush=True)
         if "TORCHELASTIC_ERROR_FILE" in os.environ:  # torchrun ends its log with it

@@ -3,12 +3,13 @@
 Rank 0's node holds them. A node that does not see its folder sends its files there, and is sent them to resume.
 """
 
+import logging
 import os
 import re
+import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,12 @@ from dist_pref.hashing import hash_file
 from dist_pref.parallel.folders import copy_folder
 from dist_pref.parallel.world import World
 
-STAGING, _DISCARDED = ".checkpoint-partial", ".checkpoint-discarded"
+logger = logging.getLogger(__name__)
+
+# How the names of temporary folders start. Each ends in a random token, so that neither a rank left over from an
+# earlier launch nor a network file system's cache can take one for another.
+CHECKPOINT_STAGING, FILE_STAGING = ".checkpoint-partial", ".model-partial"
+_DISCARDED, _PROBE = ".checkpoint-discarded", ".checkpoint-probe"
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Access:
 
     @classmethod
     def to_write(cls, output_dir: Path, world: World) -> "Access":
-        marker = Path(world.on_main(lambda: tempfile.mkdtemp(prefix=".checkpoint-probe-", dir=output_dir))).name
+        marker = world.on_main(lambda: new_folder(output_dir, _PROBE)).name
         access = cls.agreed((output_dir / marker).exists(), world)
         world.on_main((output_dir / marker).rmdir)
         return access
@@ -53,36 +59,41 @@ class Access:
             except OSError as error:
                 raise UsageError(f"Cannot read {folder} on rank {rank}: {error}") from error
 
-        return {k: v for part in self.world.gather_objects(self.world.on_all(read)) for k, v in part.items()}
+        parts = self.world.gather_objects(self.world.on_all(read, patient=True))
+        return {name: checksum for part in parts for name, checksum in part.items()}
 
-    @contextmanager
-    def writing(self, staging: Path) -> Iterator[Path]:
-        """Yields where this rank writes. Afterwards all the files are in rank 0's `staging`."""
+    def write(self, staging: Path, write: Callable[[Path], None]) -> None:
+        """Each rank calls `write` with a folder that it sees. Afterwards all the files are in rank 0's `staging`."""
         with self._own_folder(staging, staging.parent) as folder:
-            yield folder
-            self.world.barrier()
+            self.world.on_all(lambda: write(folder), patient=True)
             copy_folder(folder, staging, [[node, 0] for node in self.nodes_apart], self.world)
 
-    @contextmanager
-    def reading(self, checkpoint: Path, output_dir: Path) -> Iterator[Path]:
-        """Yields where this rank finds the files of rank 0's `checkpoint`."""
+    def read(self, checkpoint: Path, output_dir: Path, read: Callable[[Path], None]) -> None:
+        """Each rank calls `read` with a folder that holds the files of rank 0's `checkpoint`."""
         with self._own_folder(checkpoint, output_dir) as folder:
             if self.nodes_apart:
                 copy_folder(checkpoint, folder, [[0, *self.nodes_apart]], self.world)
-            yield folder
-            self.world.barrier()
+            self.world.on_all(lambda: read(folder), patient=True)
 
     @contextmanager
     def _own_folder(self, shared: Path, output_dir: Path) -> Iterator[Path]:
         world = self.world
-        own = output_dir / f".checkpoint-of-rank-{world.first_of_node}"
-        keeps_one = world.rank in self.nodes_apart
-        world.on_all(lambda: make_empty(own) if keeps_one else None)
+        if not self.nodes_apart:
+            yield shared
+            return
+        prefix, keeps_one = f".checkpoint-of-rank-{world.first_of_node}", world.rank in self.nodes_apart
+
+        def make() -> Path:
+            for leftover in (output_dir / prefix, *output_dir.glob(f"{prefix}-*")):
+                remove(leftover)
+            return new_folder(output_dir, prefix)
+
+        made = world.gather_objects(world.on_all(make if keeps_one else lambda: shared, patient=True))
         try:
-            yield shared if world.rank in self.ranks_that_see else own
+            yield shared if world.rank in self.ranks_that_see else made[world.first_of_node]
         finally:
             if keeps_one:
-                shutil.rmtree(own, ignore_errors=True)
+                remove(made[world.rank])
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
@@ -91,10 +102,22 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
     return sorted(folders, key=lambda folder: int(folder.name.rpartition("-")[2]))
 
 
-def make_empty(folder: Path) -> None:
-    with explaining_writes(folder.parent):
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+def _new_name(parent: Path, prefix: str) -> Path:
+    return parent / f"{prefix}-{secrets.token_hex(8)}"
+
+
+def new_folder(parent: Path, prefix: str) -> Path:
+    """Unlike `mkdtemp`'s, it has the usual permissions, which a checkpoint keeps."""
+    with explaining_writes(parent):
+        (folder := _new_name(parent, prefix)).mkdir(parents=True)
+    return folder
+
+
+def remove(folder: Path) -> None:
+    """Of a link, only the link. What cannot be deleted now is a leftover for the next start."""
+    with suppress(OSError):
+        folder.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish(staging: Path, folder: Path) -> None:
@@ -105,14 +128,21 @@ def publish(staging: Path, folder: Path) -> None:
 
 def discard(checkpoint: Path) -> None:
     """Renamed first, so that no half-deleted checkpoint is ever taken for a whole one."""
-    discarded = checkpoint.with_name(_DISCARDED)
-    shutil.rmtree(discarded, ignore_errors=True)
-    shutil.rmtree(checkpoint.rename(discarded))
+    remove(checkpoint.rename(_new_name(checkpoint.parent, _DISCARDED)))
 
 
-def remove_leftovers(output_dir: Path) -> None:
-    for folder in (output_dir / STAGING, output_dir / _DISCARDED, *output_dir.glob(".checkpoint-probe-*")):
-        shutil.rmtree(folder, ignore_errors=True)
+def discard_if_possible(checkpoint: Path) -> None:
+    """For one that is only old, which is no reason to end a run."""
+    try:
+        discard(checkpoint)
+    except OSError as error:
+        logger.warning("Cannot delete %s: %s", checkpoint, error)
+
+
+def leftovers(output_dir: Path) -> list[Path]:
+    """The temporary folders of a run that was killed."""
+    prefixes = (CHECKPOINT_STAGING, FILE_STAGING, _DISCARDED, _PROBE)
+    return [folder for prefix in prefixes for folder in output_dir.glob(f"{prefix}*")]
 
 
 def flush(*paths: Path) -> None:

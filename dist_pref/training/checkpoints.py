@@ -2,7 +2,7 @@
 
 import json
 import logging
-import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -14,13 +14,14 @@ from dist_pref.hashing import hash_json
 from dist_pref.parallel.folders import files_in
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint_folders import (
-    STAGING,
+    CHECKPOINT_STAGING,
     Access,
-    discard,
+    discard_if_possible,
     explaining_writes,
     list_checkpoints,
-    make_empty,
+    new_folder,
     publish,
+    remove,
 )
 from dist_pref.training.config import Config
 from dist_pref.training.models import Models
@@ -30,8 +31,8 @@ from dist_pref.training.resuming import RunIdentity
 
 logger = logging.getLogger(__name__)
 
-# Format 1 lacks the checksums and a stream's position.
-FORMAT_VERSION = 2
+# Format 2 was written after its step's line of metrics, and holds no rounding remainders of bf16 weights.
+FORMAT_VERSION, _OLDEST_FORMAT = 3, 2
 _INDEX_FILE, _ENGINE_FOLDER, _REFERENCE_FILE = "checkpoint.json", "engine", "reference.safetensors"
 
 
@@ -44,15 +45,18 @@ class Checkpoint:
     metric_lines: str
     checksums: dict[str, str]
 
+    @property
+    def written_at(self) -> float:
+        return (self.folder / _INDEX_FILE).stat().st_mtime
+
     def verify(self, world: World) -> None:
         found = self._access(world).checksums(self.folder, list(self.checksums))
         if changed := [name for name, checksum in self.checksums.items() if found[name] != checksum]:
             raise _damaged(self.folder, f"{changed[0]} is not as it was written")
 
     def load(self, models: Models, backend: Backend, output_dir: Path) -> None:
-        self.identity.check_models(models.policy_fingerprint, models.reference_fingerprint)
-        with self._access(backend.world).reading(self.folder, output_dir) as folder:
-            backend.load_state(folder / _ENGINE_FOLDER)
+        access = self._access(backend.world)
+        access.read(self.folder, output_dir, lambda folder: backend.load_state(folder / _ENGINE_FOLDER))
         if self.identity.config["sync_ref_model"] and models.reference:
             load_reference(models.reference.wrapper, self.folder / _REFERENCE_FILE, backend)
         logger.info("Resumed from %s.", self.folder)
@@ -68,10 +72,10 @@ def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     if not config.resume_from_checkpoint:
         return None
     if isinstance(config.resume_from_checkpoint, str):
-        return world.on_main(partial(_read, Path(config.resume_from_checkpoint)))
+        return world.on_main(partial(_read, Path(config.resume_from_checkpoint)), patient=True)
     seen = world.gather_objects(list_checkpoints(Path(config.output_dir)))
     if seen[0]:
-        return world.on_main(partial(_read, seen[0][-1]))
+        return world.on_main(partial(_read, seen[0][-1]), patient=True)
     if holders := [rank for rank, folders in enumerate(seen) if folders]:
         raise UsageError(
             f"The checkpoints in {config.output_dir} are on the node of rank {holders[0]}; "
@@ -86,15 +90,20 @@ def _read(folder: Path) -> Checkpoint:
         raise UsageError(f"{folder} has no {_INDEX_FILE}; only a checkpoint-N folder of dist_pref's can be resumed.")
     try:
         index = json.loads(text := (folder / _INDEX_FILE).read_bytes())
-        if (version := index["format_version"]) <= FORMAT_VERSION:
-            if version > 1 and index.pop("checksum") != hash_json(index):
+        if _OLDEST_FORMAT <= (version := index["format_version"]) <= FORMAT_VERSION:
+            if index.pop("checksum") != hash_json(index):
                 raise OSError(f"{_INDEX_FILE} is not as it was written")
             for name, size in index["file_sizes"].items():
                 if (folder / name).stat().st_size != size:
                     raise OSError(f"{name} is not {size} bytes long")
             identity, progress = RunIdentity(**index["run"]), Progress(**index["progress"])
-            checksums = index["checksums"] if version > 1 else {}
-            return Checkpoint(folder, text, identity, progress, (folder / METRICS_FILE).read_text(), checksums)
+            lines = (folder / METRICS_FILE).read_text()
+            if line := progress.own_line(folder.parent / METRICS_FILE):  # its evaluation need not be repeated
+                lines += line
+                progress.summarise()
+            return Checkpoint(folder, text, identity, progress, lines, index["checksums"])
+        if version < _OLDEST_FORMAT:
+            raise ValueError(f"no release has written format {version}")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, error) from error
     raise UsageError(f"{folder} has format {version}, from a newer dist_pref; upgrade to resume it.")
@@ -112,26 +121,45 @@ class CheckpointWriter:
     backend: Backend
     access: Access
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, metric_lines: str) -> None:
+        """If the disk refuses it, all ranks raise `UsageError`, and nothing of it is left."""
         world, reference = self.backend.world, self.models.reference
         output_dir = Path(self.config.output_dir)
-        staging = output_dir / STAGING
 
-        def begin() -> None:
-            make_empty(staging)
+        def write_state(folder: Path) -> None:
             with explaining_writes(output_dir):
-                shutil.copy(output_dir / METRICS_FILE, staging)
+                self.backend.save_state(folder / _ENGINE_FOLDER)
 
-        world.on_main(begin)
-        with explaining_writes(output_dir), self.access.writing(staging) as folder:
-            self.backend.save_state(folder / _ENGINE_FOLDER)
-        if self.config.sync_ref_model and reference:
-            save_reference(reference.wrapper, staging / _REFERENCE_FILE, self.backend)
-        checksums = self.access.checksums(staging, world.on_main(lambda: files_in(staging)))
-        world.on_main(lambda: self._complete(staging, checksums, progress))
+        def list_files() -> list[str]:
+            with explaining_writes(output_dir):
+                (staging / METRICS_FILE).write_text(metric_lines)
+            return files_in(staging)
+
+        staging = output_dir / world.on_main(lambda: new_folder(output_dir, CHECKPOINT_STAGING).name, patient=True)
+        try:
+            self.access.write(staging, write_state)
+            if self.config.sync_ref_model and reference:
+                save_reference(reference.wrapper, staging / _REFERENCE_FILE, self.backend)
+            checksums = self.access.checksums(staging, world.on_main(list_files, patient=True))
+            world.on_main(lambda: self._complete(staging, checksums, progress), patient=True)
+        finally:
+            if world.is_main:
+                remove(staging)
+
+    def keep_to_limit(self) -> None:
+        if limit := self.config.save_total_limit:
+            self._discard(lambda: list_checkpoints(Path(self.config.output_dir))[:-limit])
+
+    def withdraw(self, step: int) -> None:
+        self._discard(lambda: [self._folder(step)])
+
+    def _discard(self, find: Callable[[], list[Path]]) -> None:
+        self.backend.world.on_main(lambda: list(map(discard_if_possible, find())), patient=True)
+
+    def _folder(self, step: int) -> Path:
+        return Path(self.config.output_dir, f"checkpoint-{step}")
 
     def _complete(self, staging: Path, checksums: dict[str, str], progress: Progress) -> None:
-        folder, limit = staging.with_name(f"checkpoint-{progress.step}"), self.config.save_total_limit
         with explaining_writes(staging.parent):
             index = {
                 "format_version": FORMAT_VERSION,
@@ -142,8 +170,5 @@ class CheckpointWriter:
             }
             index = json.loads(json.dumps(index, default=str))
             (staging / _INDEX_FILE).write_text(json.dumps(index | {"checksum": hash_json(index)}, indent=2))
-            publish(staging, folder)
-            # While steps are skipped the run may have diverged, and an older checkpoint be the last good one.
-            for stale in list_checkpoints(staging.parent)[:-limit] if limit and not progress.skipped_in_a_row else ():
-                discard(stale)
-        logger.info("Wrote %s.", folder)
+            publish(staging, self._folder(progress.step))
+        logger.info("Wrote %s.", self._folder(progress.step))

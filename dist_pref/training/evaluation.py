@@ -1,12 +1,14 @@
 """Scores a dataset without training."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.pairs import PairDataset
+from dist_pref.log import guarding_log
 from dist_pref.models.training_mode import evaluating
 from dist_pref.training.config import Config
 from dist_pref.training.feeds import open_feed
@@ -20,7 +22,7 @@ from dist_pref.training.start import started
 
 def evaluate(config: Config) -> dict[str, float]:
     """The loss and metrics of `eval_dataset_name`, else of `dataset_name`, under keys that start with `eval_`."""
-    with explaining_out_of_memory(config), started(config) as (backend, inputs):
+    with guarding_log(), explaining_out_of_memory(config), started(config) as (backend, inputs):
         data = open_feed(lambda: inputs.eval_source(held_out=False), inputs, backend.world).sample()
         readings = [Reading(data, None, config.eval_batching)]
         models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), readings)
@@ -28,13 +30,25 @@ def evaluate(config: Config) -> dict[str, float]:
 
 
 @torch.no_grad()
-def score_dataset(data: PairDataset, models: Models, backend: Backend, config: Config) -> dict[str, float]:
+def score_dataset(
+    data: PairDataset,
+    models: Models,
+    backend: Backend,
+    config: Config,
+    check_for_stop: Callable[[], None] = lambda: None,
+) -> dict[str, float]:
+    """Every rank calls `check_for_stop` between micro-batches. It ends the evaluation by raising."""
+
+    def after_micro_batch(pairs: int) -> None:
+        progress.update(pairs)
+        check_for_stop()
+
     began, indices = time.perf_counter(), np.arange(len(data))
     with (
         evaluating(models.policy.model),
         progress_bar("Evaluating", len(data), "pair", config, leave=False) as progress,
     ):
-        means = run_pairs(data, indices, config.eval_batching, models, backend, config, progress)
+        means = run_pairs(data, indices, config.eval_batching, models, backend, config, after_micro_batch)
     seconds = time.perf_counter() - began
     batches = len(
         config.eval_batching.plan(indices, data.lengths, backend.world.data_size, models.layouts(data.lengths))

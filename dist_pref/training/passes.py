@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.micro_batches import Batching, MicroBatch
@@ -27,10 +26,13 @@ def run_pairs(
     models: Models,
     backend: Backend,
     options: LossOptions,
-    progress: tqdm | None = None,
+    after_micro_batch: Callable[[int], None] | None = None,
 ) -> dict[str, float]:
-    """The metrics of the pairs at `indices`, over all ranks. With gradients on, also adds that of their mean loss."""
-    return queue_pairs(data, indices, batching, models, backend, options, progress)()
+    """The metrics of the pairs at `indices`, over all ranks. With gradients on, also adds that of their mean loss.
+
+    `after_micro_batch` is called on every rank, with the number of pairs that all ranks had in it.
+    """
+    return queue_pairs(data, indices, batching, models, backend, options, after_micro_batch)()
 
 
 class Begun(NamedTuple):
@@ -54,7 +56,7 @@ def queue_pairs(
     models: Models,
     backend: Backend,
     options: LossOptions,
-    progress: tqdm | None = None,
+    after_micro_batch: Callable[[int], None] | None = None,
     begun: Begun | None = None,
 ) -> Callable[[], dict[str, float]]:
     """Like `run_pairs`, but only the returned call waits for the device, so the update can be queued first."""
@@ -80,8 +82,8 @@ def queue_pairs(
             if is_training:
                 backend.backward(total * (world.data_size / len(indices)))  # backends average over the ranks
         metrics.add(losses, pair_logps, sums)
-        if progress is not None:
-            progress.update(sum(share.counts))
+        if after_micro_batch:
+            after_micro_batch(sum(share.counts))
     return metrics.means_later(world.sum)
 
 

@@ -56,16 +56,34 @@ def cached_reference_logps(
         ],
     }
     key = json.dumps(depends_on, sort_keys=True)
-    folder = Path(config.ref_cache_dir or Path(config.output_dir, "ref_cache"))
-    file = folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.safetensors"
-    logps = world.on_main(lambda: _read(file, key))
+    file = _folder(config) / f"{xxhash.xxh3_128_hexdigest(key.encode())}.safetensors"
+    logps = world.on_main(lambda: _read(file, key), patient=True)
     if logps is not None:
         logger.info("Read the reference's scores from %s.", file)
         return logps
+    world.on_main(lambda: _check_can_write(file.parent, len(reading.data)), patient=True)
     scores = _score(reading, reference(), backend, config)
-    world.on_main(lambda: _write(file, key, scores))
-    logger.info("Precomputed the reference's scores into %s.", file)
+    world.on_main(lambda: _write(file, key, scores), patient=True)
     return scores
+
+
+def check_reference_cache(config: Config) -> None:
+    """Before any model loads. A folder that holds scores may be read-only, since they may be this run's."""
+    if config.precompute_ref_log_probs and not any(_folder(config).glob("*.safetensors")):
+        _check_can_write(_folder(config), pairs=1)
+
+
+def _folder(config: Config) -> Path:
+    return Path(config.ref_cache_dir or Path(config.output_dir, "ref_cache"))
+
+
+def _check_can_write(folder: Path, pairs: int) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(2 * pairs * torch.float32.itemsize))
+    except OSError as error:
+        raise UsageError(f"Cannot write the reference's scores to {folder}: {error}. Set ref_cache_dir.") from error
 
 
 def _score(reading: Reading, reference: Scorer, backend: Backend, config: Config) -> Tensor:
@@ -104,11 +122,10 @@ def _read(file: Path, key: str) -> Tensor | None:
 
 def _write(file: Path, key: str, logps: Tensor) -> None:
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=file.parent) as staging:
             save_file({"logps": logps}, Path(staging, file.name), _metadata(key, logps))
             Path(staging, file.name).replace(file)
-    except (OSError, SafetensorError) as error:
-        raise UsageError(
-            f"Cannot write the reference's scores to {file.parent}: {error}. Set ref_cache_dir."
-        ) from error
+    except (OSError, SafetensorError) as error:  # this run has the scores in memory
+        logger.warning("Cannot write %s, so the next run will compute the reference's scores again: %s", file, error)
+    else:
+        logger.info("Precomputed the reference's scores into %s.", file)

@@ -4,19 +4,17 @@ import json
 import logging
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypedDict
 
-from accelerate import PartialState
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker
 from tqdm import tqdm
 
 from dist_pref.parallel.world import launched_rank
-from dist_pref.training.checkpoint_folders import explaining_writes
 from dist_pref.training.config import Config
+from dist_pref.training.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +48,8 @@ class Progress:
     num_tokens: int = 0
     train_runtime: float = 0.0
     stream: StreamPosition | None = None
+    # What a line says of the newest step alone.
+    last_step: dict[str, float] = field(default_factory=dict)
     # Since the last logged step:
     step_metrics: list[dict[str, float]] = field(default_factory=list)
     tokens: int = 0
@@ -67,49 +67,49 @@ class Progress:
         """The means of the steps since the last summary, and the totals."""
         means = {name: fmean(step[name] for step in self.step_metrics) for name in self.step_metrics[0]}
         totals = {name: getattr(self, name) for name in ("num_tokens", "skipped_steps", "train_runtime")}
-        summary = means | totals | {"tokens_per_second": self.tokens / self.seconds}
+        summary = means | totals | {"tokens_per_second": self.tokens / self.seconds} | self.last_step
         self.step_metrics, self.tokens, self.seconds = [], 0, 0.0
         return summary
 
+    def own_line(self, file: Path) -> str:
+        """This step's line, if it was still to be logged and `file` has it. The run's time tells it from another's."""
+        with suppress(OSError, ValueError, KeyError):
+            for line in file.read_text().splitlines() if self.step_metrics else ():
+                if (
+                    line.startswith(f'{{"step": {self.step},')
+                    and json.loads(line)["train_runtime"] == self.train_runtime
+                ):
+                    return line + "\n"
+        return ""
 
-class Reporter(ExitStack):
-    def __init__(self, config: Config, first_step: int, total_steps: int, earlier_lines: str) -> None:
-        super().__init__()
-        self._file = Path(config.output_dir, METRICS_FILE)
-        self._writes = launched_rank() == 0
-        if self._writes:
-            with explaining_writes(self._file.parent):
-                self._file.write_text(earlier_lines)
-        self._trackers = [self._start_tracker(name, config) for name in config.trackers if self._writes]
-        self._bar = self.enter_context(progress_bar("Training", total_steps, "step", config, initial=first_step))
+
+class Reporter:
+    """No failed write ends the run. The lines are kept in memory, and checkpoints take them from there."""
+
+    def __init__(self, config: Config, trackers: Trackers, bar: tqdm, earlier_lines: str) -> None:
+        self.lines = earlier_lines
+        self._file, self._file_is_whole = Path(config.output_dir, METRICS_FILE), True
+        self._trackers, self._bar = trackers, bar
 
     def show_step(self, progress: Progress) -> None:
         self._bar.set_postfix_str(f"{progress.tokens / progress.seconds:,.0f} tokens/s", refresh=False)
         self._bar.update()
 
     def write(self, step: int, record: Mapping[str, float]) -> None:
-        if not self._writes:
+        if launched_rank():
             return
-        with explaining_writes(self._file.parent), self._file.open("a") as file:
-            print(to_json({"step": step, **record}), file=file)
-        for tracker in self._trackers:
-            tracker.log(dict(record), step=step)
+        self._append(to_json({"step": step, **record}) + "\n")
         logger.info(
             "Step %d: %s", step, ", ".join(f"{name} {record[name]:.4f}" for name in _HEADLINES if name in record)
         )
+        self._trackers.log(record, step)
 
-    def last_line(self) -> dict[str, float]:
-        return json.loads(self._file.read_text().splitlines()[-1])
-
-    def _start_tracker(self, name: str, config: Config) -> GeneralTracker:
-        PartialState()  # the trackers ask it which process they are in
-        kind = LOGGER_TYPE_TO_CLASS[name]
-        folder = [str(Path(config.output_dir, "runs"))] if kind.requires_logging_directory else []
-        tracker = kind(config.run_name or Path(config.output_dir).resolve().name, *folder)
-        tracker.start()
-        self.callback(tracker.finish)
-        settings = config.model_dump().items()
-        tracker.store_init_configuration(
-            {k: v if isinstance(v, int | float | str) else json.dumps(v, default=str) for k, v in settings}
-        )
-        return tracker
+    def _append(self, line: str) -> None:
+        self.lines += line
+        try:
+            with self._file.open("a" if self._file_is_whole else "w") as file:
+                file.write(line if self._file_is_whole else self.lines)
+            self._file_is_whole = True
+        except OSError as error:
+            logger.warning("Cannot write to %s, which will catch up once there is room: %s", self._file, error)
+            self._file_is_whole = False

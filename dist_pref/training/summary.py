@@ -1,38 +1,42 @@
 """What a finished run leaves for people: a picture of its curves, and a model card."""
 
 import json
+import re
 from pathlib import Path
 
 from huggingface_hub import ModelCard, ModelCardData
 from matplotlib.figure import Figure
 
 from dist_pref import __version__
+from dist_pref.text import code_span
 from dist_pref.training.config import Config
-from dist_pref.training.reporting import METRICS_FILE
 
 # Tells a card that a later run may replace from a README of the user's.
 _CARD_MARK = "<!-- Written by dist_pref. Remove this line to keep a later run from replacing the file. -->"
-_CURVES_FILE = "curves.png"
+CURVES_FILE = "curves.png"
+_HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 _CURVES = {"loss": "Loss", "rewards/margins": "Reward margin", "rewards/accuracies": "Reward accuracy"}
 _SIDES = {"": "training", "eval_": "evaluation"}
 
 Lines = list[dict[str, float | None]]
 
 
-def write_summary(config: Config, base_model: str, *, is_adapter: bool) -> None:
-    folder = Path(config.output_dir)
-    lines = list(map(json.loads, (folder / METRICS_FILE).read_text().splitlines()))
-    _draw_curves(lines, folder / _CURVES_FILE)
+def card_name(output_dir: Path) -> str:
+    readme = output_dir / "README.md"
+    return "MODEL_CARD.md" if readme.is_file() and _CARD_MARK.encode() not in readme.read_bytes() else readme.name
+
+
+def write_summary(folder: Path, config: Config, metric_lines: str, base_model: str, *, is_adapter: bool) -> None:
+    lines = list(map(json.loads, metric_lines.splitlines()))
+    _draw_curves(lines, folder / CURVES_FILE)
     header = ModelCardData(
         library_name="peft" if is_adapter else "transformers",
-        # The hub refuses a card whose base model is a path.
-        base_model=None if Path(base_model).exists() else base_model,
+        # The hub refuses a card whose base model is anything but one of its names.
+        base_model=base_model if _HUB_NAME.fullmatch(base_model) and not Path(base_model).exists() else None,
         tags=["dist_pref", "preference-training"],
     )
-    file = folder / "README.md"
-    if file.exists() and _CARD_MARK.encode() not in file.read_bytes():
-        file = folder / "MODEL_CARD.md"
-    ModelCard(f"---\n{header.to_yaml()}\n---\n\n{_card_text(config, lines[-1], base_model, is_adapter)}").save(file)
+    card = ModelCard(f"---\n{header.to_yaml()}\n---\n\n{_card_text(config, lines[-1], base_model, is_adapter)}")
+    card.save(folder / card_name(Path(config.output_dir)))
 
 
 def _draw_curves(lines: Lines, file: Path) -> None:
@@ -52,7 +56,7 @@ def _draw_curves(lines: Lines, file: Path) -> None:
 def _card_text(config: Config, last: dict[str, float | None], base_model: str, is_adapter: bool) -> str:
     def short(name: str | None) -> str:
         """A card may be published, so it gives no folders of this machine."""
-        return Path(name).resolve().name if name and Path(name).exists() else str(name)
+        return code_span(Path(name).resolve().name if name and Path(name).exists() else str(name))
 
     kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
     table = "".join(
@@ -62,10 +66,11 @@ def _card_text(config: Config, last: dict[str, float | None], base_model: str, i
         if last.get(prefix + key) is not None
     )
     return (
-        f"{_CARD_MARK}\n\n# `{short(config.output_dir)}`\n\n"
-        f"{kind} `{short(base_model)}`, trained by dist_pref {__version__} "
-        f"on `{short(config.dataset_name)}` for {last['step']} steps, with the loss `{' + '.join(config.loss_type)}`, "
+        f"{_CARD_MARK}\n\n# {short(config.output_dir)}\n\n"
+        f"{kind} {short(base_model)}, trained by dist_pref {__version__} "
+        f"on {short(config.dataset_name)} for {last['step']} steps, "
+        f"with the loss {code_span(' + '.join(config.loss_type))}, "
         f"beta {config.beta:g} and a learning rate of {config.learning_rate:g}. `dist_pref.yaml` has every setting.\n\n"
-        f"![Loss, reward margin and reward accuracy by step]({_CURVES_FILE})\n\n"
+        f"![Loss, reward margin and reward accuracy by step]({CURVES_FILE})\n\n"
         f"| At the last step | Value |\n|---|--:|\n{table}"
     )
