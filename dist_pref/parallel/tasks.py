@@ -51,12 +51,12 @@ def _is_placed() -> bool:
 def _mpirun_tasks() -> int:
     # srun's PMI plugins set PMI_SIZE too. MPICH's and Intel's mpirun, which may run under srun, add MPI_LOCALNRANKS.
     from_srun = "SLURM_STEP_NUM_TASKS" in os.environ and "MPI_LOCALNRANKS" not in os.environ
-    return int(os.environ.get("OMPI_COMM_WORLD_SIZE") or (1 if from_srun else os.environ.get("PMI_SIZE", 1)))
+    return int(os.environ.get("OMPI_COMM_WORLD_SIZE") or (1 if from_srun else os.environ.get("PMI_SIZE", "1")))
 
 
 def _is_one_of_sruns_tasks() -> bool:
     # SLURM_NTASKS would not do: a batch script has it too.
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
         return False
     process = psutil.Process()
     if "SLURM_PTY_PORT" in os.environ and process.terminal() and str(process.pid) != os.environ.get("SLURM_TASK_PID"):

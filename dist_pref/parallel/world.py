@@ -33,7 +33,7 @@ def launched_rank() -> int:
 
 
 def _launch_variable(name: str, default: int) -> int:
-    return int(srun_variables().get(name) or os.environ.get(name, default))
+    return int(srun_variables().get(name) or os.environ.get(name) or default)
 
 
 @dataclass(frozen=True)

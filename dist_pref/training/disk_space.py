@@ -16,7 +16,7 @@ def saved_bytes(models: Models, config: Config, backend: Backend) -> tuple[int, 
     """The sizes of a checkpoint and of the final model. On rank 0, whose shell has the unsharded shapes."""
     assert models.shell
     checkpoint = model = 0
-    for weight in (weight for weight in models.shell.parameters() if weight.requires_grad):
+    for weight in (weight for weight in models.shell.root.parameters() if weight.requires_grad):
         # With AdamW, a weight has two moments, and a 16-bit one its rounding remainder too.
         checkpoint += weight.nbytes if config.optim == "sgd" else weight.numel() * (12 if weight.itemsize == 4 else 8)
         if backend.name in ("zero1", "zero2"):  # they store the weights that compute, beside the master weights
