@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from torch.distributed.checkpoint import FileSystemReader
 
 import dist_pref
 from dist_pref.backends.torch_engine import TorchEngine
@@ -180,6 +181,24 @@ def test_a_damaged_checkpoint_is_named_and_the_earlier_one_serves(tmp_path, poli
     folder.rename(tmp_path / "away")
     run(tmp_path, ROWS, **keys)
     assert (folder.parent / "model.safetensors").read_bytes() == weights
+
+
+@pytest.mark.parametrize(
+    "dropped, message", [("model.model.norm.weight", "lacks model"), ("lm_head.weight.exp_avg_sq", "lacks optimizer")]
+)
+def test_state_that_would_load_in_part_is_refused(tmp_path, policy, monkeypatch, dropped, message):
+    """As if a torch that names its tensors otherwise had written the checkpoint."""
+    read = FileSystemReader.read_metadata
+
+    def without_one(*args, **kwargs):
+        metadata = read(*args, **kwargs)
+        del metadata.state_dict_metadata[next(key for key in metadata.state_dict_metadata if key.endswith(dropped))]
+        return metadata
+
+    run(tmp_path, ROWS, **policy, **ADAM | {"max_steps": 3})
+    monkeypatch.setattr(FileSystemReader, "read_metadata", without_one)
+    with pytest.raises(dist_pref.UsageError, match=message):
+        run(tmp_path, ROWS, **policy, **ADAM, resume_from_checkpoint=True)
 
 
 def test_a_newer_format_is_named(tmp_path, policy):

@@ -15,7 +15,7 @@ from tests import oracle
 from tests.launching import finish, free_port, start
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MARK = "<!-- Generated from the config. To rewrite: UPDATE_DOCS=1 bash launch/test.sh tests/test_docs.py -->\n"
 
 

@@ -288,10 +288,10 @@ def test_only_the_usual_rope_is_fused_and_only_in_this_model(monkeypatch, kind, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
 def test_a_step_never_drains_the_gpu(tmp_path, policy, monkeypatch, keys):
-    def strict(self, call, *args):
+    def strict(self, call, *args, **kwargs):
         torch.cuda.set_sync_debug_mode("error" if self.progress.step else "default")
         try:
-            return call(self, *args)
+            return call(self, *args, **kwargs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

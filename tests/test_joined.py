@@ -31,6 +31,8 @@ def gated_products(way, kernels, monkeypatch):
         pytest.skip("needs Hopper")
     from dist_pref.kernels import gated_product
 
+    for dtype in (torch.bfloat16, torch.float16) if way == "cuda" else ():  # its trials launch it too
+        assert mlp._has_gated_product(torch.device("cuda", 0), dtype)
     launches, launch = [], gated_product.run
     monkeypatch.setattr(gated_product, "run", lambda *args: launches.append(1) or launch(*args))
     return launches

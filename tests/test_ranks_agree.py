@@ -71,7 +71,7 @@ def launch(request, tmp_path_factory, model_pair):
         "late hook with LoRA": (hooked, LORA | {"when": "training"}),
         "weighted NLL": (
             "train",
-            {"loss_type": "tests.test_options:own_sft", "use_weighting": True, "learning_rate": 1e4},
+            {"loss_type": "tests.test_options:own_sft", "use_weighting": True, "learning_rate": 300},
         ),
         "swapped": (f"{__name__}:train_with_two_weights_swapped", {}),
     }

@@ -7,7 +7,8 @@ import pytest
 import torch
 from peft import AutoPeftModel, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForImageTextToText, FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoModelForImageTextToText, AutoTokenizer, FineGrainedFP8Config, Mxfp4Config
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import dist_pref
@@ -150,6 +151,19 @@ def test_an_adapter_trained_on_text_fits_its_origin(tmp_path, loaded, kind, keys
     config = run(tmp_path, ROWS[:6], model_name_or_path=adapter, output_dir=str(tmp_path / "on"), learning_rate=0.1)
     assert tensors(config.output_dir).keys() == tensors(adapter).keys()
     assert_equals_oracle(config, ROWS[:6])
+
+
+def test_mistral_common_does_not_take_the_tokenizers_place(tmp_path, monkeypatch):
+    """With that package installed, transformers prefers it for a folder that has a tekken.json."""
+    for module in ("integrations.mistral.tokenizer", "models.auto.tokenization_auto"):
+        monkeypatch.setattr(f"transformers.{module}.is_mistral_common_available", lambda: True, raising=False)
+    monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    model = tiny.save_model(tmp_path / "model", "mistral")
+    Path(model, "tekken.json").write_text("{}")
+    rows = [{"question": "Q", "chosen": "3", "rejected": "4"}]
+    output = Path(run(tmp_path, rows, model_name_or_path=model).output_dir)
+    assert "mistral_format" not in (output / "tokenizer_config.json").read_text()
+    assert AutoTokenizer.from_pretrained(output).chat_template == tiny.CHAT_TEMPLATE
 
 
 def test_a_buffer_is_saved_as_training_left_it(tmp_path, model_pair):

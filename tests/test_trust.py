@@ -2,12 +2,14 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 import dist_pref
+from dist_pref.models.loading import ModelSource
 from tests import tiny
 from tests.launching import ROOT
 from tests.parity import run
@@ -54,6 +56,51 @@ def test_a_models_own_code_runs_only_with_trust_remote_code(tmp_path, policy, ke
     assert mark.exists()
     saved = AutoModelForCausalLM.from_pretrained(output, trust_remote_code=True)
     assert type(saved).__name__ == ("OwnModel" if key == "model_name_or_path" else "LlamaForCausalLM")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An offline hub cache. Calling it adds a commit of a model whose code leaves a mark, and makes that `main`."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        monkeypatch.delitem(sys.modules, name)
+
+    def commit(name, digit, code_from=""):
+        repository = tmp_path / "hub" / f"models--me--{name}"
+        folder = Path(tiny.save_model(repository / "snapshots" / (digit * 40)))
+        (folder / "own.py").write_text(CODE.format(mark=str(tmp_path / f"ran-{digit}")))
+        for file, changes in json.loads(json.dumps(OWN).replace('"own.', f'"{code_from}own.')).items():
+            (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(folder.name)
+        return folder.name
+
+    return commit
+
+
+def test_model_revision_pins_the_models_code(tmp_path, hub):
+    first, _ = hub("model", "1"), hub("model", "2")
+    keys = {"model_name_or_path": "me/model", "model_revision": first, "trust_remote_code": True}
+    for _ in range(2):  # as the other ranks build the reference and the policy
+        ModelSource("me/model", dist_pref.Config(**keys), first).skeleton()
+    run(tmp_path, tiny.random_rows(3), **keys)
+    assert [mark.name for mark in tmp_path.glob("ran-*")] == ["ran-1"]
+
+
+def test_code_from_another_repository_needs_its_own_revision(tmp_path, hub):
+    first, _ = hub("code", "1"), hub("code", "2")
+    keys = {
+        "model_name_or_path": "me/model",
+        "model_revision": hub("model", "3", "me/code--"),
+        "trust_remote_code": True,
+    }
+    with pytest.raises(dist_pref.UsageError, match=r"its code comes from me/code.*code_revision"):
+        run(tmp_path, tiny.random_rows(3), **keys)
+    run(tmp_path, tiny.random_rows(3), **keys, code_revision=first)
+    assert [mark.name for mark in tmp_path.glob("ran-*")] == ["ran-1"]
 
 
 def test_no_file_is_unpickled_by_our_code():

@@ -27,7 +27,7 @@ class BackendOptions(Options):
     ddp_find_unused_parameters: bool = False
     """Let `ddp` train a model of which some parameters get no gradient."""
     ddp_timeout: int = Field(default=1800, ge=1)
-    """Seconds that a process waits for the others, as when the first one loads the model."""
+    """Seconds that a process waits for the others in a collective. Loading and saving have no limit."""
     use_cpu: bool = False
     """Run on the CPU even if there is a GPU."""
     bf16: bool | None = None

@@ -236,6 +236,8 @@ class ModelSource:
             model, report = auto_class.from_pretrained(
                 base.name, config=config, output_loading_info=True, **base._hub_arguments, **arguments
             )
+        if dequantises:  # or `save_pretrained` would undo the load's conversions, and store the quantised names
+            model._weight_conversions = None
         if dequantises and isinstance(dtype := arguments["dtype"], torch.dtype):
             for parameter in model.parameters():  # they come in bfloat16, whatever was asked for
                 if parameter.itemsize < dtype.itemsize:
@@ -253,7 +255,9 @@ class ModelSource:
         auto_class, config = AutoModelForImageTextToText if whole else self._auto_class, self._plain_config()
         arguments = self._model_arguments(as_oracle=False) | {"trust_remote_code": self._options.trust_remote_code}
         has_own_code = self._options.trust_remote_code and auto_class.__name__ in getattr(config, "auto_map", ())
-        if has_own_code and self.base._code_revision:  # `from_config` knows of no revision, and would run the newest
+        known = auto_class._model_mapping.get(type(config), None)
+        is_imported = known is not None and not known.__module__.startswith("transformers.")
+        if has_own_code and not is_imported and self.base._code_revision:  # `from_config` would import the newest
             arguments["code_revision"] = self.base._code_revision
         with self._reading(), init_empty_weights(include_buffers=False):
             return self._with_added_tokens(auto_class.from_config(config, **arguments))

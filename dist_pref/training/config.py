@@ -45,7 +45,8 @@ class OutputOptions(Options):
     report_to: OneOrMore[str] = ["none"]
     """Trackers of accelerate, such as `tensorboard` or `wandb`."""
     run_name: str | None = None
-    """The name that the trackers get; the name of `output_dir` if unset."""
+    """The run's name in the trackers; the name of `output_dir` if unset. The project is `dist_pref`, or the tracker's
+    own variable, such as `WANDB_PROJECT`."""
     eval_strategy: Strategy | None = None
     """When to evaluate, besides after the last step. If unset: `steps` where `eval_steps` is set, else `no`."""
     eval_steps: float | None = Field(default=None, gt=0)

@@ -133,6 +133,9 @@ def _train(config: Config, held: ExitStack) -> dict[str, float]:
 def _warn_of_likely_mistakes(config: Config) -> None:
     if not config.learning_rate:
         logger.warning("learning_rate is 0, so nothing will be learnt.")
+    trains_whole_weights = not config.use_peft or config.lora_modules_to_save
+    if config.dtype == "bfloat16" and trains_whole_weights and not config.save_dtype:
+        logger.warning("Saving in bfloat16 rounds a small update away; save_dtype: float32 writes all of it.")
     has_long_pairs = config.sequence_parallel_size > 1 or config.activation_offloading or config.mlp_tiles > 1
     size = config.per_device_eval_batch_size
     is_larger = size > 2 * config.per_device_train_batch_size and not config.max_tokens_per_batch
