@@ -70,7 +70,7 @@ def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **
 
     lora = {"use_peft": True, "lora_target_modules": "all-linear"} if case.lora else {}
     paths = {"model_name_or_path": str(model), "dataset_name": str(data), "output_dir": output_dir}
-    with patch.object(loop, "save_model"), patch.object(TorchEngine, "queue_step", stamped):
+    with patch.object(loop, "TrainedModel"), patch.object(TorchEngine, "queue_step", stamped):
         dist_pref.train(dist_pref.Config(**KEYS, **keys, **lora, **paths, dtype=case.dtype, logging_steps=1))
     return stamps
 

@@ -93,8 +93,8 @@ def test_a_json_in_the_style_of_transformers_trains(tmp_path, model_pair):
             "is 9, but the run's warmup_steps is 0",
         ),
         ({"zero_optimization": {"stage": 0}}, {}, "use 1, 2 or 3"),
-        ({"zero_optimization": {"stage": 2, "sub_group_size": "auto"}}, {}, 'sub_group_size is "auto"'),
-        ({"tensor_parallel": {"autotp_size": 2}}, {}, "tensor_parallel is not supported"),
+        ({"steps_per_print": "auto"}, {}, 'steps_per_print is "auto"'),
+        ({"tensor_parallel": {"autotp_size": 2}}, {}, "tensor_parallel.autotp_size is 2"),
     ],
 )
 def test_a_contradiction_names_both_values(tmp_path, values, keys, message):

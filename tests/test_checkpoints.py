@@ -77,11 +77,12 @@ def test_resuming_at_the_last_step_only_saves_the_model(tmp_path, policy):
     [
         ({"save_steps": 4}, [4, 6]),
         ({"save_steps": 1, "save_total_limit": 2}, [5, 6]),
-        ({"save_strategy": "epoch", "save_steps": 500, "max_steps": 8}, [4, 8]),
+        ({"save_strategy": "epoch", "max_steps": 8}, [4, 8]),
     ],
 )
 def test_which_checkpoints_are_kept(tmp_path, policy, keys, expected):
-    assert checkpoints(run(tmp_path, ROWS, **policy, **ADAM | keys)) == [f"checkpoint-{step}" for step in expected]
+    config = run(tmp_path, ROWS, **policy, **{"save_strategy": "steps", "max_steps": 6} | keys)
+    assert checkpoints(config) == [f"checkpoint-{step}" for step in expected]
 
 
 def test_going_back_to_an_earlier_checkpoint_gives_up_the_later_ones_only_when_asked(tmp_path, policy):

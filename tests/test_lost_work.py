@@ -248,7 +248,7 @@ def test_the_model_is_saved_where_a_checkpoint_does_not_fit(tmp_path, policy, ma
 @pytest.mark.parametrize(
     "before, keys, models",
     [
-        (None, {"save_strategy": "no", "save_steps": 500, "save_dtype": "bfloat16"}, 0.5),
+        (None, {"save_strategy": "no", "save_dtype": "bfloat16"}, 0.5),
         (None, {"save_steps": 3}, 3 + 3 + 1),
         (None, {"save_steps": 1, "save_total_limit": 2}, 3 + 3 + 3),
         (None, {"optim": "sgd", "save_steps": 4, "sync_ref_model": True}, 1 + 1 + 1),
@@ -257,16 +257,17 @@ def test_the_model_is_saved_where_a_checkpoint_does_not_fit(tmp_path, policy, ma
 )
 def test_a_disk_that_is_too_small_is_refused_at_the_start(tmp_path, policy, monkeypatch, before, keys, models):
     """`models` is the most that the run adds to the disk at one time, in float32 models."""
+    keys = {"optim": "adamw"} | keys if "save_strategy" in keys else SAVING | keys
     if before:
         run(tmp_path, ROWS, **policy, **SAVING | before)
     needed = models * sum(weight.nbytes for weight in oracle.load(policy["model_name_or_path"]).parameters())
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**40, free=needed - 1))
     with faults.before_step(1, fail):
         with pytest.raises(dist_pref.UsageError, match="the run needs at least"):
-            run(tmp_path, ROWS, **policy, **SAVING | keys)
+            run(tmp_path, ROWS, **policy, **keys)
         needed += 1
         with pytest.raises(ArithmeticError):
-            run(tmp_path, ROWS, **policy, **SAVING | keys)
+            run(tmp_path, ROWS, **policy, **keys)
 
 
 def test_the_caches_folders_are_checked_before_any_work(tmp_path, policy, monkeypatch):

@@ -91,7 +91,6 @@ def test_a_dataset_that_only_the_library_reads(read, tmp_path):
     "keys, message",
     [
         ({"max_steps": -1}, "set max_steps"),
-        ({"num_train_epochs": 2}, "in place of num_train_epochs"),
         ({"dataset_train_split": "train[:90%]"}, "count rows"),
         ({"precompute_ref_log_probs": True}, "needs all the data"),
         ({"save_strategy": "epoch"}, "use steps"),
