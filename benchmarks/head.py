@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from trl.kernels import ChunkedLogProbFunction
 
 from benchmarks.common import describe_machine, milliseconds
-from dist_pref.kernels.autograd import score_tokens
-from dist_pref.kernels.records import HeadOptions
+from dist_pref.kernels.head.autograd import score_tokens
+from dist_pref.kernels.head.types import HeadOptions
 
 # (hidden states of the scored tokens, weight, targets, soft cap) to log-probs
 Head = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]

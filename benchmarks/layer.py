@@ -19,9 +19,9 @@ from transformers.models.llama import modeling_llama as llama
 
 from benchmarks.common import DEVICE, SHAPES, describe_machine, milliseconds
 from benchmarks.step_cases import CASES, Case
-from dist_pref.kernels.block import Block, run_block
-from dist_pref.models.lora_layers import as_projection
-from dist_pref.parallel.redirect import replaced
+from dist_pref.kernels.layer.decoder import Block, run_layer
+from dist_pref.models.fuse.linear import as_projection
+from dist_pref.parallel.wrappers import replaced
 
 ROWS, TOKENS = 8, 768
 FULL_SIZE = ["1b", "3b", "8b-lora"]
@@ -39,7 +39,7 @@ def fused(layer: nn.Module, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     linears = [getattr(layer.self_attn, f"{name}_proj") for name in "qkvo"] + list(layer.mlp.children())[:3]
     gains = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
     block = Block(list(map(as_projection, linears)), gains, 1e-6, "silu", cos, sin, attend, torch.bfloat16)
-    return run_block(block, states, recomputes=True)
+    return run_layer(block, states, recomputes=True)
 
 
 def build(case: Case) -> dict[str, Callable[[], None]]:

@@ -18,8 +18,8 @@ import torch
 import dist_pref
 from benchmarks.common import describe_machine, long_pair, take_peak_gib
 from benchmarks.simulated_ranks import simulated_ranks
-from dist_pref.training.flags import parse_flags
-from dist_pref.training.steps import Steps
+from dist_pref.cli.flags import parse_flags
+from dist_pref.training.loop import Steps
 
 
 class Finished(Exception):

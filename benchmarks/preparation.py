@@ -32,7 +32,7 @@ def write_pairs(file: Path, pairs: int) -> None:
 def prepare(model: str, file: Path) -> tuple[float, float, float]:
     """Seconds, the peak of resident MiB, and a pair's mean tokens."""
     from dist_pref import Config
-    from dist_pref.training.inputs import Inputs
+    from dist_pref.training.setup.inputs import Inputs
 
     inputs, began = Inputs(Config(model_name_or_path=model, dataset_name=str(file))), time.perf_counter()
     data = inputs.prepare(inputs.train_source())

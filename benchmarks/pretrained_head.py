@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.common import describe_machine
 from benchmarks.head import Head, full_logits, ours, relative_errors, trl
 from dist_pref import Config
-from dist_pref.training.inputs import Inputs
+from dist_pref.training.setup.inputs import Inputs
 
 
 @torch.no_grad()

@@ -59,12 +59,12 @@ def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], 
             peak_gib=max(end.peak_gib for _, end in own),
             positions=sum(end.padded_positions for _, end in own) or lengths.sum(),
             tokens=lengths.sum(),
-            flops=cases.product_flops(case, lengths),
+            flops=cases.matmul_flops(case, lengths),
         )
     return results
 
 
-def matrix_rate() -> float:
+def matmul_rate() -> float:
     """FLOP/s of large bf16 products, kept up for long enough to heat the card."""
     size, rounds = (8192, 500) if DEVICE == "cuda" else (256, 5)
     matrix = torch.randn(size, size, dtype=torch.bfloat16, device=DEVICE)
@@ -77,7 +77,7 @@ def matrix_rate() -> float:
 
 
 def report(results: dict[tuple[str, str], dict[str, Result]], peer: str, chart: Path | None) -> None:
-    rate, ratios, by_medians = matrix_rate(), {}, []
+    rate, ratios, by_medians = matmul_rate(), {}, []
     print(f"{describe_machine()}; {rate / 1e12:.0f} TFLOP/s. Ratios are over {peer}.")
     print(
         "| Case | Data | Trainer | Mean ms | Median ms | Speed | By medians | Fewer tokens | Tokens/s | Of the rate "

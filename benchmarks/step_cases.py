@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.common import SHAPES, WORDS
 from dist_pref import Config
-from dist_pref.training.inputs import Inputs
+from dist_pref.training.setup.inputs import Inputs
 
 PAIRS, TIMED, MAX_LENGTH = 8, 10, 2048
 # Steps drawn before the timed ones.
@@ -80,7 +80,7 @@ def lengths_by_step(pairs: list[Words]) -> np.ndarray:
     return lengths.reshape(-1, PAIRS, 3)
 
 
-def product_flops(case: Case, lengths: np.ndarray) -> float:
+def matmul_flops(case: Case, lengths: np.ndarray) -> float:
     """Of the matrix products that the real tokens need, each prompt once. Attention and recomputation are left out."""
     shape: dict[str, Any] = SHAPES[case.shape]
     width, key_share = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]

@@ -18,7 +18,7 @@ from benchmarks import step_cases as cases
 from benchmarks.common import DEVICE, take_peak_gib
 from dist_pref.backends.torch_engine import TorchEngine
 from dist_pref.integrations import trl as drop_in
-from dist_pref.training import loop
+from dist_pref.training import train as loop
 
 KEYS = {
     "per_device_train_batch_size": cases.PAIRS,

@@ -7,25 +7,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dist_pref.errors import UsageError
-from dist_pref.integrations.liger import (
-    FusedLinearCPOLoss,
-    FusedLinearDPOLoss,
-    FusedLinearKTOLoss,
-    FusedLinearORPOLoss,
-    FusedLinearSimPOLoss,
-)
-from dist_pref.logps import token_logps
-from dist_pref.losses.pairs import PairLogps
-from dist_pref.losses.registry import register_loss
-from dist_pref.parallel.gather import gather_parameters
-from dist_pref.parallel.redirect import redirect_forward
-from dist_pref.parallel.sliced_logps import gather_logps
 
 if TYPE_CHECKING:
+    from dist_pref.integrations.liger import (
+        FusedLinearCPOLoss,
+        FusedLinearDPOLoss,
+        FusedLinearKTOLoss,
+        FusedLinearORPOLoss,
+        FusedLinearSimPOLoss,
+    )
     from dist_pref.integrations.own_loop import PreferenceLoss
+    from dist_pref.logps import token_logps
+    from dist_pref.losses.pairs import PairLogps
+    from dist_pref.losses.registry import register_loss
+    from dist_pref.parallel.sequence import gather_logps
+    from dist_pref.parallel.wrappers import gather_parameters, redirect_forward
     from dist_pref.training.config import Config
     from dist_pref.training.evaluation import evaluate
-    from dist_pref.training.loop import train
+    from dist_pref.training.train import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,16 +46,28 @@ __all__ = [
     "train",
 ]
 
-# These bring in transformers and datasets, which a user of the head alone should not wait for.
-_SLOW_MODULES = {
+# Imported on first use, so that `--help` does not wait for torch, nor `token_logps` for transformers.
+_MODULES = {
+    **{name: "integrations.liger" for name in __all__ if name.startswith("FusedLinear")},
     "Config": "training.config",
+    "PairLogps": "losses.pairs",
     "PreferenceLoss": "integrations.own_loop",
     "evaluate": "training.evaluation",
-    "train": "training.loop",
+    "gather_logps": "parallel.sequence",
+    "gather_parameters": "parallel.wrappers",
+    "redirect_forward": "parallel.wrappers",
+    "register_loss": "losses.registry",
+    "token_logps": "logps",
+    "train": "training.train",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _SLOW_MODULES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"dist_pref.{_SLOW_MODULES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"dist_pref.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-from dist_pref.cli import main
+from dist_pref.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -1,23 +1,27 @@
-"""Keeps the host from holding up the device."""
+"""Lets the CPU run ahead of the GPU: copies that do not block, and no garbage-collector pauses."""
 
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+# A value that the GPU may still be computing. Calling it waits for that value alone.
+Pending = Callable[[], T]
 
-def send(array: np.ndarray, device: torch.device) -> Tensor:
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without waiting for it."""
     tensor = torch.as_tensor(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def read_later(tensor: Tensor) -> Callable[[], Any]:
-    """Starts the copy. The returned call waits for that alone, and gives `tensor.tolist()`."""
+def read_later(tensor: Tensor) -> Pending[Any]:
+    """Starts copying to the host. The result is `tensor.tolist()`."""
     if not tensor.is_cuda:
         return tensor.tolist
     copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
@@ -30,8 +34,8 @@ def read_later(tensor: Tensor) -> Callable[[], Any]:
 
 
 @contextmanager
-def sparing_full_collections(device: torch.device) -> Iterator[None]:
-    """Python's collector takes several steps' time to walk the imported libraries and the models. This hides them."""
+def frozen_gc(device: torch.device) -> Iterator[None]:
+    """Hides libraries and models from the garbage collector, whose walk over them takes as long as several steps."""
     if device.type != "cuda":
         yield
         return

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
-from dist_pref.text import printable
+# Control characters but for tab and newline, line separators, bidirectional overrides, and undecodable bytes.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @contextmanager
@@ -59,3 +61,8 @@ def _drop_what_cannot_be_written(stream: Any) -> None:
         except OSError:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def printable(text: str) -> str:
+    """For a terminal: escape codes are spelt out."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from dist_pref.errors import UsageError
-from dist_pref.kernels.autograd import score_tokens
-from dist_pref.kernels.records import HeadOptions
-from dist_pref.parallel.guards import check_reachable
+from dist_pref.kernels.head.autograd import score_tokens
+from dist_pref.kernels.head.types import HeadOptions
+from dist_pref.parallel.wrappers import check_reachable
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

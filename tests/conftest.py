@@ -59,7 +59,7 @@ def log(caplog):
 def read(tmp_path, policy):
     """Each kept pair as the text of its prompt, chosen and rejected tokens."""
     import dist_pref
-    from dist_pref.training.inspection import inspect_lines
+    from dist_pref.cli.inspect import inspect_lines
     from tests import tiny
 
     as_text = tiny.make_tokenizer().decode
@@ -77,7 +77,7 @@ def read(tmp_path, policy):
 @pytest.fixture
 def loaded(monkeypatch):
     """The models of each run."""
-    from dist_pref.training import loop
+    from dist_pref.training import train as loop
 
     found, load = [], loop.load_models
     monkeypatch.setattr(loop, "load_models", lambda *args: found.append(load(*args)) or found[-1])
@@ -91,14 +91,15 @@ def way(request):
 
 @pytest.fixture
 def kernels(way, monkeypatch):
-    from dist_pref.kernels import elementwise, torch_layers
+    from dist_pref.kernels.layer import elementwise
+    from dist_pref.kernels.layer import torch_impl as torch_layers
 
     if way == "interpreter" and torch.cuda.is_available():
         pytest.skip("the kernels are compiled on this machine")
     if way == "interpreter" and version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
     kernels = torch_layers if way == "torch" else pytest.importorskip("dist_pref.kernels.triton_layers")
-    monkeypatch.setattr(elementwise, "layer_kernels_for", lambda *_: kernels)
+    monkeypatch.setattr(elementwise, "elementwise_kernels", lambda *_: kernels)
     return kernels
 
 

@@ -50,7 +50,8 @@ def train_on_seven_cores(**keys):
 
 def train_with_deepspeeds_round_robin(is_checked, **keys):
     """DeepSpeed gets the key, as it did from earlier versions, which did not check its master weights."""
-    from dist_pref.backends import deepspeed, deepspeed_config
+    from dist_pref.backends.deepspeed import config as deepspeed_config
+    from dist_pref.backends.deepspeed import engine as deepspeed
 
     def pass_it_on(zero):
         zero.is_round_robin = False

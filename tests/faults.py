@@ -13,7 +13,9 @@ from unittest import mock
 import torch
 
 import dist_pref
-from dist_pref.training import passes, steps, summary
+from dist_pref.training import loop as steps
+from dist_pref.training import step as passes
+from dist_pref.training.output import summary
 
 
 @dist_pref.register_loss("fails_on_rank_1")

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 import dist_pref
-from dist_pref.training.models import load_models, policy_recipe
-from dist_pref.training.passes import run_pairs
-from dist_pref.training.start import started
+from dist_pref.training.setup.models import load_models, policy_recipe
+from dist_pref.training.setup.start import started
+from dist_pref.training.step import run_pairs
 
 
 def gathers_by_size(step):

@@ -16,8 +16,11 @@ import torch.distributed as dist
 
 import dist_pref
 from dist_pref.backends.torch_engine import TorchEngine
-from dist_pref.training import checkpoint_folders, checkpoints, loop, summary
-from dist_pref.training.trained_model import TrainedModel
+from dist_pref.training import train as loop
+from dist_pref.training.checkpoint import folders as checkpoint_folders
+from dist_pref.training.checkpoint import format as checkpoints
+from dist_pref.training.output import summary
+from dist_pref.training.output.model import TrainedModel
 from tests import faults
 
 RANK, TIMEOUT = int(os.environ["RANK"]), 3

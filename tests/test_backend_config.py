@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import dist_pref
-from dist_pref.backends.deepspeed_config import ZeroConfig
+from dist_pref.backends.deepspeed.config import ZeroConfig
 from tests import tiny
 from tests.launching import ROOT, run_jobs
 from tests.parity import PLAIN_SGD, assert_equals_oracle, run

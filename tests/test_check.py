@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from dist_pref.backends.torch_engine import TorchEngine
-from dist_pref.checking import command
-from dist_pref.cli import main
-from dist_pref.models import building
-from dist_pref.models.head import HeadShape
+from dist_pref.cli.check import command
+from dist_pref.cli.main import main
+from dist_pref.models import load as building
+from dist_pref.models.score.head import HeadShape
 from tests import tiny
 
 

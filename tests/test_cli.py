@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dist_pref.cli import main
+from dist_pref.cli.flags import parse_flags
+from dist_pref.cli.main import main
 from dist_pref.training.config import Config
-from dist_pref.training.flags import parse_flags
 from tests import oracle, tiny
 from tests.parity import PLAIN_SGD, assert_equals_oracle, assert_same_metrics
 

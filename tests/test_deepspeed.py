@@ -189,7 +189,7 @@ def test_keys_give_the_oracles_update(launch, name):
 
 
 def test_every_key_that_reaches_deepspeed_is_in_a_case():
-    from dist_pref.backends.deepspeed_keys import KEYS, Rule
+    from dist_pref.backends.deepspeed.keys import KEYS, Rule
 
     def leaves(section, prefix=""):
         for key, value in section.items():

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import dist_pref
-from dist_pref.cli import main
-from dist_pref.training.flags import describe_keys
+from dist_pref.cli.flags import describe_keys
+from dist_pref.cli.main import main
 from tests import oracle
 from tests.launching import finish, free_port, start
 

@@ -11,7 +11,8 @@ import datasets
 import pytest
 
 import dist_pref
-from dist_pref.data import cache, json_files
+from dist_pref.data import cache
+from dist_pref.data.read import json_rows as json_files
 from tests import tiny
 from tests.test_data import rendered, user
 
@@ -211,7 +212,7 @@ def cache_of(log):
 
 
 def test_tokens_are_cached_with_their_report(read, log, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_ROWS_IN_A_BLOCK", 3)
+    monkeypatch.setattr(cache, "_MAX_ROWS_PER_CHUNK", 3)
     assert read(ROWS * 4) == PAIRS * 4 and not cache_of(log)
     assert read(ROWS * 4, learning_rate=0.1) == PAIRS * 4 and "kept 8 of 8" in log.text
     assert sorted(file.name for file in cache_of(log).iterdir()) == [*(f"{n}.safetensors" for n in "012"), "index.json"]

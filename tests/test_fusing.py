@@ -13,15 +13,15 @@ from transformers.models.cohere.modeling_cohere import CohereAttention
 from transformers.models.llama import modeling_llama as llama
 
 import dist_pref
-from dist_pref.data.layout import lay_out
-from dist_pref.data.records import Pair
-from dist_pref.kernels import block, elementwise
-from dist_pref.models.forward import run_model
-from dist_pref.models.gates import fuse_gates
-from dist_pref.models.rotation import fuse_rotations
-from dist_pref.models.scoring import arranged_for
-from dist_pref.models.slicing import Slice
-from dist_pref.training import loop
+from dist_pref.data.batch.device_batch import DeviceBatch
+from dist_pref.data.batch.layout import lay_out
+from dist_pref.data.example import Pair
+from dist_pref.kernels.layer import decoder as block
+from dist_pref.kernels.layer import elementwise
+from dist_pref.models.fuse.norm_gate_rope import fuse_gates, fuse_rotations
+from dist_pref.models.score.backbone import run_model
+from dist_pref.models.score.scorer import arranged_for
+from dist_pref.training import train as loop
 from tests import oracle, tiny
 from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle, read_metrics, run
 
@@ -180,7 +180,7 @@ PROMPT_AND_CHOSEN = torch.tensor([PROMPT + CHOSEN])
 
 def one_pair():
     cpu = torch.device("cpu")
-    return Slice(lay_out([Pair(PROMPT, CHOSEN, [80, 81])], "shared_prompt", cpu), cpu)
+    return DeviceBatch(lay_out([Pair(PROMPT, CHOSEN, [80, 81])], "shared_prompt", cpu), cpu)
 
 
 def prompt_and_chosen_logits(scorer):

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dist_pref import token_logps
-from dist_pref.kernels import autograd
-from dist_pref.kernels.records import HeadOptions
+from dist_pref.kernels.head import autograd
+from dist_pref.kernels.head.types import HeadOptions
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-3, torch.float16: 1e-3}
 
@@ -22,7 +22,7 @@ def device(request, monkeypatch):
         triton_head = pytest.importorskip("dist_pref.kernels.triton_head")
         if version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
             pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
-        monkeypatch.setattr(autograd, "kernels_for", lambda *_: triton_head)
+        monkeypatch.setattr(autograd, "head_kernels", lambda *_: triton_head)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

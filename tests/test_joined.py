@@ -5,9 +5,11 @@ import torch
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from dist_pref.kernels import block, elementwise, joined, mlp
-from dist_pref.kernels.projection import Projection
-from dist_pref.models import segment_attention
+from dist_pref.kernels.attention import dispatch as segment_attention
+from dist_pref.kernels.layer import decoder as block
+from dist_pref.kernels.layer import elementwise, mlp
+from dist_pref.kernels.layer import linear as joined
+from dist_pref.kernels.layer.linear import Projection
 from tests import tiny
 from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle, run
 from tests.test_fusing import LONG_ROWS, ROWS
@@ -29,7 +31,7 @@ def gated_products(way, kernels, monkeypatch):
         monkeypatch.setattr(mlp, "_has_gated_product", lambda *_: True)
     elif torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
-    from dist_pref.kernels import gated_product
+    from dist_pref.kernels.layer import gated_matmul as gated_product
 
     for dtype in (torch.bfloat16, torch.float16) if way == "cuda" else ():  # its trials launch it too
         assert mlp._has_gated_product(torch.device("cuda", 0), dtype)
@@ -61,7 +63,7 @@ def test_the_gate_inside_its_product(
     rows, upstream = draw(tokens, width).requires_grad_(), draw(tokens, width)
     with torch.no_grad():
         ours = mlp.mlp_for(parts, activation, dtype)
-        output, (rows_grad, gradients) = ours(rows, keeps=keeps), ours.backward(rows, upstream)
+        output, (input_grad, gradients) = ours(rows, keeps=keeps), ours.backward(rows, upstream)
     assert len(gated_products) == 2 - keeps
 
     gate, up, down = (
@@ -71,7 +73,7 @@ def test_the_gate_inside_its_product(
     want = (ACT2FN[theirs](rows.double() @ gate.T) * (rows.double() @ up.T)) @ down.T
     want.backward(upstream.double())
     wanted = [None if tensor is None else tensor.grad for part in parts for tensor in part[:4]]
-    for got, exact in zip([output, rows_grad, *gradients], [want, rows.grad, *wanted], strict=True):
+    for got, exact in zip([output, input_grad, *gradients], [want, rows.grad, *wanted], strict=True):
         assert got is exact is None or (got - exact.double()).norm() <= 4 * TOLERANCE[dtype] * exact.double().norm()
 
 
@@ -113,7 +115,7 @@ def test_whole_runs_with_hoppers_kernels(tmp_path, model_pair, gated_products, w
         assert_as_close_as_unfused(config, LONG_ROWS, way)
     else:
         monkeypatch.setattr(segment_attention, "_suits_triton", lambda *_: True)
-        monkeypatch.setattr(block, "layer_kernels_for", elementwise.layer_kernels_for)
+        monkeypatch.setattr(block, "elementwise_kernels", elementwise.elementwise_kernels)
         config = run(tmp_path, ROWS[:3], **models, layer_memory_gib=kept_gib)
         assert_equals_oracle(config, ROWS[:3])
     assert len(gated_products) >= 4
@@ -135,7 +137,7 @@ def test_weights_that_are_run_together_lie_together(tmp_path, policy, loaded):
     for scorer in (loaded[0].policy, loaded[0].reference):
         attention = scorer.model.model.layers[0].self_attn
         weights = [getattr(attention, f"{name}_proj").weight for name in "qkv"]
-        stacked = joined.Joined(list(map(Projection, weights)), weights[0].dtype).projection.weight
+        stacked = joined.StackedLinear(list(map(Projection, weights)), weights[0].dtype).projection.weight
         assert stacked.data_ptr() == weights[0].data_ptr() and torch.equal(stacked, torch.cat(weights))
 
 
@@ -143,5 +145,5 @@ def test_neighbours_in_memory_that_share_no_buffer_are_copied():
     memory = torch.randn(8, 4).numpy()
     weights = [torch.from_numpy(rows) for rows in (memory[:4], memory[4:])]
     with torch.no_grad():
-        stacked = joined.Joined(list(map(Projection, weights)), torch.float32).projection.weight
+        stacked = joined.StackedLinear(list(map(Projection, weights)), torch.float32).projection.weight
     assert torch.equal(stacked, torch.from_numpy(memory))

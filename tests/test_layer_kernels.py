@@ -7,11 +7,12 @@ import torch
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from dist_pref.data.layout import lay_out
-from dist_pref.data.records import Pair
-from dist_pref.kernels import block, elementwise
-from dist_pref.kernels.projection import Projection, adapted_linear
-from dist_pref.models import segment_attention
+from dist_pref.data.batch.layout import lay_out
+from dist_pref.data.example import Pair
+from dist_pref.kernels.attention import dispatch as segment_attention
+from dist_pref.kernels.layer import decoder as block
+from dist_pref.kernels.layer import elementwise
+from dist_pref.kernels.layer.linear import Projection, adapted_linear
 from tests import tiny
 from tests.parity import DEVICES, assert_equals_oracle, run
 
@@ -122,7 +123,12 @@ def test_lora(device, precision, tolerance, tokens):
 @pytest.mark.gpu
 def test_no_token_count_compiles_anew():
     from dist_pref import token_logps
-    from dist_pref.kernels import attention_kernels, gated_product, layer_kernels, mlp, triton_kernels, triton_layers
+    from dist_pref.kernels.attention import triton_impl as attention_kernels
+    from dist_pref.kernels.head import triton_impl as triton_kernels
+    from dist_pref.kernels.layer import gated_matmul as gated_product
+    from dist_pref.kernels.layer import mlp
+    from dist_pref.kernels.layer import triton_impl as layer_kernels
+    from dist_pref.kernels.layer import triton_impl as triton_layers
 
     def compiled_after(tokens):
         states = torch.randn(1, tokens, 2, 64, device="cuda").bfloat16().requires_grad_()
@@ -154,7 +160,7 @@ def test_no_token_count_compiles_anew():
 
 @pytest.mark.parametrize("way", ["interpreter"])  # test_fusing.py has the other two
 def test_whole_layers_through_triton(tmp_path, model_pair, kernels, monkeypatch, log):
-    monkeypatch.setattr(block, "layer_kernels_for", lambda *_: kernels)
+    monkeypatch.setattr(block, "elementwise_kernels", lambda *_: kernels)
     rows = tiny.random_rows(3)
     config = run(tmp_path, rows, **model_pair("qwen3"))
     assert "Layers: 2 of 2 fused" in log.text

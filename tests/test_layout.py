@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from dist_pref.data.layout import lay_out
-from dist_pref.data.records import Pair
-from dist_pref.models.segment_attention import AttentionRule, attend_shared
+from dist_pref.data.batch.layout import lay_out
+from dist_pref.data.example import Pair
+from dist_pref.kernels.attention.dispatch import AttentionRule, attend_shared
 from tests import tiny
 from tests.parity import DEVICES
 

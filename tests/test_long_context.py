@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dist_pref
-from dist_pref.data.micro_batches import Batching
+from dist_pref.data.batch.plan import Batching
 from tests import tiny
 from tests.parity import assert_equals_oracle, run
 

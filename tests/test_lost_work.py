@@ -19,7 +19,9 @@ import yaml
 from accelerate.tracking import TensorBoardTracker
 
 import dist_pref
-from dist_pref.training import loop, reference_cache, summary
+from dist_pref.training import train as loop
+from dist_pref.training.output import summary
+from dist_pref.training.reference import cache as reference_cache
 from tests import faults, kills, oracle, tiny
 from tests.launching import ROOT, finish, free_port, start, torchrun
 from tests.parity import PLAIN_SGD, read_metrics, run

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-from dist_pref.models.norms import fuse_norms
+from dist_pref.models.fuse.norm_gate_rope import fuse_norms
 from tests import tiny
 from tests.parity import DEVICES, run
 

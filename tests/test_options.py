@@ -5,7 +5,7 @@ import torch
 import yaml
 
 import dist_pref
-from dist_pref.cli import main
+from dist_pref.cli.main import main
 from tests import tiny
 from tests.parity import assert_equals_oracle, run
 

@@ -14,8 +14,9 @@ from markdown_it import MarkdownIt
 from transformers import AutoTokenizer
 
 import dist_pref
-from dist_pref.cli import main
-from dist_pref.training import loop, summary
+from dist_pref.cli.main import main
+from dist_pref.training import train as loop
+from dist_pref.training.output import summary
 from tests import faults, oracle, tiny
 from tests.parity import read_metrics, run
 
@@ -51,7 +52,7 @@ def edit(file):
 def test_a_users_file_is_refused_before_any_work(tmp_path, out, policy, name, monkeypatch):
     edit(out / name), edit(out / "notes.txt")
     before = contents(out)
-    monkeypatch.setattr(loop, "open_feed", None)
+    monkeypatch.setattr(loop, "open_loader", None)
     with pytest.raises(dist_pref.UsageError, match=f"would replace: {name}. Move"):
         run(tmp_path, ROWS, **policy, **RESUMING)
     assert contents(out) == before

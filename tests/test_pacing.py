@@ -10,8 +10,12 @@ import pytest
 import torch
 
 from dist_pref import host
-from dist_pref.models import scoring
-from dist_pref.training import feeds, loop, reporting, shares, steps
+from dist_pref.data.batch import device_batch as shares
+from dist_pref.models.score import scorer as scoring
+from dist_pref.training import loader as feeds
+from dist_pref.training import loop as steps
+from dist_pref.training import train as loop
+from dist_pref.training.output import reporting
 from tests import faults, oracle, tiny
 from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, read_metrics, run
 
@@ -65,8 +69,8 @@ def before_third_step(monkeypatch):
                     action()
                 yield step
 
-        real = feeds.Prepared.steps
-        monkeypatch.setattr(feeds.Prepared, "steps", feed)
+        real = feeds.CachedLoader.steps
+        monkeypatch.setattr(feeds.CachedLoader, "steps", feed)
 
     return arrange
 
@@ -100,14 +104,14 @@ def test_a_steps_time_has_its_waits_for_the_device_but_not_for_data(tmp_path, po
 
 
 def test_no_batch_waits_for_the_collector(tmp_path, policy, monkeypatch):
-    alive, counts, make = weakref.WeakSet(), [], shares.Slice
+    alive, counts, make = weakref.WeakSet(), [], shares.DeviceBatch
 
     def counting(*args):
         counts.append(len(alive))
         alive.add(batch := make(*args))
         return batch
 
-    monkeypatch.setattr(shares, "Slice", counting)
+    monkeypatch.setattr(shares, "DeviceBatch", counting)
     gc.disable()
     try:
         run(tmp_path, ROWS, **policy)
@@ -138,7 +142,7 @@ def test_rows_are_filled_up_to_a_few_lengths(tmp_path, model_pair, events, monke
 
 
 def test_the_collector_gets_its_objects_back():
-    with pytest.raises(ArithmeticError), host.sparing_full_collections(torch.device("cuda")):
+    with pytest.raises(ArithmeticError), host.frozen_gc(torch.device("cuda")):
         frozen = gc.get_freeze_count()
         raise ArithmeticError
     assert gc.get_freeze_count() < frozen / 100

@@ -8,9 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 import dist_pref
-from dist_pref.kernels import autograd, elementwise, torch_head, torch_layers
-from dist_pref.models import segment_attention
-from dist_pref.models.probing import probe
+from dist_pref.kernels.attention import dispatch as segment_attention
+from dist_pref.kernels.head import autograd
+from dist_pref.kernels.head import torch_impl as torch_head
+from dist_pref.kernels.layer import elementwise
+from dist_pref.kernels.layer import torch_impl as torch_layers
+from dist_pref.models.probe.model import probe
 from tests import tiny
 from tests.launching import finish, start
 from tests.parity import DEVICES, PLAIN_SGD, assert_as_close_as_unfused, assert_equals_oracle, run
@@ -62,7 +65,7 @@ def test_a_small_dependence_on_the_place_in_the_row_is_seen_in_bfloat16(tmp_path
 
 @pytest.fixture
 def untried():
-    caches = segment_attention._is_right, autograd.kernels_for, elementwise.layer_kernels_for
+    caches = segment_attention._is_right, autograd.head_kernels, elementwise.elementwise_kernels
     yield [cache.cache_clear() for cache in caches]
     for cache in caches:
         cache.cache_clear()

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from dist_pref.data.layout import lay_out
-from dist_pref.data.micro_batches import Batching
-from dist_pref.data.records import Pair
+from dist_pref.data.batch.layout import lay_out
+from dist_pref.data.batch.plan import Batching
+from dist_pref.data.example import Pair
 from tests import tiny
 
 # Among them the tiny tokenizer's merges, which can span the end of a prompt.

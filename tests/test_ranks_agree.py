@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dist_pref
-from dist_pref.models.loading import ModelSource
+from dist_pref.models.source import ModelSource
 from tests import tiny
 from tests.launching import BACKENDS, run_jobs
 from tests.parity import DEVICES, PLAIN_SGD, assert_equals_oracle
@@ -42,13 +42,13 @@ def train_with_two_weights_swapped(**keys):
     """In what rank 1 reads back."""
     names = {"ddp": "single:Single", "fsdp2": "fsdp2:Fsdp2", "zero2": "deepspeed:DeepSpeed"}
     kind = pkgutil.resolve_name(f"dist_pref.backends.{names[keys['backend']]}")
-    read = kind.whole_parameters
+    read = kind.full_parameters
 
     def misread(*args, **kwargs):
         for name, weight in read(*args, **kwargs):
             yield name, weight.flip(0) if "1.mlp.up_proj" in name and os.environ["RANK"] == "1" else weight
 
-    with mock.patch.object(kind, "whole_parameters", misread):
+    with mock.patch.object(kind, "full_parameters", misread):
         return dist_pref.train(dist_pref.Config(**keys))
 
 

@@ -12,7 +12,7 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import dist_pref
-from dist_pref.checking.command import check
+from dist_pref.cli.check.command import check
 from tests import stored, tiny, tiny_vision
 from tests.launching import BACKENDS, run_jobs
 from tests.parity import DEVICES, PLAIN_SGD, assert_equals_oracle, run

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from dist_pref import UsageError
-from dist_pref.backends import driver
+from dist_pref.backends import choice as driver
 from dist_pref.backends.choice import start_backend
 from dist_pref.backends.options import EngineOptions
-from dist_pref.parallel.tasks import srun_variables
-from dist_pref.parallel.world import launched_processes, launched_rank
+from dist_pref.parallel.launcher import launched_processes, launched_rank, srun_variables
 
 # As Slurm 22.05 sets them.
 BATCH = {"SLURM_JOB_ID": "41", "SLURM_NTASKS": "11", "SLURM_PROCID": "0", "SLURM_NODEID": "0", "SLURM_LOCALID": "0"}

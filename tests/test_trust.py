@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import dist_pref
-from dist_pref.models.loading import ModelSource
+from dist_pref.models.source import ModelSource
 from tests import tiny
 from tests.launching import ROOT
 from tests.parity import run

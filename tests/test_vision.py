@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import dist_pref
-from dist_pref.checking.command import check
+from dist_pref.cli.check.command import check
 from tests import oracle, tiny
 from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, assert_same_run, run
 from tests.tiny_vision import as_conversation, rows_with_images

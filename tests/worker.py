@@ -20,10 +20,12 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import dist_pref
-from dist_pref.checking.command import check as run_check
-from dist_pref.models import head
-from dist_pref.parallel import spreading
-from dist_pref.training import loop, steps, summary
+from dist_pref.cli.check.command import check as run_check
+from dist_pref.models.score import head
+from dist_pref.parallel import broadcast as spreading
+from dist_pref.training import loop as steps
+from dist_pref.training import train as loop
+from dist_pref.training.output import summary
 from tests.accelerated import accelerate_example, trl_trainer  # noqa: F401  (jobs)
 from tests.faults import train_on_a_small_disk, train_with_a_nan  # noqa: F401  (jobs)
 from tests.gathers import count_gathers  # noqa: F401  (a job)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from dist_pref.backends.options import EngineOptions
+from dist_pref.host import Pending
 from dist_pref.parallel.world import World
 
 
 class Backend(ABC):
-    # Whether weights stay spread over the ranks. If not, each device holds the whole model.
+    # Whether weights are sharded over the ranks. If not, each GPU holds the whole model.
     shards_weights = False
     # Whether mixed precision computes with 16-bit copies of all weights. If not, it is autocast.
     casts_weights = False
@@ -27,11 +28,15 @@ class Backend(ABC):
 
     @abstractmethod
     def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
-        """Spread rank 0's weights, sharding by `layers`, make the optimizer, and return the module to call."""
+        """Broadcast rank 0's weights, shard them by `layers`, build the optimizer, and return the module to call."""
 
     @abstractmethod
     def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
         """The same for a model that is only scored. It computes exactly as the policy does."""
+
+    def why_weights_unreadable(self, module: nn.Module) -> str | None:
+        """Why fused code could not read the weights within `module`, a decoder layer or a part, once it is wrapped."""
+        return None
 
     def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
         """Let go of a frozen model, so that its memory can be collected."""
@@ -51,19 +56,14 @@ class Backend(ABC):
         """Gradients are summed over micro-batches and averaged over ranks."""
 
     @abstractmethod
-    def step(self, learning_rate: float) -> float:
-        """Clip and update, unless the gradient's norm, which is returned, is not finite."""
-
-    def queue_step(self, learning_rate: float) -> Callable[[], float]:
-        """Like `step`. Where it can, it leaves waiting for the device to the returned call."""
-        grad_norm = self.step(learning_rate)
-        return lambda: grad_norm
+    def step(self, learning_rate: float) -> Pending[float]:
+        """Clip and update, unless the gradient's norm is not finite. Returns that norm."""
 
     def learning_rates(self, total_steps: int) -> Callable[[int], float]:
         return self.options.learning_rates(self.options.learning_rate, total_steps)
 
     @abstractmethod
-    def whole_parameters(
+    def full_parameters(
         self, wrapper: nn.Module, *, only_trained: bool = False, write: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
         """Each parameter's name and master values, gathered a few at a time and valid until the next is asked for.
@@ -78,7 +78,7 @@ class Backend(ABC):
 
         With `exact`, a trained bfloat16 weight comes in float32, with what its rounding has dropped.
         """
-        weights = self.whole_parameters(wrapper, only_trained=only_trained)
+        weights = self.full_parameters(wrapper, only_trained=only_trained)
         return {name: weight.to("cpu", copy=True) for name, weight in weights if self.world.is_main}
 
     @property

@@ -1,7 +1,9 @@
 """Turns the `backend` key, and the launcher's environment, into a running backend."""
 
 import os
+import re
 from collections.abc import Callable
+from glob import glob
 from importlib.util import find_spec
 
 import torch
@@ -9,18 +11,17 @@ import torch.distributed as dist
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.ddp import Ddp
-from dist_pref.backends.deepspeed_config import ZeroConfig
-from dist_pref.backends.driver import refuse_unusable_gpus
+from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.backends.fsdp import Fsdp
 from dist_pref.backends.fsdp2 import Fsdp2
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.single import Single
 from dist_pref.errors import UsageError
-from dist_pref.parallel.tasks import ON_ITS_OWN, refuse_bare_mpirun, srun_variables
-from dist_pref.parallel.world import World, launched_processes
+from dist_pref.parallel.launcher import ON_ITS_OWN, launched_processes, refuse_bare_mpirun, srun_variables
+from dist_pref.parallel.world import World
 
-# The rest of a card is left to activations and the head.
-_MOST_MEMORY_FOR_WEIGHTS = 0.5
+# The rest of a GPU is left to activations and the head.
+_MAX_MEMORY_FOR_WEIGHTS = 0.5
 
 
 def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) -> Backend:
@@ -46,7 +47,7 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
         name = "ddp"
         if options.on_gpu and not options.ddp_find_unused_parameters:
             memory = min(world.gather_objects(torch.cuda.get_device_properties(world.device).total_memory))
-            name = "fsdp2" if world.on_main(unsharded_bytes) > _MOST_MEMORY_FOR_WEIGHTS * memory else "ddp"
+            name = "fsdp2" if world.on_main(unsharded_bytes) > _MAX_MEMORY_FOR_WEIGHTS * memory else "ddp"
     kinds: dict[str, Callable[[str, EngineOptions, World], Backend]] = {"ddp": Ddp, "fsdp": Fsdp, "fsdp2": Fsdp2}
     return kinds[name](name, options, world)
 
@@ -83,7 +84,7 @@ def _start_deepspeed(options: EngineOptions, processes: int) -> Backend:
     os.environ.setdefault("LOCAL_RANK", "0")
     if not options.on_gpu:
         os.environ["DS_ACCELERATOR"] = "cpu"
-    from dist_pref.backends.deepspeed import DeepSpeed
+    from dist_pref.backends.deepspeed.engine import DeepSpeed
 
     return DeepSpeed(zero.backend, options, world, zero)
 
@@ -99,3 +100,25 @@ def _check_accelerate_settings(options: EngineOptions) -> None:
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if asked != "no" and {"bf16": torch.bfloat16, "fp16": torch.float16}.get(asked, asked) != options.compute_dtype:
         raise UsageError(f"accelerate is set up for {asked}, but the run is not; set bf16 or fp16 in the run's config.")
+
+
+def refuse_unusable_gpus() -> None:
+    """`is_available` is false both without a GPU and with one that torch cannot use. Only the first may use the CPU."""
+    if not torch.backends.cuda.is_built() or torch.cuda.is_available():
+        return
+    try:
+        torch.cuda.init()  # for the reason, of which `is_available` only warns, and only once
+    except RuntimeError as error:
+        # The count comes from NVML, which works with a driver of any age, and leaves out hidden GPUs.
+        if torch.cuda.device_count() or _has_uncounted_gpu(str(error)):
+            raise UsageError(
+                f"This machine has a GPU, but torch {torch.__version__} cannot use it. Update or reload the driver, "
+                f"or install a torch that is built for it; to run on the CPU, set use_cpu: true. torch says: {error}"
+            ) from error
+
+
+def _has_uncounted_gpu(reason: str) -> bool:
+    """NVML fails after a driver upgrade without a reboot, and torch does not ask it about MIG devices."""
+    is_shown = re.match(r"\d|GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    blames_driver = re.search(r"too old|Error 80[234]", reason)
+    return bool(is_shown and blames_driver and glob("/dev/nvidia[0-9]*"))

@@ -8,9 +8,10 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 
+from dist_pref import private
 from dist_pref.backends.sharded import Sharded
 from dist_pref.errors import UsageError
-from dist_pref.models.experts import blocks_of_separate_experts
+from dist_pref.parallel.experts import blocks_of_separate_experts
 
 
 class Fsdp(Sharded):
@@ -37,14 +38,19 @@ class Fsdp(Sharded):
             use_orig_params=True,
         )
 
+    def why_weights_unreadable(self, module: nn.Module) -> str | None:
+        has_lora = any(isinstance(inner, lora.Linear) for inner in module.modules())
+        return "fsdp gathers a LoRA factor only when it is called" if has_lora else None
+
     def release(self, wrapper: nn.Module) -> None:
         # A flat parameter and its views hold each other in a cycle that the garbage collector cannot see.
         for unit in FullyShardedDataParallel.fsdp_modules(wrapper):
-            for tensor in vars(unit._flat_param).values() if unit._flat_param is not None else ():
+            flat = private.fsdp_flat_parameter(unit)
+            for tensor in vars(flat).values() if flat is not None else ():
                 if isinstance(tensor, Tensor):
                     tensor.untyped_storage().resize_(0)
 
-    def whole_parameters(
+    def full_parameters(
         self, wrapper: Any, *, only_trained: bool = False, write: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
         wrapper.check_is_root()  # or the first unit that is gathered would take itself for the root
@@ -55,7 +61,7 @@ class Fsdp(Sharded):
             if names:
                 with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=write):
                     for name in names:
-                        full_name = f"{prefix}.{name}".replace("_fsdp_wrapped_module.", "").lstrip(".")
+                        full_name = private.without_fsdp_wrappers(f"{prefix}.{name}").lstrip(".")
                         yield full_name, unit.module.get_parameter(name).detach()
 
 
@@ -66,10 +72,14 @@ def _plain_lora_factors(unit: nn.Module) -> list[nn.ModuleDict]:
         factors
         for name, layer in unit.named_modules()
         if isinstance(layer, lora.Linear) and not layer.lora_variant
-        if layer not in in_experts and "_fsdp_wrapped_module" not in name
+        if layer not in in_experts and not _is_in_inner_unit(name)
         for factors in (layer.lora_A, layer.lora_B)
     ]
 
 
 def _own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    return [(name, p) for name, p in module.named_parameters() if "_fsdp_wrapped_module" not in name]
+    return [(name, p) for name, p in module.named_parameters() if not _is_in_inner_unit(name)]
+
+
+def _is_in_inner_unit(name: str) -> bool:
+    return private.without_fsdp_wrappers(name) != name

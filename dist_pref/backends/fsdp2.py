@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import distribute_tensor
 
 from dist_pref.backends.sharded import Sharded
-from dist_pref.parallel.threads import on_fair_share_of_cores
+from dist_pref.parallel.world import on_own_cores
 
 
 class Fsdp2(Sharded):
@@ -28,9 +28,9 @@ class Fsdp2(Sharded):
         return unit
 
     def _host_threads(self) -> AbstractContextManager[None]:
-        return on_fair_share_of_cores() if self.options.cpu_offload == "all" else nullcontext()
+        return on_own_cores() if self.options.cpu_offload == "all" else nullcontext()
 
-    def whole_parameters(
+    def full_parameters(
         self, wrapper: Any, *, only_trained: bool = False, write: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
         wrapper.reshard()  # after a forward with no backward, the root shows its gathered 16-bit copies

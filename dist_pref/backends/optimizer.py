@@ -1,6 +1,5 @@
 """Builds the torch optimizer that every backend has, and steps it under torch's own backends."""
 
-import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,10 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
+from dist_pref import private
 from dist_pref.backends.options import OptimizerOptions
-from dist_pref.kernels import torch_adamw
-from dist_pref.kernels.devices import runs_triton
-from dist_pref.kernels.trials import Draw, passes_trial
+from dist_pref.kernels.adamw import torch_impl
+from dist_pref.kernels.devices import why_no_triton
+from dist_pref.kernels.trials import Draw, Trial
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
 # In the state of a bfloat16 weight: what its rounding has dropped.
@@ -54,7 +54,7 @@ def trained_parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
 
 @torch.no_grad()
 def squared_gradient_norm(optimizer: torch.optim.Optimizer) -> Tensor:
-    """Of this rank's shards, in float64."""
+    """The sum of squares of this rank's gradient shards, in float64."""
     gradients = [local_shard(p.grad) for p in trained_parameters(optimizer) if p.grad is not None]
     if not (gradients := [gradient for gradient in gradients if gradient.numel()]):
         return torch.zeros((), dtype=torch.float64)
@@ -62,7 +62,7 @@ def squared_gradient_norm(optimizer: torch.optim.Optimizer) -> Tensor:
     if gradients[0].is_cpu:
         gradients = [chunk for gradient in gradients for chunk in gradient.flatten().split(_NORMED_AT_ONCE_ON_CPU)]
         dtype = torch.float64
-    return torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)).double().square().sum()
+    return torch.stack(private.foreach_norm(gradients, 2, dtype=dtype)).double().square().sum()
 
 
 def state_of(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
@@ -80,16 +80,15 @@ def state_of(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, T
 
 
 def _state_names(optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> list[str]:
-    return ["exp_avg", "exp_avg_sq"] * isinstance(optimizer, torch.optim.AdamW) + [REMAINDER] * (
-        dtype == torch.bfloat16
-    )
+    moments = ["exp_avg", "exp_avg_sq"] if isinstance(optimizer, torch.optim.AdamW) else []
+    return [*moments, REMAINDER] if dtype == torch.bfloat16 else moments
 
 
 @torch.no_grad()
 def step(optimizer: torch.optim.Optimizer, divisor: Tensor, is_finite: Tensor) -> None:
-    """Update with the gradients over `divisor`, if `is_finite`, and drop them.
+    """If `is_finite`, update with the gradients divided by `divisor`. Either way, free the gradients.
 
-    Fused AdamW and bfloat16 weights leave both to the device. The other cases wait for it.
+    Fused AdamW and bfloat16 weights read both tensors on the GPU. In the other cases the host waits for them.
     """
     for group in optimizer.param_groups:
         by_dtype: dict[torch.dtype, list[Any]] = {}
@@ -101,7 +100,7 @@ def step(optimizer: torch.optim.Optimizer, divisor: Tensor, is_finite: Tensor) -
 
     left = [local_shard(p.grad) for p in trained_parameters(optimizer) if p.grad is not None]
     if left and is_finite:
-        torch._foreach_div_(left, divisor.item())
+        private.foreach_div_(left, divisor.item())
         optimizer.step()
     optimizer.zero_grad()
 
@@ -123,8 +122,8 @@ def _step_alike(
     is_flat = all(part.is_contiguous() and part.dtype == dtype for parts in tensors for part in parts)
     kernel = _triton_update(device, dtype) if group["fused"] and is_flat else None
     if kernel or dtype == torch.bfloat16:
-        torch._foreach_add_(counters, [is_finite.float()] * len(counters))
-        (kernel or torch_adamw.update)(tensors, torch.stack(counters), group, divisor, is_finite)
+        private.foreach_add_(counters, [is_finite.float()] * len(counters))
+        (kernel or torch_impl.update)(tensors, torch.stack(counters), group, divisor, is_finite)
     else:
         _torch_fused_adamw(tensors, counters, group, divisor, is_finite)
 
@@ -136,7 +135,7 @@ def _torch_fused_adamw(
     divisor: Tensor,
     is_finite: Tensor,
 ) -> None:
-    """It counts the step itself."""
+    """Unlike our kernels, torch's increments `counters` itself."""
     weights, gradients, means, squares = map(list, zip(*tensors, strict=True))
     skips = (~is_finite).float()
     adamw(
@@ -146,29 +145,29 @@ def _torch_fused_adamw(
     )  # fmt: skip
 
 
-@functools.cache
 def _triton_update(device: torch.device, dtype: torch.dtype) -> Update | None:
-    if not runs_triton(device):
+    if why_no_triton(device) or _TRIAL.fault(device, dtype):
         return None
-    from dist_pref.kernels import triton_adamw
+    from dist_pref.kernels.adamw import triton_impl
+
+    return triton_impl.update
+
+
+def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
+    from dist_pref.kernels.adamw import triton_impl
 
     group = {"lr": 0.5, "betas": (0.9, 0.99), "eps": 0.1, "weight_decay": 0.1}
-    steps, divisor, is_finite = (torch.tensor(value, device=device) for value in ([3.0], 2.0, True))
+    steps, divisor, is_finite = (torch.tensor(value, device=draw.device) for value in ([3.0], 2.0, True))
+    (weight, gradient, mean, square), is_bfloat16 = draw(4, 10_000), draw.dtype == torch.bfloat16
+    parts = [weight, gradient, mean, square.abs(), *[torch.zeros_like(weight)] * is_bfloat16]
+    if is_fast or is_bfloat16:
+        (triton_impl if is_fast else torch_impl).update([parts], steps, group, divisor, is_finite)
+    else:
+        _torch_fused_adamw([parts], [steps[0] - 1], group, divisor, is_finite)
+    return [weight, *parts[2:4]]
 
-    def updated(update: Update, draw: Draw) -> list[Tensor]:
-        weight, gradient, mean, square = draw(4, 10_000)
-        parts = [weight, gradient, mean, square.abs(), *[torch.zeros_like(weight)] * (dtype == torch.bfloat16)]
-        update([parts], steps, group, divisor, is_finite)
-        return [weight, *parts[2:4]]
 
-    def plain(tensors: Sequence[Sequence[Tensor]], steps: Tensor, *others: Any) -> None:
-        if dtype == torch.bfloat16:
-            torch_adamw.update(tensors, steps, *others)
-        else:
-            _torch_fused_adamw(tensors, [steps[0] - 1], *others)
-
-    trials = (functools.partial(updated, update) for update in (triton_adamw.update, plain))
-    return triton_adamw.update if passes_trial("Triton's AdamW", device, dtype, *trials) else None
+_TRIAL = Trial("Triton's AdamW", _trial_results)
 
 
 @contextmanager

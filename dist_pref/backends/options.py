@@ -1,20 +1,95 @@
-"""The keys that say where and in what precision a run computes, and how it updates."""
+"""The keys that a backend reads: batches and schedule, devices and precision, and the optimizer. No torch on import."""
 
-from typing import Literal, Self
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-import torch
 from pydantic import Field, model_validator
 
-from dist_pref.backends.schedule import ScheduleOptions
 from dist_pref.errors import UsageError
 from dist_pref.options import Options
+
+if TYPE_CHECKING:
+    import torch
+
+
+def in_steps(steps_or_fraction: float, total_steps: int) -> int:
+    return int(steps_or_fraction) if steps_or_fraction >= 1 else math.ceil(steps_or_fraction * total_steps)
+
+
+def check_steps_or_fraction(key: str, value: float | None) -> None:
+    if value is not None and value > 1 and value % 1:
+        raise UsageError(f"{key} is {value}; give a whole number of steps, or a fraction of the run below 1.")
+
+
+class ScheduleOptions(Options):
+    """Batches and schedule"""
+
+    per_device_train_batch_size: int = Field(default=8, ge=1)
+    """Pairs in one micro-batch of one process, or of one sequence group."""
+    gradient_accumulation_steps: int = Field(default=1, ge=1)
+    """Micro-batches in one step."""
+    max_tokens_per_batch: int | None = Field(default=None, ge=1)
+    """Regroup each step's pairs into balanced micro-batches of at most this many tokens per process or group."""
+    num_train_epochs: float = Field(default=3.0, gt=0)
+    """Passes over the data."""
+    max_steps: int = Field(default=-1, ge=-1)
+    """If positive, the number of steps, in place of `num_train_epochs`."""
+    train_sampling_strategy: Literal["random", "sequential"] = "random"
+    """Shuffle each epoch, or keep the file's order."""
+    seed: int = Field(default=42, ge=0, lt=2**32)
+    """Fixes the data order and every random draw."""
+    lr_scheduler_type: Literal[
+        "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial",
+        "constant", "constant_with_warmup", "inverse_sqrt", "warmup_stable_decay",
+    ] = "linear"  # fmt: skip
+    """One of transformers' schedules."""
+    lr_scheduler_kwargs: dict[str, Annotated[int | float | str, Field(union_mode="left_to_right")]] = {}
+    """Its extra arguments, such as `{min_lr_rate: 0.1}`."""
+    warmup_steps: float = Field(default=0, ge=0)
+    """Steps of linear warm-up; below 1, a fraction of the run."""
+
+    @property
+    def shuffle_seed(self) -> int | None:
+        return self.seed if self.train_sampling_strategy == "random" else None
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)
+
+    def learning_rates(self, peak: float, total_steps: int) -> Callable[[int], float]:
+        """The learning rate after a number of steps. It has no state, so a resumed run needs none."""
+        import torch
+        from transformers import get_scheduler
+
+        try:
+            scheduler = get_scheduler(
+                self.lr_scheduler_type,
+                torch.optim.SGD([torch.zeros(())], lr=peak),
+                in_steps(self.warmup_steps, total_steps),
+                total_steps,
+                self.lr_scheduler_kwargs,
+            )
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise UsageError(f"lr_scheduler_kwargs do not fit {self.lr_scheduler_type}: {error}") from error
+        return lambda step: peak * scheduler.lr_lambdas[0](step)
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        check_steps_or_fraction("warmup_steps", self.warmup_steps)
+        if self.max_steps == 0:
+            raise UsageError("max_steps is 0; give a positive number, or -1 to go by num_train_epochs.")
+        if self.lr_scheduler_type == "constant" and self.warmup_steps:
+            raise UsageError("The constant schedule has no warm-up; use lr_scheduler_type: constant_with_warmup.")
+        if self.lr_scheduler_type.startswith("constant") and self.lr_scheduler_kwargs:
+            raise UsageError(f"{self.lr_scheduler_type} takes no lr_scheduler_kwargs; remove them.")
+        return self
 
 
 class BackendOptions(Options):
     """Devices and precision"""
 
     backend: Literal["auto", "single", "ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"] = "auto"
-    """How the work is spread over the launched processes."""
+    """How the launched processes divide the model and the work."""
     sequence_parallel_size: int = Field(default=1, ge=1)
     """Split each micro-batch's tokens over a group of this many processes. Batch sizes then count a group's pairs."""
     cpu_offload: Literal["none", "optimizer", "all"] = "none"
@@ -37,11 +112,15 @@ class BackendOptions(Options):
 
     @property
     def on_gpu(self) -> bool:
+        import torch
+
         return not self.use_cpu and torch.cuda.is_available()
 
     @property
-    def compute_dtype(self) -> torch.dtype | None:
+    def compute_dtype(self) -> "torch.dtype | None":
         """None without mixed precision."""
+        import torch
+
         if self.fp16:
             return torch.float16
         by_default = self.bf16 is None and self.on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -29,7 +29,7 @@ class LoadedWeights:
         dtypes, expected = world.on_main(lambda: (self._dtypes, self._checksums))
         held = {
             name: _checksum(weight, dtypes[name], world.device)
-            for name, weight in backend.whole_parameters(wrapper)
+            for name, weight in backend.full_parameters(wrapper)
             if name in dtypes
         }
 

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.torch_engine import TorchEngine
 from dist_pref.errors import UsageError
-from dist_pref.parallel.spreading import in_units, receive
+from dist_pref.parallel.broadcast import broadcast_parameters, sharding_units
 from dist_pref.parallel.world import World
 
 
@@ -32,16 +32,16 @@ class Sharded(TorchEngine):
         """Shard those of a module's parameters that no inner unit holds, and return what takes its place."""
 
     def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
-        return self._spread(model, layers, is_frozen=False, cast=False)
+        return self._distribute(model, layers, is_frozen=False, cast=False)
 
     def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
         # Weights that never change need no master copy.
-        return self._spread(model, layers, is_frozen=True, cast=not will_be_written)
+        return self._distribute(model, layers, is_frozen=True, cast=not will_be_written)
 
-    def _spread(self, model: nn.Module, layers: list[nn.Module], *, is_frozen: bool, cast: bool) -> nn.Module:
+    def _distribute(self, model: nn.Module, layers: list[nn.Module], *, is_frozen: bool, cast: bool) -> nn.Module:
         names = {module: name for name, module in model.named_modules()}
-        for unit, parameters in in_units(model, layers):
-            receive(parameters, self.world, self.compute_dtype if cast else None)
+        for unit, parameters in sharding_units(model, layers):
+            broadcast_parameters(parameters, self.world, self.compute_dtype if cast else None)
             sharded = self._shard(unit, is_root=unit is model, is_frozen=is_frozen)
             if unit is not model:
                 model.set_submodule(names[unit], sharded)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from dist_pref.backends.torch_engine import TorchEngine
-from dist_pref.parallel.redirect import unwrap
-from dist_pref.parallel.spreading import receive
+from dist_pref.parallel.broadcast import broadcast_parameters
+from dist_pref.parallel.wrappers import unwrap
 
 
 class Single(TorchEngine):
@@ -14,10 +14,10 @@ class Single(TorchEngine):
         return self.wrap_frozen(model, layers)
 
     def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
-        receive(list(model.parameters()), self.world)
+        broadcast_parameters(list(model.parameters()), self.world)
         return model
 
-    def whole_parameters(
+    def full_parameters(
         self, wrapper: nn.Module, *, only_trained: bool = False, write: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in unwrap(wrapper).named_parameters():

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from dist_pref.backends import optimizer
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
-from dist_pref.host import read_later
+from dist_pref.host import Pending, read_later
 
 # As in torch's GradScaler, which cannot serve here: it needs a variant for each way of sharding.
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2000
@@ -43,17 +43,14 @@ class TorchEngine(Backend):
     def backward(self, loss: Tensor) -> None:
         (loss * self._loss_scale).backward()
 
-    def step(self, learning_rate: float) -> float:
-        return self.queue_step(learning_rate)()
-
-    def queue_step(self, learning_rate: float) -> Callable[[], float]:
+    def step(self, learning_rate: float) -> Pending[float]:
         with self._host_threads():
-            return self._queue_step(learning_rate)
+            return self._clip_and_update(learning_rate)
 
     def _host_threads(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _queue_step(self, learning_rate: float) -> Callable[[], float]:
+    def _clip_and_update(self, learning_rate: float) -> Pending[float]:
         squared = optimizer.squared_gradient_norm(self._optimizer).to(self.world.device)
         if self._shard_group is not None:
             dist.all_reduce(squared, group=self._shard_group)
@@ -82,7 +79,7 @@ class TorchEngine(Backend):
         weights = super().weights_on_main(wrapper, only_trained=only_trained)
         if exact and any(p.dtype == torch.bfloat16 and p.requires_grad for p in wrapper.parameters()):
             with optimizer.remainders_in_place_of_weights(self._optimizer):
-                for name, remainder in self.whole_parameters(wrapper, only_trained=True):
+                for name, remainder in self.full_parameters(wrapper, only_trained=True):
                     if self.world.is_main and remainder.dtype == torch.bfloat16:
                         weights[name] = weights[name].float().add_(remainder.cpu())
         return weights

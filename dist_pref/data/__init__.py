@@ -1,1 +1,1 @@
-"""From files to batches: formats, tokenising, truncation, layout and order."""
+"""From files to batches: `read`, then `tokenize`, then `batch`."""

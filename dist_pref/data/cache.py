@@ -1,4 +1,4 @@
-"""Tokenised data on disk, under a name made of all that it depends on. Deleting it only costs the time to remake it."""
+"""Tokenised data on disk, under a hash of all that it depends on. Deleting it only costs the time to remake it."""
 
 import json
 import logging
@@ -16,16 +16,16 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dist_pref.data.images import image_entries, stamp_of
-from dist_pref.data.pairs import Block, PairDataset, as_block
-from dist_pref.data.reading import ReadRow, RowReader, Tally
+from dist_pref.data.dataset import Chunk, PairDataset, as_chunk
+from dist_pref.data.read.images import image_entries, stamp_of
+from dist_pref.data.tokenize.workers import ReadRow, RowReader, Tally
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_file, hash_json
 
 logger = logging.getLogger(__name__)
 
 _INDEX_FILE = "index.json"
-_BYTES_IN_A_BLOCK, _MOST_ROWS_IN_A_BLOCK = 32 << 20, 16384
+_BYTES_PER_CHUNK, _MAX_ROWS_PER_CHUNK = 32 << 20, 16384
 _KEYS_THAT_SHAPE_TOKENS = {"max_length", "truncation_mode", "chat_template_kwargs"}
 
 
@@ -38,14 +38,14 @@ def prepared_pairs(reader: RowReader, tokenizer_hash: str) -> PairDataset:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):  # nodes and runs may share the cache
                 index = _read_index(folder) or _write(folder, reader)
-        blocks = [_open(folder / name) for name in index["checksums"]]
+        chunks = [_open(folder / name) for name in index["checksums"]]
     except (OSError, SafetensorError) as error:
         raise UsageError(
             f"Cannot keep the tokenised data in {folder.parent}: {error}. "
             "Make room, point HF_DATASETS_CACHE elsewhere, or set streaming: true."
         ) from error
     logger.info("%s", index["report"])
-    return PairDataset(blocks, reader.source.origin, reader.encoding.processor)
+    return PairDataset(chunks, reader.source.origin, reader.encoding.processor)
 
 
 def hash_saved(tokenizer_or_processor: Any) -> str:
@@ -65,7 +65,7 @@ def _name(reader: RowReader, tokenizer_hash: str) -> str:
             "rows": [source.origin.label, source.split, *map(hash_file, source.files), images.hexdigest()],
             "model": [tokenizer_hash, type(reader.encoding).__name__, reader.vocab_size],
             "keys": repr(reader.options.model_dump(include=_KEYS_THAT_SHAPE_TOKENS)),
-            "code": list(map(hash_file, sorted(Path(__file__).parent.glob("*.py")))),
+            "code": list(map(hash_file, sorted(Path(__file__).parent.rglob("*.py")))),
             "libraries": list(map(version, ("transformers", "tokenizers", "jinja2", "pillow"))),
         }
     )
@@ -86,8 +86,8 @@ def _write(folder: Path, reader: RowReader) -> dict[str, Any]:
     tally, checksums = Tally(reader), {}
     try:
         with closing(reader.rows()) as rows, datasets.utils.tqdm(rows, "Tokenising", unit=" rows") as shown:
-            for number, block in enumerate(_in_blocks(tally.usable(shown))):
-                save_file(as_block(block), file := folder / f"{number}.safetensors")
+            for number, chunk in enumerate(_in_chunks(tally.usable(shown))):
+                save_file(as_chunk(chunk), file := folder / f"{number}.safetensors")
                 checksums[file.name] = hash_file(file)
         index = {"checksums": checksums, "report": tally.report()}
         (folder / _INDEX_FILE).write_text(json.dumps(index))
@@ -97,20 +97,20 @@ def _write(folder: Path, reader: RowReader) -> dict[str, Any]:
     return index
 
 
-def _in_blocks(rows: Iterable[ReadRow]) -> Iterator[list[ReadRow]]:
-    block, size = [], 0
+def _in_chunks(rows: Iterable[ReadRow]) -> Iterator[list[ReadRow]]:
+    chunk, size = [], 0
     for row in rows:
-        block.append(row)
+        chunk.append(row)
         size += row.tokens.nbytes + len(row.images)
-        if size >= _BYTES_IN_A_BLOCK or len(block) == _MOST_ROWS_IN_A_BLOCK:
-            yield block
-            block.clear()
+        if size >= _BYTES_PER_CHUNK or len(chunk) == _MAX_ROWS_PER_CHUNK:
+            yield chunk
+            chunk.clear()
             size = 0
-    if block:
-        yield block
+    if chunk:
+        yield chunk
 
 
-def _open(file: Path) -> Block:
+def _open(file: Path) -> Chunk:
     stored = safe_open(file, "np")
     names = stored.keys()
     return {name: stored.get_slice(name) for name in names}

@@ -274,8 +274,8 @@ class FusedLinearKTOLoss(torch.nn.Module):
         logratios = logps = rows.logps(average=self.average_log_prob)
         if self.use_ref_model:
             logratios = logps - rows.reference_logps(ref_input, ref_weight, ref_bias, average=self.average_log_prob)
-        gains = self.beta * (logratios - (0 if kl is None else kl.detach()))
-        loss = torch.where(preference_labels, -gains, gains).sigmoid().mean()
+        margins = self.beta * (logratios - (0 if kl is None else kl.detach()))
+        loss = torch.where(preference_labels, -margins, margins).sigmoid().mean()
         per_row = logps.detach(), rows.mean_logits() * target.shape[1] * len(lin_weight), self.beta * logratios.detach()
         return loss, tuple(
             (values * side).sum() for values in per_row for side in (preference_labels, ~preference_labels)

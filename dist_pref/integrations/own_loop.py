@@ -8,18 +8,17 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from dist_pref.data.layout import IGNORED
 from dist_pref.errors import UsageError
 from dist_pref.integrations.padded import PaddedScorer, model_within
-from dist_pref.kernels.records import HeadOptions
+from dist_pref.kernels.head.types import HeadOptions
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import discounted_sums, pair_losses, sum_answers
 from dist_pref.losses.options import LossOptions
-from dist_pref.models.adapters import switched_to
-from dist_pref.models.scoring import Scored
-from dist_pref.models.training_mode import evaluating
-from dist_pref.models.traits import balancing_weight
-from dist_pref.parallel.redirect import redirect_forward, unwrap
+from dist_pref.models.layers import evaluating
+from dist_pref.models.lora import adapter_layers, switched_to
+from dist_pref.models.score.moe import balancing_weight
+from dist_pref.models.score.scorer import Scored
+from dist_pref.parallel.wrappers import redirect_forward, unwrap
 
 
 class PreferenceLoss:
@@ -68,15 +67,12 @@ class PreferenceLoss:
             with (
                 torch.no_grad(),
                 evaluating(self._reference.model),
-                switched_to(self._model, None) if shares_weights else nullcontext(),
+                switched_to(adapter_layers(self._model), None) if shares_weights else nullcontext(),
             ):
                 scored = redirect_forward(self._ref_model, lambda: self._reference(inputs, labels, HeadOptions(), None))
-        scores, routing = redirect_forward(self._model, self._policy_forward(inputs, labels))
+            ref_logps = discounted_sums(scored.tokens.logps, scored.lengths, options.ld_alpha)
+        scores, lengths, routing = redirect_forward(self._model, self._policy_forward(inputs, labels))
 
-        is_scored = labels != IGNORED
-        lengths = (is_scored if self._policy.model.config.is_encoder_decoder else is_scored[:, 1:]).sum(1).view(2, -1)
-        if options.needs_reference:
-            ref_logps = discounted_sums(scored.tokens.logps, lengths, options.ld_alpha)
         sums, metrics = sum_answers(scores, ref_logps, lengths, options), Metrics(options)
         losses, pair_logps = pair_losses(sums, max(lengths[0].sum().item(), 1) / lengths.shape[1], options)
         metrics.add(losses, pair_logps, sums)
@@ -85,14 +81,14 @@ class PreferenceLoss:
             balancing = routing.balancing_loss()
             metrics.add_balancing(balancing, 1, self._balancing)
             loss = loss + self._balancing * balancing
-        return loss, metrics.means(lambda own: own)
+        return loss, metrics.means(lambda own: own)()
 
     def _policy_forward(self, inputs: dict[str, Any], labels: Tensor) -> Callable[[], Scored]:
         def forward() -> Scored:
-            traits = self._policy.traits(labels.device)
+            top_k = self._policy.plan(labels.device).top_k
             if self._balancing is None:
-                self._balancing = balancing_weight(self._policy.model, traits, self._asked_balancing)
-            return self._policy(inputs, labels, self._head, traits.top_k if self._balancing else None)
+                self._balancing = balancing_weight(self._policy.model, top_k, self._asked_balancing)
+            return self._policy(inputs, labels, self._head, top_k if self._balancing else None)
 
         return forward
 

@@ -9,21 +9,22 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from dist_pref.data.layout import IGNORED, Batch, from_rows, lay_out
-from dist_pref.data.records import Pair
+from dist_pref.data.batch.device_batch import DeviceBatch
+from dist_pref.data.batch.layout import IGNORED, HostBatch, from_rows, lay_out
+from dist_pref.data.example import Pair
 from dist_pref.errors import UsageError
-from dist_pref.kernels.devices import product_dtype
-from dist_pref.kernels.records import HeadOptions
-from dist_pref.models.probing import probe
-from dist_pref.models.scoring import Scored, score
-from dist_pref.models.slicing import Slice
-from dist_pref.models.traits import Traits
-from dist_pref.parallel.redirect import unwrap
+from dist_pref.kernels.devices import matmul_dtype
+from dist_pref.kernels.head.types import HeadOptions
+from dist_pref.models.plan import ExecutionPlan, plan_kernels
+from dist_pref.models.probe.model import probe
+from dist_pref.models.score.attention import switch_in_recomputation
+from dist_pref.models.score.scorer import Scored, score
+from dist_pref.parallel.wrappers import unwrap
 
 logger = logging.getLogger(__name__)
 
 # Arguments that trainers and peft pass along, and that do not change the scores.
-_BYSTANDERS = ("use_cache", "return_dict")
+_IRRELEVANT_ARGUMENTS = ("use_cache", "return_dict")
 
 
 def model_within(wrapper: nn.Module) -> PreTrainedModel:
@@ -36,9 +37,7 @@ def model_within(wrapper: nn.Module) -> PreTrainedModel:
     if not isinstance(model, PreTrainedModel):
         raise UsageError(f"Expected a transformers model, perhaps wrapped, but found a {type(model).__name__}.")
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise UsageError(
-            "The model is spread over devices by device_map; load it on one, and launch a process per GPU."
-        )
+        raise UsageError("The model is split over devices by device_map; load it on one, and launch a process per GPU.")
     return model
 
 
@@ -47,19 +46,27 @@ class PaddedScorer:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        self._traits: Traits | None = None
+        self._probed: ExecutionPlan | None = None
+        self._plans: dict[torch.dtype, ExecutionPlan] = {}
         self._has_warned = False
 
-    def traits(self, device: torch.device) -> Traits:
-        if self._traits is None:
-            self._traits = probe(self.model, device)
-            self._traits.announce(device, product_dtype(torch.empty(0, device=device, dtype=self.model.dtype)))
-        return self._traits
+    def plan(self, device: torch.device) -> ExecutionPlan:
+        """The caller's autocast decides the dtype of the matmuls, and so which kernels can run."""
+        if self._probed is None:
+            self._probed = probe(self.model, device)
+            switch_in_recomputation(self.model)
+        dtype = matmul_dtype(torch.empty(0, device=device, dtype=self.model.dtype))
+        if dtype not in self._plans:
+            self._plans[dtype] = plan_kernels(self._probed, self.model, device, dtype)
+            if len(self._plans) == 1:
+                self._plans[dtype].log("model")
+        return self._plans[dtype]
 
     def __call__(self, inputs: dict[str, Any], labels: Tensor, options: HeadOptions, top_k: int | None) -> Scored:
         """`labels` are as transformers takes them: not shifted, and IGNORED where not scored."""
-        traits, device = self.traits(labels.device), labels.device
-        scored = score(self.model, traits, Slice(self._lay_out(inputs, labels, traits), device), options, top_k)
+        plan = self.plan(labels.device)
+        batch = DeviceBatch(self._lay_out(inputs, labels, plan), labels.device, plan.attention)
+        scored = score(self.model, plan, batch, options, top_k)
         is_cut_off = (
             scored.routing and scored.tokens.logps.requires_grad and not scored.routing.probabilities.requires_grad
         )
@@ -67,18 +74,20 @@ class PaddedScorer:
             raise UsageError("Reentrant checkpointing leaves the balancing loss no gradient; set use_reentrant: False.")
         return scored
 
-    def _lay_out(self, inputs: dict[str, Any], labels: Tensor, traits: Traits) -> Batch:
-        others = {name: value for name, value in inputs.items() if value is not None and name not in _BYSTANDERS}
+    def _lay_out(self, inputs: dict[str, Any], labels: Tensor, plan: ExecutionPlan) -> HostBatch:
+        others = {
+            name: value for name, value in inputs.items() if value is not None and name not in _IRRELEVANT_ARGUMENTS
+        }
         ids, targets = others.pop("input_ids").cpu().numpy(), labels.cpu().numpy()
         mask = others.pop("attention_mask").cpu().numpy() if "attention_mask" in others else np.ones_like(ids)
         rows = {"input_ids": ids, "attention_mask": mask}
-        self._check(ids, targets, traits.is_encoder_decoder)
-        if traits.is_encoder_decoder:
+        self._check(ids, targets, plan.is_encoder_decoder)
+        if plan.is_encoder_decoder:
             return from_rows(rows | {"labels": targets}, targets, np.ones_like(targets), others)
         pairs = [] if others else _as_pairs(ids, mask, targets)
-        if pairs and not traits.why_padded(np.array([list(map(len, pair)) for pair in pairs])):
-            return lay_out(pairs, "shared_prompt", labels.device)
-        if not (pairs or traits.why_no_sharing or self._has_warned):
+        if pairs and not plan.why_padded(np.array([list(map(len, pair)) for pair in pairs])):
+            return lay_out(pairs, "shared_prompt")
+        if not (pairs or plan.why_no_sharing or self._has_warned):
             self._has_warned = True
             cause = (
                 f"it also has {', '.join(others)}"

@@ -4,22 +4,21 @@ import functools
 import types
 from collections.abc import Collection
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from dist_pref.data.layout import IGNORED
+from dist_pref import private
+from dist_pref.data.batch.layout import IGNORED
 from dist_pref.errors import UsageError
 from dist_pref.integrations.padded import PaddedScorer, model_within
-from dist_pref.kernels.records import HeadOptions
-from dist_pref.models.experts import blocks_of_separate_experts
-from dist_pref.parallel.redirect import replaced_forward
+from dist_pref.kernels.head.types import HeadOptions
+from dist_pref.parallel.experts import blocks_of_separate_experts
+from dist_pref.parallel.wrappers import replaced_forward
 
 try:
     import trl
-    from trl.trainer import dpo_trainer
     from trl.trainer.utils import FusedCausalLMOutput
 except ImportError as error:
     raise ImportError("dist_pref.integrations.trl needs TRL 1.20; run: pip install 'trl>=1.20,<1.21'") from error
@@ -41,8 +40,7 @@ class DPOTrainer(trl.DPOTrainer):
             if isinstance(config, trl.DPOConfig):
                 _check_config(config)
         # TRL gives policy and reference their heads before it wraps them, or precomputes with them.
-        with patch.object(dpo_trainer, "add_fused_lm_head", self._add_head):
-            super().__init__(*args, **kwargs)
+        private.with_globals(trl.DPOTrainer.__init__, add_fused_lm_head=self._add_head)(self, *args, **kwargs)
 
     def _add_head(self, model: PreTrainedModel, outputs: Collection[str] = ()) -> None:
         model_within(self.model)
@@ -95,7 +93,7 @@ def _fused_output(
 ) -> FusedCausalLMOutput:
     config = scorer.model.config.get_text_config()
     top_k = getattr(config, "num_experts_per_tok", None) if output_router_logits else None
-    scores, routing = scorer(inputs | {"input_ids": input_ids}, labels, options, top_k)
+    scores, _, routing = scorer(inputs | {"input_ids": input_ids}, labels, options, top_k)
     is_scored = labels[:, 1:] != IGNORED
     scores = scores.map(functools.partial(_by_position, is_scored))
     nll = -scores.logps.sum() / is_scored.sum().clamp(min=1)

@@ -1,1 +1,1 @@
-"""Token log-probs from hidden states and a weight. Knows only tensors."""
+"""The head, attention, a decoder layer and AdamW, on tensors alone. Each has a Triton and a plain torch version."""

@@ -1,4 +1,4 @@
-"""Which kernels serve a device, and in which dtype it multiplies."""
+"""What a device can run, and in which dtype its matmuls compute."""
 
 import functools
 from importlib.util import find_spec
@@ -8,18 +8,24 @@ from torch import Tensor
 
 
 @functools.cache
-def runs_triton(device: torch.device) -> bool:
-    """NVIDIA cards from Ampere on."""
+def why_no_triton(device: torch.device) -> str | None:
     is_nvidia = device.type == "cuda" and torch.version.cuda is not None
-    return is_nvidia and find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 8
+    if not is_nvidia or torch.cuda.get_device_capability(device)[0] < 8:
+        return "our Triton kernels need an NVIDIA GPU from Ampere on"
+    return None if find_spec("triton") else "Triton is not installed"
 
 
 @functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return runs_triton(device) and torch.cuda.get_device_capability(device)[0] == 9
+def why_no_hopper_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    """For attention and the gated matmul, whose tiles are tuned for that GPU and for 16 bits."""
+    if reason := why_no_triton(device):
+        return reason
+    if torch.cuda.get_device_capability(device)[0] != 9:
+        return "our kernel needs a Hopper GPU"
+    return "our kernel needs bf16 or fp16" if dtype == torch.float32 else None
 
 
-def product_dtype(states: Tensor) -> torch.dtype:
-    """The dtype in which a linear layer would multiply `states` now."""
+def matmul_dtype(states: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer would multiply `states` under the current autocast."""
     device = states.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else states.dtype

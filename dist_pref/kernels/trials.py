@@ -1,12 +1,12 @@
-"""Tries a fast kernel on its real device and dtype before its first use, so that one that fails or differs is not used.
+"""Runs a fast kernel once on the real device and dtype, so that one that fails or gives other values is never used.
 
-A kernel can be wrong on one kind of GPU alone, need more shared memory than it has, or not compile for want of a C
-compiler. A trial makes no collective call, and a kernel and its fallback give their gradients in the same order, so
-ranks need not agree on the verdict.
+A kernel can be wrong on one kind of GPU alone, need more shared memory than the GPU has, or fail to compile because
+there is no C compiler. A trial makes no collective call.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,38 +16,48 @@ logger = logging.getLogger(__name__)
 # Relative errors: several times those of rounding, and far below that of one misplaced key or column.
 _LIMITS = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-# Makes a tensor of a given shape, the same in every trial.
-Draw = Callable[..., Tensor]
+# For each trial that this process has run: why it failed, or None.
+verdicts: dict[Hashable, str | None] = {}
 
 
-def passes_trial(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    fast: Callable[[Draw], Sequence[Tensor]],
-    plain: Callable[[Draw], Sequence[Tensor]],
-) -> bool:
-    """Whether `fast` gives the tensors that `plain` gives from the same draws. If not, the log says why."""
+class Draw:
+    """Makes random tensors. Each instance gives the same sequence."""
 
-    def run(function: Callable[[Draw], Sequence[Tensor]]) -> list[Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        results = function(lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(device, dtype))
-        return [result.detach().float() for result in results]
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self._generator = device, dtype, torch.Generator().manual_seed(0)
 
-    # The first use may lie within a checkpointed layer, whose hooks must not see the trial's saved tensors.
-    own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_hooks:
-        expected = run(plain)
-        try:
-            errors = [(got - want).norm() / want.norm() for got, want in zip(run(fast), expected, strict=True)]
-            error = torch.stack(errors).max().item()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:  # a compiler's, a driver's or the kernel's own
-            fault = f"fails ({type(failure).__name__}: {str(failure).strip()[:300]})"
-        else:
-            if error < _LIMITS[dtype]:
-                return True
-            fault = f"differs from plain PyTorch by {error:.1e}"
-    logger.warning("%s %s on %s in %s, so a slower kernel runs in its place.", name, fault, device, dtype)
-    return False
+    def __call__(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device="cpu").to(self.device, self.dtype)
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    # Takes whether to run the fast kernel or the plain one, a `Draw`, and the arguments given to `fault`.
+    results: Callable[..., Sequence[Tensor]]
+
+    def fault(self, device: torch.device, dtype: torch.dtype, *arguments: Hashable) -> str | None:
+        """Why the kernel must not be used. The trial runs on the first call."""
+        key = self.name, device.type, dtype, arguments
+        if key not in verdicts:
+            verdicts[key] = self._run(device, dtype, arguments)
+            if verdicts[key]:
+                logger.warning("%s on %s in %s, so a slower kernel runs in its place.", verdicts[key], device, dtype)
+        return verdicts[key]
+
+    def _run(self, device: torch.device, dtype: torch.dtype, arguments: Sequence[Hashable]) -> str | None:
+        def results(is_fast: bool) -> list[Tensor]:
+            return [each.detach().float() for each in self.results(is_fast, Draw(device, dtype), *arguments)]
+
+        # `token_logps` may first be called within a checkpointed layer, whose hooks must not see the trial's tensors.
+        own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_hooks:
+            expected = results(False)
+            try:
+                errors = [(got - want).norm() / want.norm() for got, want in zip(results(True), expected, strict=True)]
+                error = torch.stack(errors).max().item()
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as failure:  # from the compiler, the driver or the kernel
+                return f"{self.name} fails ({type(failure).__name__}: {str(failure).strip()[:300]})"
+        return None if error < _LIMITS[dtype] else f"{self.name} differs from plain PyTorch by {error:.1e}"

@@ -1,3 +1,1 @@
-"""Formulas on per-pair numbers, and the metrics. Knows only tensors."""
-
-from dist_pref.losses import formulas as _formulas  # noqa: F401  (registers the built-in losses)
+"""The loss formulas and the metrics, on one number per answer. They know nothing of models or ranks."""

@@ -81,8 +81,8 @@ def udpo(pairs: PairLogps, options: LossOptions) -> Tensor:
     margin, odds = pairs.margin(options), options.label_smoothing / (1 - options.label_smoothing)
     if not odds:
         return -logsigmoid(margin)
-    gain = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
-    return -gain * torch.log(odds + (1 - odds) * margin.sigmoid())
+    scale = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
+    return -scale * torch.log(odds + (1 - odds) * margin.sigmoid())
 
 
 @register_loss("discopop", reads=[_DIVERGENCE, "discopop_tau"])

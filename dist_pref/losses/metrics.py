@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from dist_pref.host import read_later
+from dist_pref.host import Pending, read_later
 from dist_pref.losses.formulas import log_odds_ratio, mean_logps
 from dist_pref.losses.objective import AnswerSums
 from dist_pref.losses.options import LossOptions
@@ -59,11 +59,7 @@ class Metrics:
         self._balancing.append(torch.stack([part.detach(), part.new_full((), pairs)]))
         self._balancing_weight = weight
 
-    def means(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, float]:
-        return self.means_later(sum_over_ranks)()
-
-    def means_later(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> Callable[[], dict[str, float]]:
-        """Only the returned call waits for the device."""
+    def means(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> Pending[dict[str, float]]:
         sums, counts = sum_over_ranks(self._totals.clone()).view(-1, 2).T
         read_means = read_later(sums / counts)
         read_balancing = read_later(sum_over_ranks(torch.stack(self._balancing).sum(0))) if self._balancing else None

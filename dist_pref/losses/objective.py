@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from dist_pref.errors import UsageError
-from dist_pref.kernels.records import TokenScores
+from dist_pref.kernels.head.types import TokenScores
 from dist_pref.losses.options import LossOptions
-from dist_pref.losses.pairs import PairLogps
+from dist_pref.losses.pairs import NllWithheld, PairLogps
+from dist_pref.losses.registry import Loss
 
 
 class AnswerSums(NamedTuple):
@@ -81,3 +82,17 @@ def mix_losses(pairs: PairLogps, options: LossOptions) -> Tensor:
             )
         total = total + weight * values
     return total
+
+
+def reads_nll(loss: Loss, options: LossOptions) -> bool:
+    """Found by trying the formula, since a user's loss does not declare it."""
+    ones = torch.ones(2)
+    pairs = PairLogps(
+        chosen=-ones, rejected=-2 * ones, ref_chosen=-ones, ref_rejected=-ones,
+        chosen_length=ones, rejected_length=ones, nll=ones,
+    )  # fmt: skip
+    try:
+        loss.formula(pairs.without_nll(), options)
+    except NllWithheld:
+        return True
+    return False

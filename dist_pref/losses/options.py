@@ -3,11 +3,9 @@
 from functools import cached_property
 from typing import Literal, Self
 
-import torch
 from pydantic import Field, model_validator
 
 from dist_pref.errors import UsageError
-from dist_pref.losses.pairs import NllWithheld, PairLogps
 from dist_pref.losses.registry import Loss, find_loss, readers_of
 from dist_pref.options import OneOrMore, Options
 
@@ -24,7 +22,7 @@ class LossOptions(Options):
     beta: float = Field(default=0.1, gt=0)
     """How closely the policy is held to the reference."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
-    """The assumed share of flipped labels."""
+    """The assumed fraction of flipped labels."""
     reference_free: bool = False
     """Take the reference's log-probs as 0, and load no reference."""
     ld_alpha: float | None = Field(default=None, ge=0, le=1)
@@ -58,20 +56,10 @@ class LossOptions(Options):
     @cached_property
     def couples_pairs(self) -> bool:
         """Whether a pair's loss may depend on the others of its micro-batch."""
-        return any(loss.couples_pairs or (self.use_weighting and self._reads_nll(loss)) for loss in self.losses)
+        from dist_pref.losses.objective import reads_nll  # it imports torch
 
-    def _reads_nll(self, loss: Loss) -> bool:
-        """Found by trying the formula, since a user's need not say. WPO weights the NLL of a whole micro-batch."""
-        ones = torch.ones(2)
-        pairs = PairLogps(
-            chosen=-ones, rejected=-2 * ones, ref_chosen=-ones, ref_rejected=-ones,
-            chosen_length=ones, rejected_length=ones, nll=ones,
-        )  # fmt: skip
-        try:
-            loss.formula(pairs.without_nll(), self)
-        except NllWithheld:
-            return True
-        return False
+        # WPO weights the NLL of the whole micro-batch.
+        return any(loss.couples_pairs or (self.use_weighting and reads_nll(loss, self)) for loss in self.losses)
 
     @model_validator(mode="after")
     def _check_losses(self) -> Self:

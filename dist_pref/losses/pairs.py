@@ -29,7 +29,7 @@ class PairLogps:
     # Scored tokens, at least 1.
     chosen_length: Tensor
     rejected_length: Tensor
-    # Each pair's share of the NLL term: its mean over a step's pairs is the mean NLL of the step's chosen tokens.
+    # Each pair's part of the NLL term: its mean over a step's pairs is the mean NLL of the step's chosen tokens.
     nll: Tensor
 
     @property
@@ -42,7 +42,7 @@ class PairLogps:
 
     def scores(self, options: "LossOptions") -> tuple[Tensor, Tensor]:
         """The chosen and rejected log-ratios under the configured f-divergence."""
-        return _f_slope(self.chosen_logratio, options), _f_slope(self.rejected_logratio, options)
+        return _f_derivative(self.chosen_logratio, options), _f_derivative(self.rejected_logratio, options)
 
     def margin(self, options: "LossOptions") -> Tensor:
         """beta * (chosen score - rejected score): the logit of preferring the chosen answer."""
@@ -67,7 +67,7 @@ class _WithoutNll(PairLogps):
         return super().__getattribute__(name)
 
 
-def _f_slope(logratio: Tensor, options: "LossOptions") -> Tensor:
+def _f_derivative(logratio: Tensor, options: "LossOptions") -> Tensor:
     """f'(policy / reference), from f-DPO: Wang et al. 2023, arXiv:2309.16240."""
     if options.f_divergence_type == "js_divergence":
         return math.log(2) + logsigmoid(logratio)

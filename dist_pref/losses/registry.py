@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
 from dist_pref.errors import UsageError
-from dist_pref.losses.pairs import PairLogps
 from dist_pref.options import nearest
 
 if TYPE_CHECKING:
-    from dist_pref.losses.options import LossOptions
+    from torch import Tensor
 
-Formula = Callable[[PairLogps, "LossOptions"], Tensor]
+    from dist_pref.losses.options import LossOptions
+    from dist_pref.losses.pairs import PairLogps
+
+Formula = Callable[["PairLogps", "LossOptions"], "Tensor"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,11 @@ class Loss:
 
 
 _LOSSES: dict[str, Loss] = {}
+
+
+def _losses() -> dict[str, Loss]:
+    importlib.import_module("dist_pref.losses.formulas")  # registers the built-in ones; it imports torch
+    return _LOSSES
 
 
 def register_loss(
@@ -42,7 +47,7 @@ def register_loss(
     """
 
     def register(formula: Formula) -> Formula:
-        if name in _LOSSES:
+        if name in _losses():
             raise UsageError(f"A loss named {name!r} is already registered; choose another name.")
         _LOSSES[name] = Loss(
             name=name,
@@ -65,10 +70,10 @@ def find_loss(loss_type: str) -> Loss:
         except (ModuleNotFoundError, TypeError) as error:
             fix = "Give a module's name, not its path, and put its folder on PYTHONPATH."
             raise UsageError(f"loss_type {loss_type!r}: {error}. {fix}") from error
-    if name not in _LOSSES:
+    if name not in _losses():
         raise UsageError(f"Unknown loss_type {name!r}.{nearest(name, _LOSSES)} The losses are: {', '.join(_LOSSES)}.")
     return _LOSSES[name]
 
 
 def readers_of(key: str) -> list[str]:
-    return [name for name, loss in _LOSSES.items() if key in loss.reads]
+    return [name for name, loss in _losses().items() if key in loss.reads]

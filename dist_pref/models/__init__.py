@@ -1,1 +1,1 @@
-"""Loading models, finding and checking their head, attention for our layouts, and the reference."""
+"""Loads a model, plans how it will run, and scores batches with it. Start at `prepare.py`."""

@@ -68,7 +68,7 @@ class ReferenceOptions(Options):
     sync_ref_model: bool = False
     """Move the reference towards the policy during training (TR-DPO)."""
     ref_model_mixup_alpha: float = Field(default=0.6, gt=0, le=1)
-    """The policy's share in each such move."""
+    """The policy's weight in each such move."""
     ref_model_sync_steps: int = Field(default=512, ge=1)
     """Steps between the moves."""
 

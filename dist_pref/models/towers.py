@@ -12,11 +12,11 @@ from typing import Any
 from peft import LoraConfig
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from dist_pref.models.forward import run_model
-from dist_pref.models.slicing import Slice
+from dist_pref.data.batch.device_batch import DeviceBatch
+from dist_pref.models.score.backbone import run_model
+from dist_pref.private import tree_leaves
 
 
 def _name_of(model: nn.Module, module: nn.Module) -> str:
@@ -62,7 +62,7 @@ class _UsedTensors(TorchFunctionMode):
         return result
 
 
-def unused_by_text(model: PreTrainedModel, batch: Slice) -> list[str]:
+def unused_by_text(model: PreTrainedModel, batch: DeviceBatch) -> list[str]:
     """The parameters outside the language model that take no part in a forward. Left trainable, they would decay."""
     with _UsedTensors() as used:
         run_model(model, batch)

@@ -15,25 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dist_pref import private
 from dist_pref.errors import UsageError
-from dist_pref.parallel.interface import choose_interface
-from dist_pref.parallel.meeting import meet
+from dist_pref.parallel.rendezvous import choose_interface, meet
 from dist_pref.parallel.sequence import SequenceGroup
-from dist_pref.parallel.tasks import srun_variables
 
 T = TypeVar("T")
-
-
-def launched_processes() -> int:
-    return dist.get_world_size() if dist.is_initialized() else _launch_variable("WORLD_SIZE", 1)
-
-
-def launched_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else _launch_variable("RANK", 0)
-
-
-def _launch_variable(name: str, default: int) -> int:
-    return int(srun_variables().get(name) or os.environ.get(name) or default)
 
 
 @dataclass(frozen=True)
@@ -71,7 +58,7 @@ class World:
                 f"The process group uses {dist.get_backend()}, but GPUs need NCCL; initialise it with nccl."
             )
         else:  # the caller's group may be NCCL alone, but a run adds gloo groups
-            choose_interface(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
+            choose_interface(private.default_store(), dist.get_rank(), dist.get_world_size())
         return cls(dist.get_rank(), dist.get_world_size(), cls.alone(on_gpu).device)
 
     def in_sequence_groups(self, size: int, timeout_seconds: int) -> "World":
@@ -170,11 +157,11 @@ class World:
             dist.broadcast(tensor, 0)
         return tensor
 
-    def join_shares(self, share: Tensor, counts: list[int]) -> Tensor:
-        """All groups' shares, of `counts` entries, joined in the last dimension. Gradients reach this one's only."""
+    def gather_parts(self, part: Tensor, counts: list[int]) -> Tensor:
+        """All-gathers the groups' parts, of `counts` entries, in the last dimension. Only ours has gradients."""
         start, stop = sum(counts[: self.data_rank]), sum(counts[: self.data_rank + 1])
-        whole = self.sum(torch.nn.functional.pad(share.detach(), (start, sum(counts) - stop)))
-        return torch.cat([whole[..., :start], share, whole[..., stop:]], -1)
+        whole = self.sum(torch.nn.functional.pad(part.detach(), (start, sum(counts) - stop)))
+        return torch.cat([whole[..., :start], part, whole[..., stop:]], -1)
 
 
 def _leave() -> None:
@@ -184,3 +171,15 @@ def _leave() -> None:
         dist.destroy_process_group()
         # A gloo thread that is still dropping its last tensor when Python shuts down aborts the process.
         time.sleep(0.2)
+
+
+@contextmanager
+def on_own_cores() -> Iterator[None]:
+    """Run torch's CPU ops on this rank's part of the node's cores. Launchers give a rank only one thread."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))  # the latter is DeepSpeed's
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

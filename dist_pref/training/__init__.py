@@ -1,1 +1,1 @@
-"""The config, the loop and what a run writes."""
+"""A run, from config to saved model. Start at `train.py`."""

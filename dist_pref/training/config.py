@@ -1,23 +1,26 @@
-"""A run's whole config: every group of keys, and the checks that span groups."""
+"""A run's whole config: every group of keys, the checks that span groups, and the YAML file.
+
+It imports neither torch nor transformers, so that `--help` and a mistyped key are answered at once.
+"""
 
 import os
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args
 
-import torch
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from dist_pref.backends.options import EngineOptions
-from dist_pref.backends.schedule import check_steps_or_share, in_steps
-from dist_pref.data.micro_batches import Batching
+from dist_pref.backends.options import EngineOptions, check_steps_or_fraction, in_steps
+from dist_pref.data.batch.plan import Batching
 from dist_pref.data.options import DataOptions
 from dist_pref.errors import UsageError
+from dist_pref.limits import LARGEST_CONFIG, TOO_DEEP, check_limits, too_large
 from dist_pref.losses.options import LossOptions
 from dist_pref.models.options import LoraOptions, ModelOptions, ReferenceOptions
 from dist_pref.options import OneOrMore, Options, nearest
-from dist_pref.training.config_file import read_config_file
 
 _PATH_KEYS = (
     "model_name_or_path", "ref_model_name_or_path", "dataset_name", "eval_dataset_name", "chat_template_path",
@@ -37,7 +40,7 @@ class OutputOptions(Options):
     save_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The dtype of the saved model; `dtype` if unset. Rounding to 16 bits can erase most of a small update."""
     logging_steps: float = Field(default=10, gt=0)
-    """Steps between lines of `metrics.jsonl`; below 1, a share of the run. The last step is always logged."""
+    """Steps between lines of `metrics.jsonl`; below 1, a fraction of the run. The last step is always logged."""
     logging_first_step: bool = False
     """Log the first step too."""
     disable_tqdm: bool = False
@@ -50,7 +53,7 @@ class OutputOptions(Options):
     eval_strategy: Strategy | None = None
     """When to evaluate, besides after the last step. If unset: `steps` where `eval_steps` is set, else `no`."""
     eval_steps: float | None = Field(default=None, gt=0)
-    """Steps between evaluations, or a share of the run; `logging_steps` if unset."""
+    """Steps between evaluations, or a fraction of the run; `logging_steps` if unset."""
     eval_on_start: bool = False
     """Evaluate before the first step."""
     per_device_eval_batch_size: int = Field(default=8, ge=1)
@@ -67,11 +70,13 @@ class OutputOptions(Options):
 
     @model_validator(mode="after")
     def _check_output(self) -> Self:
-        check_steps_or_share("logging_steps", self.logging_steps)
-        check_steps_or_share("eval_steps", self.eval_steps)
+        check_steps_or_fraction("logging_steps", self.logging_steps)
+        check_steps_or_fraction("eval_steps", self.eval_steps)
         if self.eval_steps is not None and self.eval_strategy in ("no", "epoch"):
             raise UsageError(f"eval_steps has no effect with eval_strategy: {self.eval_strategy}; remove one of them.")
         for name in self.trackers:
+            from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers  # it imports torch
+
             if name not in LOGGER_TYPE_TO_CLASS:
                 known = ", ".join(LOGGER_TYPE_TO_CLASS)
                 raise UsageError(f"Unknown tracker {name!r}.{nearest(name, LOGGER_TYPE_TO_CLASS)} Trackers: {known}.")
@@ -86,7 +91,7 @@ class CheckpointOptions(Options):
     save_strategy: Strategy = "steps"
     """When to write a checkpoint. Unless `no`, the last step writes one too."""
     save_steps: float = Field(default=500, gt=0)
-    """Steps between checkpoints; below 1, a share of the run."""
+    """Steps between checkpoints; below 1, a fraction of the run."""
     save_total_limit: int | None = Field(default=None, ge=1)
     """Keep only this many of the newest."""
     resume_from_checkpoint: Annotated[bool | str | None, Field(union_mode="left_to_right")] = None
@@ -98,7 +103,7 @@ class CheckpointOptions(Options):
 
     @model_validator(mode="after")
     def _check_checkpoints(self) -> Self:
-        check_steps_or_share("save_steps", self.save_steps)
+        check_steps_or_fraction("save_steps", self.save_steps)
         for key, strategies in {"save_steps": ("no", "epoch"), "save_total_limit": ("no",)}.items():
             if self.asks_for(key) and self.save_strategy in strategies:
                 raise UsageError(f"{key} has no effect with save_strategy: {self.save_strategy}; remove one of them.")
@@ -139,7 +144,7 @@ class Config(
 
     def resolved(self) -> dict[str, Any]:
         """Every key, with the precision that this machine gives."""
-        return self.model_dump() | {"bf16": self.compute_dtype == torch.bfloat16}
+        return self.model_dump() | {"bf16": str(self.compute_dtype) == "torch.bfloat16"}
 
     @property
     def train_batching(self) -> Batching:
@@ -178,3 +183,37 @@ class Config(
             raise UsageError("fp16 needs float32 weights for its loss scaling; remove dtype, or use bf16.")
         self.learning_rates(self.learning_rate, total_steps=10**9)
         return self
+
+
+def read_config_file(path: str | Path, text_keys: Collection[str]) -> dict[str, Any]:
+    """The values of `text_keys` stay as they are written, so that `007` is no number."""
+    try:
+        return _read(path, text_keys)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot read the config {path}: {error}") from error
+    except RecursionError:
+        raise UsageError(f"Cannot read the config {path}: {TOO_DEEP}") from None
+
+
+def _read(path: str | Path, text_keys: Collection[str]) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        text = file.read(LARGEST_CONFIG + 1)
+    if len(text) > LARGEST_CONFIG:
+        raise UsageError(too_large(LARGEST_CONFIG))
+    values = yaml.safe_load(text) or {}
+    if not isinstance(values, dict):
+        raise UsageError("it must hold lines of the form `key: value`.")
+    check_limits(values, LARGEST_CONFIG)
+    document = yaml.compose(text, yaml.SafeLoader)
+    entries = document.value if document and values else []
+    for name, count in Counter(key.value for key, _ in entries).items():
+        if count > 1:
+            raise UsageError(f"it sets {name} twice; keep one.")
+    for key, node in entries:
+        if not isinstance(node, yaml.ScalarNode) or values.get(key.value) is None:
+            continue
+        if key.value in text_keys:
+            values[key.value] = node.value
+        elif type(values[key.value]) is int and node.value.isdecimal():  # YAML 1.1 reads 0100 as octal
+            values[key.value] = int(node.value)
+    return {str(key): value for key, value in values.items()}

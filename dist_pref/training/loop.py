@@ -1,143 +1,174 @@
-"""The training run, from config to saved model."""
+"""The training loop: take a step, then run the hooks that are due."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from functools import partial
-from pathlib import Path
-from typing import TypeVar
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
+import torch
+
+from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
-from dist_pref.host import sparing_full_collections
-from dist_pref.log import guarding_log
-from dist_pref.training.checkpoint_folders import Access
-from dist_pref.training.checkpoints import CheckpointWriter, find_checkpoint
+from dist_pref.host import Pending
 from dist_pref.training.config import Config
-from dist_pref.training.disk_space import count_saves, saved_bytes
-from dist_pref.training.feeds import open_feed
-from dist_pref.training.models import load_models, policy_recipe
-from dist_pref.training.out_of_memory import explaining_out_of_memory
-from dist_pref.training.output import OutputDir, holding_output_dir
-from dist_pref.training.reference_cache import Reading, check_reference_cache
-from dist_pref.training.reporting import Progress, Reporter, progress_bar
-from dist_pref.training.resuming import RunIdentity
-from dist_pref.training.start import started
-from dist_pref.training.steps import Steps
-from dist_pref.training.stopping import deferring_signals
-from dist_pref.training.trackers import Trackers
-from dist_pref.training.trained_model import TrainedModel
+from dist_pref.training.loader import StepData
+from dist_pref.training.output.reporting import Progress
+from dist_pref.training.setup.models import Models
+from dist_pref.training.signals import Stopped
+from dist_pref.training.step import Pass
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
+
+@dataclass(kw_only=True)
+class RunState:
+    """What hooks see."""
+
+    config: Config
+    backend: Backend
+    models: Models
+    progress: Progress
+    epoch_steps: int
+    total_steps: int
+    # A collective call. It returns the signal that any rank has received, or 0.
+    stop_signal: Callable[[], int]
+    # The run will end early, after this step's hooks.
+    is_stopping: bool = False
+    # The metrics of this step's evaluation, once it has run.
+    scores: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def is_last(self) -> bool:
+        return self.progress.step == self.total_steps
 
 
-def train(config: Config) -> dict[str, float]:
-    """Train, and leave the model in `config.output_dir`. Returns the last line of `metrics.jsonl`.
+class Hook:
+    """Work between steps. Every rank calls each method at the same point, so they may use collectives."""
 
-    After a signal it ends the step and writes a checkpoint. Then it raises `SystemExit` for SIGTERM or SIGHUP, and
-    `KeyboardInterrupt` for Ctrl-C.
-    """
-    if config.streaming and config.max_steps < 0:
-        raise UsageError("A stream's length is unknown; set max_steps in place of num_train_epochs.")
-    with guarding_log(), explaining_out_of_memory(config), ExitStack() as held:
-        return _train(config, held)
+    # If false, the next step's first forward may already be queued when `run` is called, which keeps the GPU busy.
+    needs_models = False
 
+    def start(self, state: RunState) -> None:
+        """Before the first step. A resumed run catches up here on what followed its checkpoint."""
 
-def _train(config: Config, held: ExitStack) -> dict[str, float]:
-    backend, inputs = held.enter_context(started(config))
-    world, output_dir = backend.world, Path(config.output_dir)
-    on_main = partial(world.on_main, patient=True)  # any work on the disk may take longer than ddp_timeout
-    on_main(lambda: held.enter_context(holding_output_dir(config)))
-    checkpoint = find_checkpoint(config, world)
-    output = OutputDir(config, inputs, checkpoint)
-    on_main(output.check)
-    on_main(lambda: check_reference_cache(config))
+    def before_step(self, state: RunState, step: int) -> None:
+        """Before any work on `step` is queued. The step before it may still be running."""
 
-    feed = open_feed(inputs.train_source, inputs, world)
-    readings = [Reading(feed.sample(config.streaming_buffer_size), config.shuffle_seed, config.train_batching)]
-    eval_data = None
-    if config.evaluates:
-        eval_data = open_feed(partial(inputs.eval_source, held_out=True), inputs, world).sample()
-        readings.append(Reading(eval_data, None, config.eval_batching))
+    def due(self, state: RunState, step: int) -> bool:
+        """Whether to `run` after `step`. It is also asked ahead of time, and all ranks must agree."""
+        return True
 
-    pairs_per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
-    if checkpoint:
-        checkpoint.identity.check_settings(config, world.data_size, backend.state_format, readings[0].data.digest)
-        checkpoint.verify(world)
-        inputs.hold_towers_as(checkpoint.identity.sets_towers_aside)
-        pairs_per_step = checkpoint.identity.pairs_per_step
-    progress = checkpoint.progress if checkpoint else Progress()
-    epoch_steps = feed.epoch_steps(pairs_per_step) or config.max_steps
-    total_steps = config.total_steps(epoch_steps)
-    if progress.step > total_steps:
-        raise UsageError(f"The checkpoint is at step {progress.step}, past the run's {total_steps}; raise max_steps.")
-    learning_rate_after = backend.learning_rates(total_steps)
-    last_line = on_main(lambda: output.check_resume(total_steps))
+    def run(self, state: RunState) -> None:
+        """After step `state.progress.step`."""
 
-    models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), readings)
-    if checkpoint:
-        checkpoint.identity.check_models(models.policy_fingerprint, models.reference_fingerprint)
-    if last_line:
-        logger.info("%s holds the finished run, and stays as it is.", output_dir)
-        return last_line
-    saves = count_saves(config, progress.step, epoch_steps, total_steps)
-    on_main(lambda: output.check_space(*saved_bytes(models, config, backend), saves))
-    if checkpoint:
-        checkpoint.load(models, backend, output_dir)
-    trackers = held.enter_context(closing(Trackers()))
-    on_main(lambda: trackers.start(config))
-    on_main(output.prepare)
-    identity = RunIdentity(
-        config=config.resolved(),
-        processes=world.data_size,
-        pairs_per_step=pairs_per_step,
-        state_format=backend.state_format,
-        data=readings[0].data.digest,
-        policy=models.policy_fingerprint,
-        reference=models.reference_fingerprint,
-        sets_towers_aside=inputs.policy.sets_towers_aside,
-    )
-    writer = CheckpointWriter(config, identity, models, backend, Access.to_write(output_dir, world))
-
-    def with_model(save: Callable[[TrainedModel], T]) -> T:
-        return on_main(partial(save, TrainedModel(models, backend, inputs)))
-
-    _warn_of_likely_mistakes(config)
-    logger.info("Training for %d steps of up to %d pairs.", total_steps, pairs_per_step)
-    with (
-        progress_bar("Training", total_steps, "step", config, initial=progress.step) as bar,
-        closing(feed.steps(pairs_per_step, progress, models)) as steps,
-        deferring_signals(world) as stop_signal,
-        sparing_full_collections(world.device),
-    ):
-        reporter = Reporter(config, trackers, bar, checkpoint.metric_lines if checkpoint else "")
-        Steps(
-            config=config,
-            backend=backend,
-            models=models,
-            eval_data=eval_data,
-            progress=progress,
-            reporter=reporter,
-            checkpoints=None if config.save_strategy == "no" else writer,
-            epoch_steps=epoch_steps,
-            total_steps=total_steps,
-            saved_step=progress.step,
-            stop_signal=stop_signal,
-            save_model=lambda: with_model(output.save_model),
-            save_unfinished_model=lambda: with_model(partial(output.save_unfinished_model, step=progress.step)),
-        ).run(steps, learning_rate_after)
-        return on_main(lambda: output.finish(reporter.lines))
+    def on_stop(self, state: RunState, cause: str) -> None:
+        """When a signal or bad data ends the run early."""
 
 
-def _warn_of_likely_mistakes(config: Config) -> None:
-    if not config.learning_rate:
-        logger.warning("learning_rate is 0, so nothing will be learnt.")
-    trains_whole_weights = not config.use_peft or config.lora_modules_to_save
-    if config.dtype == "bfloat16" and trains_whole_weights and not config.save_dtype:
-        logger.warning("Saving in bfloat16 rounds a small update away; save_dtype: float32 writes all of it.")
-    has_long_pairs = config.sequence_parallel_size > 1 or config.activation_offloading or config.mlp_tiles > 1
-    size = config.per_device_eval_batch_size
-    is_larger = size > 2 * config.per_device_train_batch_size and not config.max_tokens_per_batch
-    if config.evaluates and has_long_pairs and is_larger:
-        logger.warning("per_device_eval_batch_size is %d, so evaluation may need more memory than training.", size)
+class _Queued(NamedTuple):
+    """A step that the GPU may still be working on."""
+
+    data: StepData
+    learning_rate: float
+    metrics: Pending[dict[str, float]]
+    grad_norm: Pending[float]
+    began: float
+
+
+class Loop:
+    def __init__(self, state: RunState, hooks: Sequence[Hook]) -> None:
+        self._state, self._hooks = state, hooks
+        self._queued: _Queued | None = None
+
+    def run(self, steps: Iterator[StepData], learning_rate_after: Callable[[int], float]) -> None:
+        try:
+            for hook in self._hooks:
+                hook.start(self._state)
+            self._take(self._stopping_on_bad_data(steps), learning_rate_after)
+        except Stopped as stopped:
+            self._stop(stopped.cause.name)
+            raise
+        except Exception:
+            self._finish()  # the next step could not begin, but the last is still logged
+            raise
+
+    def _take(self, steps: Iterator[StepData], learning_rate_after: Callable[[int], float]) -> None:
+        state, asked_for_data = self._state, 0.0
+        for step, data in zip(range(state.progress.step + 1, state.total_steps + 1), steps, strict=False):
+            # The GPU gets the start of this step before the CPU waits for the end of the last.
+            began = time.perf_counter()
+            training_pass = self._begin(step, data)
+            if self._queued:
+                self._finish_or_stop(data_seconds=began - asked_for_data)
+                began = time.perf_counter()
+
+            learning_rate = learning_rate_after(step - 1)
+            metrics = training_pass.run()
+            self._queued = _Queued(data, learning_rate, metrics, state.backend.step(learning_rate), began)
+
+            needs_models = any(hook.needs_models and hook.due(state, step) for hook in self._hooks)
+            if step == state.total_steps:
+                self._finish()
+            elif needs_models or state.stop_signal():
+                self._finish_or_stop()
+            asked_for_data = time.perf_counter()
+
+    def _begin(self, step: int, data: StepData) -> Pass:
+        state, config = self._state, self._state.config
+        for hook in self._hooks:
+            hook.before_step(state, step)
+        # Seeded for each step, so that a checkpoint needs no random state for dropout.
+        seeds = np.random.SeedSequence([config.seed, step - 1, state.backend.world.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        return Pass(data.pairs, data.indices, config.train_batching, state.models, state.backend, config, trains=True)
+
+    def _finish_or_stop(self, data_seconds: float = 0.0) -> None:
+        self._wait(data_seconds)
+        signal = self._state.stop_signal()
+        self._state.is_stopping = bool(signal)
+        self._run_hooks()
+        if signal:
+            raise Stopped(signal)
+
+    def _finish(self) -> None:
+        if self._queued:
+            self._wait()
+            self._run_hooks()
+
+    def _wait(self, data_seconds: float = 0.0) -> None:
+        """Waits for the queued step, and counts it. Time spent waiting for data is not the step's."""
+        progress, queued, self._queued = self._state.progress, self._queued, None
+        assert queued
+        grad_norm, metrics = queued.grad_norm(), queued.metrics()
+        prompt, chosen, rejected = queued.data.pairs.lengths[queued.data.indices].sum(0).tolist()
+        progress.add_step(metrics, prompt, chosen + rejected, time.perf_counter() - queued.began - data_seconds)
+        progress.stream = queued.data.position
+        progress.last_step = {"grad_norm": grad_norm, "learning_rate": queued.learning_rate, "epoch": queued.data.epoch}
+        progress.skipped_in_a_row = 0 if math.isfinite(grad_norm) else progress.skipped_in_a_row + 1
+        if progress.skipped_in_a_row:
+            progress.skipped_steps += 1
+            logger.warning("Step %d was skipped: its gradient is not finite.", progress.step)
+
+    def _run_hooks(self) -> None:
+        state = self._state
+        state.scores = {}
+        for hook in self._hooks:
+            if hook.due(state, state.progress.step):
+                hook.run(state)
+
+    def _stopping_on_bad_data(self, steps: Iterator[StepData]) -> Iterator[StepData]:
+        """A stream's bad rows are only found when they are reached."""
+        try:
+            yield from steps
+        except UsageError:
+            self._state.is_stopping = True
+            self._finish()
+            self._stop("a fault in the data")
+            raise
+
+    def _stop(self, cause: str) -> None:
+        for hook in self._hooks:
+            hook.on_stop(self._state, cause)

@@ -1,0 +1,199 @@
+"""DeepSpeed ZeRO, stages 1 to 3. Importing this module imports DeepSpeed."""
+
+import copy
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime import lr_schedules
+from deepspeed.utils import safe_get_full_fp32_param, set_z3_leaf_module
+from torch import Tensor, nn
+
+from dist_pref import private
+from dist_pref.backends.base import Backend
+from dist_pref.backends.deepspeed.config import ZeroConfig
+from dist_pref.backends.deepspeed.order import GradientOrder
+from dist_pref.backends.deepspeed.state import check_masters, free, load_checkpoint, save_checkpoint, set_master
+from dist_pref.backends.optimizer import build_optimizer
+from dist_pref.backends.options import EngineOptions
+from dist_pref.errors import UsageError
+from dist_pref.host import Pending
+from dist_pref.parallel.broadcast import broadcast_parameters, sharding_units
+from dist_pref.parallel.experts import blocks_of_separate_experts
+from dist_pref.parallel.world import World, on_own_cores
+from dist_pref.parallel.wrappers import unwrap
+
+logger = logging.getLogger(__name__)
+
+
+class DeepSpeed(Backend):
+    casts_weights = True
+
+    def __init__(self, name: str, options: EngineOptions, world: World, zero: ZeroConfig) -> None:
+        super().__init__(name, options, world)
+        if options.fp16 and not options.on_gpu:
+            raise UsageError("DeepSpeed has no fp16 on the CPU; use bf16.")
+        self.shards_weights = name == "zero3"
+        self._zero = zero
+        self._torch_linear = nn.functional.linear
+        private.disable_shared_memory_op(deepspeed)
+        # On the CPU, DeepSpeed's calls would repeat these dozens of times a step.
+        warnings.filterwarnings("ignore", r".*(all_gather_into|reduce_scatter)_tensor` is deprecated", FutureWarning)
+        deepspeed.init_distributed(dist_init_required=False)
+        try:
+            deepspeed.DeepSpeedConfig(zero.for_model(hidden_size=64))
+        except (AssertionError, ValueError, deepspeed.DeepSpeedConfigError) as error:
+            raise zero.error(f"DeepSpeed refuses it: {error}") from error
+        if zero.ignored:
+            logger.info("These keys of %s have no effect here: %s.", options.deepspeed, ", ".join(zero.ignored))
+        # Rank 0's float32 values of frozen parameters that will be written: DeepSpeed keeps only 16 bits of them.
+        self._masters: dict[nn.Parameter, Tensor] = {}
+        self._moves_reference = False
+        # Each model that has not been freed, with its engine if it has one.
+        self._held: dict[nn.Module, Any] = {}
+
+    def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+        if self.compute_dtype is None and any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
+            raise UsageError("DeepSpeed holds all weights in one dtype; with dtype: bfloat16, set bf16: true.")
+        originals = {
+            parameter: parameter.detach()
+            for parameter in model.parameters()
+            if parameter.requires_grad and self.compute_dtype not in (None, parameter.dtype)
+        }
+        config = self._distribute(model, layers) | {"gradient_clipping": self.options.max_grad_norm}
+        optimizer = build_optimizer(model, self.options)
+        if self._zero.is_round_robin:
+            ranks = self.world.size
+            for group in optimizer.param_groups:
+                group["params"] = [parameter for rank in range(ranks) for parameter in group["params"][rank::ranks]]
+        self._engine = self._held[model] = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self._order = GradientOrder(self._engine)
+        # Before they are set: a write and a read through the same wrong map would agree.
+        if name := check_masters(model, self.world):
+            raise self._zero.error(f"DeepSpeed's master copy of {name} is not that weight; use backend fsdp2 or ddp")
+        # DeepSpeed makes its master weights from the 16-bit ones, which would lose an earlier run's small updates.
+        for parameter, original in originals.items():
+            set_master(parameter, self._from_main(original), self.world)
+        return self._engine
+
+    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
+        self._moves_reference |= will_be_written
+        if will_be_written and self.compute_dtype:
+            self._masters |= {parameter: parameter.detach().float() for parameter in model.parameters()}
+        config = self._distribute(model, layers)
+        if not self.shards_weights:
+            return model
+        config["zero_optimization"].pop("offload_optimizer", None)
+        self._held[model] = deepspeed.initialize(model=model, config=config)[0]
+        return self._held[model]
+
+    def _distribute(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
+        self._held[model] = None
+        config = self._zero.for_model(model.config.get_text_config().hidden_size)
+        dtype = self.compute_dtype or torch.float32
+        # ZeRO-3 gathers each module as it is called, which ranks that use different experts would do out of step.
+        for block in blocks_of_separate_experts(model):
+            set_z3_leaf_module(block, True)
+        for _, parameters in sharding_units(model, layers if self.shards_weights else []):
+            broadcast_parameters(parameters, self.world, dtype)
+            if self.shards_weights:
+                deepspeed.zero.Init(
+                    nn.ParameterList(parameters), config_dict_or_path=copy.deepcopy(config), dtype=dtype
+                )
+        return config
+
+    def _from_main(self, values: Tensor) -> Tensor:
+        """On the other ranks, `values` gives only the shape."""
+        copied = torch.empty_like(values, device=self.world.device)
+        return self.world.from_main(copied.copy_(values) if self.world.is_main else copied)
+
+    def why_weights_unreadable(self, module: nn.Module) -> str | None:
+        return "ZeRO-3 gathers a module's weights only when it is called" if self.shards_weights else None
+
+    def release(self, wrapper: nn.Module) -> None:
+        model = unwrap(wrapper)
+        free(model, self._held.pop(model))
+
+    def close(self) -> None:
+        nn.functional.linear = self._torch_linear  # ZeRO-3 puts its own there for good
+        self._masters.clear()
+        while self._held:
+            free(*self._held.popitem())
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
+        # DeepSpeed must not count them itself: an epoch's last step may have fewer micro-batches.
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+        self._order.end_micro_batch()
+        if not self._engine.is_gradient_accumulation_boundary():
+            self._engine.step()
+
+    def step(self, learning_rate: float) -> Pending[float]:
+        self._order.check(self.world)
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = learning_rate
+        with nullcontext() if self._zero.offload == "none" else on_own_cores():
+            self._engine.step()
+        grad_norm = float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        return lambda: grad_norm
+
+    def learning_rates(self, total_steps: int) -> Callable[[int], float]:
+        if (schedule := self._zero.schedule(total_steps)) is None:
+            return super().learning_rates(total_steps)
+        kind, arguments = schedule
+        optimizer = torch.optim.SGD([torch.zeros(())], lr=self.options.learning_rate)
+        try:
+            scheduler = getattr(lr_schedules, kind)(optimizer, **arguments)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{self.options.deepspeed}: scheduler.params do not fit {kind}: {error}") from error
+        first = optimizer.param_groups[0]["lr"]
+
+        def after(steps: int) -> float:
+            scheduler.step(max(steps - 1, 0))
+            return optimizer.param_groups[0]["lr"] if steps else first
+
+        return after
+
+    def full_parameters(
+        self, wrapper: nn.Module, *, only_trained: bool = False, write: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in unwrap(wrapper).named_parameters():
+            if parameter.requires_grad:
+                yield name, safe_get_full_fp32_param(parameter).detach()
+            elif not only_trained:
+                with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0 if write else None):
+                    master = self._masters.get(parameter)
+                    whole = parameter.detach() if master is None else self._from_main(master)
+                    yield name, whole
+                    if write and master is not None:
+                        parameter.detach().copy_(whole)
+                        self._masters[parameter] = whole.to("cpu" if self.world.is_main else "meta")
+
+    @property
+    def state_format(self) -> str:
+        return f"{self.name} on {self.world.size} processes, {self._zero.describe()}"
+
+    def save_state(self, folder: Path) -> None:
+        save_checkpoint(self._engine, folder)
+
+    def load_state(self, folder: Path) -> None:
+        zero = load_checkpoint(self._engine, folder, self.world)["zero_optimization"]
+        # Only earlier versions gave DeepSpeed this key. They harmed the run wherever they used its map of the masters.
+        used_map = self.compute_dtype is not None or self._moves_reference
+        if zero.get("round_robin_gradients") and self._zero.is_round_robin and self.world.size > 1 and used_map:
+            raise UsageError(
+                f"Cannot resume from {folder}: an earlier dist_pref wrote it with round_robin_gradients, which "
+                "scrambled the weights in 16 bits and under sync_ref_model. Start a new run in another output_dir."
+            )

@@ -1,0 +1,123 @@
+"""The tensors that a DeepSpeed engine holds: checking, setting, saving, loading and freeing them."""
+
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.utils import ZeRORuntimeException, is_zero_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, safe_set_local_fp32_param
+from torch import Tensor, nn
+
+from dist_pref import private
+from dist_pref.errors import UsageError
+from dist_pref.parallel.world import World
+from dist_pref.parallel.wrappers import replaced
+
+_TAG = "zero"
+# DeepSpeed checks little of what it reads, so a file that does not fit fails in any of these ways.
+_LOAD_ERRORS = (
+    ZeRORuntimeException, AssertionError, LookupError, OSError, RuntimeError, ValueError, UnpicklingError,
+)  # fmt: skip
+
+
+@torch.no_grad()
+def check_masters(model: nn.Module, world: World) -> str | None:
+    """The name of a trained weight that, on some rank, is not its float32 master's rounding."""
+    differing = []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            master = safe_get_full_fp32_param(parameter)
+            with deepspeed.zero.GatheredParameters(parameter):
+                if not torch.allclose(master.to(parameter), parameter, rtol=0, atol=0, equal_nan=True):
+                    differing.append(name)
+    return next((names[0] for names in world.gather_objects(differing[:1]) if names), None)
+
+
+def set_master(parameter: Any, values: Tensor, world: World) -> None:
+    if not is_zero_param(parameter):
+        safe_set_full_fp32_param(parameter, values)
+        return
+    # Under ZeRO-3 that call fails on a weight whose size the number of ranks does not divide.
+    size = parameter.partition_numel()
+    shard = values.flatten()[world.rank * size : (world.rank + 1) * size]
+    safe_set_local_fp32_param(parameter, nn.functional.pad(shard, (0, size - len(shard))))
+
+
+def save_checkpoint(engine: Any, folder: Path) -> None:
+    try:
+        with engine.module.register_state_dict_post_hook(_drop_frozen):
+            engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+    except RuntimeError as error:
+        if "inline_container" not in str(error):  # how torch.save reports a failed write
+            raise
+        raise OSError(f"a file of DeepSpeed's was cut short ({error.__context__ or error})") from error
+
+
+def _drop_frozen(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    """DeepSpeed would keep a tied weight under its second name, and the scales of 4-bit weights."""
+    frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
+    for name in list(state):
+        parts = name.split(".")
+        if any(".".join(parts[:end]) in frozen for end in range(1, len(parts) + 1)):
+            del state[name]
+
+
+def load_checkpoint(engine: Any, folder: Path, world: World) -> dict[str, Any]:
+    """Loads it whole or raises `UsageError`, on every rank. Returns the config that DeepSpeed wrote it with."""
+
+    def load() -> dict[str, Any]:
+        try:
+            path, saved = engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+        except torch.OutOfMemoryError:
+            raise
+        except _LOAD_ERRORS as error:
+            raise _misfit(folder, f"DeepSpeed cannot load it ({type(error).__name__}: {error})") from error
+        if path is None:
+            raise UsageError(f"Cannot read DeepSpeed's files in {folder}.")
+        layout = private.zero_buffer_shapes(engine)
+        if [list(group.items()) for group in saved["param_shapes"]] != [list(group.items()) for group in layout]:
+            raise _misfit(folder, "its flat buffers hold other weights, or the same in another order")
+        _check_moments(engine, len(layout), folder)
+        return saved["ds_config"]
+
+    config = world.on_all(load)
+    if name := check_masters(engine.module, world):
+        raise _misfit(folder, f"its {name} differs from its float32 master")
+    return config
+
+
+def _check_moments(engine: Any, flat_buffers: int, folder: Path) -> None:
+    """torch loads whatever state there is, and starts the rest from zero."""
+    optimizer, updates = engine.client_optimizer, engine.global_steps - engine.skipped_steps
+    whole = sum(
+        state.get("step") == updates
+        and all(key in state and state[key].shape == master.shape for key in ("exp_avg", "exp_avg_sq"))
+        for master, state in optimizer.state.items()
+    )
+    if "betas" in optimizer.defaults and updates and whole != flat_buffers:
+        raise _misfit(folder, "a part of AdamW's state is missing")
+
+
+def _misfit(folder: Path, cause: str) -> UsageError:
+    return UsageError(
+        f"Cannot resume from {folder}: {cause}. Use the DeepSpeed JSON that wrote it, or an earlier checkpoint."
+    )
+
+
+def free(model: nn.Module, engine: Any | None) -> None:
+    """Empties the objects themselves, since DeepSpeed's global tables and an error's traceback keep them alive."""
+    if engine is not None:
+        # After an error, waiting for the GPU could mean waiting for a collective that another rank never joins.
+        with replaced(get_accelerator(), "synchronize", lambda *_: None):
+            engine.destroy()
+        for holder in filter(None, (engine.optimizer, engine.client_optimizer)):
+            vars(holder).clear()
+    for parameter in model.parameters():
+        parameter.grad = None
+        for tensor in (parameter, private.zero3_shard(parameter)):
+            if tensor is not None:
+                tensor.data = tensor.new_empty(0)
+        vars(parameter).clear()  # DeepSpeed's views of its flat buffers, and the scales of 4-bit weights

@@ -1,1 +1,0 @@
-"""`dist-pref check`: the configured run against plain PyTorch."""

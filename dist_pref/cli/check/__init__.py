@@ -1,0 +1,1 @@
+"""`dist-pref check`: one step of the configured run, compared with plain PyTorch."""

@@ -1,0 +1,121 @@
+"""Shortens the configured run to one small step, takes it, and hands what it saw to `comparison`."""
+
+import copy
+import logging
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from dist_pref.backends.base import Backend
+from dist_pref.cli.check.comparison import Comparison, Observed, Result
+from dist_pref.cli.check.oracle import Arithmetic
+from dist_pref.data.batch.device_batch import RankBatch
+from dist_pref.data.batch.plan import Batching
+from dist_pref.data.dataset import PairDataset
+from dist_pref.errors import UsageError
+from dist_pref.kernels.head.types import TokenScores
+from dist_pref.models.load import Recipe
+from dist_pref.models.score.scorer import Scorer
+from dist_pref.models.source import ModelSource
+from dist_pref.training.config import Config
+from dist_pref.training.loader import open_loader
+from dist_pref.training.setup.inputs import BatchedData, Inputs
+from dist_pref.training.setup.models import Models, load_models, policy_recipe
+from dist_pref.training.setup.start import started
+from dist_pref.training.step import Pass
+
+logger = logging.getLogger(__name__)
+
+_LARGE_MODEL, _LAYERS_KEPT = 400e6, 4
+_PAIRS_PER_DEVICE, _MAX_TOKENS = 2, 256
+# Every backend's gradient can be read off one SGD step. A step this large drowns the rounding of the weights.
+_LEARNING_RATE = 2.0**16
+_MAX_TRIES = 24
+
+
+def check(config: Config) -> list[Result]:
+    with started(config) as (backend, inputs):
+        return _check(config, backend, inputs)
+
+
+def _check(config: Config, backend: Backend, inputs: Inputs) -> list[Result]:
+    world = backend.world
+    data = open_loader(inputs.train_source, inputs, world).sample(config.streaming_buffer_size)
+    for source in {inputs.policy, inputs.reference}:
+        _keep_first_layers(source)
+    # Plain SGD shows the gradient; dropout and a cached reference would leave nothing to compare.
+    plain = {"optim": "sgd", "weight_decay": 0.0, "max_grad_norm": 0.0, "disable_dropout": True}
+    short = {"per_device_train_batch_size": min(config.per_device_train_batch_size, _PAIRS_PER_DEVICE)}
+    config = config.model_copy(update=plain | short | {"precompute_ref_log_probs": False, "router_aux_loss_coef": 0.0})
+    backend.options = config
+
+    # Accumulation, if the run has it, with a last micro-batch that is one pair short.
+    micro_batch = config.per_device_train_batch_size * world.data_size
+    count = micro_batch if config.gradient_accumulation_steps == 1 else max(2, 2 * micro_batch - 1)
+    indices = np.argsort(data.lengths.sum(1).clip(min=_MAX_TOKENS), kind="stable")[:count]
+    recipe = policy_recipe(config, inputs, is_trained=True)
+    if recipe.new_adapter:  # as it starts, at zero, half of its gradient is zero
+        recipe = replace(recipe, new_adapter=replace(recipe.new_adapter, init_lora_weights=False))
+    datasets = [BatchedData(data, None, config.train_batching)]
+    observed = _observe(data, indices, load_models(config, inputs, backend, recipe, datasets), backend, config)
+
+    pairs = list(zip(data.take(indices.tolist()), data.image_prompts(indices.tolist()), strict=True))
+    comparison = Comparison(pairs, observed, world.device, _arithmetic(config, backend))
+    return world.on_main(lambda: comparison.results(recipe, Recipe(inputs.reference), micro_batch, config))
+
+
+def _keep_first_layers(source: ModelSource) -> None:
+    """The oracle must fit one device, in float32."""
+    config = source.config.get_text_config()
+    if config.num_hidden_layers <= _LAYERS_KEPT or (whole := source.skeleton()).num_parameters() <= _LARGE_MODEL:
+        return
+    uncut = copy.deepcopy(vars(config))
+    for key, value in config.to_dict().items():
+        if isinstance(value, list) and len(value) == config.num_hidden_layers:
+            setattr(config, key, value[:_LAYERS_KEPT])
+    config.num_hidden_layers = _LAYERS_KEPT
+    if _shapes(source.skeleton()) <= _shapes(whole):
+        logger.info("Checking the first %d layers of %s, with its own head.", _LAYERS_KEPT, source.name)
+    else:
+        vars(config).update(uncut)
+        logger.info("Checking all the layers of %s, since their number shapes its other weights.", source.name)
+
+
+def _shapes(model: nn.Module) -> set[tuple[str, torch.Size]]:
+    return {(name, parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def _arithmetic(config: Config, backend: Backend) -> Arithmetic | None:
+    weights = backend.compute_dtype if backend.casts_weights and backend.compute_dtype else getattr(torch, config.dtype)
+    return (
+        None if weights == torch.float32 and not backend.compute_dtype else Arithmetic(weights, backend.compute_dtype)
+    )
+
+
+def _observe(data: PairDataset, indices: np.ndarray, models: Models, backend: Backend, config: Config) -> Observed:
+    size = config.per_device_train_batch_size
+    policy = _token_scores(models.policy, data, indices, size, backend)
+    reference = _token_scores(models.reference, data, indices, size, backend).logps if models.reference else None
+    before = backend.weights_on_main(models.policy.wrapper, only_trained=True)
+    for _ in range(_MAX_TRIES):  # loss scaling skips steps until it has found its level
+        loss = Pass(data, indices, config.train_batching, models, backend, config, trains=True).run()()["loss"]
+        if math.isfinite(grad_norm := backend.step(_LEARNING_RATE)()):
+            after = backend.weights_on_main(models.policy.wrapper, only_trained=True)
+            gradients = {name: (before.pop(name).float() - after.pop(name)) / _LEARNING_RATE for name in list(before)}
+            return Observed(policy, reference, loss, grad_norm, gradients)
+    raise UsageError("The gradient is not finite; use bf16 or float32 in place of fp16.")
+
+
+def _token_scores(scorer: Scorer, data: PairDataset, indices: np.ndarray, size: int, backend: Backend) -> TokenScores:
+    world, longest = backend.world, int(data.lengths[indices, 1:].max())
+    parts = []
+    for micro_batch in Batching(size).plan(indices, data.lengths, world.data_size, []):
+        batch = RankBatch(data, micro_batch, world, [scorer.plan], may_pad=True)
+        scores = scorer(batch, trains=False, statistics=True, collision=True).tokens
+        fields = torch.stack([field for field in scores if field is not None])
+        padded = torch.nn.functional.pad(fields, (0, longest - fields.shape[-1]))
+        parts.append(world.gather_parts(padded.mT, batch.counts).mT)
+    return TokenScores(*torch.cat(parts, 2).cpu())

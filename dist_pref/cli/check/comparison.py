@@ -1,0 +1,134 @@
+"""Compares an observed step with the oracle's, and words the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_pref.cli.check.oracle import Arithmetic, OracleModel
+from dist_pref.data.example import Pair
+from dist_pref.data.read.images import ImagePrompt
+from dist_pref.kernels.head.types import TokenScores
+from dist_pref.losses.objective import AnswerSums, discounted_sums, pair_losses, sum_answers
+from dist_pref.losses.options import LossOptions
+from dist_pref.models.load import Recipe
+
+_FLOAT32_LIMIT = 1e-4
+_TIMES_UNFUSED = 1.5
+
+
+class Observed(NamedTuple):
+    """One step of the configured run."""
+
+    policy: TokenScores  # [2, pairs, longest answer]
+    reference: Tensor | None
+    loss: float
+    grad_norm: float
+    gradients: dict[str, Tensor]  # on rank 0
+
+
+class Result(NamedTuple):
+    quantity: str
+    error: float
+    # Of the model's own forward in the same 16-bit arithmetic; None in float32.
+    unfused_error: float | None = None
+
+    @property
+    def limit(self) -> float:
+        return max(_FLOAT32_LIMIT, _TIMES_UNFUSED * (self.unfused_error or 0))
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.limit
+
+
+def as_table(results: Sequence[Result]) -> str:
+    lines = [f"{'Relative error of':24}{'this run':>10}{'unfused':>10}{'limit':>10}"]
+    for result in results:
+        unfused = "" if result.unfused_error is None else f"{result.unfused_error:.1e}"
+        verdict = "ok" if result.passes else "MISMATCH"
+        lines.append(f"{result.quantity:24}{result.error:10.1e}{unfused:>10}{result.limit:10.1e}  {verdict}")
+    return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pairs: list[tuple[Pair, ImagePrompt | None]]
+    observed: Observed
+    device: torch.device
+    # The run's, if it is not the oracle's.
+    arithmetic: Arithmetic | None
+
+    def results(self, policy: Recipe, reference: Recipe, micro_batch: int, options: LossOptions) -> list[Result]:
+        observed = self.observed
+        loss, upstream = self._loss_and_upstream(micro_batch, options)
+        logps, gradients = [], []
+        for arithmetic in self._arithmetics:
+            model = OracleModel(policy, self.device, arithmetic)
+            logps.append(model.logps(self.pairs))
+            gradients.append(model.gradients(self.pairs, upstream))
+            del model
+
+        results = [_result("policy log-probs", [observed.policy.logps], *([part] for part in logps))]
+        if observed.reference is not None:
+            logps = [
+                OracleModel(reference, self.device, arithmetic).logps(self.pairs) for arithmetic in self._arithmetics
+            ]
+            results.append(_result("reference log-probs", [observed.reference], *([part] for part in logps)))
+        # Attention may take another kernel when gradients are wanted, and round differently.
+        results.append(Result("loss", abs(observed.loss - loss) / max(abs(loss), 1e-3), results[0].unfused_error))
+        # A run on text does not train a vision tower, so the oracle's gradient there must be zero.
+        untrained = {name: torch.zeros(()) for name in gradients[0]}
+        sides = [untrained | observed.gradients, *gradients]
+        for group, names in _groups(list(gradients[0])).items():
+            results.append(_result(f"gradient: {group}", *([side[name] for name in names] for side in sides)))
+        whole = _result("", *([side[name] for name in gradients[0]] for side in sides))
+        norm = _norm(list(gradients[0].values()))
+        return [
+            *results,
+            Result("gradient norm", abs(observed.grad_norm - norm) / max(norm, 1e-30), whole.unfused_error),
+        ]
+
+    @property
+    def _arithmetics(self) -> list[Arithmetic]:
+        return [Arithmetic(), self.arithmetic] if self.arithmetic else [Arithmetic()]
+
+    def _loss_and_upstream(self, micro_batch: int, options: LossOptions) -> tuple[float, Tensor]:
+        """The loss in one process, and its gradient for each token's log-prob, both at the run's own log-probs.
+
+        The log-probs' rounding is reported separately. In the upstream gradient, it would swamp the weights' errors.
+        """
+        observed = self.observed
+        lengths = torch.tensor([[len(answer) for answer in pair[1:]] for pair, _ in self.pairs]).T
+        logps = observed.policy.logps.clone().requires_grad_()
+        ref_logps = (
+            None if observed.reference is None else discounted_sums(observed.reference, lengths, options.ld_alpha)
+        )
+        sums = torch.stack(sum_answers(observed.policy._replace(logps=logps), ref_logps, lengths, options))
+        mean_chosen = lengths[0].float().mean().item()
+        losses = [pair_losses(AnswerSums(*part), mean_chosen, options)[0] for part in sums.split(micro_batch, -1)]
+        loss = torch.cat(losses).mean()
+        return loss.item(), torch.autograd.grad(loss, logps)[0]
+
+
+def _groups(names: list[str]) -> dict[str, list[str]]:
+    """Parameters by the part of the model they are in. The head and the embedding are where backends go wrong."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        in_layers = any(part.isdigit() for part in name.split("."))
+        groups.setdefault("layers" if in_layers else name.split(".")[-2], []).append(name)
+    return groups
+
+
+def _norm(tensors: Sequence[Tensor]) -> float:
+    return sum(torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2 for tensor in tensors) ** 0.5
+
+
+def _result(quantity: str, ours: list[Tensor], oracle: list[Tensor], unfused: list[Tensor] | None = None) -> Result:
+    def error(tensors: list[Tensor]) -> float:
+        gaps = sum(_norm([got - want]) ** 2 for got, want in zip(tensors, oracle, strict=True))
+        return gaps**0.5 / max(_norm(oracle), 1e-30)
+
+    return Result(quantity, error(ours), error(unfused) if unfused else None)

@@ -1,0 +1,117 @@
+"""The `dist-pref` command."""
+
+import io
+import logging
+import signal
+import sys
+import textwrap
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from typing import TextIO
+
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from dist_pref import __version__
+from dist_pref.cli.flags import describe_keys, parse_flags
+from dist_pref.errors import UsageError
+from dist_pref.log import guarding_log, printable, spell_out_escape_codes
+from dist_pref.options import nearest
+from dist_pref.parallel.launcher import launched_processes, launched_rank
+from dist_pref.training.config import Config
+
+_COMMANDS = {
+    "train": "train a model and save it to output_dir",
+    "eval": "score eval_dataset_name, else dataset_name, and print the metrics as JSON",
+    "inspect": "show the tokens that will be scored; with --json, the ids of every kept pair",
+    "check": "take one short step and compare it with plain PyTorch; exits with 1 on a mismatch",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # The deepspeed launcher adds --local_rank, which is in the environment too.
+    words = [
+        word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
+    ]
+    if not words or {"-h", "--help"} & set(words):
+        print(_help(with_keys=bool(words)))
+        return 0 if words else 2
+    if words == ["--version"]:
+        print(__version__)
+        return 0
+    results = sys.stdout if launched_rank() == 0 else io.StringIO()
+    with guarding_log():
+        logger = logging.getLogger("dist_pref")
+        logger.setLevel(logging.ERROR if launched_rank() else logging.INFO)
+        logger.handlers = [handler := logging.StreamHandler()]
+        handler.addFilter(spell_out_escape_codes)
+        try:
+            # Standard output is for results alone, and DeepSpeed logs there.
+            with logging_redirect_tqdm([logger]), redirect_stdout(sys.stderr), _aborting_other_ranks():
+                return _run(words[0], words[1:], results)
+        except UsageError as error:
+            print(f"dist-pref: error: {printable(str(error))}", file=sys.stderr)
+            return 2
+        except BrokenPipeError:  # of the results, as in `dist-pref inspect --json | head`
+            return 1
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+
+
+def _aborting_other_ranks() -> AbstractContextManager[None]:
+    if launched_processes() == 1:
+        return nullcontext()
+    from dist_pref.parallel.abort import aborting_all_on_error  # it imports torch
+
+    return aborting_all_on_error()
+
+
+def _run(command: str, words: list[str], results: TextIO) -> int:
+    if command not in _COMMANDS:
+        raise UsageError(f"Unknown command {command!r}.{nearest(command, _COMMANDS)} Commands: {', '.join(_COMMANDS)}.")
+    as_json = command == "inspect" and "--json" in words
+    if as_json:
+        words.remove("--json")
+    if words and not words[0].startswith("--"):
+        config = Config.from_file(words[0], **parse_flags(words[1:]))
+    else:
+        config = Config(**parse_flags(words))
+
+    # Imported only now, so that a bad config is refused quickly.
+    import datasets
+    import transformers
+
+    from dist_pref.cli.check.command import check
+    from dist_pref.cli.check.comparison import as_table
+    from dist_pref.cli.inspect import inspect_lines
+    from dist_pref.training.evaluation import evaluate
+    from dist_pref.training.output.reporting import to_json
+    from dist_pref.training.train import train
+
+    if config.disable_tqdm or launched_rank():
+        datasets.disable_progress_bars()
+        transformers.logging.disable_progress_bar()
+    match command:
+        case "train":
+            train(config)
+        case "eval":
+            print(to_json(evaluate(config)), file=results, flush=True)
+        case "inspect":
+            results.writelines(f"{line}\n" for line in inspect_lines(config, as_json=as_json))
+            results.flush()
+        case "check":
+            rows = check(config)
+            print(as_table(rows), file=results, flush=True)
+            if not all(row.passes for row in rows):
+                return 1
+    return 0
+
+
+def _help(with_keys: bool) -> str:
+    lines = ["usage: dist-pref COMMAND [CONFIG.yaml] [--key value ...]", ""]
+    lines += [f"  {command:9}{meaning}" for command, meaning in _COMMANDS.items()]
+    lines += ["", "Flags override the file." + ("" if with_keys else " --help lists the keys.")]
+    for title, keys in describe_keys() if with_keys else ():
+        lines += ["", f"{title}:"]
+        for key, default, meaning in keys:
+            lines += [f"  --{key} [{default}]", textwrap.indent(textwrap.fill(meaning, 94), " " * 6)]
+    return "\n".join(lines)

@@ -1,0 +1,159 @@
+"""A rank's part of a micro-batch, on its device. Everything is laid out and uploaded before any forward starts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_pref.data.batch.layout import HostBatch, lay_out
+from dist_pref.data.batch.plan import Layout, MicroBatch
+from dist_pref.data.dataset import PairDataset
+from dist_pref.data.example import Pair
+from dist_pref.errors import UsageError
+from dist_pref.host import to_device
+from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, RowAttention
+from dist_pref.kernels.attention.segments import Segments
+from dist_pref.parallel.sequence import SequenceGroup
+from dist_pref.parallel.world import World
+
+# cuBLAS blocks the CPU to plan each matmul of a new shape. So on a GPU, rows are padded to a multiple of this, and
+# shapes recur. Longer rows keep the GPU busy while it plans.
+_ROW_MULTIPLE, _LONGEST_PADDED_ROW = 64, 16384
+# The last layer skips positions that predict nothing, unless they are too few to repay the copies that it takes.
+_MAX_NEEDED_FRACTION = 0.9
+# The number of positions that it keeps is a multiple of cuBLAS's tile height, again so that shapes recur.
+_NEEDED_MULTIPLE = 128
+
+
+class DeviceBatch:
+    """One model's inputs on one rank.
+
+    Under sequence parallelism, the layers run on an equal slice of the row, and the head on an equal part of the
+    scored tokens. The two splits differ: after a long prompt, all the scored tokens lie in the last slices.
+    """
+
+    def __init__(
+        self,
+        host: HostBatch,
+        device: torch.device,
+        attention: Mapping[AttentionKind, AttentionPlan] = {},
+        sequence: SequenceGroup | None = None,
+        real_pairs: int | None = None,
+    ) -> None:
+        """Pairs past the first `real_pairs` are dummies."""
+        self.host, self.sequence = host, sequence or SequenceGroup()
+        self.lengths = to_device(host.lengths, device)
+        self.inputs: dict[str, Any] = {name: to_device(self._slice(rows), device) for name, rows in host.inputs.items()}
+        for name, value in host.other_inputs.items():
+            self.inputs[name] = value.to(device) if isinstance(value, Tensor) else value
+        # For each position, the number of real sequences that it is part of.
+        weights = host.copies if real_pairs is None else host.copies * (host.owners < real_pairs)
+        self.token_weights = to_device(self._slice(weights, "constant").ravel().astype(np.float32), device)
+
+        rank, size = self.sequence.rank, self.sequence.size
+        self.positions = -(-host.copies.size // size)
+        order = np.argsort(host.sources, kind="stable")
+        # Where each rank's tokens start in `order`: those whose states it holds, and those that it scores.
+        held = np.searchsorted(host.sources[order], np.arange(size + 1) * self.positions)
+        scored = np.arange(size + 1) * len(order) // size
+        self._sent = np.diff(scored.clip(held[rank], held[rank + 1])).tolist()
+        self._received = np.diff(held.clip(scored[rank], scored[rank + 1])).tolist()
+        sources = host.sources[order[held[rank] : held[rank + 1]]] - rank * self.positions
+        self._sources = to_device(sources, device)
+        mine = order[scored[rank] : scored[rank + 1]]
+        self._slots, self.targets = to_device(host.slots[mine], device), to_device(host.targets[mine], device)
+
+        # Only a packed row has these. The positions include all that `predictors` reads; None is the whole slice.
+        self.attention: RowAttention | None = None
+        self.needed_positions: Tensor | None = None
+        if host.packed_lengths is not None:
+            self.attention = RowAttention(Segments.of(host.packed_lengths, device), attention)
+            self.needed_positions = _needed_positions(sources, self.positions, device)
+
+    def predictors(self, states: Tensor) -> Tensor:
+        """From a state for each position, the one that predicts each of `targets`."""
+        if states.shape[:-1].numel() != self.positions:
+            raise UsageError(f"The model gives {states.shape[:-1].numel()} states for {self.positions} tokens.")
+        held = states.flatten(0, -2).index_select(0, self._sources)
+        return self.sequence.exchange(held, self._sent, self._received)
+
+    def by_answer(self, per_target: Tensor) -> Tensor:
+        """The whole sequence group's values as [2, pairs, longest answer, ...], with zeros past each answer's end."""
+        shape = (*self.host.lengths.shape, int(self.host.lengths.max()))
+        grid = per_target.new_zeros(*shape, *per_target.shape[1:]).flatten(0, 2).index_copy(0, self._slots, per_target)
+        return self.sequence.sum_parts(grid).unflatten(0, shape)
+
+    def _slice(self, rows: np.ndarray, filler: Literal["edge", "constant"] = "edge") -> np.ndarray:
+        """This rank's columns. Attention leaves out the padding that makes the slices equal."""
+        if (size := self.sequence.size) == 1:
+            return rows
+        padding = [(0, 0), (0, -rows.shape[1] % size), *[(0, 0)] * (rows.ndim - 2)]
+        return np.split(np.pad(rows, padding, filler), size, 1)[self.sequence.rank]
+
+
+def _needed_positions(sources: np.ndarray, positions: int, device: torch.device) -> Tensor | None:
+    is_needed = np.zeros(positions, bool)
+    is_needed[sources] = is_needed[0] = True  # never none, though a slice may be all prompt
+    needed = np.flatnonzero(is_needed)
+    if device.type == "cuda" and len(needed) > _NEEDED_MULTIPLE:
+        needed = np.append(needed, np.flatnonzero(~is_needed)[: -len(needed) % _NEEDED_MULTIPLE])
+    return to_device(needed, device) if len(needed) <= _MAX_NEEDED_FRACTION * positions else None
+
+
+class BatchNeeds(Protocol):
+    """The part of a model's execution plan that shapes its batch."""
+
+    @property
+    def attention(self) -> Mapping[AttentionKind, AttentionPlan]: ...
+
+    def layout_for(self, lengths: np.ndarray) -> Layout: ...
+
+
+class RankBatch:
+    """This rank's pairs of a micro-batch, with a `DeviceBatch` for each of the models that will score them."""
+
+    def __init__(
+        self, data: PairDataset, micro_batch: MicroBatch, world: World, plans: Sequence[BatchNeeds], *, may_pad: bool
+    ) -> None:
+        self.indices = micro_batch[world.data_rank]
+        self.counts = [len(indices) for indices in micro_batch]
+        pairs, images = data.take(self.indices.tolist()), data.image_prompts(self.indices.tolist())
+        # A rank with no pair, or no image, scores a dummy and drops the result, to make the same collectives.
+        if not pairs or (data.with_images and not any(images)):
+            pair, image_prompt = data.dummy_pair
+            pairs, images = [*pairs, pair], [*images, image_prompt]
+
+        # All ranks choose the layout from the whole micro-batch, since ZeRO needs their gradients in one order.
+        lengths = data.lengths[np.concatenate(micro_batch)]
+        if data.with_images:
+            lengths = np.vstack([lengths, list(map(len, data.dummy_pair[0]))])
+        self._layouts = {id(plan): plan.layout_for(lengths) for plan in plans}
+
+        attention = {kind: kernels for plan in plans for kind, kernels in plan.attention.items()}
+        self._batches: dict[Layout, DeviceBatch] = {}
+        for layout in dict.fromkeys(self._layouts.values()):
+            pads = may_pad and layout == "shared_prompt" and _pads_rows(world.device) and not data.with_images
+            host = lay_out(pairs + _padding_pair(pairs), layout) if pads else lay_out(pairs, layout, images)
+            self._batches[layout] = DeviceBatch(host, world.device, attention, world.sequence, len(self.indices))
+
+    def for_model(self, plan: BatchNeeds) -> DeviceBatch:
+        return self._batches[self._layouts[id(plan)]]
+
+
+def _pads_rows(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _padding_pair(pairs: list[Pair]) -> list[Pair]:
+    """A dummy pair that pads the packed row to a multiple of `_ROW_MULTIPLE`, or none.
+
+    It repeats the start of a real sequence, so its scores are finite whenever that sequence's are.
+    """
+    tokens = sum(len(part) for pair in pairs for part in pair)
+    longest = max(pairs, key=lambda pair: len(pair.prompt_ids) + len(pair.chosen_ids))
+    ids, prompt = longest.prompt_ids + longest.chosen_ids, -(tokens + 3) % _ROW_MULTIPLE + 1
+    if tokens % _ROW_MULTIPLE == 0 or tokens > _LONGEST_PADDED_ROW or len(ids) < 2 * _ROW_MULTIPLE:
+        return []
+    return [Pair(ids[:prompt], [ids[prompt]], [ids[prompt]])]

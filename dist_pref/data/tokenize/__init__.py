@@ -1,0 +1,1 @@
+"""Turns a prompt and two answers into token ids."""

@@ -1,0 +1,275 @@
+"""The attention kernels for a packed row, and the choice among them.
+
+`plan_attention` lists, at start-up, the kernels that are right on this device. `RowAttention` then takes the fastest
+that suits a row's lengths. That choice may differ between ranks: it changes no collective, and no gradient's order.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from dist_pref import private
+from dist_pref.kernels.attention.segments import Segments
+from dist_pref.kernels.devices import why_no_hopper_kernels
+from dist_pref.kernels.trials import Draw, Trial
+
+# A trial's pairs. Each rejected answer has more keys than queries, and the window hides some of them.
+_TRIAL_LENGTHS, _TRIAL_WINDOW = np.array([[150, 70, 35], [9, 20, 75]]), 100
+
+
+class AttentionKind(NamedTuple):
+    """What decides which kernels can run a layer's attention."""
+
+    dtype: torch.dtype
+    heads: int
+    key_heads: int
+    head_dim: int
+    value_dim: int
+    window: int | None = None  # how many keys a query sees, its own included
+    softcap: float | None = None
+
+
+class Kernel(ABC):
+    """One implementation, for one row. Its constructor builds and uploads what it needs, so that the call need not."""
+
+    name: ClassVar[str]
+    has_dropout: ClassVar[bool] = True
+    # The rows that `suits_row` accepts, for the log. Empty if it accepts all.
+    condition: ClassVar[str] = ""
+
+    def __init__(self, kind: AttentionKind, segments: Segments) -> None:
+        self.kind, self.segments = kind, segments
+
+    @staticmethod
+    def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
+        return None
+
+    @staticmethod
+    def suits_row(segments: Segments) -> bool:
+        return True
+
+    @abstractmethod
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        """Tensors are [the row's tokens, heads, head_dim]. K and V may have fewer heads."""
+
+    def _per_segment(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        """K and V with a copy of the prompt's for each segment. Only our own kernel reads them in place."""
+        return [states.index_select(0, self.segments.key_index) for states in (key, value)]
+
+
+class Triton(Kernel):
+    # It is tuned for short sequences, on which PyTorch's flash kernel spends much of its time outside the matmuls.
+    _MAX_KEYS = 8192
+    name, has_dropout, condition = "Triton", False, f"up to {_MAX_KEYS} tokens a sequence"
+
+    def __init__(self, kind: AttentionKind, segments: Segments) -> None:
+        from dist_pref.kernels.attention import triton_impl
+
+        super().__init__(kind, segments)
+        blocks = triton_impl.Blocks.of(segments.pair_lengths, segments.key_index.device)
+        # From a scale, the kernels' forward and backward, for a caller that has its own autograd node.
+        self.with_scale = functools.partial(triton_impl.PairAttention, blocks)
+
+    @staticmethod
+    def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
+        if kind.head_dim != kind.value_dim or kind.head_dim not in (16, 32, 64, 128):
+            return f"our kernel has no head size {kind.head_dim}"
+        return "our kernel has no sliding window" if kind.window else why_no_hopper_kernels(device, kind.dtype)
+
+    @staticmethod
+    def suits_row(segments: Segments) -> bool:
+        return max(segments.key_lengths) <= Triton._MAX_KEYS
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        return self.with_scale(scale)(query, key, value)
+
+
+class Flash(Kernel):
+    name = "flash"
+
+    @staticmethod
+    def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
+        if not _has_flash(device) or kind.dtype == torch.float32:
+            return "flash attention needs a GPU from Ampere on, and bf16 or fp16"
+        has_usual_heads = kind.head_dim % 8 == 0 and kind.value_dim <= kind.head_dim <= 256
+        return None if has_usual_heads else f"flash attention has no head size {kind.head_dim}"
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        segments, window, (key, value) = self.segments, self.kind.window, self._per_segment(key, value)
+        missing = query.shape[-1] - value.shape[-1]  # latent attention has narrower values
+        # On ROCm, any window argument aligns the causal mask with the first key, so none is passed without need.
+        limits = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+        output = private.flash_attention_varlen(
+            query, key, functional.pad(value, (0, missing)) if missing else value,
+            segments.query_starts, segments.key_starts, max(segments.query_lengths), max(segments.key_lengths),
+            dropout, True, False, scale=scale, **limits,
+        )  # fmt: skip
+        return output[..., :-missing] if missing else output
+
+
+class Flex(Kernel):
+    """For soft caps, which the flash kernel lacks."""
+
+    # On shorter rows, plain matmuls cost less than compiling for their shapes.
+    _MIN_TOKENS = 256
+    name, has_dropout, condition = "FlexAttention", False, f"on rows of {_MIN_TOKENS} tokens or more"
+    _options: ClassVar[dict[str, int] | None] = None
+
+    def __init__(self, kind: AttentionKind, segments: Segments) -> None:
+        super().__init__(kind, segments)
+        # Each query sees one unbroken range of the keys.
+        index = torch.arange(segments.tokens, dtype=torch.int32, device=segments.key_index.device)
+        next_segment = torch.searchsorted(segments.query_starts, index, right=True)
+        last = index + (segments.key_starts - segments.query_starts)[next_segment]
+        first = segments.key_starts[next_segment - 1]
+        if kind.window is not None:
+            first = torch.maximum(first, last - kind.window + 1)
+
+        def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (first[query] <= key) & (key <= last[query])
+
+        sizes = len(index), len(segments.key_index)
+        with torch.no_grad():  # one compiled version for training and scoring
+            self._mask = _compiled(create_block_mask)(is_visible, None, None, *sizes, device=index.device)
+        self._score_mod = _soft_capping(kind.softcap, index.device)
+
+    @staticmethod
+    def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
+        return None if device.type == "cuda" and kind.head_dim >= 16 else "FlexAttention needs a GPU and heads of 16"
+
+    @staticmethod
+    def suits_row(segments: Segments) -> bool:
+        return segments.tokens >= Flex._MIN_TOKENS
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        output = _compiled(flex_attention)(
+            *(states.transpose(0, 1)[None] for states in (query, *self._per_segment(key, value))),
+            score_mod=self._score_mod,
+            block_mask=self._mask,
+            scale=scale,
+            enable_gqa=True,
+            kernel_options=self._options,
+        )
+        return output[0].transpose(0, 1)
+
+
+class FlexInSmallTiles(Flex):
+    """For GPUs with 99 KB of shared memory, where FlexAttention's own tiles may not fit."""
+
+    name = "FlexAttention in small tiles"
+    _options = {f"BLOCK_{side}": 32 for side in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_stages": 1}
+
+
+class Plain(Kernel):
+    """One segment at a time, with a dense mask. It runs anywhere."""
+
+    name = "plain torch"
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        queries = query.transpose(0, 1)[None].split(self.segments.query_lengths, 2)
+        keys, values = (
+            states.repeat_interleave(query.shape[1] // key.shape[1], 1).transpose(0, 1)[None]
+            for states in self._per_segment(key, value)
+        )
+        segments = zip(queries, *(states.split(self.segments.key_lengths, 2) for states in (keys, values)), strict=True)
+        return torch.cat([self._attend(q, k, v, scale, dropout)[0].transpose(0, 1) for q, k, v in segments])
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        window, softcap = self.kind.window, self.kind.softcap
+        # SDPA's own `is_causal` would align the first query with the first key.
+        shift = key.shape[2] - query.shape[2]
+        visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril_(shift)
+        if window is not None:
+            visible.triu_(shift - window + 1)
+        if not softcap:
+            return functional.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scale)
+        scores = softcap * torch.tanh((query @ key.mT).float() * (scale / softcap))
+        weights = functional.dropout(scores.masked_fill(~visible, -torch.inf).softmax(-1), dropout)
+        return weights.to(value.dtype) @ value
+
+
+class AttentionPlan(NamedTuple):
+    kernels: tuple[type[Kernel], ...]  # the fastest first; `Plain` serves the rows that none of them suits
+    why_not_faster: tuple[str, ...]
+
+    def describe(self) -> str:
+        kernels = list(self.kernels)
+        if not kernels or kernels[-1].condition:
+            kernels.append(Plain)
+        reasons = f" ({'; '.join(self.why_not_faster)})" if self.why_not_faster else ""
+        return ", else ".join(f"{kernel.name} {kernel.condition}".strip() for kernel in kernels) + reasons
+
+
+def plan_attention(kind: AttentionKind, device: torch.device) -> AttentionPlan:
+    kernels: list[type[Kernel]] = []
+    reasons = []
+    for kernel in (Flex, FlexInSmallTiles) if kind.softcap else (Triton, Flash):
+        if kernel is FlexInSmallTiles and kernels:
+            break
+        if reason := kernel.why_unusable(kind, device) or trial_fault(kernel, kind, device):
+            reasons.append(reason)
+        else:
+            kernels.append(kernel)
+    return AttentionPlan(tuple(kernels), tuple(dict.fromkeys(reasons)))
+
+
+class RowAttention:
+    """The kernels for one packed row, ready to be called."""
+
+    def __init__(self, segments: Segments, plans: Mapping[AttentionKind, AttentionPlan]) -> None:
+        self.segments, self._longest = segments, max(segments.key_lengths)
+        self._kernels = {
+            kind: [kernel(kind, segments) for kernel in plan.kernels if kernel.suits_row(segments)]
+            for kind, plan in plans.items()
+            if kind == self._effective(kind)
+        }
+
+    def kernel(self, kind: AttentionKind, *, with_dropout: bool = False) -> Kernel:
+        kind = self._effective(kind)
+        for kernel in self._kernels.get(kind, ()):
+            if kernel.has_dropout or not with_dropout:
+                return kernel
+        return Plain(kind, self.segments)
+
+    def _effective(self, kind: AttentionKind) -> AttentionKind:
+        """A sliding window has no effect until a sequence is longer than it."""
+        return kind._replace(window=None) if kind.window and kind.window >= self._longest else kind
+
+
+def trial_fault(kernel: type[Kernel], kind: AttentionKind, device: torch.device) -> str | None:
+    """Compares the kernel's output and gradients with plain attention in float32."""
+    kind = kind._replace(window=kind.window and _TRIAL_WINDOW)
+    return Trial(f"Attention ({kernel.name})", functools.partial(_trial_results, kernel)).fault(
+        device, kind.dtype, kind
+    )
+
+
+def _trial_results(kernel: type[Kernel], is_fast: bool, draw: Draw, kind: AttentionKind) -> list[Tensor]:
+    segments, dtype = Segments.of(_TRIAL_LENGTHS, draw.device), kind.dtype if is_fast else torch.float32
+    shapes = (kind.heads, kind.head_dim), (kind.key_heads, kind.head_dim), (kind.key_heads, kind.value_dim)
+    query, key, value = (draw(segments.tokens, *shape).to(dtype).requires_grad_() for shape in shapes)
+    output = (kernel if is_fast else Plain)(kind, segments)(query, key, value, kind.head_dim**-0.5)
+    return [output, *torch.autograd.grad(output, (query, key, value), draw(*output.shape).to(dtype))]
+
+
+def _has_flash(device: torch.device) -> bool:
+    is_built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
+
+
+@functools.cache
+def _soft_capping(softcap: float, device: torch.device) -> Callable[..., Tensor]:
+    cap = torch.tensor(softcap, dtype=torch.float32, device=device)
+    return lambda score, *_: cap * torch.tanh(score / cap)

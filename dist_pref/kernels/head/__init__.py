@@ -1,0 +1,1 @@
+"""Token log-probs from hidden states and a weight, without materialising the logits."""

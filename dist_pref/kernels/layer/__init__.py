@@ -1,0 +1,1 @@
+"""A decoder layer as one autograd node, and its parts."""

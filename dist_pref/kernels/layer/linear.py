@@ -1,0 +1,244 @@
+"""Linear layers, with or without LoRA, and their gradients, in matmuls alone.
+
+LoRA's update is written to the output first, and the base matmul accumulates onto it in float32. That needs no
+elementwise pass, and keeps an update that is too small to change the base layer's rounded output.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import linear, pad
+
+# For a projection's weight, bias and two LoRA factors: the dtype of its gradient, or None if it needs none.
+Wanted = Sequence[torch.dtype | None]
+# In bytes and in 16-bit elements, the alignment that fast matmuls need of a matrix's address and rows.
+_ALIGNMENT, _RANK_STEP = 16, 8
+
+
+class Projection(NamedTuple):
+    """rows @ (weight + scale * lora_b @ lora_a).T + bias"""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    scale: float = 1.0
+
+    def to(self, dtype: torch.dtype) -> "Projection":
+        cast: list[Any] = [part if part is None or part.dtype == dtype else part.to(dtype) for part in self[:4]]
+        return Projection._make([*cast, self.scale])
+
+    def wanted(self) -> Wanted:
+        return [part.dtype if part is not None and part.requires_grad else None for part in self[:4]]
+
+    def down_project(self, rows: Tensor) -> Tensor | None:
+        """LoRA's scaled inner activations, which forward and backward both need."""
+        return None if self.lora_a is None else _scaled_matmul(rows, self.lora_a.T, self.scale)
+
+    def __call__(self, rows: Tensor, lora_hidden: Tensor | None) -> Tensor:
+        if lora_hidden is not None and self.lora_b is not None:
+            start = linear(lora_hidden, self.lora_b, self.bias)
+        elif self.bias is not None:  # cuBLAS's own bias rounds differently, and an adapter at zero must change nothing
+            start = self.bias.repeat(rows.shape[0], 1)
+        else:
+            return linear(rows, self.weight)
+        return start.addmm_(rows, self.weight.T)
+
+    def backward(
+        self, rows: Tensor, lora_hidden: Tensor | None, upstream: Tensor, wanted: Wanted
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The input's gradient, and those of the weight, the bias and the LoRA factors."""
+        input_grad, lora_hidden_grad = self.input_gradient(upstream, None)
+        return input_grad, projection_gradients(rows, lora_hidden, upstream, lora_hidden_grad, wanted)
+
+    def input_gradient(self, upstream: Tensor, total: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the input, accumulated into `total` if given, and of LoRA's inner activations."""
+        lora_hidden_grad = None
+        if self.lora_a is not None and self.lora_b is not None:
+            lora_hidden_grad = _scaled_matmul(upstream, self.lora_b, self.scale)
+            total = _add_matmul(total, lora_hidden_grad, self.lora_a)
+        return _add_matmul(total, upstream, self.weight), lora_hidden_grad
+
+
+def projection_gradients(
+    rows: Tensor, lora_hidden: Tensor | None, upstream: Tensor, lora_hidden_grad: Tensor | None, wanted: Wanted
+) -> list[Tensor | None]:
+    return [
+        _weight_gradient(upstream, rows, wanted[0]) if wanted[0] else None,
+        upstream.sum(0, dtype=wanted[1]) if wanted[1] else None,
+        _weight_gradient(lora_hidden_grad, rows, wanted[2]) if wanted[2] and lora_hidden_grad is not None else None,
+        _weight_gradient(upstream, lora_hidden, wanted[3]) if wanted[3] and lora_hidden is not None else None,
+    ]
+
+
+def _scaled_matmul(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
+
+
+def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right) if total is None else total.addmm_(left, right)
+
+
+def _weight_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    # Only cuBLAS writes float32 from 16-bit operands. Otherwise autograd casts the result.
+    is_wider = left.is_cuda and dtype == torch.float32 != left.dtype
+    return torch.mm(left.T, right, out_dtype=dtype) if is_wider else torch.mm(left.T, right)
+
+
+def adapted_linear(states: Tensor, projection: Projection) -> Tensor:
+    """A projection with LoRA and no bias, by itself, in the dtype of `states`."""
+    rows, weight = states.reshape(-1, states.shape[-1]), projection.weight.to(states.dtype)
+    output = _Update.apply(rows, weight, projection.lora_a, projection.lora_b, projection.scale)
+    # After `_Update` has saved all that backward needs: a checkpoint's recomputation may stop before this matmul.
+    output.detach().addmm_(rows.detach(), weight.detach().T)
+    return output.view(*states.shape[:-1], weight.shape[0])
+
+
+class _Update(torch.autograd.Function):
+    """Forward computes only the LoRA update; backward also covers the base matmul."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+        given = Projection(weight, None, lora_a, lora_b, scale)
+        cast: Any = given.to(rows.dtype)
+        lora_hidden, ctx.wanted, ctx.scale = cast.down_project(rows), given.wanted(), scale
+        ctx.save_for_backward(rows, lora_hidden, weight, cast.lora_a, cast.lora_b)
+        return linear(lora_hidden, cast.lora_b)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        rows, lora_hidden, weight, lora_a, lora_b = ctx.saved_tensors
+        input_grad, gradients = Projection(weight, None, lora_a, lora_b, ctx.scale).backward(
+            rows, lora_hidden, upstream, ctx.wanted
+        )
+        return input_grad, gradients[0], gradients[2], gradients[3], None
+
+
+class StackedLinear:
+    """Projections of the same input, run as one matmul: fewer launches, fuller tiles, and one sum in backward.
+
+    The weights and LoRA's A factors are stacked, and the B factors form a block diagonal. An instance serves one call
+    of a layer. It keeps LoRA's small tensors from forward to backward, but no copy of the weights.
+    """
+
+    def __init__(self, parts: Sequence[Projection], dtype: torch.dtype) -> None:
+        self._parts, self._dtype = parts, dtype
+        self._wanted = [part.wanted() for part in parts]
+        self._bias_and_lora: Any = (_biases(parts, dtype), *_factors(parts, dtype))
+        self._projection: Projection | None = None
+        self._lora_hidden: Tensor | None = None
+        self._lora_hidden_grad: Tensor | None = None
+
+    @property
+    def projection(self) -> Projection:
+        if self._projection is None:
+            weight = _stacked([part.weight for part in self._parts], self._dtype)
+            self._projection = Projection(weight, *self._bias_and_lora)
+        return self._projection
+
+    def release(self) -> None:
+        self._projection = None
+
+    def lora_hidden(self, rows: Tensor) -> Tensor | None:
+        if self._lora_hidden is None:
+            self._lora_hidden = Projection(self._parts[0].weight, *self._bias_and_lora).down_project(rows)
+        return self._lora_hidden
+
+    @property
+    def lora_hidden_bytes(self) -> int:
+        return 0 if self._lora_hidden is None else self._lora_hidden.nbytes
+
+    def drop_lora_hidden(self) -> None:
+        self._lora_hidden = None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self.projection(rows, self.lora_hidden(rows))
+
+    def input_gradient(self, upstream: Tensor, total: Tensor | None = None) -> Tensor:
+        total, self._lora_hidden_grad = self.projection.input_gradient(upstream, total)
+        self.release()
+        return total
+
+    def parameter_gradients(self, rows: Tensor, upstream: Tensor) -> list[Tensor | None]:
+        """Return each projection's weight, bias and LoRA gradients. Call `input_gradient` first."""
+        parts = self._parts
+        wanted = [next(filter(None, dtypes), None) for dtypes in zip(*self._wanted, strict=True)]
+        weight, bias, lora_a, lora_b = projection_gradients(
+            rows, self.lora_hidden(rows), upstream, self._lora_hidden_grad, wanted
+        )
+        if len(parts) == 1:
+            return [weight, bias, lora_a, lora_b]
+        gradients: list[Any] = []
+        outputs = ranks = slice(0, 0)
+        for part, wants in zip(parts, self._wanted, strict=True):
+            outputs = slice(outputs.stop, outputs.stop + part.weight.shape[0])
+            ranks = slice(ranks.stop, ranks.stop + (0 if part.lora_a is None else part.lora_a.shape[0]))
+            places: Any = (weight, outputs), (bias, outputs), (lora_a, ranks), (lora_b, (outputs, ranks))
+            gradients += [whole[place] if want else None for (whole, place), want in zip(places, wants, strict=True)]
+            if wants[3]:
+                gradients[-1] = _times(gradients[-1], part.scale / self._bias_and_lora[-1])
+        return gradients
+
+
+def make_adjacent(weights: Sequence[Tensor]) -> None:
+    """Moves parameters into one buffer, so that stacking them copies nothing."""
+    if len({weight.dtype for weight in weights}) == 1:
+        whole = torch.cat([weight.detach() for weight in weights])
+        for weight, rows in zip(weights, whole.split(list(map(len, weights))), strict=True):
+            weight.data = rows
+
+
+def _stacked(matrices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    whole = matrices[0]
+    if len(matrices) > 1:
+        shape = sum(matrix.shape[0] for matrix in matrices), whole.shape[1]
+        if not _are_adjacent(matrices):
+            return torch.cat(list(matrices), out=whole.new_empty(shape, dtype=dtype))
+        whole = whole.as_strided(shape, (shape[1], 1))
+    return whole if whole.dtype == dtype else whole.to(dtype)
+
+
+def _are_adjacent(matrices: Sequence[Tensor]) -> bool:
+    first = matrices[0]
+    start = end = first.data_ptr()
+    for matrix in matrices:
+        if matrix.data_ptr() != end or matrix.dtype != first.dtype or not matrix.is_contiguous():
+            return False
+        end += matrix.nbytes
+    # Separate allocations can be adjacent by chance, so check that one storage holds them all.
+    storage = first.untyped_storage()
+    return start % _ALIGNMENT == 0 and end <= storage.data_ptr() + storage.nbytes()
+
+
+def _biases(parts: Sequence[Projection], dtype: torch.dtype) -> Tensor | None:
+    if all(part.bias is None for part in parts):
+        return None
+    biases = [part.weight.new_zeros(part.weight.shape[0]) if part.bias is None else part.bias for part in parts]
+    return (torch.cat(biases) if len(biases) > 1 else biases[0]).to(dtype)
+
+
+def _factors(parts: Sequence[Projection], dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None, float]:
+    adapted: list[Any] = [part for part in parts if part.lora_a is not None]
+    if not adapted:
+        return None, None, 1.0
+    if len(parts) == 1:
+        return adapted[0].lora_a.to(dtype), adapted[0].lora_b.to(dtype), adapted[0].scale
+    scale = max((part.scale for part in adapted), key=abs) or 1.0
+    blocks = [
+        adapted[0].lora_b.new_empty(part.weight.shape[0], 0)
+        if part.lora_b is None
+        else _times(part.lora_b, part.scale / scale)
+        for part in parts
+    ]
+    lora_a, lora_b = torch.cat([part.lora_a for part in adapted]), torch.block_diag(*blocks)
+    if missing := -lora_a.shape[0] % _RANK_STEP:
+        lora_a, lora_b = pad(lora_a, (0, 0, 0, missing)), pad(lora_b, (0, missing))
+    return lora_a.to(dtype), lora_b.to(dtype), scale
+
+
+def _times(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor * factor

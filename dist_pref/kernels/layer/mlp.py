@@ -1,0 +1,113 @@
+"""A gated MLP such as SwiGLU, down(activation(gate(rows)) * up(rows)), and its gradients."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dist_pref.kernels.devices import why_no_hopper_kernels
+from dist_pref.kernels.layer.elementwise import elementwise_kernels
+from dist_pref.kernels.layer.linear import Projection, StackedLinear
+from dist_pref.kernels.trials import Draw, Trial
+
+# The input's gradient, and the weight, bias and LoRA gradients of gate, up and down.
+Gradients = tuple[Tensor, list[Tensor | None]]
+
+
+class Mlp:
+    """For one call of a layer. Unless forward `keeps` the activations between the matmuls, backward recomputes them."""
+
+    def __init__(self, projections: Sequence[Projection], activation: str, dtype: torch.dtype) -> None:
+        self.linears = [StackedLinear(parts, dtype) for parts in self._grouped(*projections)]
+        self._activation = activation
+        self._kept: list[Tensor] = []
+
+    @staticmethod
+    def _grouped(gate: Projection, up: Projection, down: Projection) -> list[list[Projection]]:
+        return [[gate], [up], [down]]
+
+    def __call__(self, rows: Tensor, *, keeps: bool) -> Tensor:
+        return self.linears[-1](self._activate(rows, keeps))
+
+    def _activate(self, rows: Tensor, keeps: bool) -> Tensor:
+        gates, values = self.linears[0](rows), self.linears[1](rows)
+        activated = elementwise_kernels(rows.device, rows.dtype).gate(gates, values, self._activation)
+        self._kept = [gates, values, activated] if keeps else []
+        return activated
+
+    def backward(self, rows: Tensor, upstream: Tensor) -> Gradients:
+        gate, up, down = self.linears
+        if not self._kept:
+            self._activate(rows, keeps=True)
+        activated_grad, down_grads = down.input_gradient(upstream), down.parameter_gradients(self._kept.pop(), upstream)
+        gates, values = elementwise_kernels(rows.device, rows.dtype).gate_backward(
+            *self._kept, self._activation, activated_grad
+        )
+        del activated_grad, self._kept[:]
+        input_grad = up.input_gradient(values, gate.input_gradient(gates))
+        return input_grad, gate.parameter_gradients(rows, gates) + up.parameter_gradients(rows, values) + down_grads
+
+
+class _MlpOnHopper(Mlp):
+    """Applies the activation inside the gate and up matmul, whose outputs reach memory only if they are kept."""
+
+    @staticmethod
+    def _grouped(gate: Projection, up: Projection, down: Projection) -> list[list[Projection]]:
+        return [[gate, up], [down]]
+
+    def _gated_matmul(self, rows: Tensor, both: Tensor | None, upstream: Tensor | None = None) -> Tensor:
+        from dist_pref.kernels.layer import gated_matmul
+
+        stacked = self.linears[0]
+        return gated_matmul.run(rows, stacked.lora_hidden(rows), stacked.projection, self._activation, both, upstream)
+
+    def _activate(self, rows: Tensor, keeps: bool) -> Tensor:
+        if not keeps:
+            return self._gated_matmul(rows, None)
+        both = rows.new_empty(2, rows.shape[0], self.linears[0].projection.weight.shape[0] // 2)
+        self._kept = [both, self._gated_matmul(rows, both)]
+        return self._kept[-1]
+
+    def backward(self, rows: Tensor, upstream: Tensor) -> Gradients:
+        from dist_pref.kernels.layer.triton_impl import stacked_gate_backward
+
+        stacked, down = self.linears
+        activated_grad = down.input_gradient(upstream)
+        if self._kept:
+            down_grads = down.parameter_gradients(self._kept.pop(), upstream)
+            both_grad = stacked_gate_backward(self._kept.pop(), self._activation, activated_grad)
+        else:
+            both_grad = activated_grad.new_empty(rows.shape[0], 2, activated_grad.shape[1])
+            down_grads = down.parameter_gradients(
+                self._gated_matmul(rows, both_grad.transpose(0, 1), activated_grad), upstream
+            )
+        del activated_grad
+        both_grad = both_grad.flatten(1)
+        return stacked.input_gradient(both_grad), stacked.parameter_gradients(rows, both_grad) + down_grads
+
+
+def mlp_for(projections: Sequence[Projection], activation: str, dtype: torch.dtype) -> Mlp:
+    gate, up, _ = projections
+    is_separate = why_no_gated_matmul(gate, up, gate.weight.device, dtype)
+    return (Mlp if is_separate else _MlpOnHopper)(projections, activation, dtype)
+
+
+def why_no_gated_matmul(gate: Projection, up: Projection, device: torch.device, dtype: torch.dtype) -> str | None:
+    """LoRA does not affect the answer, so that a policy and its reference round alike."""
+    if gate.bias is not None or up.bias is not None or any(size % 8 for size in gate.weight.shape):
+        return "our kernel needs an MLP without biases, whose sizes are multiples of 8"
+    return why_no_hopper_kernels(device, dtype) or _TRIAL.fault(device, dtype)
+
+
+@torch.no_grad()
+def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
+    (rows, upstream), tensors = draw(2, 150, 128), []
+    for has_lora, keeps in ((False, True), (True, False)):
+        factors = [(draw(8, 128) / 11, draw(128, 8) / 3) if has_lora else () for _ in range(3)]
+        projections = [Projection(draw(128, 128) / 11, None, *pair) for pair in factors]
+        mlp = (_MlpOnHopper if is_fast else Mlp)(projections, "silu", draw.dtype)
+        tensors += [mlp(rows, keeps=keeps), mlp.backward(rows, upstream)[0]]
+    return tensors
+
+
+_TRIAL = Trial("Triton's gated matmul", _trial_results)

@@ -1,0 +1,284 @@
+"""The functions of `torch_impl` in Triton, on the current device.
+
+Each kernel reads its inputs once and rounds once. A new token count compiles nothing.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# A pointer, or None for what is not wanted.
+Pointer: TypeAlias = tl.tensor
+
+# 0.5 * (1 + tanh(y)) = sigmoid(2y), so GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
+GELU_LINEAR = tl.constexpr(1.5957691216057308)
+GELU_CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
+_NORM_BLOCK, _NORM_ROUNDS = 2048, 8
+_GATE_BLOCK = 2048
+_HEADS_AT_ONCE = 8
+_power_of_2 = functools.cache(triton.next_power_of_2)
+
+
+@triton.jit
+def _read(place: Pointer, mask: tl.tensor) -> tl.tensor:
+    return tl.load(place, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _inverse_rms(states: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(states * states, 1) / WIDTH + epsilon)[:, None]
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_forward_kernel(
+    States: Pointer, Branch: Pointer, Total: Pointer, Weight: Pointer, Output: Pointer, rows: tl.tensor,
+    epsilon: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    states = _read(States + place, mask)
+    if Branch is not None:
+        total = (states + _read(Branch + place, mask)).to(Total.dtype.element_ty)
+        tl.store(Total + place, total, mask)
+        states = total.to(tl.float32)
+    tl.store(
+        Output + place, states * _inverse_rms(states, epsilon, WIDTH) * _read(Weight + column, column < WIDTH), mask
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_backward_kernel(
+    States: Pointer, Weight: Pointer, Upstream: Pointer, ResidualGrad: Pointer, StatesGrad: Pointer,
+    WeightGradParts: Pointer, rows: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, ROUNDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program writes a partial sum of the weight's gradient, so that the total does not depend on timing."""
+    program = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, COLUMNS)[None, :]
+    weight = _read(Weight + column, column < WIDTH)
+    weight_grad_part = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for round in range(ROUNDS):
+        row = (program * ROUNDS + round) * ROWS + tl.arange(0, ROWS)[:, None]
+        place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+        states, upstream = _read(States + place, mask), _read(Upstream + place, mask)
+        inverse = tl.where(row < rows, _inverse_rms(states, epsilon, WIDTH), 0.0)
+        normed, scaled = states * inverse, upstream * weight
+        gradient = inverse * (scaled - normed * (tl.sum(scaled * normed, 1) / WIDTH)[:, None])
+        if ResidualGrad is not None:
+            gradient += _read(ResidualGrad + place, mask)
+        tl.store(StatesGrad + place, gradient, mask)
+        weight_grad_part += upstream * normed
+    if WeightGradParts is not None:
+        tl.store(WeightGradParts + program * WIDTH + column, tl.sum(weight_grad_part, 0)[None, :], column < WIDTH)
+
+
+@triton.jit
+def gate_sigmoid(gates: tl.tensor, IS_GELU: tl.constexpr) -> tl.tensor:
+    """Both activations are x times this."""
+    return tl.sigmoid(gates * (GELU_LINEAR + GELU_CUBIC * gates * gates) if IS_GELU else gates)
+
+
+@triton.jit
+def gate_gradients(
+    gates: tl.tensor, values: tl.tensor, sigmoid: tl.tensor, upstream: tl.tensor, IS_GELU: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    scaled = gates * (1 - sigmoid)
+    if IS_GELU:
+        scaled *= GELU_LINEAR + 3 * GELU_CUBIC * gates * gates
+    return upstream * sigmoid * values * (1 + scaled), upstream * sigmoid * gates
+
+
+@triton.jit
+def _row_block(WIDTH: tl.constexpr, STRIDE: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    return (tl.program_id(0) // BLOCKS).to(tl.int64) * STRIDE + column, column < WIDTH
+
+
+@triton.jit
+def _gate_forward_kernel(
+    Gates: Pointer, Values: Pointer, Output: Pointer, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, IS_GELU: tl.constexpr
+) -> None:
+    place, mask = _row_block(WIDTH, WIDTH, COLUMNS)
+    gates = _read(Gates + place, mask)
+    tl.store(Output + place, gates * gate_sigmoid(gates, IS_GELU) * _read(Values + place, mask), mask)
+
+
+@triton.jit
+def _gate_backward_kernel(
+    Gates: Pointer, Values: Pointer, Upstream: Pointer, GatesGrad: Pointer, ValuesGrad: Pointer, WIDTH: tl.constexpr,
+    GRAD_STRIDE: tl.constexpr, COLUMNS: tl.constexpr, IS_GELU: tl.constexpr,
+) -> None:  # fmt: skip
+    place, mask = _row_block(WIDTH, WIDTH, COLUMNS)
+    gates, values, upstream = _read(Gates + place, mask), _read(Values + place, mask), _read(Upstream + place, mask)
+    gates_grad, values_grad = gate_gradients(gates, values, gate_sigmoid(gates, IS_GELU), upstream, IS_GELU)
+    place, mask = _row_block(WIDTH, GRAD_STRIDE, COLUMNS)
+    tl.store(GatesGrad + place, gates_grad, mask)
+    tl.store(ValuesGrad + place, values_grad, mask)
+
+
+@triton.jit
+def _rotate_heads(
+    States: Pointer, Output: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Applies RoPE to one token's heads or, without angles, copies them."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    is_column = column < HALF
+    if Cos is not None:
+        first_cos, second_cos = _read(Cos + column, is_column), _read(Cos + HALF + column, is_column)
+        first_sin, second_sin = _read(Sin + column, is_column), _read(Sin + HALF + column, is_column)
+        if BACKWARD:
+            first_sin, second_sin = -second_sin, -first_sin
+    for start in tl.static_range(0, HEADS, ROWS):
+        head = start + tl.arange(0, ROWS)[:, None]
+        place, mask = head * (2 * HALF) + column, (head < HEADS) & is_column
+        first, second = _read(States + place, mask), _read(States + place + HALF, mask)
+        if Cos is not None:
+            first, second = first * first_cos - second * first_sin, second * second_cos + first * second_sin
+        tl.store(Output + place, first, mask)
+        tl.store(Output + place + HALF, second, mask)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _rotate_kernel(
+    Query: Pointer, Key: Pointer, RotatedQuery: Pointer, RotatedKey: Pointer, Cos: Pointer, Sin: Pointer,
+    positions: tl.tensor, QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program per token. The rows of a batch may share their `positions` angles."""
+    angles = (tl.program_id(0) % positions).to(tl.int64) * (2 * HALF)
+    Cos, Sin, start = Cos + angles, Sin + angles, tl.program_id(0).to(tl.int64) * (2 * HALF)
+    query, key = start * QUERY_HEADS, start * KEY_HEADS
+    _rotate_heads(Query + query, RotatedQuery + query, Cos, Sin, QUERY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)
+    _rotate_heads(Key + key, RotatedKey + key, Cos, Sin, KEY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)
+
+
+@triton.jit
+def _move_heads(
+    Whole: Pointer, Part: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    Part += tl.program_id(0).to(tl.int64) * (2 * HALF * HEADS)
+    _rotate_heads(
+        Part if BACKWARD else Whole, Whole if BACKWARD else Part, Cos, Sin, HEADS, HALF, ROWS, COLUMNS, BACKWARD
+    )
+
+
+@triton.jit
+def _rotate_stacked_kernel(
+    Whole: Pointer, Query: Pointer, Key: Pointer, Value: Pointer, Cos: Pointer, Sin: Pointer, QUERY_HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Forward takes a token's queries, keys and values out of `Whole`, and backward puts their gradients in."""
+    start = tl.program_id(0).to(tl.int64) * (2 * HALF)
+    Cos, Sin, Queries = Cos + start, Sin + start, Whole + start * (QUERY_HEADS + 2 * KEY_HEADS)
+    Keys, Values = Queries + 2 * HALF * QUERY_HEADS, Queries + 2 * HALF * (QUERY_HEADS + KEY_HEADS)
+    _move_heads(Queries, Query, Cos, Sin, QUERY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)
+    _move_heads(Keys, Key, Cos, Sin, KEY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)
+    _move_heads(Values, Value, None, None, KEY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)
+
+
+@functools.cache
+def _norm_tiling(width: int) -> tuple[int, int, int]:
+    """A program's rows, columns and warps."""
+    columns = _power_of_2(width)
+    return max(1, _NORM_BLOCK // columns), columns, min(max(4, columns // 512), 16)
+
+
+def norm(
+    states: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype, branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    width = states.shape[-1]
+    rows, (together, columns, warps) = states.numel() // width, _norm_tiling(width)
+    total, output = states if branch is None else torch.empty_like(states), torch.empty_like(states, dtype=dtype)
+    _norm_forward_kernel[(-(-rows // together),)](
+        states, branch, total, weight, output, rows, epsilon, width, together, columns, num_warps=warps
+    )
+    return total, output
+
+
+def norm_backward(
+    states: Tensor, weight: Tensor, epsilon: float, upstream: Tensor, residual_grad: Tensor | None, wants_weight: bool
+) -> tuple[Tensor, Tensor | None]:
+    width, rounds = states.shape[-1], _NORM_ROUNDS if wants_weight else 1
+    rows, (together, columns, warps) = states.numel() // width, _norm_tiling(width)
+    programs, gradient = -(-rows // (together * rounds)), torch.empty_like(states)
+    parts = states.new_empty(programs, width, dtype=torch.float32) if wants_weight else None
+    _norm_backward_kernel[(programs,)](
+        states, weight, upstream, residual_grad, gradient, parts, rows, epsilon, width, together, columns, rounds,
+        num_warps=warps,
+    )  # fmt: skip
+    return gradient, None if parts is None else parts.sum(0)
+
+
+def _gate_grid(gates: Tensor) -> tuple[int]:
+    width = gates.shape[-1]
+    return (gates.numel() // width * -(-width // _GATE_BLOCK),)
+
+
+def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
+    output, is_gelu = torch.empty_like(gates), activation == "gelu_tanh"
+    _gate_forward_kernel[_gate_grid(gates)](gates, values, output, gates.shape[-1], _GATE_BLOCK, is_gelu)
+    return output
+
+
+def gate_backward(gates: Tensor, values: Tensor, activation: str, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    gradients = torch.empty_like(gates), torch.empty_like(values)
+    _gate_backward(gates, values, activation, upstream, gradients, gates.shape[-1])
+    return gradients
+
+
+def stacked_gate_backward(both: Tensor, activation: str, upstream: Tensor) -> Tensor:
+    """From gates and values as [2, tokens, inner], their gradients as [tokens, 2, inner], for a stacked projection."""
+    gates, values = both.unbind()
+    gradients = gates.new_empty(gates.shape[0], 2, gates.shape[1])
+    _gate_backward(gates, values, activation, upstream, gradients.unbind(1), 2 * gates.shape[1])
+    return gradients
+
+
+def _gate_backward(
+    gates: Tensor, values: Tensor, activation: str, upstream: Tensor, gradients: Sequence[Tensor], stride: int
+) -> None:
+    _gate_backward_kernel[_gate_grid(gates)](
+        gates, values, upstream, *gradients, gates.shape[-1], stride, _GATE_BLOCK, activation == "gelu_tanh"
+    )
+
+
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, backward: bool = False) -> tuple[Tensor, Tensor]:
+    *_, heads, head_dim = query.shape
+    rotated = torch.empty_like(query), torch.empty_like(key)
+    _rotate_kernel[(query.numel() // (heads * head_dim),)](
+        query, key, *rotated, cos, sin, cos.numel() // head_dim, heads, key.shape[-2], head_dim // 2, _HEADS_AT_ONCE,
+        _power_of_2(head_dim // 2), backward, num_warps=2,
+    )  # fmt: skip
+    return rotated
+
+
+def split_rotated(whole: Tensor, key_heads: int, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    tokens, head_dim = cos.shape
+    counts = whole.shape[1] // head_dim - 2 * key_heads, key_heads, key_heads
+    parts = [whole.new_empty(tokens, heads, head_dim) for heads in counts]
+    _rotate_stacked(whole, parts, cos, sin, backward=False)
+    return parts
+
+
+def split_rotated_backward(gradients: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
+    query, key, _ = gradients
+    whole = query.new_empty(query.shape[0], (query.shape[1] + 2 * key.shape[1]) * query.shape[2])
+    _rotate_stacked(whole, gradients, cos, sin, backward=True)
+    return whole
+
+
+def _rotate_stacked(whole: Tensor, parts: Sequence[Tensor], cos: Tensor, sin: Tensor, *, backward: bool) -> None:
+    tokens, heads, head_dim = parts[0].shape
+    _rotate_stacked_kernel[(tokens,)](
+        whole, *parts, cos, sin, heads, parts[1].shape[1], head_dim // 2, _HEADS_AT_ONCE, _power_of_2(head_dim // 2),
+        backward, num_warps=2,
+    )  # fmt: skip

@@ -1,0 +1,53 @@
+"""Notices when fused code would skip something that has been done to a module since the plan was made."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from peft.tuners import lora
+from torch import nn
+
+from dist_pref import private
+from dist_pref.parallel.world import World
+
+logger = logging.getLogger(__name__)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(private.hook_tables(module))
+
+
+class FallbackGuard:
+    """Sends a model back to its own code while a fused module has a hook, or peft has merged or disabled it.
+
+    The two paths produce their gradients in different orders, and ZeRO reduces them as they come. So all ranks fall
+    back together, and only between forwards.
+    """
+
+    def __init__(self) -> None:
+        self.falls_back = False
+        self._tables: dict[int, dict[int, Any]] = {}
+        self._allowed_hooks = 0
+        self._lora_layers: set[lora.Linear] = set()
+
+    def watch(self, modules: Iterable[nn.Module], *, allow_present_hooks: bool = False) -> None:
+        for module in modules:
+            tables = private.hook_tables(module)
+            self._tables |= {id(table): table for table in tables}
+            if allow_present_hooks:
+                self._allowed_hooks += sum(map(len, tables))
+            if isinstance(module, lora.Linear):
+                self._lora_layers.add(module)
+
+    def agree(self, world: World) -> None:
+        """Every rank calls it before each forward."""
+        fell_back, self.falls_back = self.falls_back, bool(self._tables) and world.any(self._sees_change())
+        if self.falls_back and not fell_back:
+            logger.warning(
+                "Layers run module by module for now: on some rank, a fused one has a hook, or a merged or disabled "
+                "adapter."
+            )
+
+    def _sees_change(self) -> bool:
+        has_new_hook = sum(map(len, self._tables.values())) > self._allowed_hooks
+        return has_new_hook or any(layer.merged or layer.disable_adapters for layer in self._lora_layers)

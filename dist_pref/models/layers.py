@@ -1,0 +1,69 @@
+"""Finds a model's decoder layers, and sets up dropout and activation checkpointing."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedConfig
+
+from dist_pref import private
+from dist_pref.errors import UsageError
+
+_NOISE_RATE = re.compile(r"dropout|pdrop|drop_prob|drop_path|layerdrop|jitter")
+
+
+def turn_dropout_off(model: nn.Module) -> None:
+    """Zero every noise rate: attention holds its own as a plain number, and some layers read theirs from the config.
+
+    `model.eval()` would not do, since some expert models pass no gradient in that mode.
+    """
+    modules = list(model.modules())
+    configs = [module.config for module in modules if isinstance(getattr(module, "config", None), PreTrainedConfig)]
+    for holder in (*modules, *configs):
+        for name, value in list(vars(holder).items()):
+            if isinstance(value, float) and _NOISE_RATE.search(type(holder).__name__.lower() if name == "p" else name):
+                setattr(holder, name, 0.0)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    listed = {name for module in model.modules() for name in private.layer_class_names(module)}
+    marked = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = marked or [module for module in model.modules() if type(module).__name__ in listed]
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    if not layers and len(lists) == 1:  # the oldest models mark none
+        layers = list(lists[0])
+    inner = {module for layer in layers for module in layer.modules() if module is not layer}
+    return [layer for layer in layers if layer not in inner]
+
+
+def checkpoint_layers(model: nn.Module, *, offload: bool) -> None:
+    """Wraps `forward`, not the call, so that a sharding backend's hooks do not run again in the recomputation."""
+    layers = decoder_layers(model)
+    if not layers:
+        raise UsageError(f"Cannot find the layers of {type(model).__name__}; set gradient_checkpointing: false.")
+    for layer in layers:
+        layer.forward = functools.partial(checkpointed, layer.forward, offload)
+
+
+def checkpointed(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # A checkpoint saves only its positional tensors, so nothing else is offloaded.
+    with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else nullcontext():
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,123 @@
+"""LoRA through peft: a new adapter or a saved one, and the reference that shares the policy's base weights."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
+from transformers import PreTrainedModel
+
+from dist_pref import private
+from dist_pref.errors import UsageError
+from dist_pref.models.options import LoraOptions
+from dist_pref.models.source import ModelSource, check_complete
+
+TRAINED, FROZEN_COPY = "default", "reference"
+# Our keys, and peft's.
+_SETTINGS = {
+    "lora_r": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "lora_modules_to_save": "modules_to_save",
+    "lora_trainable_token_indices": "trainable_token_indices",
+    "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}
+
+
+def new_adapter(options: LoraOptions, revision: str | None, *, is_encoder_decoder: bool) -> LoraConfig:
+    targets = options.lora_target_modules
+    return LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if is_encoder_decoder else "CAUSAL_LM",
+        revision=revision,
+        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        **{name: getattr(options, key) for key, name in _SETTINGS.items()},
+    )
+
+
+def check_adapter(adapter: PeftConfig, name: str) -> None:
+    """Refuse what our layouts would misplace, or what changes weights that the reference shares."""
+    if not isinstance(adapter, LoraConfig):
+        raise UsageError(f"{name} is a {adapter.peft_type.value} adapter; only LoRA is supported.")
+    extras = ("alora_invocation_tokens", "layer_replication")
+    used = [key for key in extras if getattr(adapter, key, None)] + ["bias"] * (adapter.bias != "none")
+    if adapter.init_lora_weights not in (True, False, "gaussian", "orthogonal", "eva"):
+        used.append(f"init_lora_weights={adapter.init_lora_weights}")
+    if used:
+        raise UsageError(
+            f"The adapter {name} uses {used[0]}, which is not supported; merge it into its base model first."
+        )
+
+
+def check_settings_agree(adapter: LoraConfig, options: LoraOptions) -> None:
+    """A saved adapter brings its own settings."""
+    for key, name in _SETTINGS.items():
+        if options.is_given(key) and getattr(options, key) != getattr(adapter, name):
+            raise UsageError(
+                f"{key} is {getattr(options, key)}, but the adapter has {getattr(adapter, name)}; remove it."
+            )
+    targets = options.lora_target_modules
+    if targets not in (None, ["all-linear"]) and set(targets or ()) != set(adapter.target_modules):
+        raise UsageError(f"lora_target_modules differs from the adapter's, {adapter.target_modules}; remove it.")
+
+
+def attach(model: PreTrainedModel, adapter: LoraConfig, *, with_frozen_copy: bool) -> PeftModel:
+    adapter = copy.deepcopy(adapter)
+    adapter.inference_mode = False
+    if Path(model.name_or_path).is_dir():  # so that the saved adapter finds its base from any working folder
+        model.name_or_path = str(Path(model.name_or_path).absolute())
+    adapter.base_model_name_or_path = None
+    try:
+        adapted = get_peft_model(model, adapter, TRAINED)
+    except (ValueError, TypeError, IndexError) as error:
+        raise UsageError(
+            f"Cannot add LoRA: {error} Check the lora_ keys; lora_target_modules may be all-linear."
+        ) from error
+    saved = [name for name, module in adapted.named_modules() if isinstance(module, AuxiliaryTrainingWrapper)]
+    for wanted in adapter.modules_to_save or ():
+        if not any(name.endswith(wanted) for name in saved):
+            raise UsageError(f"The adapter's modules_to_save names {wanted}, but the model has no such module.")
+    if with_frozen_copy:
+        adapted.add_adapter(FROZEN_COPY, copy.deepcopy(adapter))
+        adapted.set_adapter(TRAINED)  # and freeze the other
+    return adapted
+
+
+def load_weights(adapted: PeftModel, source: ModelSource) -> list[str]:
+    """Returns the names of the base model's own tensors, such as resized embeddings, that the adapter replaces."""
+    weights = source.adapter_weights()
+    for name in adapted.peft_config:
+        try:
+            report = set_peft_model_state_dict(adapted, dict(weights), name)
+        except (KeyError, RuntimeError) as error:
+            raise UsageError(f"The adapter {source.name} does not fit its base model: {error}") from error
+        distinct = dict(adapted.named_parameters())  # a tied tensor is stored once
+        check_complete(source.name, [key for key in report.missing_keys if name in key.split(".") and key in distinct])
+        # peft writes a saved embedding a second time, under a name that it never reads.
+        if strays := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
+            raise UsageError(f"The adapter {source.name} holds {strays[0]}, which its base model lacks.")
+    return [
+        name
+        for name in adapted.state_dict()
+        if name not in report.missing_keys and not {TRAINED, FROZEN_COPY} & set(name.split("."))
+    ]
+
+
+def adapter_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+
+
+@contextmanager
+def switched_to(layers: list[Any], adapter: str | None) -> Iterator[None]:
+    """Runs `adapter_layers` with another adapter, or with none."""
+    previous = [private.swap_active_adapter(layer, [adapter] if adapter else []) for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, active in zip(layers, previous, strict=True):
+            private.swap_active_adapter(layer, active)

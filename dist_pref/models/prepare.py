@@ -1,0 +1,180 @@
+"""From a recipe to a model that is ready to score batches under a backend."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from dist_pref import private
+from dist_pref.backends.base import Backend
+from dist_pref.backends.read_back import LoadedWeights
+from dist_pref.data.read.images import ImagePrompt
+from dist_pref.errors import UsageError
+from dist_pref.kernels import trials
+from dist_pref.models import towers
+from dist_pref.models.fuse.decoder import ActivationBudget, fuse_layers, modules_after_skip, repack_weights
+from dist_pref.models.fuse.guard import FallbackGuard
+from dist_pref.models.fuse.linear import fuse_lora
+from dist_pref.models.fuse.norm_gate_rope import fuse_parts
+from dist_pref.models.fuse.tiled_mlp import find_mlps, tile_mlps
+from dist_pref.models.layers import checkpoint_layers, decoder_layers, evaluating, turn_dropout_off
+from dist_pref.models.load import LoadedModel, Recipe, Shell, adapt, load_base_model
+from dist_pref.models.options import ModelOptions
+from dist_pref.models.plan import ExecutionPlan, plan_kernels, plan_layers
+from dist_pref.models.probe.model import probe, sample_batch
+from dist_pref.models.score.attention import switch_in_recomputation
+from dist_pref.models.score.scorer import Scorer
+from dist_pref.parallel.broadcast import ParameterEntry, broadcast_buffers, list_parameters, mirror
+from dist_pref.parallel.experts import blocks_of_separate_experts, give_every_expert_a_gradient
+
+# Real prompts with images, as token ids and as the processor takes them.
+ImagePrompts = Sequence[tuple[list[int], ImagePrompt]]
+
+
+class PreparedModel(NamedTuple):
+    scorer: Scorer
+    fingerprint: str
+    parameters: list[ParameterEntry]
+    shell: Shell | None  # on rank 0, for a trained model
+
+
+def prepare_model(
+    recipe: Recipe,
+    backend: Backend,
+    options: ModelOptions,
+    image_prompts: ImagePrompts,
+    check_plan: Callable[[ExecutionPlan], None],
+) -> PreparedModel:
+    """Every rank calls it. `check_plan` may refuse the plan before any weight is broadcast."""
+    world, guard = backend.world, FallbackGuard()
+    if recipe.source.is_quantised and backend.shards_weights:
+        raise UsageError(f"{backend.name} cannot shard 4-bit weights; use backend ddp, zero1 or zero2.")
+
+    # Load. A large model may take longer than `ddp_timeout`.
+    loaded = world.on_all(lambda: load_base_model(recipe, world), patient=True)
+    loaded = world.on_all(lambda: adapt(loaded, recipe, world), patient=True)
+    model, layers = loaded.model, decoder_layers(loaded.model)
+    if recipe.is_trained and options.disable_dropout:
+        turn_dropout_off(loaded.root)
+
+    # Plan.
+    found = world.on_main(lambda: _examine(loaded, recipe, backend, options, image_prompts), patient=True)
+    check_plan(found.plan)
+    _match_rank_0(loaded, found, recipe, backend)
+    plan = _with_agreed_kernels(found.plan, loaded, backend)
+    assert plan.layers
+
+    # Apply the plan. Each line wraps the forwards that the lines before it have left, so later ones run outside.
+    fused = [model.get_submodule(name) for name in plan.layers.fused]
+    fuse_parts(model, plan.layers.parts)
+    fuse_lora(map(model.get_submodule, plan.layers.lora), guard)
+    tile_mlps(model, plan.layers.tiled_mlps, options.mlp_tiles)
+    if recipe.is_trained:
+        switch_in_recomputation(model)
+        for block in blocks_of_separate_experts(model):
+            give_every_expert_a_gradient(block)
+        if options.gradient_checkpointing:
+            checkpoint_layers(model, offload=options.activation_offloading)
+    fuse_layers(fused, guard, last_skips_prompt=plan.layers.last_skips_prompt)  # they do their own recomputation
+    budget = _activation_budget(fused, loaded, backend, options) if fused and recipe.is_trained else None
+
+    # Wrap.
+    wrapper = _wrap(loaded.root, layers, recipe, backend)
+    if plan.layers.last_skips_prompt:
+        guard.watch(modules_after_skip(model, fused[-1]), allow_present_hooks=True)  # FSDP2 has hooked some
+    for layer in () if backend.casts_weights else fused:
+        repack_weights(layer, None if recipe.is_synced else backend.compute_dtype)
+
+    scorer = Scorer(
+        wrapper=wrapper, model=model, plan=plan, backend=backend, guard=guard, budget=budget,
+        head_memory_gib=options.head_memory_gib,
+    )  # fmt: skip
+    return PreparedModel(scorer, found.fingerprint, found.parameters, loaded.shell)
+
+
+class _Findings(NamedTuple):
+    """What rank 0 learns from the loaded model, and tells the others."""
+
+    plan: ExecutionPlan
+    fingerprint: str
+    parameters: list[ParameterEntry]
+    unused: list[str]  # parameters that only images need, in a run without them
+
+
+def _examine(
+    loaded: LoadedModel, recipe: Recipe, backend: Backend, options: ModelOptions, image_prompts: ImagePrompts
+) -> _Findings:
+    root, model = loaded.root, loaded.model
+    device = torch.device("cpu") if backend.shards_weights else backend.world.device
+    # Hooks that the probes left on rank 0 alone would make its backward differ from the other ranks'.
+    with torch.no_grad(), _more_threads(), private.removing_new_forward_hooks(root), evaluating(root.to(device)):
+        plan = probe(model, device, try_sharing=options.layout != "padded", prompts=image_prompts, may_upcast=True)
+        batch = sample_batch(model, device)
+        mlps = find_mlps(model, batch) if options.mlp_tiles > 1 else []
+        unused = towers.unused_by_text(model, batch) if recipe.source.sets_towers_aside and recipe.is_trained else []
+    # A CUDA tensor would be unpickled on rank 0's GPU by every rank.
+    plan = replace(plan.on(torch.device("cpu")), layers=plan_layers(model, backend, options, mlps))
+    return _Findings(plan, loaded.fingerprint, list_parameters(root), unused)
+
+
+@contextmanager
+def _more_threads() -> Iterator[None]:
+    """Launchers give each process one thread, but the other ranks are idle while this one probes."""
+    threads = torch.get_num_threads()
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        torch.set_num_threads(max(threads, min(int(os.environ["LOCAL_WORLD_SIZE"]) * 4, (os.cpu_count() or 2) // 2)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _match_rank_0(loaded: LoadedModel, found: _Findings, recipe: Recipe, backend: Backend) -> None:
+    """Gives every rank the same dtypes, ties, frozen parameters and buffers."""
+    if not loaded.has_weights:
+        mirror(loaded.root, found.parameters)
+    for model in (loaded.model, loaded.shell.model) if loaded.shell else (loaded.model,):
+        for name in found.unused:
+            model.get_parameter(name).requires_grad_(False)
+    if recipe.is_trained and not any(parameter.requires_grad for parameter in loaded.root.parameters()):
+        raise UsageError("The adapter is only on layers that images pass through, and the data is text; name others.")
+    broadcast_buffers(loaded.root, backend.world)
+
+
+def _with_agreed_kernels(plan: ExecutionPlan, loaded: LoadedModel, backend: Backend) -> ExecutionPlan:
+    """Each rank tries the kernels on its own GPU. One that fails on any rank is used on none."""
+
+    def planned() -> ExecutionPlan:
+        return plan_kernels(plan, loaded.model, world.device, backend.compute_dtype or loaded.model.dtype)
+
+    world = backend.world
+    world.on_all(planned, patient=True)
+    for verdicts in world.gather_objects(trials.verdicts):
+        trials.verdicts.update({trial: fault for trial, fault in verdicts.items() if fault})
+    return planned()
+
+
+def _activation_budget(
+    fused: list[nn.Module], loaded: LoadedModel, backend: Backend, options: ModelOptions
+) -> ActivationBudget:
+    gib = options.layer_memory_gib if options.gradient_checkpointing else math.inf
+    if gib is None and backend.world.sequence.size > 1:
+        gib = 0  # the default depends on a rank's free memory, but a sequence group must recompute together
+    dtype = backend.compute_dtype or loaded.model.dtype
+    states = dtype if backend.casts_weights else loaded.model.dtype
+    return ActivationBudget.of(gib, backend.world.device, fused, states, dtype)
+
+
+def _wrap(root: nn.Module, layers: list[nn.Module], recipe: Recipe, backend: Backend) -> nn.Module:
+    checksums = LoadedWeights(root, backend)
+    if recipe.is_trained:
+        wrapper = backend.wrap_policy(root, layers)
+    else:
+        wrapper = backend.wrap_frozen(root, layers, will_be_written=recipe.is_synced)
+    checksums.check_held_by(wrapper)
+    return wrapper

@@ -1,0 +1,223 @@
+"""Compares our head and layouts with a model's own forward, on a few short pairs.
+
+The probes only call modules, and call the same ones on every rank, so they also run within a wrapper's forward.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from dist_pref import private
+from dist_pref.data.batch.device_batch import DeviceBatch
+from dist_pref.data.batch.layout import lay_out
+from dist_pref.data.batch.plan import Layout
+from dist_pref.data.example import Pair
+from dist_pref.data.read.images import ImagePrompt, sequence_inputs
+from dist_pref.errors import UsageError
+from dist_pref.kernels.head.types import HeadOptions
+from dist_pref.models.layers import evaluating
+from dist_pref.models.plan import ASKED_FOR_PADDING, ExecutionPlan
+from dist_pref.models.probe.head import find_head_shape
+from dist_pref.models.probe.numerics import computing_in_float32, fixed_routing
+from dist_pref.models.score.attention import ProbeNotes
+from dist_pref.models.score.backbone import run_model
+from dist_pref.models.score.dynamic_rope import RotaryCall, longest_with_fixed_rope, watching_rotaries
+from dist_pref.models.score.head import HeadShape
+from dist_pref.models.score.moe import find_top_k
+from dist_pref.models.score.scorer import arranged_for, score
+
+_LENGTHS = ((6, 7, 3), (4, 5, 4))
+# Of a relative gap between logits.
+_FLOAT32_LIMIT, _ROUNDED_LIMIT = 1e-4, 0.1
+
+
+@torch.no_grad()
+def probe(
+    model: PreTrainedModel,
+    device: torch.device,
+    *,
+    try_sharing: bool = True,
+    prompts: Sequence[tuple[list[int], ImagePrompt]] = (),
+    may_upcast: bool = False,
+) -> ExecutionPlan:
+    """`prompts` are real ones with images, for the first pairs. `may_upcast` is for a model that is not wrapped."""
+    with evaluating(model), fixed_routing(model):
+        return _Probe(model, device, prompts, may_upcast).plan(try_sharing)
+
+
+def sample_batch(model: PreTrainedModel, device: torch.device) -> DeviceBatch:
+    return _Probe(model, device, (), may_upcast=False).batch()
+
+
+class _Probe:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        device: torch.device,
+        prompts: Sequence[tuple[list[int], ImagePrompt]],
+        may_upcast: bool,
+    ) -> None:
+        self.model, self.device, self.name = model, device, type(model).__name__
+        self.padded: Layout = "encoder_decoder" if model.config.is_encoder_decoder else "padded"
+        # Special tokens, such as an image's placeholder, lie at the ends of a vocabulary.
+        vocab, rng = model.config.get_text_config(decoder=True).vocab_size, np.random.default_rng(0)
+        self.text = [Pair(*(rng.integers(vocab // 4, vocab // 2, n).tolist() for n in lengths)) for lengths in _LENGTHS]
+        self.pairs = list(self.text)
+        self.images: list[ImagePrompt | None] = [None] * len(self.text)
+        for index, (ids, image_prompt) in enumerate(prompts):
+            self.pairs[index], self.images[index] = self.text[index]._replace(prompt_ids=ids), image_prompt
+        dtypes = {parameter.dtype for parameter in model.parameters()}
+        uses_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        rounds_matmuls = torch.is_autocast_enabled(device.type) or uses_tf32
+        has_16_bits = bool(dtypes & {torch.bfloat16, torch.float16})
+        # 4-bit weights compute in 16 bits whatever their input.
+        upcasts = has_16_bits and may_upcast and all(dtype.is_floating_point for dtype in dtypes)
+        # For forwards of different shapes, which round differently: a context, and the limit of their gap within it.
+        self.precisely = partial(computing_in_float32, model) if upcasts else nullcontext
+        self.tolerance = _ROUNDED_LIMIT if rounds_matmuls or (has_16_bits and not upcasts) else _FLOAT32_LIMIT
+        self.head_tolerance = (_ROUNDED_LIMIT if rounds_matmuls or has_16_bits else _FLOAT32_LIMIT) / 4
+
+    def batch(self, layout: Layout | None = None) -> DeviceBatch:
+        return DeviceBatch(lay_out(self.pairs, layout or self.padded, self.images), self.device)
+
+    def plan(self, try_sharing: bool) -> ExecutionPlan:
+        padded, text = self.batch(), DeviceBatch(lay_out(self.text, self.padded), self.device)
+        try:
+            with self.precisely():
+                with watching_rotaries(self.model) as rotary_calls:
+                    expected = self._logits(padded)
+                alone = self._logits_alone()
+        except (torch.OutOfMemoryError, private.LibraryChanged):
+            raise
+        except Exception as error:  # the model's own code
+            raise UsageError(self._explain(f"({type(error).__name__}: {error})")) from error
+        if any(map(private.has_expert_capacity, self.model.modules())):  # they drop tokens only in training
+            raise UsageError(
+                f"{self.name} is not supported: its experts drop tokens by a capacity that the batch shares."
+            )
+        if not _gap(expected[1, -1, : len(alone)], alone) < min(10 * self.tolerance, 0.3) or self._sees_ahead(text):
+            raise UsageError(
+                f"{self.name} is not supported: its logits depend on later tokens or on padding. "
+                "Use a causal model; BERT and its kin become one with is_decoder: true in their config."
+            )
+        plan = ExecutionPlan(
+            name=self.name,
+            head=find_head_shape(self.model, text),
+            is_encoder_decoder=self.padded == "encoder_decoder",
+            why_no_sharing=ASKED_FOR_PADDING,
+            longest_with_fixed_rope=longest_with_fixed_rope(rotary_calls),
+            top_k=find_top_k(self.model, text),
+        )
+        if isinstance(plan.head, HeadShape) and (reason := self._why_fused_differs(plan, text)):
+            plan = replace(plan, head=reason)
+        if not try_sharing:
+            return plan
+        notes = ProbeNotes()
+        reason = self._why_no_sharing(plan, expected, rotary_calls, notes)
+        return replace(plan, why_no_sharing=reason, attention_kinds=() if reason else tuple(dict.fromkeys(notes.kinds)))
+
+    def _explain(self, cause: str) -> str:
+        """Why the model's forward failed, told by what it does run on."""
+        if any(self.images) and not self._runs_on(self.pairs[:1], self.images[:1]):
+            if self._runs_on(self.text):
+                return f"{self.name} fails on a prompt with an image {cause}. Check that its processor is the model's."
+        elif any(self.images) and not all(self.images):
+            return (
+                f"{self.name} fails on a batch of pairs with and without images {cause}. "
+                "Give every row an image, and leave streaming off."
+            )
+        if any(isinstance(module, BaseTunerLayer) for module in self.model.modules()):
+            return f"{self.name} fails with its adapter {cause}. Name only plain linear layers in lora_target_modules."
+        return f"{self.name} is not supported: its forward does not give one row of logits for each token {cause}."
+
+    def _runs_on(self, pairs: list[Pair], images: Sequence[ImagePrompt | None] = ()) -> bool:
+        try:
+            self._logits(DeviceBatch(lay_out(pairs, self.padded, images), self.device))
+        except Exception:  # the model's own code
+            return False
+        return True
+
+    def _logits(self, batch: DeviceBatch) -> Tensor:
+        """[2, pairs, longest answer, vocab]"""
+        return batch.by_answer(batch.predictors(run_model(self.model, batch).logits).float())
+
+    def _logits_alone(self) -> Tensor:
+        """Of the last pair's rejected answer, as a user would ask for them: no padding, and the answer cut short."""
+        prompt, _, answer = self.pairs[-1]
+        if self.padded == "encoder_decoder":
+            ids, labels = (torch.tensor([part], device=self.device) for part in (prompt, answer))
+            return self.model.forward(input_ids=ids, labels=labels, use_cache=False).logits[0].float()
+        inputs = sequence_inputs(prompt, answer[:1], self.images[-1], self.device, self.model.dtype)
+        return self.model.forward(**inputs, use_cache=False).logits[0, -2:].float()
+
+    def _sees_ahead(self, batch: DeviceBatch) -> bool:
+        """Equal shapes round alike, so this is sharp in 16 bits too."""
+        if self.padded != "padded":
+            return False
+        others = [
+            pair._replace(chosen_ids=pair.chosen_ids[::-1], rejected_ids=pair.rejected_ids[::-1]) for pair in self.text
+        ]
+        changed = DeviceBatch(lay_out(others, self.padded), self.device)
+        return _gap(self._logits(changed)[:, :, 0], self._logits(batch)[:, :, 0]) > 1e-3
+
+    def _why_fused_differs(self, plan: ExecutionPlan, batch: DeviceBatch) -> str | None:
+        expected = score(self.model, replace(plan, head="it is being checked"), batch, HeadOptions()).tokens.logps
+        gap = ((score(self.model, plan, batch, HeadOptions()).tokens.logps - expected).norm() / expected.norm()).item()
+        return None if gap < self.head_tolerance else f"the fused head's log-probs differ from its own by {gap:.1e}"
+
+    def _why_no_sharing(
+        self, plan: ExecutionPlan, expected: Tensor, rotary_calls: list[RotaryCall], notes: ProbeNotes
+    ) -> str | None:
+        if plan.is_encoder_decoder:
+            return "it is an encoder-decoder"
+        if not private.can_replace_attention(self.model):
+            return "its attention cannot be replaced"
+        # Llama 4 does this only past thousands of tokens, where no probe reaches.
+        if any(map(private.scales_attention_by_position, self.model.modules())):
+            return "it scales attention by a token's place in the row"
+        if any(self.images) and not all(map(self._counts_plainly, rotary_calls[-1:])):
+            return "it gives an image's tokens positions of their own"
+        packed = self.batch("shared_prompt")
+        text = DeviceBatch(lay_out(self.text, "shared_prompt"), self.device)
+        first_pair = torch.arange(sum(_LENGTHS[0]), device=self.device)
+
+        def poison_first_pair(module: nn.Module, ids: Tensor, embeddings: Tensor) -> Tensor:
+            return embeddings.index_fill(1, first_pair, torch.nan)
+
+        try:
+            with self.precisely(), arranged_for(packed, self.model, plan, notes=notes):
+                logits = self._logits(packed)
+            # NaN shows a leak between pairs that would be lost in 16-bit rounding.
+            with (
+                self.model.get_input_embeddings().register_forward_hook(poison_first_pair),
+                arranged_for(text, self.model, plan, notes=notes),
+            ):
+                second_pair = self._logits(text)[:, 1]
+        except (torch.OutOfMemoryError, private.LibraryChanged):
+            raise
+        except Exception as error:  # the model's own code, on inputs that it was not written for
+            notes.objections.append(f"its forward fails on that layout ({type(error).__name__}: {error})")
+        if notes.objections:
+            return notes.objections[0]
+        if second_pair.isnan().any():
+            return "it mixes tokens outside attention"
+        gap = _gap(logits, expected)
+        return None if gap < self.tolerance else f"its logits differ by {gap:.1e} in that layout"
+
+    def _counts_plainly(self, call: RotaryCall) -> bool:
+        positions = call.positions[..., 0, : len(self.pairs[0].prompt_ids)]
+        return bool((positions == torch.arange(positions.shape[-1], device=self.device)).all())
+
+
+def _gap(logits: Tensor, expected: Tensor) -> float:
+    """Relative, and blind to what the softmax is blind to: a common shift, and logits that are masked out."""
+    is_open = (expected > -1e30).flatten(0, -2).all(0)
+    logits, expected = (each[..., is_open] - each[..., is_open].mean(-1, keepdim=True) for each in (logits, expected))
+    return ((logits - expected).norm() / expected.norm()).item()

@@ -1,0 +1,88 @@
+"""The balancing loss of a mixture of experts."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from dist_pref.data.batch.device_batch import DeviceBatch
+from dist_pref.errors import UsageError
+from dist_pref.models.score.backbone import run_model
+
+logger = logging.getLogger(__name__)
+
+
+class Routing(NamedTuple):
+    """Sums over tokens and layers. They add up over ranks, which the loss itself does not."""
+
+    picks: Tensor  # [experts]: how often each was among a token's top k
+    probabilities: Tensor  # [experts]; only this has a gradient
+    tokens: Tensor
+
+    def balancing_loss(self, sum_over_ranks: Callable[[Tensor], Tensor] = lambda own: own) -> Tensor:
+        """This rank's part of the loss of Switch Transformers: Fedus et al. 2021, arXiv:2101.03961."""
+        totals = sum_over_ranks(torch.cat([self.picks, self.tokens[None]]).detach())
+        picks, tokens = totals[:-1], totals[-1].clamp(min=1)
+        return len(picks) * (picks / tokens * self.probabilities / tokens).sum()
+
+
+def sum_routing(router_logits: Sequence[Tensor], batch: DeviceBatch, top_k: int) -> Routing:
+    weights, sums = batch.token_weights, []
+    for logits in router_logits:
+        probabilities = logits.flatten(0, -2).softmax(-1)
+        picked = torch.zeros_like(probabilities, dtype=torch.float32).scatter_(1, probabilities.topk(top_k).indices, 1)
+        parts = (picked, probabilities.float(), torch.ones_like(picked))
+        sums.append(torch.stack([(part * weights[:, None]).sum(0) for part in parts]))
+    picks, probabilities, tokens = batch.sequence.sum_parts(torch.stack(sums).sum(0))
+    return Routing(picks, probabilities, tokens[0])
+
+
+@contextmanager
+def recording_routers(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """The router logits that a forward with `output_router_logits` reports, even if it stops at the head."""
+    recorded: list[Tensor] = []
+
+    def note(module: nn.Module, args: Any, output: Any) -> None:
+        if logits := getattr(output, "router_logits", None):
+            recorded[:] = logits
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                hooks.enter_context(module.register_forward_hook(note))
+        yield recorded
+
+
+def find_top_k(model: PreTrainedModel, batch: DeviceBatch) -> int | None:
+    """The k with which `Routing` gives the model's own balancing loss. None if it has none, or another."""
+    if not hasattr(model.config.get_text_config(), "output_router_logits"):
+        return None
+    with recording_routers(model) as logits:
+        own = getattr(run_model(model, batch, output_router_logits=True), "aux_loss", None)
+    shapes = {(layer.shape[:-1].numel(), layer.shape[-1]) if isinstance(layer, Tensor) else None for layer in logits}
+    if not isinstance(own, Tensor) or len(shapes) != 1 or shapes != {(batch.positions, logits[0].shape[-1])}:
+        return None
+    # The model's own sums round in 16 bits. One expert more or less changes the loss by 1 / k.
+    tolerance = 2e-3 if logits[0].dtype == torch.float32 else 2e-2
+    for top_k in range(1, logits[0].shape[-1] + 1):
+        if torch.isclose(sum_routing(logits, batch, top_k).balancing_loss(), own.float(), rtol=tolerance):
+            return top_k
+    return None
+
+
+def balancing_weight(model: PreTrainedModel, top_k: int | None, asked: float | None) -> float:
+    """The weight of the experts' balancing loss: `asked`, or else the model's own."""
+    weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0) if asked is None else asked
+    if weight and top_k:
+        logger.info("The experts' balancing loss counts %g times.", weight)
+        return weight
+    name = type(model).__name__
+    if asked:
+        raise UsageError(f"{name} reports no balancing loss of the usual form; remove router_aux_loss_coef.")
+    if weight:
+        logger.warning("%s reports no balancing loss of the usual form, so none is added.", name)
+    return 0.0

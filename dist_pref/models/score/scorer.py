@@ -1,0 +1,103 @@
+"""Scores a batch with a model. Policy and reference take this one path, in training and evaluation, on any backend."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from dist_pref.backends.base import Backend
+from dist_pref.data.batch.device_batch import DeviceBatch, RankBatch
+from dist_pref.kernels.head.torch_impl import score_logits
+from dist_pref.kernels.head.types import HeadOptions, TokenScores
+from dist_pref.models.fuse.decoder import ActivationBudget
+from dist_pref.models.fuse.guard import FallbackGuard
+from dist_pref.models.plan import ExecutionPlan
+from dist_pref.models.score.attention import PackedRow, running_packed
+from dist_pref.models.score.backbone import head_input, run_model
+from dist_pref.models.score.dynamic_rope import rope_by_row
+from dist_pref.models.score.head import HeadShape, fused_scores
+from dist_pref.models.score.moe import Routing, recording_routers, sum_routing
+from dist_pref.parallel.wrappers import redirect_forward
+
+
+class Scored(NamedTuple):
+    tokens: TokenScores  # [2, pairs, longest answer], with zeros past each answer's end
+    lengths: torch.Tensor  # [2, pairs]
+    routing: Routing | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    """A prepared model."""
+
+    wrapper: nn.Module  # what the backend made of the model
+    model: PreTrainedModel
+    plan: ExecutionPlan
+    backend: Backend
+    head_memory_gib: float
+    guard: FallbackGuard
+    budget: ActivationBudget | None
+    # Turns a policy with LoRA into the reference that shares its base weights.
+    switch: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def __call__(
+        self,
+        batch: RankBatch,
+        *,
+        trains: bool,
+        statistics: bool = False,
+        collision: bool = False,
+        routing: bool = False,
+    ) -> Scored:
+        """The scores of this rank's real pairs. Every rank calls it. Only if it `trains` do they have gradients."""
+        inputs, real_pairs = batch.for_model(self.plan), len(batch.indices)
+        options = HeadOptions(memory_gib=self.head_memory_gib, statistics=statistics, collision=collision)
+        top_k = self.plan.top_k if routing else None
+        kept_layers = self.budget.kept_layers(inputs.positions) if trains and self.budget else 0
+        self.guard.agree(self.backend.world)
+        with torch.enable_grad() if trains else torch.no_grad(), self.backend.autocast(), self.switch():
+            tokens, lengths, sums = redirect_forward(
+                self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, kept_layers)
+            )
+            return Scored(tokens.map(lambda scores: scores[:, :real_pairs]), lengths[:, :real_pairs], sums)
+
+
+def score(
+    model: PreTrainedModel,
+    plan: ExecutionPlan,
+    batch: DeviceBatch,
+    options: HeadOptions,
+    top_k: int | None = None,
+    kept_layers: int = 0,
+) -> Scored:
+    """Call it within the forward of the model's wrapper. With `top_k`, it also sums up the experts' routing."""
+    asked: dict[str, Any] = {"output_router_logits": True} if top_k else {}
+    with (
+        arranged_for(batch, model, plan, needed_positions=batch.needed_positions, kept_layers=kept_layers),
+        recording_routers(model) if top_k else nullcontext([]) as router_logits,
+    ):
+        if isinstance(plan.head, HeadShape):
+            hidden = batch.predictors(head_input(model, batch, **asked))
+            scores = fused_scores(model.get_output_embeddings(), hidden, batch.targets, plan.head, options)
+        else:
+            scores = score_logits(batch.predictors(run_model(model, batch, **asked).logits), batch.targets, options)
+    routing = sum_routing(router_logits, batch, top_k) if top_k and router_logits else None
+    return Scored(scores.map(batch.by_answer), batch.lengths, routing)
+
+
+@contextmanager
+def arranged_for(batch: DeviceBatch, model: PreTrainedModel, plan: ExecutionPlan, **row_fields: Any) -> Iterator[None]:
+    """Sets the model's attention and RoPE up for the batch's layout. `row_fields` go to its `PackedRow`."""
+    with ExitStack() as stack:
+        lengths = None
+        if batch.attention:
+            stack.enter_context(running_packed(model, PackedRow(batch.attention, batch.sequence, **row_fields)))
+        else:
+            lengths = (batch.host.copies.shape[1] - batch.host.copies[:, ::-1].argmax(1)).tolist()
+        if limit := plan.longest_with_fixed_rope:
+            stack.enter_context(rope_by_row(model, lengths, limit))
+        yield

@@ -1,0 +1,320 @@
+"""Reads tokenizers, configs and weights, and turns the libraries' errors into ours."""
+
+import copy
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from peft import PeftConfig, load_peft_weights
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoProcessor,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
+from transformers.utils import cached_file
+
+from dist_pref import private
+from dist_pref.errors import UsageError
+from dist_pref.models.options import ModelOptions
+
+_EMBEDDING = re.compile(r"\.(embed_tokens|wte|shared|lm_head)(\.base_layer|\.token_adapter\.base_layer)?\.weight$")
+_FILES_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
+# transformers can turn these back into plain weights. Left to itself, it does so only on GPUs that cannot run them.
+_DEQUANTISED = ("fp8", "mxfp8", "mxfp4")
+
+
+class ModelSource:
+    """A folder or hub name that holds a model, or an adapter that names its base model."""
+
+    def __init__(
+        self, name: str, options: ModelOptions, revision: str | None = None, code_revision: str | None = None
+    ) -> None:
+        self.name = name
+        self._revision, self._code_revision = revision, code_revision or revision
+        self._options = options
+        self._hub_arguments: dict[str, Any] = {"revision": revision, "trust_remote_code": options.trust_remote_code}
+        if code_revision:
+            self._hub_arguments["code_revision"] = code_revision
+        if revision is not None and Path(name).is_dir():
+            raise UsageError(f"{name} is a folder, which has no revisions; remove model_revision.")
+        self.adapter: PeftConfig | None = None
+        self.base = self
+        with self._reading():
+            if options.trust_remote_code and revision and not code_revision:
+                self._check_holds_its_code()
+            if self.has_file("adapter_config.json"):
+                self.adapter = PeftConfig.from_pretrained(name, revision=revision)
+                self.base = ModelSource(
+                    self.adapter.base_model_name_or_path, options, self.adapter.revision, code_revision
+                )
+                self.config: PreTrainedConfig = self.base.config
+            else:
+                self.config = AutoConfig.from_pretrained(name, **self._hub_arguments)
+        self._check_quantisation()
+        # Whether a vision-language model's towers are part of the model that runs. Data with images sets it.
+        self.keeps_towers = options.keep_vision_tower
+        self.with_vision = self.can_see and (
+            self.keeps_towers or not self._has_text_class or (self.adapter is not None and self._adapter_needs_vision())
+        )
+
+    def _check_holds_its_code(self) -> None:
+        for file in filter(None, map(self.path_of, _FILES_THAT_NAME_CODE)):
+            classes = json.dumps(json.loads(Path(file).read_bytes()).get("auto_map"))
+            if others := set(re.findall(r'"([^"]+)--', classes)) - {self.name}:
+                raise UsageError(
+                    f"its code comes from {others.pop()}, which model_revision does not pin. "
+                    "Set code_revision to a commit of that repository, or to main."
+                )
+
+    @property
+    def _stored_quantisation(self) -> dict[str, Any]:
+        configs = self.config, self.config.get_text_config(decoder=True)
+        return next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), {})
+
+    def _check_quantisation(self) -> None:
+        stored, name = self._stored_quantisation, self.base.name
+        method = stored.get("quant_method", "bitsandbytes")
+        if stored and not stored.get("load_in_4bit"):
+            if method not in _DEQUANTISED:
+                raise UsageError(
+                    f"{name} is quantised with {method}{' to 8 bits' * bool(stored.get('load_in_8bit'))}, which cannot "
+                    "be trained or scored here. Use the model that it was made from; load_in_4bit gives QLoRA."
+                )
+            if self._options.load_in_4bit:
+                raise UsageError(
+                    f"{name} is stored in {method}, which cannot be loaded in 4 bits. Remove load_in_4bit, or use "
+                    "the model's bfloat16 release."
+                )
+        if self.is_quantised and find_spec("bitsandbytes") is None:
+            raise UsageError("4-bit weights need bitsandbytes; run: pip install bitsandbytes")
+
+    @property
+    def needs_processor(self) -> bool:
+        """Even for text: the chat template of a model that is for vision alone takes no plain strings."""
+        return self.can_see and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+
+    def _adapter_needs_vision(self) -> bool:
+        return any(re.search(r"\.(language|text)_model\.", name) for name in self.adapter_weights())
+
+    @property
+    def _has_text_class(self) -> bool:
+        """Whether the language model of a vision-language model also loads alone, which is all that text needs."""
+        kind = type(self.config)
+        return MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None) not in (None, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind])
+
+    @property
+    def sets_towers_aside(self) -> bool:
+        return self.with_vision and not self.keeps_towers
+
+    @property
+    def can_see(self) -> bool:
+        return type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not self.config.is_encoder_decoder
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the loaded weights are in 4 bits."""
+        return self._options.load_in_4bit or bool(self._stored_quantisation.get("load_in_4bit"))
+
+    @cached_property
+    def saved_embedding_rows(self) -> dict[str, int]:
+        """Of each embedding or head that the adapter holds."""
+        weights = self.adapter_weights() if self.adapter else {}
+        return {name: len(weight) for name, weight in weights.items() if _EMBEDDING.search(name)}
+
+    @cached_property
+    def _resized_vocab_size(self) -> int | None:
+        """If tokens were added to the adapter's base model. An embedding may also have more rows than its head."""
+        if not self.saved_embedding_rows:
+            return None
+        base = self.base.skeleton()
+        for name, rows in self.saved_embedding_rows.items():
+            own: Any = base.get_output_embeddings() if ".lm_head." in name else base.get_input_embeddings()
+            if rows != len(own.weight):
+                return rows
+        return None
+
+    @property
+    def vocab_size(self) -> int:
+        return self._resized_vocab_size or self.config.get_text_config(decoder=True).vocab_size
+
+    @property
+    def max_positions(self) -> int | None:
+        """The size of a table of learned positions. Rotary ones have no hard limit."""
+        config = self.config.get_text_config()
+        size = getattr(config, "max_position_embeddings", None) or 0
+        return None if getattr(config, "rope_parameters", None) or size < 1 else size
+
+    def stored_config(self) -> dict[str, Any]:
+        """The model's config as its file has it, without the defaults of this version of transformers."""
+        return PreTrainedConfig.get_config_dict(self.base.name, revision=self.base._revision)[0]
+
+    def has_file(self, file: str) -> bool:
+        return self.path_of(file) is not None
+
+    def path_of(self, file: str) -> str | None:
+        # An unreachable hub is reported by whatever must be read next.
+        return cached_file(self.name, file, revision=self._revision, **private.quiet_hub_arguments())
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self.base is not self and not self.has_file("tokenizer_config.json"):
+            return self.base.tokenizer()
+        with self._reading():
+            # mistral-common's tokenizer, which would otherwise be taken if it is installed, has no chat template.
+            tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._hub_arguments)
+        # Without its files, transformers makes up an empty tokenizer.
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()):
+            raise UsageError(f"{self.name} holds no tokenizer; save one there with tokenizer.save_pretrained.")
+        return tokenizer
+
+    def processor(self) -> ProcessorMixin:
+        if self.base is not self and not any(map(self.has_file, ("processor_config.json", "preprocessor_config.json"))):
+            return self.base.processor()
+        with self._reading():
+            processor = AutoProcessor.from_pretrained(self.name, mistral_format=False, **self._hub_arguments)
+        if not hasattr(processor, "image_processor"):
+            raise UsageError(f"{self.name} holds no image processor; save one there with processor.save_pretrained.")
+        return processor
+
+    def load(
+        self, device: torch.device, *, unquantised: Collection[str] = (), as_oracle: bool = False
+    ) -> PreTrainedModel:
+        """The model, without any adapter: in host memory or, if it is quantised, on `device`.
+
+        The oracle is float32, with eager attention.
+        """
+        base, options = self.base, self._options
+        arguments = self._model_arguments(as_oracle)
+        if self.is_quantised:
+            arguments["device_map"] = {"": device}
+        if options.load_in_4bit:
+            arguments["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_compute_dtype=arguments["dtype"],
+                bnb_4bit_quant_type=options.bnb_4bit_quant_type,
+                bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
+                llm_int8_skip_modules=self._with_head(unquantised) if unquantised else None,
+            )
+        model, missing = self._from_pretrained(self._auto_class, **arguments)
+        check_complete(base.name, missing)
+        for module in model.modules():
+            private.keep_4_bit_layout(module)
+        return self._with_added_tokens(model)
+
+    def load_whole(self) -> PreTrainedModel | None:
+        """A vision-language model with its towers, in its stored dtype. None if its files hold no towers."""
+        model, missing = self._from_pretrained(AutoModelForImageTextToText, dtype="auto")
+        return None if missing else model
+
+    def _from_pretrained(self, auto_class: Any, **arguments: Any) -> tuple[PreTrainedModel, Collection[str]]:
+        """The model, and the names of the tensors that its files lack."""
+        base, config = self.base, copy.deepcopy(self.config)
+        if dequantises := self._stored_quantisation.get("quant_method") in _DEQUANTISED:
+            config = self._plain_config()
+            config.quantization_config = self._stored_quantisation | {"dequantize": True}
+        with base._reading():
+            model, report = auto_class.from_pretrained(
+                base.name, config=config, output_loading_info=True, **base._hub_arguments, **arguments
+            )
+        if dequantises:  # or it would be saved under the quantised names
+            private.forget_weight_conversions(model)
+        if dequantises and isinstance(dtype := arguments["dtype"], torch.dtype):
+            for parameter in model.parameters():  # they come in bfloat16, whatever was asked for
+                if parameter.itemsize < dtype.itemsize:
+                    parameter.data = parameter.data.to(dtype)
+        return model, report["missing_keys"]
+
+    def _plain_config(self) -> PreTrainedConfig:
+        config = copy.deepcopy(self.config)
+        for holder in (config, config.get_text_config(decoder=True)):
+            vars(holder).pop("quantization_config", None)
+        return config
+
+    def skeleton(self, *, whole: bool = False) -> PreTrainedModel:
+        """The same model with parameters that take no memory; if `whole`, with its towers in any case."""
+        auto_class, config = AutoModelForImageTextToText if whole else self._auto_class, self._plain_config()
+        arguments = self._model_arguments(as_oracle=False) | {"trust_remote_code": self._options.trust_remote_code}
+        has_own_code = self._options.trust_remote_code and auto_class.__name__ in getattr(config, "auto_map", ())
+        known = private.registered_model_class(auto_class, config)
+        is_imported = known is not None and not known.__module__.startswith("transformers.")
+        if has_own_code and not is_imported and self.base._code_revision:  # `from_config` would import the newest
+            arguments["code_revision"] = self.base._code_revision
+        with self._reading(), init_empty_weights(include_buffers=False):
+            return self._with_added_tokens(auto_class.from_config(config, **arguments))
+
+    def unloaded_tensors(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """Those in the files that `model`'s class passes over, such as Qwen3.5's head for multi-token prediction."""
+        patterns, base = private.skipped_tensor_patterns(model), self.base
+        if not patterns or self._stored_quantisation:
+            return {}
+        index, tensors = base.path_of("model.safetensors.index.json"), dict[str, Tensor]()
+        names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ["model.safetensors"]
+        for file in filter(None, map(base.path_of, names)):
+            with base._reading(), safe_open(file, "pt") as stored:
+                keys = stored.keys()
+                tensors |= {key: stored.get_tensor(key).clone() for key in keys if re.search("|".join(patterns), key)}
+        return tensors
+
+    def adapter_weights(self) -> dict[str, Tensor]:
+        with self._reading():
+            return load_peft_weights(self.name, device="cpu", revision=self._revision)
+
+    @property
+    def _auto_class(self) -> Any:
+        if self.config.is_encoder_decoder:
+            return AutoModelForSeq2SeqLM
+        return AutoModelForImageTextToText if self.with_vision else AutoModelForCausalLM
+
+    def _with_head(self, endings: Collection[str]) -> list[str]:
+        """The full names of these modules, and of the head, which transformers spares only if none is named."""
+        model = self.skeleton()
+        head = model.get_output_embeddings()
+        return [name for name, module in model.named_modules() if module is head or name.endswith(tuple(endings))]
+
+    def _with_added_tokens(self, model: PreTrainedModel) -> PreTrainedModel:
+        if self._resized_vocab_size:
+            torch.manual_seed(0)  # the new rows are fingerprinted before the adapter's replace them
+            model.resize_token_embeddings(self._resized_vocab_size, mean_resizing=False)
+        return model
+
+    def _model_arguments(self, as_oracle: bool) -> dict[str, Any]:
+        # SDPA has no soft cap, and some versions of transformers drop it in silence.
+        has_cap = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        return {
+            "dtype": torch.float32 if as_oracle else getattr(torch, self._options.dtype),
+            "attn_implementation": "eager" if has_cap or as_oracle else None,
+        }
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
+            where = "" if Path(self.name).is_dir() else " (there is no such folder, so it was taken as a hub name)"
+            raise UsageError(f"Cannot load {self.name}{where}: {error}") from error
+
+
+def check_complete(name: str, missing: Collection[str]) -> None:
+    if missing:
+        raise UsageError(
+            f"The files of {name} lack {len(missing)} tensors, which would be random: "
+            f"{', '.join(sorted(missing)[:5])}. Download or save the model again."
+        )

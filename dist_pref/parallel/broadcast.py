@@ -1,0 +1,77 @@
+"""Broadcasts a model that only rank 0 has loaded. The others start with a skeleton: its parameters are on `meta`."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dist_pref.errors import UsageError
+from dist_pref.parallel.world import World
+
+
+class ParameterEntry(NamedTuple):
+    names: list[str]  # more than one if it is tied
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_trained: bool
+
+
+def list_parameters(model: nn.Module) -> list[ParameterEntry]:
+    entries: dict[int, ParameterEntry] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        entry = ParameterEntry([], tuple(parameter.shape), parameter.dtype, parameter.requires_grad)
+        entries.setdefault(id(parameter), entry).names.append(name)
+    return list(entries.values())
+
+
+def mirror(skeleton: nn.Module, entries: list[ParameterEntry]) -> None:
+    """Give a skeleton the dtypes and ties of the loaded model, which its config alone does not settle."""
+    for names, shape, dtype, is_trained in entries:
+        parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), is_trained)
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            setattr(skeleton.get_submodule(owner), attribute, parameter)
+
+
+def sharding_units(model: nn.Module, layers: list[nn.Module]) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
+    """Yields each layer with its parameters, then the model with the rest. It keeps no reference to a yielded one."""
+    in_layers = [id(parameter) for layer in layers for parameter in layer.parameters()]
+    if len(set(in_layers)) < len(in_layers):
+        raise UsageError(f"The layers of {type(model).__name__} share weights, so cannot be sharded; use backend: ddp.")
+    rest = {id(parameter): parameter for parameter in model.parameters()}
+    for key in in_layers:
+        del rest[key]
+    for layer in layers:
+        yield layer, list(layer.parameters())
+    yield model, list(rest.values())
+
+
+def broadcast_parameters(parameters: list[nn.Parameter], world: World, dtype: torch.dtype | None = None) -> None:
+    """Put rank 0's values on every rank's device, in place, so that ties hold."""
+    for parameter in parameters:
+        if not parameter.is_meta:
+            kind = dtype if parameter.is_floating_point() else None  # quantised weights are bytes
+            parameter.data = world.from_main(parameter.data.to(world.device, kind).contiguous())
+        else:
+            values = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=world.device)
+            fill(parameter, world.from_main(values))
+
+
+def fill(parameter: nn.Parameter, values: Tensor) -> None:
+    """Give a skeleton's parameter its values."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+def broadcast_buffers(model: nn.Module, world: World) -> None:
+    # A probe may have left two names on one buffer, on rank 0 alone.
+    slots = [
+        (module, name)
+        for module in model.modules()
+        for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    dtypes = world.on_main(lambda: [module.get_buffer(name).dtype for module, name in slots])
+    for (module, name), dtype in zip(slots, dtypes, strict=True):
+        buffer = module.get_buffer(name)
+        values = torch.empty(buffer.shape) if buffer.is_meta else buffer
+        setattr(module, name, world.from_main(values.to(world.device, dtype).contiguous()))

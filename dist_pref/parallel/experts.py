@@ -1,0 +1,39 @@
+"""Experts that are separate modules. Ranks call different ones, but must make the same collectives."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def blocks_of_separate_experts(model: nn.Module) -> list[nn.Module]:
+    """Modules that call only the experts that their tokens chose. Most models stack all experts in one weight."""
+    containers = (nn.ModuleList, nn.ModuleDict)
+    return [
+        module for module in model.modules() if isinstance(dict(module.named_children()).get("experts"), containers)
+    ]
+
+
+def give_every_expert_a_gradient(block: nn.Module) -> None:
+    """Backends reduce gradients in the order they appear, so every rank must produce all, in one order."""
+    block.forward = partial(_touching, block, block.forward)
+
+
+def _touching(block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    trained = (parameter for parameter in block.parameters() if parameter.requires_grad)
+    return forward(_Touch.apply(hidden, *trained), *args, **kwargs)
+
+
+class _Touch(torch.autograd.Function):
+    """The identity. Its backward, the block's last, adds zeros to each weight's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
+        ctx.kinds = [(weight.shape, weight.dtype) for weight in weights]
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient, *(gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.kinds)

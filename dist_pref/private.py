@@ -1,0 +1,268 @@
+"""Every private name of another library that dist_pref relies on. No other module may use one.
+
+Any release may rename these. Most would then fail silently: an attribute that nothing reads can still be set, and one
+that is usually absent looks no different. So each name is first looked up in the source of the module that owns it.
+"""
+
+import functools
+import inspect
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+
+foreach_add_, foreach_div_, foreach_norm = torch._foreach_add_, torch._foreach_div_, torch._foreach_norm
+# Whether the running backward was called with `retain_graph`.
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+OWNERS = {
+    **dict.fromkeys((*_HOOK_TABLES, "_call_impl"), "torch.nn.modules.module"),
+    "_lazy_init_ran": "torch.nn.parallel.distributed",
+    "_flat_param": "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "_fsdp_wrapped_module": "torch.distributed.fsdp._common_utils",
+    "_get_default_store": "torch.distributed.distributed_c10d",
+    "_shutdown_workers": "torch.utils.data.dataloader",
+    "_attn_implementation_internal": "transformers.configuration_utils",
+    "_can_set_attn_implementation": "transformers.modeling_utils",
+    "_keys_to_ignore_on_load_unexpected": "transformers.modeling_utils",
+    "_no_split_modules": "transformers.modeling_utils",
+    "_weight_conversions": "transformers.core_model_loading",
+    "_model_mapping": "transformers.models.auto.auto_factory",
+    "_output_capturing_hooks_installed": "transformers.utils.output_capturing",
+    "_raise_exceptions_for_missing_entries": "transformers.utils.hub",
+    "_raise_exceptions_for_connection_errors": "transformers.utils.hub",
+    "attn_temperature_tuning": "transformers.models.llama4.modeling_llama4",
+    "batch_prioritized_routing": "transformers.models.nllb_moe.modeling_nllb_moe",
+    "_active_adapter": "peft.tuners.tuners_utils",
+    "_cast_input_dtype": "peft.tuners.tuners_utils",
+    "support_avx512bf16_for_cpu": "bitsandbytes.nn.modules",
+    "ds_id": "deepspeed.runtime.zero.partition_parameters",
+    "ds_tensor": "deepspeed.runtime.zero.partition_parameters",
+    "_get_zero_param_shapes": "deepspeed.runtime.engine",
+    "__compatible_ops__": "deepspeed.comm.torch",
+    "reduce_independent_p_g_buckets_and_remove_grads": "deepspeed.runtime.zero.stage_1_and_2",
+}
+
+
+class LibraryChanged(RuntimeError):
+    def __init__(self, owner: str, name: str) -> None:
+        library = owner.partition(".")[0]
+        super().__init__(
+            f"dist_pref relies on {name} in {owner}, which this version of {library} no longer has. "
+            f"Upgrade dist_pref, or install an earlier {library}."
+        )
+
+
+def _checked(name: str) -> str:
+    """A module that has not been imported cannot own any live object, so it is not imported just to be checked."""
+    if (owner := sys.modules.get(OWNERS[name])) and not _source_has(owner, name):
+        raise LibraryChanged(OWNERS[name], name)
+    return name
+
+
+@functools.cache
+def _source_has(module: types.ModuleType, name: str) -> bool:
+    return re.search(rf"\b{name}\b", inspect.getsource(module)) is not None
+
+
+def is_instance(value: object, path: str) -> bool:
+    """`isinstance` for a class such as "deepspeed.DeepSpeedEngine", without importing its library."""
+    owner, _, name = path.rpartition(".")
+    if owner not in sys.modules:
+        return False
+    if not hasattr(sys.modules[owner], name):
+        raise LibraryChanged(owner, name)
+    return isinstance(value, getattr(sys.modules[owner], name))
+
+
+def with_globals(function: Any, **replacements: Any) -> Any:
+    """A copy of `function`, decorators included, that sees other values for some of its module's names."""
+    namespace, cells = function.__globals__, function.__closure__ or ()
+    if inner := getattr(function, "__wrapped__", None):
+        holds_inner = [cell == types.CellType(inner) for cell in cells]
+        if not any(holds_inner):
+            raise LibraryChanged(function.__module__, f"a plain decorator on {function.__qualname__}")
+        new_cell = types.CellType(with_globals(inner, **replacements))
+        cells = tuple(new_cell if holds else cell for cell, holds in zip(cells, holds_inner, strict=True))
+    elif missing := replacements.keys() - set(function.__code__.co_names):
+        raise LibraryChanged(f"{function.__module__}.{function.__qualname__}", missing.pop())
+    else:
+        namespace = namespace | replacements
+    copied = types.FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, cells)
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied
+
+
+# torch
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The live dictionaries of a module's forward and backward hooks."""
+    return [getattr(module, _checked(name)) for name in _HOOK_TABLES]
+
+
+@contextmanager
+def called_without_hooks(module: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    """Within it, calling `module` runs `function` and none of the module's hooks."""
+    vars(module)[name := _checked("_call_impl")] = function
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+
+
+def flash_attention_varlen(*args: Any, **kwargs: Any) -> Tensor:
+    """The operator behind `torch.nn.attention.varlen`, whose wrapper has no dropout and changes between releases."""
+    return torch.ops.aten._flash_attention_forward(*args, **kwargs)[0]
+
+
+def default_store() -> Any:
+    return getattr(torch.distributed.distributed_c10d, _checked("_get_default_store"))()
+
+
+def shut_down_workers(loader_iterator: Any) -> None:
+    getattr(loader_iterator, _checked("_shutdown_workers"))()
+
+
+def ddp_has_run(wrapper: nn.Module) -> bool | None:
+    """None if the wrapper's constructor did not finish."""
+    return vars(wrapper).get(_checked("_lazy_init_ran"))
+
+
+def fsdp_flat_parameter(unit: nn.Module) -> Tensor | None:
+    return getattr(unit, _checked("_flat_param"))
+
+
+def without_fsdp_wrappers(name: str) -> str:
+    """A parameter's, buffer's or module's name as it was before FSDP1 wrapped the model."""
+    return ".".join(part for part in name.split(".") if part != _checked("_fsdp_wrapped_module"))
+
+
+# transformers
+
+
+def attention_implementation(config: Any) -> str:
+    return getattr(config, _checked("_attn_implementation_internal"))
+
+
+def set_attention_implementation(config: Any, implementation: str) -> None:
+    """Of this config alone. The public setter also changes its sub-configs, such as a vision tower's."""
+    setattr(config, _checked("_attn_implementation_internal"), implementation)
+
+
+def can_replace_attention(model: nn.Module) -> bool:
+    return getattr(model, _checked("_can_set_attn_implementation"))()
+
+
+def layer_class_names(module: nn.Module) -> list[str]:
+    return list(getattr(module, _checked("_no_split_modules"), None) or ())
+
+
+def skipped_tensor_patterns(model: nn.Module) -> list[str]:
+    """Regular expressions for the stored tensors that the model's class does not load."""
+    return list(getattr(model, _checked("_keys_to_ignore_on_load_unexpected")) or ())
+
+
+def forget_weight_conversions(model: nn.Module) -> None:
+    """`save_pretrained` would otherwise undo what `from_pretrained` converted."""
+    setattr(model, _checked("_weight_conversions"), None)
+
+
+def registered_model_class(auto_class: Any, config: Any) -> type | None:
+    return getattr(auto_class, _checked("_model_mapping")).get(type(config), None)
+
+
+def quiet_hub_arguments() -> dict[str, bool]:
+    """Make `cached_file` return None for a file that is missing or unreachable."""
+    names = "_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors"
+    return dict.fromkeys(map(_checked, names), False)
+
+
+@contextmanager
+def removing_new_forward_hooks(root: nn.Module) -> Iterator[None]:
+    """transformers hooks a model's layers, for good, when their outputs are first asked for. This undoes that."""
+    tables = {module: getattr(module, _checked("_forward_hooks")) for module in root.modules()}
+    before = {module: set(table) for module, table in tables.items()}
+    yield
+    for module, table in tables.items():
+        vars(module).pop(_checked("_output_capturing_hooks_installed"), None)
+        for key in set(table) - before[module]:
+            del table[key]
+
+
+def scales_attention_by_position(module: nn.Module) -> bool:
+    """As Llama 4 does."""
+    return bool(vars(module).get(_checked("attn_temperature_tuning")))
+
+
+def has_expert_capacity(module: nn.Module) -> bool:
+    """As NLLB-MoE's routers have."""
+    return _checked("batch_prioritized_routing") in vars(module)
+
+
+def save_unwrapped(model: Any, folder: Any, state_dict: dict[str, Tensor]) -> None:
+    """`save_pretrained`, without its call to accelerate's unwrapping, which imports DeepSpeed and may fail in that."""
+    save = type(model).save_pretrained
+    if save.__module__ == "transformers.modeling_utils":
+        save = with_globals(save, unwrap_model=lambda model, **_: model)
+    save(model, folder, state_dict=state_dict)
+
+
+# peft and bitsandbytes
+
+
+def swap_active_adapter(layer: nn.Module, adapters: Any) -> Any:
+    """Returns the previous value. peft's own switches also flip `requires_grad`, which corrupts FSDP's gradients."""
+    previous = getattr(layer, name := _checked("_active_adapter"))
+    vars(layer)[name] = adapters
+    return previous
+
+
+def cast_lora_input(layer: nn.Module, states: Tensor, dtype: torch.dtype) -> Tensor:
+    return getattr(layer, _checked("_cast_input_dtype"))(states, dtype)
+
+
+def keep_4_bit_layout(module: nn.Module) -> None:
+    """On some CPUs, bitsandbytes would repack a layer for inference on its first call without gradients."""
+    if (name := _checked("support_avx512bf16_for_cpu")) in vars(module):
+        setattr(module, name, False)
+
+
+# DeepSpeed
+
+
+def is_zero3(parameter: Tensor | None) -> bool:
+    return hasattr(parameter, _checked("ds_id"))
+
+
+def zero3_shard(parameter: Tensor) -> Tensor | None:
+    return getattr(parameter, _checked("ds_tensor"), None)
+
+
+def zero_buffer_shapes(engine: Any) -> list[dict[str, torch.Size]]:
+    """The names and shapes of the weights in each of ZeRO's flat buffers, in order."""
+    return getattr(engine, _checked("_get_zero_param_shapes"))()
+
+
+def disable_shared_memory_op(deepspeed: Any) -> None:
+    """On the CPU it takes a minute to compile, and only serves inference."""
+    getattr(deepspeed.ops, _checked("__compatible_ops__"))["deepspeed_shm_comm"] = False
+
+
+def before_zero_buckets_gradient(optimizer: Any, callback: Callable[[nn.Parameter], None]) -> None:
+    add_to_bucket = getattr(optimizer, name := _checked("reduce_independent_p_g_buckets_and_remove_grads"))
+
+    def wrapped(parameter: nn.Parameter, *args: Any) -> None:
+        callback(parameter)
+        add_to_bucket(parameter, *args)
+
+    setattr(optimizer, name, wrapped)

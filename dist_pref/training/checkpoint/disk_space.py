@@ -1,0 +1,70 @@
+"""Refuses a run whose checkpoints and model cannot fit on the disk. All sizes are lower bounds."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from dist_pref.backends.base import Backend
+from dist_pref.backends.options import in_steps
+from dist_pref.errors import UsageError
+from dist_pref.training.config import Config
+from dist_pref.training.setup.models import Models
+
+
+def saved_bytes(models: Models, config: Config, backend: Backend) -> tuple[int, int]:
+    """The sizes of a checkpoint and of the final model. On rank 0, whose shell has the unsharded shapes."""
+    assert models.shell
+    checkpoint = model = 0
+    for weight in (weight for weight in models.shell.root.parameters() if weight.requires_grad):
+        # With AdamW, a weight has two moments, and a 16-bit one its rounding remainder too.
+        checkpoint += weight.nbytes if config.optim == "sgd" else weight.numel() * (12 if weight.itemsize == 4 else 8)
+        if backend.name in ("zero1", "zero2"):  # they store the weights that compute, beside the master weights
+            checkpoint += weight.numel() * (backend.compute_dtype or weight.dtype).itemsize
+        if config.sync_ref_model:
+            checkpoint += weight.nbytes
+        model += weight.numel() * (getattr(torch, config.save_dtype) if config.save_dtype else weight.dtype).itemsize
+    return checkpoint, model
+
+
+def count_saves(config: Config, step: int, epoch_steps: int, total_steps: int) -> int:
+    """The checkpoints that are due after `step`."""
+    if config.save_strategy == "no" or step == total_steps:
+        return 0
+    every = epoch_steps if config.save_strategy == "epoch" else in_steps(config.save_steps, total_steps)
+    return (total_steps - 1) // every - step // every + 1
+
+
+def check_space(config: Config, checkpoint: int, model: int, saves: int, kept: list[Path], freed: list[Path]) -> None:
+    """`kept` are the run's checkpoints so far, oldest first. The `freed` folders are deleted before the first step."""
+    limit = config.save_total_limit
+    if limit is None:
+        needed = saves * checkpoint + model
+    else:
+        sizes, needed, used = list(map(_bytes_in, kept)), 0, 0
+        for _ in range(min(saves, limit + 1)):  # from then on, each save takes as much as it frees
+            sizes.append(checkpoint)
+            needed = max(needed, used + checkpoint)
+            used += checkpoint - sum(sizes[:-limit])
+            del sizes[:-limit]
+        needed = max(needed, used + model)
+    disk = shutil.disk_usage(config.output_dir)
+    free = disk.free + sum(map(_bytes_in, freed))
+    if disk.total and needed > free:  # some mounts of object stores report no size
+        parts, fixes = f"the model takes {_shown(model)}", "Make room, or choose another output_dir"
+        if saves:
+            parts += f", and each of {min(saves, (limit or saves) + 1)} checkpoints {_shown(checkpoint)}"
+            fixes += ", or keep fewer checkpoints with save_total_limit, save_steps or save_strategy: no"
+        raise UsageError(
+            f"{config.output_dir} has room for {_shown(free)}, but the run needs at least {_shown(needed)}: "
+            f"{parts}. {fixes}."
+        )
+
+
+def _bytes_in(folder: Path) -> int:
+    """What deleting it frees at most. Of a link, only the link is deleted."""
+    return 0 if folder.is_symlink() else sum(file.lstat().st_size for file in folder.rglob("*"))
+
+
+def _shown(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

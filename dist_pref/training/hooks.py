@@ -1,0 +1,210 @@
+"""What a run does between its steps. `train.py` lists these hooks in the order that they run."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from dist_pref.backends.options import in_steps
+from dist_pref.data.dataset import PairDataset
+from dist_pref.errors import UsageError
+from dist_pref.training.checkpoint.format import CheckpointWriter
+from dist_pref.training.evaluation import score_dataset
+from dist_pref.training.loop import Hook, RunState
+from dist_pref.training.output.reporting import Reporter
+from dist_pref.training.reference.sync import move_reference
+from dist_pref.training.signals import Stopped
+
+logger = logging.getLogger(__name__)
+
+# Loss scaling may need 16 halvings to find its level.
+_MAX_SKIPS_IN_A_ROW = 20
+# Relative, between the log-probs of equal models. Batches of other shapes round differently in 16 bits.
+_MAX_FIRST_GAP = 0.01
+
+
+@dataclass
+class ShowProgress(Hook):
+    bar: tqdm
+
+    def run(self, state: RunState) -> None:
+        self.bar.set_postfix_str(f"{state.progress.tokens / state.progress.seconds:,.0f} tokens/s", refresh=False)
+        self.bar.update()
+
+
+class CheckEqualStart(Hook):
+    """A policy and a reference with the same weights must give the same log-probs in the first step."""
+
+    def due(self, state: RunState, step: int) -> bool:
+        config, models = state.config, state.models
+        is_equal = models.policy_fingerprint == models.reference_fingerprint and config.disable_dropout
+        return step == 1 and is_equal and config.preference_losses[0].needs_reference
+
+    def run(self, state: RunState) -> None:
+        metrics = state.progress.step_metrics[-1]
+        gap = metrics["rewards/chosen"] / state.config.beta
+        if abs(gap) > _MAX_FIRST_GAP * (1 - metrics["logps/chosen"]):
+            logger.warning(
+                "Policy and reference have equal weights, but their log-probs differ by %.3g; run `dist-pref check`.",
+                gap,
+            )
+
+
+class StopIfDiverged(Hook):
+    def run(self, state: RunState) -> None:
+        skipped = state.progress.skipped_in_a_row
+        if skipped >= _MAX_SKIPS_IN_A_ROW or (state.is_last and 2 * skipped > state.progress.step):
+            raise UsageError(
+                f"The gradient was not finite in {skipped} steps in a row. "
+                "Start a new run with a lower learning_rate, or with bf16 or float32 in place of fp16."
+            )
+
+
+class MoveReference(Hook):
+    needs_models = True
+
+    def due(self, state: RunState, step: int) -> bool:
+        return state.config.sync_ref_model and step % state.config.ref_model_sync_steps == 0
+
+    def run(self, state: RunState) -> None:
+        policy, reference = state.models.policy, state.models.reference
+        assert reference
+        move_reference(policy.wrapper, reference.wrapper, state.config.ref_model_mixup_alpha, state.backend)
+
+
+@dataclass
+class SaveCheckpoint(Hook):
+    writer: CheckpointWriter | None  # None with `save_strategy: no`
+    saved_step: int
+    save_unfinished_model: Callable[[], Path]
+
+    needs_models = True
+
+    def due(self, state: RunState, step: int) -> bool:
+        return state.is_stopping or state.config.saves_after(step, state.epoch_steps, state.total_steps)
+
+    def run(self, state: RunState) -> None:
+        if not state.is_last:
+            self._save(state)
+            return
+        try:
+            self._write(state)
+        except UsageError as error:  # the model is smaller, and is what the run is for
+            logger.warning("The last step has no checkpoint: %s", error)
+
+    def on_stop(self, state: RunState, cause: str) -> None:
+        if state.is_last:
+            outcome = "the model is saved, but not evaluated"
+        elif self.writer:
+            self._save(state)
+            outcome = "resume_from_checkpoint: true goes on"
+        else:
+            outcome = "save_strategy is no, so it is lost"
+        logger.warning("Stopped by %s after step %d; %s.", cause, state.progress.step, outcome)
+
+    @contextmanager
+    def insuring(self, state: RunState) -> Iterator[None]:
+        """Makes sure that this step has a checkpoint. One written for the purpose is deleted if the block succeeds."""
+        saved_step = self.saved_step
+        self._save(state, is_temporary=True)
+        yield
+        if self.writer and self.saved_step != saved_step:
+            self.writer.withdraw(self.saved_step)
+            self.saved_step = saved_step
+
+    def _save(self, state: RunState, *, is_temporary: bool = False) -> None:
+        """Without a checkpoint the run cannot go on safely, but its weights may still fit on the disk."""
+        try:
+            self._write(state, is_temporary=is_temporary)
+        except UsageError as error:
+            try:
+                folder = self.save_unfinished_model()
+            except UsageError:
+                raise error from None
+            raise UsageError(f"{error} The model as of step {state.progress.step} is in {folder}.") from error
+
+    def _write(self, state: RunState, *, is_temporary: bool = False) -> None:
+        progress = state.progress
+        if self.writer and self.saved_step < progress.step:
+            self.writer.save(progress)
+            self.saved_step = progress.step
+            # While steps are skipped the run may have diverged, and an older checkpoint be the last good one.
+            if not is_temporary and not progress.skipped_in_a_row:
+                self.writer.keep_to_limit()
+
+
+@dataclass
+class SaveModel(Hook):
+    save: Callable[[], None]
+
+    needs_models = True
+
+    def start(self, state: RunState) -> None:
+        if state.is_last:
+            self.save()
+
+    def due(self, state: RunState, step: int) -> bool:
+        return step == state.total_steps
+
+    def run(self, state: RunState) -> None:
+        self.save()
+
+
+@dataclass
+class Evaluate(Hook):
+    data: PairDataset
+    checkpoints: SaveCheckpoint
+    _is_proven: bool = False
+
+    needs_models = True
+
+    def start(self, state: RunState) -> None:
+        progress = state.progress
+        if not progress.step and state.config.eval_on_start:
+            state.scores = self._score(state)
+        elif progress.step_metrics and self.due(state, progress.step):  # its line of metrics was never written
+            self.run(state)
+
+    def due(self, state: RunState, step: int) -> bool:
+        every = state.config.steps_between_evaluations(state.epoch_steps, state.total_steps)
+        return step == state.total_steps or step % every == 0
+
+    def run(self, state: RunState) -> None:
+        _raise_if_signalled(state)
+        # An evaluation that runs out of memory tends to be the first after a step, and ranks cannot save after that.
+        with nullcontext() if self._is_proven or state.is_last else self.checkpoints.insuring(state):
+            state.scores = self._score(state)
+        state.scores["eval_num_tokens"] = state.progress.num_tokens  # TRL repeats the training's count
+        self._is_proven = True
+
+    def _score(self, state: RunState) -> dict[str, float]:
+        return score_dataset(self.data, state.models, state.backend, state.config, lambda: _raise_if_signalled(state))
+
+
+def _raise_if_signalled(state: RunState) -> None:
+    if signal := state.stop_signal():
+        raise Stopped(signal)
+
+
+@dataclass
+class Log(Hook):
+    reporter: Reporter
+
+    def start(self, state: RunState) -> None:
+        if not state.progress.step and state.scores:
+            self.reporter.write(0, state.scores)
+        elif state.progress.step_metrics and self.due(state, state.progress.step):
+            self.run(state)
+
+    def due(self, state: RunState, step: int) -> bool:
+        config = state.config
+        is_regular = step % in_steps(config.logging_steps, state.total_steps) == 0
+        return (
+            bool(state.scores) or is_regular or step == state.total_steps or (step == 1 and config.logging_first_step)
+        )
+
+    def run(self, state: RunState) -> None:
+        self.reporter.write(state.progress.step, state.progress.summarise() | state.scores)

@@ -1,0 +1,262 @@
+"""The run's folder: what may be written there, the resolved config, and the final model. Rank 0 calls these."""
+
+import fcntl
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import yaml
+
+from dist_pref.errors import UsageError
+from dist_pref.training.checkpoint.disk_space import check_space
+from dist_pref.training.checkpoint.folders import (
+    FILE_STAGING,
+    discard,
+    explaining_writes,
+    leftovers,
+    list_checkpoints,
+    new_folder,
+    publish,
+    remove,
+)
+from dist_pref.training.checkpoint.format import Checkpoint
+from dist_pref.training.config import Config
+from dist_pref.training.output.manifest import Manifest
+from dist_pref.training.output.model import TrainedModel
+from dist_pref.training.output.reporting import METRICS_FILE
+from dist_pref.training.output.summary import CURVES_FILE, card_name, write_summary
+from dist_pref.training.setup.inputs import Inputs
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE = "dist_pref.yaml"
+_WEIGHT_FILES = (
+    "model.safetensors", "model-[0-9]*-of-*[0-9].safetensors", "model.safetensors.index.json",
+    "adapter_model.safetensors",
+)  # fmt: skip
+_PICKLED_WEIGHT_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+# All that transformers and peft read from a model's folder. Any of these that an earlier model left would be mixed in.
+_MODEL_FILES = (
+    *_WEIGHT_FILES, *_PICKLED_WEIGHT_FILES, "config.json", "generation_config.json", "adapter_config.json",
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json",
+    "vocab.json", "vocab.txt", "merges.txt", "audio_tokenizer_config.json",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
+    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
+)  # fmt: skip
+
+
+@contextmanager
+def holding_output_dir(config: Config) -> Iterator[None]:
+    """The system lets go of the lock when the process ends, however it does."""
+    folder = Path(config.output_dir)
+    try:
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise UsageError(f"Cannot write to output_dir: {error}") from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another run is writing to {folder}. Stop it, or choose another output_dir.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        try:
+            yield
+        finally:
+            if is_new:
+                with suppress(OSError):  # only if the run was refused before it wrote anything
+                    folder.rmdir()
+    finally:
+        os.close(descriptor)
+
+
+class OutputDir:
+    def __init__(self, config: Config, inputs: Inputs, checkpoint: Checkpoint | None) -> None:
+        self._config, self._inputs, self._folder = config, inputs, Path(config.output_dir)
+        self._checkpoint = checkpoint
+
+    def check(self) -> None:
+        """All that can be refused before the data is read."""
+        folder, may_overwrite = self._folder, self._config.overwrite_output_dir
+        lost = {checkpoint.resolve() for checkpoint in self._superseded}
+        read = [Path(source).resolve() for source in self._inputs.model_names]
+        if any(source == folder.resolve() or lost & {source, *source.parents} for source in read):
+            raise UsageError(
+                "output_dir holds a model that this run reads, which would be lost; choose another output_dir."
+            )
+        if may_overwrite:
+            return
+        if self._kept:
+            if lost:
+                raise UsageError(
+                    f"{folder} holds checkpoints later than {self._kept[-1].name}. Choose another output_dir, "
+                    "or set overwrite_output_dir to delete them."
+                )
+            return
+        if lost:
+            raise UsageError(
+                f"{folder} already holds a run's checkpoints. Set resume_from_checkpoint: true to go on with it, "
+                "choose another output_dir, or set overwrite_output_dir."
+            )
+        if self._present([*_WEIGHT_FILES, *_PICKLED_WEIGHT_FILES]):
+            raise UsageError(f"{folder} already holds a model. Choose another output_dir, or set overwrite_output_dir.")
+        self._refuse_to_replace([*self._model_files(), *self._reports(), METRICS_FILE, CONFIG_FILE])
+
+    def check_resume(self, total_steps: int) -> dict[str, float] | None:
+        """Returns the last line of metrics if the folder holds this run's result already."""
+        if not (self._checkpoint and self._kept):
+            return None
+        finished, weights = self._manifest.finished, self._present(_WEIGHT_FILES)
+        if (
+            finished
+            and finished["last_line"]["step"] == self._checkpoint.progress.step == total_steps
+            and finished["save_dtype"] == self._config.save_dtype
+            and weights
+            and all(name in weights for name in self._manifest.written if name.endswith(".safetensors"))
+        ):
+            return finished["last_line"]
+        if not self._config.overwrite_output_dir:
+            self._refuse_to_replace(self._model_files())
+        return None
+
+    def check_space(self, checkpoint_bytes: int, model_bytes: int, saves: int) -> None:
+        freed = [*self._superseded, *leftovers(self._folder)]
+        check_space(self._config, checkpoint_bytes, model_bytes, saves, self._kept, freed)
+
+    def prepare(self) -> None:
+        """Called once the models have loaded, so that a run that cannot start deletes nothing."""
+        manifest = self._manifest
+        with explaining_writes(self._folder):
+            for folder in leftovers(self._folder):
+                remove(folder)
+            for checkpoint in self._superseded:
+                discard(checkpoint)
+        manifest.finished = None
+        if self._config.overwrite_output_dir:  # this holds for a later resume too
+            manifest.written |= dict.fromkeys(self._present(_WEIGHT_FILES))
+            manifest.released = self._model_files() + self._reports()
+        with self._staging() as staging:
+            resolved = yaml.safe_dump(self._config.resolved(), allow_unicode=True)
+            (staging / CONFIG_FILE).write_text(resolved, encoding="utf-8")
+            (staging / METRICS_FILE).write_text(self._checkpoint.metric_lines if self._checkpoint else "")
+            manifest.install(staging)
+            manifest.written[METRICS_FILE] = None  # it will grow
+            manifest.write()
+
+    def save_model(self, model: TrainedModel) -> None:
+        """An earlier model in the folder stays whole until the new one is written."""
+        manifest = self._manifest
+        with self._staging() as staging:
+            model.write(staging)
+            stale = {*self._model_files(), *self._reports()}
+            others = manifest.written.keys() - stale - {METRICS_FILE, CONFIG_FILE}
+            manifest.install(staging, stale | set(filter(manifest.is_ours, others)))
+        logger.info("Saved the %s to %s.", "adapter" if self._inputs.trains_adapter else "model", self._folder)
+
+    def save_unfinished_model(self, model: TrainedModel, step: int) -> Path:
+        """It gets a folder of its own, so that it is never taken for the run's result."""
+        folder = self._folder / f"model-at-step-{step}"
+        with self._staging() as staging:
+            model.write(staging)
+            if os.path.lexists(folder):
+                discard(folder)
+            publish(staging, folder)
+        return folder
+
+    def finish(self, metric_lines: str) -> dict[str, float]:
+        """Writes the curves and the card, and returns the last line of metrics."""
+        config, inputs, manifest = self._config, self._inputs, self._manifest
+        try:
+            with self._staging() as staging:
+                write_summary(staging, config, metric_lines, inputs.policy.base.name, is_adapter=inputs.trains_adapter)
+                manifest.install(staging)
+        except Exception as error:
+            logger.warning("The model is saved, but its curves and card are not: %s", error)
+        last_line = json.loads(metric_lines.splitlines()[-1])
+        with self._staging() as staging:
+            (staging / METRICS_FILE).write_text(metric_lines)
+            manifest.finished = {"last_line": last_line, "save_dtype": config.save_dtype}
+            manifest.install(staging)
+        return last_line
+
+    @cached_property
+    def _kept(self) -> list[Path]:
+        """The folder's checkpoints that lead up to this run. There are none unless it resumes one of them."""
+        checkpoints, resumed = list_checkpoints(self._folder), self._checkpoint and self._checkpoint.folder.resolve()
+        own = [index for index, checkpoint in enumerate(checkpoints) if checkpoint.resolve() == resumed]
+        return checkpoints[: own[-1] + 1] if own else []
+
+    @property
+    def _superseded(self) -> list[Path]:
+        return [checkpoint for checkpoint in list_checkpoints(self._folder) if checkpoint not in self._kept]
+
+    @cached_property
+    def _manifest(self) -> Manifest:
+        return Manifest.read(self._folder) or self._inferred_manifest()
+
+    def _inferred_manifest(self) -> Manifest:
+        """Checkpoint format 2 came without a manifest. Files that may have been edited are set aside, not refused."""
+        folder, checkpoint = self._folder, self._checkpoint
+        manifest = Manifest(folder)
+        with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+            text, metrics = (folder / CONFIG_FILE).read_text(encoding="utf-8"), (folder / METRICS_FILE).read_text()
+            keys = yaml.safe_load(text)
+            if "head_memory_gib" in keys and text == yaml.safe_dump(keys, allow_unicode=True):  # as no person writes it
+                manifest.written[CONFIG_FILE] = None
+                if all(line.startswith('{"step": ') for line in metrics.splitlines()):
+                    manifest.written[METRICS_FILE] = None
+        if not (checkpoint and self._kept):
+            return manifest
+        manifest.released = self._model_files()
+        with suppress(OSError):
+            # A run wrote its last checkpoint, then the weights, then the curves.
+            ended = (folder / CURVES_FILE).stat().st_mtime
+            weights = [name for name in self._present(_WEIGHT_FILES) if (folder / name).stat().st_mtime <= ended]
+            manifest.written |= dict.fromkeys([*weights, CURVES_FILE])
+            lines = checkpoint.metric_lines
+            if ended >= checkpoint.written_at and lines and lines == (folder / METRICS_FILE).read_text():
+                last_line = json.loads(lines.splitlines()[-1])
+                manifest.finished = {"last_line": last_line, "save_dtype": checkpoint.identity.config["save_dtype"]}
+        return manifest
+
+    def _present(self, patterns: Iterable[str]) -> list[str]:
+        return sorted({str(file.relative_to(self._folder)) for name in patterns for file in self._folder.glob(name)})
+
+    def _model_files(self) -> list[str]:
+        return self._present([*_MODEL_FILES, *self._inputs.tokenizer.vocab_files_names.values()])
+
+    def _reports(self) -> list[str]:
+        return self._present([CURVES_FILE, card_name(self._folder)])
+
+    def _refuse_to_replace(self, names: Iterable[str]) -> None:
+        manifest, template = self._manifest, self._config.chat_template_path
+        foreign = [
+            name
+            for name in self._present(names)
+            if name not in manifest.released
+            and not (template and Path(template).resolve() == (self._folder / name).resolve())  # it is saved as it is
+            and not manifest.is_ours(name)
+        ]
+        if foreign:
+            raise UsageError(
+                f"{self._folder} holds files that you have added or edited, and that the run would replace: "
+                f"{', '.join(foreign)}. Move them away, choose another output_dir, or set overwrite_output_dir."
+            )
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        staging = new_folder(self._folder, FILE_STAGING)
+        with explaining_writes(self._folder):
+            try:
+                yield staging
+            finally:
+                remove(staging)

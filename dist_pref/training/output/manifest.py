@@ -1,0 +1,95 @@
+"""Records which files of `output_dir` a run wrote, so that no file of the user's is ever destroyed."""
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dist_pref.hashing import hash_file
+from dist_pref.training.checkpoint.folders import FILE_STAGING, files_in, flush
+
+logger = logging.getLogger(__name__)
+
+MANIFEST_FILE = "dist_pref_files.json"
+
+
+@dataclass
+class Manifest:
+    folder: Path
+    # Each file's checksum. None: the file is ours whatever it holds, as while it is being written.
+    written: dict[str, str | None] = field(default_factory=dict)
+    # Files that are not ours, but that a run has been allowed to replace.
+    released: list[str] = field(default_factory=list)
+    # Once the run has ended: its last line of metrics, and its `save_dtype`.
+    finished: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest | None":
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            manifest = cls(folder, **json.loads((folder / MANIFEST_FILE).read_bytes()))
+            if not any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.written):
+                return manifest
+        return None
+
+    def write(self) -> None:
+        partial = self.folder / f"{FILE_STAGING}-{MANIFEST_FILE}"
+        try:
+            fields = {"written": self.written, "released": self.released, "finished": self.finished}
+            partial.write_text(json.dumps(fields, indent=2))
+            flush(partial)
+            partial.replace(self.folder / MANIFEST_FILE)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def is_ours(self, name: str) -> bool:
+        return name in self.written and (self.written[name] is None or self.written[name] == self._checksum(name))
+
+    def install(self, staging: Path, stale: Collection[str] = ()) -> None:
+        """Moves the files of `staging` into the folder, and takes `stale` ones out. Any that are not ours are kept."""
+        new = {name: hash_file(staging / name) for name in files_in(staging)}
+        flush(*(staging / name for name in new))
+        names = sorted({*new, *stale})
+        self._set_aside(
+            [
+                name
+                for name in names
+                if os.path.lexists(self.folder / name)
+                and not (self.is_ours(name) or (name in new and new[name] == self._checksum(name)))
+            ]
+        )
+        self.written |= dict.fromkeys(names)  # a crash from here on leaves a mix of old and new files
+        self.released = [name for name in self.released if name not in names]
+        self.write()
+        for name in names:
+            if name in new:
+                _move(staging / name, self.folder / name)
+                self.written[name] = new[name]
+            else:
+                (self.folder / name).unlink(missing_ok=True)
+                del self.written[name]
+        self.write()
+        flush(self.folder)
+
+    def _checksum(self, name: str) -> str:
+        try:
+            return hash_file(self.folder / name)
+        except OSError:
+            return ""
+
+    def _set_aside(self, names: list[str]) -> None:
+        if names:
+            folders = (self.folder / f"replaced-{number}" for number in itertools.count(1))
+            folder = next(folder for folder in folders if not os.path.lexists(folder))
+            for name in names:
+                _move(self.folder / name, folder / name)
+            logger.warning("Moved %s to %s, to make way for this run's files.", ", ".join(names), folder)
+
+
+def _move(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(destination)

@@ -1,0 +1,1 @@
+"""Precomputed reference log-probs, and a reference that follows the policy."""

@@ -1,0 +1,1 @@
+"""Everything before the first step: the backend, the inputs and the models."""

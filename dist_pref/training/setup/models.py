@@ -1,0 +1,178 @@
+"""Sets up a run's policy and reference under its backend."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+from peft import LoraConfig
+from torch import Tensor, nn
+
+from dist_pref.backends.base import Backend
+from dist_pref.errors import UsageError
+from dist_pref.models import lora
+from dist_pref.models.layers import evaluating
+from dist_pref.models.load import Recipe, Shell
+from dist_pref.models.plan import ExecutionPlan
+from dist_pref.models.prepare import PreparedModel, prepare_model
+from dist_pref.models.score.moe import balancing_weight
+from dist_pref.models.score.scorer import Scorer
+from dist_pref.training.config import Config
+from dist_pref.training.reference.cache import cached_reference_logps
+from dist_pref.training.setup.inputs import BatchedData, Inputs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Models:
+    policy: Scorer
+    shell: Shell | None
+    # Of the weights as they were loaded; the reference's is empty if there is none.
+    policy_fingerprint: str
+    reference_fingerprint: str = ""
+    reference: Scorer | None = None
+    # In place of `reference`: each dataset's [2, pairs] log-probs, by its digest.
+    precomputed: dict[str, Tensor] = field(default_factory=dict)
+    balancing_weight: float = 0.0
+
+    @property
+    def plans(self) -> list[ExecutionPlan]:
+        """Of the models that score each micro-batch."""
+        return [scorer.plan for scorer in (self.policy, self.reference) if scorer]
+
+
+def policy_recipe(config: Config, inputs: Inputs, *, is_trained: bool) -> Recipe:
+    source = inputs.policy
+    adapter: LoraConfig | None = None
+    if is_trained and config.use_peft and not source.adapter:
+        adapter = lora.new_adapter(config, config.model_revision, is_encoder_decoder=source.config.is_encoder_decoder)
+    if adapter and config.disable_dropout:  # peft refuses a rate on stacked experts
+        adapter.lora_dropout = 0.0
+    if is_trained and source.is_quantised and not inputs.trains_adapter:
+        raise UsageError("4-bit weights cannot be trained; set use_peft: true.")
+    copies = is_trained and source.adapter is not None and config.needs_reference and not config.ref_model_name_or_path
+    return Recipe(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
+
+
+def load_models(
+    config: Config, inputs: Inputs, backend: Backend, recipe: Recipe, datasets: Sequence[BatchedData]
+) -> Models:
+    loader = _Loader(config, inputs, backend, datasets)
+    if inputs.has_separate_reference(is_trained=recipe.is_trained):
+        return loader.with_separate_reference(recipe)
+    models = loader.as_policy(loader.prepare(recipe))
+    if not config.needs_reference:
+        logger.info("Reference: none.")
+        return models
+    reference = _policy_as_reference(models.policy, recipe, config)
+    models.reference_fingerprint = models.policy_fingerprint
+    if config.precompute_ref_log_probs:
+        models.precomputed = loader.precompute(reference, models.reference_fingerprint)
+    else:
+        models.reference = reference
+    return models
+
+
+@dataclass(frozen=True)
+class _Loader:
+    config: Config
+    inputs: Inputs
+    backend: Backend
+    datasets: Sequence[BatchedData]
+
+    def with_separate_reference(self, recipe: Recipe) -> Models:
+        """The reference comes first: if its scores are precomputed, it is gone before the policy takes any memory."""
+        config, inputs = self.config, self.inputs
+        logger.info(
+            "Reference: a %s%scopy of %s%s.",
+            "" if config.sync_ref_model else "frozen ",
+            "sharded " if self.backend.shards_weights else "",
+            inputs.reference.name,
+            f", moved towards the policy every {config.ref_model_sync_steps} steps" if config.sync_ref_model else "",
+        )
+        scorer, fingerprint, parameters, _ = self.prepare(Recipe(inputs.reference, is_synced=config.sync_ref_model))
+        if inputs.reference is not inputs.policy:
+            scorer.plan.log("reference")
+        reference, precomputed = None, {}
+        if config.precompute_ref_log_probs:
+            precomputed = self.precompute(scorer, fingerprint)
+            self.backend.release(scorer.wrapper)
+            del scorer
+            gc.collect()
+            torch.cuda.empty_cache()
+        else:
+            reference = scorer
+
+        policy = self.prepare(recipe)
+        if config.sync_ref_model and [entry[:2] for entry in policy.parameters] != [entry[:2] for entry in parameters]:
+            raise UsageError("sync_ref_model needs a reference with the policy's architecture; remove one of the two.")
+        return replace(
+            self.as_policy(policy), reference_fingerprint=fingerprint, reference=reference, precomputed=precomputed
+        )
+
+    def prepare(self, recipe: Recipe) -> PreparedModel:
+        def check_plan(plan: ExecutionPlan) -> None:
+            check_settings_fit(plan, self.config, self.datasets)
+            if recipe.is_trained and self.config.layer_memory_gib and not plan.fused_layers:
+                raise UsageError(f"layer_memory_gib is for fused layers, and {plan.name} has none here; remove it.")
+
+        return prepare_model(recipe, self.backend, self.config, self.inputs.image_prompts, check_plan)
+
+    def as_policy(self, prepared: PreparedModel) -> Models:
+        scorer = prepared.scorer
+        scorer.plan.log("policy")
+        weight = balancing_weight(scorer.model, scorer.plan.top_k, self.config.router_aux_loss_coef)
+        if weight and self.config.max_tokens_per_batch:
+            raise UsageError(
+                "The experts' balancing loss is taken over a micro-batch, which max_tokens_per_batch would regroup; "
+                "remove that key, or set router_aux_loss_coef: 0."
+            )
+        return Models(scorer, prepared.shell, prepared.fingerprint, balancing_weight=weight)
+
+    def precompute(self, reference: Scorer, fingerprint: str) -> dict[str, Tensor]:
+        return {
+            batched.data.digest: cached_reference_logps(batched, reference, fingerprint, self.backend, self.config)
+            for batched in self.datasets
+        }
+
+
+def _policy_as_reference(policy: Scorer, recipe: Recipe, config: Config) -> Scorer:
+    if not recipe.is_trained:
+        logger.warning("Reference: the model itself, so every reward is 0. Set ref_model_name_or_path to compare.")
+        return policy
+    copied = recipe.with_frozen_copy
+    logger.info("Reference: the policy with %s.", "a frozen copy of its adapter" if copied else "its adapter off")
+    switch = partial(lora.switched_to, lora.adapter_layers(policy.model), lora.FROZEN_COPY if copied else None)
+    return replace(policy, switch=switch if config.disable_dropout else partial(_evaluating_too, policy.model, switch))
+
+
+@contextmanager
+def _evaluating_too(model: nn.Module, switch: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    with switch(), evaluating(model):
+        yield
+
+
+def check_settings_fit(plan: ExecutionPlan, config: Config, datasets: Sequence[BatchedData]) -> None:
+    """Refuses keys that the plan cannot honour on this data."""
+    lengths = np.concatenate([np.zeros((0, 3), np.int64), *(batched.data.lengths for batched in datasets)])
+    if why_padded := plan.why_padded(lengths):
+        reason = f"{plan.name} cannot share prompts: {why_padded}"
+        if config.sequence_parallel_size > 1:
+            raise UsageError(f"{reason}. Sequence parallelism needs that layout; remove sequence_parallel_size.")
+        if config.layout == "shared_prompt":
+            raise UsageError(f"{reason}. Set layout: padded.")
+    if isinstance(plan.head, str):
+        asked = {
+            "sequence_parallel_size": config.sequence_parallel_size > 1,
+            "head_memory_gib": config.is_given("head_memory_gib"),
+        }
+        for key, is_asked in asked.items():
+            if is_asked:
+                raise UsageError(f"{plan.name}'s head cannot be fused: {plan.head}. {key} needs that; remove it.")
+    for batched in datasets:
+        batched.batching.check_fits(batched.data.lengths, plan.layout_for(batched.data.lengths))

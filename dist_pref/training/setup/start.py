@@ -1,0 +1,107 @@
+"""What surrounds every command on every rank: the backend, the inputs, and advice on running out of memory."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from dist_pref.backends.base import Backend
+from dist_pref.backends.choice import start_backend
+from dist_pref.errors import UsageError
+from dist_pref.models.source import ModelSource
+from dist_pref.parallel.launcher import launched_processes
+from dist_pref.training.config import Config
+from dist_pref.training.setup.inputs import Inputs
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def started(config: Config) -> Iterator[tuple[Backend, Inputs]]:
+    device = "cuda" if config.on_gpu else "cpu"
+    # A run depends neither on its caller's grad mode nor on its autocast.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False):
+        backend, inputs = _start(config)
+        with closing(backend):
+            yield backend, inputs
+
+
+def _start(config: Config) -> tuple[Backend, Inputs]:
+    read_inputs = cache(partial(Inputs, config))
+    if config.sequence_parallel_size > 1:  # before the groups are made
+        for source in (read_inputs().policy, read_inputs().reference):
+            _check_sequence_parallel_size(source, config.sequence_parallel_size, launched_processes())
+    backend = start_backend(config, lambda: _unsharded_bytes(config, read_inputs()))
+    world = backend.world
+    precision = backend.compute_dtype or config.dtype
+    logger.info(
+        "Backend: %s, %d x %s, computing in %s.",
+        backend.name,
+        world.size,
+        world.device.type,
+        str(precision).removeprefix("torch."),
+    )
+    if world.sequence.size > 1:
+        logger.info("Sequence parallelism: %d groups of %d.", world.data_size, world.sequence.size)
+    return backend, world.on_all(read_inputs)
+
+
+def _unsharded_bytes(config: Config, inputs: Inputs) -> int:
+    if inputs.policy.is_quantised:  # they cannot be sharded
+        return 0
+    weights = sum(parameter.nbytes for parameter in inputs.policy.skeleton().parameters())
+    # A full fine-tune adds gradients and AdamW's two moments, and in bfloat16 the remainders.
+    policy_copies = 1 if inputs.trains_adapter else 4 + (config.dtype == "bfloat16")
+    holds_reference = inputs.has_separate_reference(is_trained=True) and not config.precompute_ref_log_probs
+    return weights * (policy_copies + holds_reference)
+
+
+@contextmanager
+def explaining_out_of_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note("Settings that would help:" + "".join(f"\n  {remedy}" for remedy in _remedies(config)))
+        raise
+
+
+def _remedies(config: Config) -> list[str]:
+    is_sharded = config.backend in ("fsdp", "fsdp2", "zero3")
+    has_adapter = config.use_peft or Path(config.model_name_or_path, "adapter_config.json").exists()
+    has_own_reference = config.needs_reference and bool(config.ref_model_name_or_path or not has_adapter)
+    applies = {
+        "gradient_checkpointing: true": not config.gradient_checkpointing,
+        "a lower per_device_train_batch_size, with more gradient_accumulation_steps": (
+            config.per_device_train_batch_size > 1 and not config.max_tokens_per_batch
+        ),
+        "a lower max_tokens_per_batch": bool(config.max_tokens_per_batch),
+        "a lower per_device_eval_batch_size": config.per_device_eval_batch_size > 1,
+        "precompute_ref_log_probs: true": has_own_reference
+        and not (config.precompute_ref_log_probs or config.sync_ref_model),
+        "layer_memory_gib: 0": config.gradient_checkpointing and config.layer_memory_gib != 0,
+        "a lower head_memory_gib": config.head_memory_gib > 0.5,
+        "backend: fsdp2, on several GPUs": not (is_sharded or config.load_in_4bit),
+        "dtype: bfloat16": config.dtype == "float32" and not config.fp16,
+        "use_peft: true": not has_adapter,
+        "load_in_4bit: true, for an adapter's base model": has_adapter and not (config.load_in_4bit or is_sharded),
+        "for long pairs: mlp_tiles, sequence_parallel_size, activation_offloading, or a lower max_length": True,
+    }
+    return [remedy for remedy, helps in applies.items() if helps]
+
+
+def _check_sequence_parallel_size(source: ModelSource, size: int, processes: int) -> None:
+    config = source.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    sizes = [each for each in range(1, processes + 1) if processes % each == heads % each == 0]
+    if processes == 1:
+        raise UsageError(
+            f"sequence_parallel_size {size} needs that many processes; start them with launch/torchrun.sh."
+        )
+    if size not in sizes:
+        raise UsageError(
+            f"sequence_parallel_size {size} must divide both the {processes} processes and the {heads} attention heads "
+            f"of {source.name}; use one of: {', '.join(map(str, sizes))}."
+        )

@@ -1,0 +1,153 @@
+"""The training run, from config to saved model."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from dist_pref.errors import UsageError
+from dist_pref.host import frozen_gc
+from dist_pref.log import guarding_log
+from dist_pref.training import hooks
+from dist_pref.training.checkpoint.disk_space import count_saves, saved_bytes
+from dist_pref.training.checkpoint.format import CheckpointWriter, find_checkpoint
+from dist_pref.training.checkpoint.identity import RunIdentity
+from dist_pref.training.checkpoint.transfer import Access
+from dist_pref.training.config import Config
+from dist_pref.training.loader import open_loader
+from dist_pref.training.loop import Hook, Loop, RunState
+from dist_pref.training.output.directory import OutputDir, holding_output_dir
+from dist_pref.training.output.model import TrainedModel
+from dist_pref.training.output.reporting import Progress, Reporter, progress_bar
+from dist_pref.training.output.trackers import Trackers
+from dist_pref.training.reference.cache import check_reference_cache
+from dist_pref.training.setup.inputs import BatchedData
+from dist_pref.training.setup.models import load_models, policy_recipe
+from dist_pref.training.setup.start import explaining_out_of_memory, started
+from dist_pref.training.signals import deferring_signals
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def train(config: Config, extra_hooks: Sequence[Hook] = ()) -> dict[str, float]:
+    """Train, and leave the model in `config.output_dir`. Returns the last line of `metrics.jsonl`.
+
+    After a signal it ends the step and writes a checkpoint. Then it raises `SystemExit` for SIGTERM or SIGHUP, and
+    `KeyboardInterrupt` for Ctrl-C. `extra_hooks` run after the built-in ones; they are not yet a stable interface.
+    """
+    if config.streaming and config.max_steps < 0:
+        raise UsageError("A stream's length is unknown; set max_steps in place of num_train_epochs.")
+    with guarding_log(), explaining_out_of_memory(config), ExitStack() as held:
+        return _train(config, extra_hooks, held)
+
+
+def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict[str, float]:
+    backend, inputs = held.enter_context(started(config))
+    world, output_dir = backend.world, Path(config.output_dir)
+    on_main = partial(world.on_main, patient=True)  # any work on the disk may take longer than ddp_timeout
+    on_main(lambda: held.enter_context(holding_output_dir(config)))
+    checkpoint = find_checkpoint(config, world)
+    output = OutputDir(config, inputs, checkpoint)
+    on_main(output.check)
+    on_main(lambda: check_reference_cache(config))
+
+    # Read the data.
+    loader = open_loader(inputs.train_source, inputs, world)
+    datasets = [BatchedData(loader.sample(config.streaming_buffer_size), config.shuffle_seed, config.train_batching)]
+    eval_data = None
+    if config.evaluates:
+        eval_data = open_loader(partial(inputs.eval_source, held_out=True), inputs, world).sample()
+        datasets.append(BatchedData(eval_data, None, config.eval_batching))
+
+    # Count the steps.
+    pairs_per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
+    if checkpoint:
+        checkpoint.identity.check_settings(config, world.data_size, backend.state_format, datasets[0].data.digest)
+        checkpoint.verify(world)
+        inputs.hold_towers_as(checkpoint.identity.sets_towers_aside)
+        pairs_per_step = checkpoint.identity.pairs_per_step
+    progress = checkpoint.progress if checkpoint else Progress()
+    epoch_steps = loader.epoch_steps(pairs_per_step) or config.max_steps
+    total_steps = config.total_steps(epoch_steps)
+    if progress.step > total_steps:
+        raise UsageError(f"The checkpoint is at step {progress.step}, past the run's {total_steps}; raise max_steps.")
+    learning_rate_after = backend.learning_rates(total_steps)
+    last_line = on_main(lambda: output.check_resume(total_steps))
+
+    # Load the models. Only then is anything in `output_dir` changed.
+    models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), datasets)
+    if checkpoint:
+        checkpoint.identity.check_models(models.policy_fingerprint, models.reference_fingerprint)
+    if last_line:
+        logger.info("%s holds the finished run, and stays as it is.", output_dir)
+        return last_line
+    saves = count_saves(config, progress.step, epoch_steps, total_steps)
+    on_main(lambda: output.check_space(*saved_bytes(models, config, backend), saves))
+    if checkpoint:
+        checkpoint.load(models, backend, output_dir)
+    trackers = held.enter_context(closing(Trackers()))
+    on_main(lambda: trackers.start(config))
+    on_main(output.prepare)
+    identity = RunIdentity(
+        config=config.resolved(),
+        processes=world.data_size,
+        pairs_per_step=pairs_per_step,
+        state_format=backend.state_format,
+        data=datasets[0].data.digest,
+        policy=models.policy_fingerprint,
+        reference=models.reference_fingerprint,
+        sets_towers_aside=inputs.policy.sets_towers_aside,
+    )
+    reporter = Reporter(config, trackers, checkpoint.metric_lines if checkpoint else "")
+    writer = CheckpointWriter(config, identity, models, backend, Access.to_write(output_dir, world), reporter)
+
+    def with_model(save: Callable[[TrainedModel], T]) -> T:
+        return on_main(partial(save, TrainedModel(models, backend, inputs)))
+
+    # Train.
+    _warn_of_likely_mistakes(config)
+    logger.info("Training for %d steps of up to %d pairs.", total_steps, pairs_per_step)
+    bar = held.enter_context(progress_bar("Training", total_steps, "step", config, initial=progress.step))
+    steps = held.enter_context(closing(loader.steps(pairs_per_step, progress, models)))
+    stop_signal = held.enter_context(deferring_signals(world))
+    held.enter_context(frozen_gc(world.device))
+    state = RunState(
+        config=config, backend=backend, models=models, progress=progress, epoch_steps=epoch_steps,
+        total_steps=total_steps, stop_signal=stop_signal,
+    )  # fmt: skip
+    save_checkpoint = hooks.SaveCheckpoint(
+        None if config.save_strategy == "no" else writer,
+        progress.step,
+        lambda: with_model(partial(output.save_unfinished_model, step=progress.step)),
+    )
+    in_order = [
+        hooks.ShowProgress(bar),
+        hooks.CheckEqualStart(),
+        hooks.StopIfDiverged(),
+        hooks.MoveReference(),
+        # Saving comes before evaluating and logging, so that their failures cost no work.
+        save_checkpoint,
+        hooks.SaveModel(lambda: with_model(output.save_model)),
+        *([hooks.Evaluate(eval_data, save_checkpoint)] if eval_data else []),
+        hooks.Log(reporter),
+        *extra_hooks,
+    ]
+    Loop(state, in_order).run(steps, learning_rate_after)
+    return on_main(lambda: output.finish(reporter.lines))
+
+
+def _warn_of_likely_mistakes(config: Config) -> None:
+    if not config.learning_rate:
+        logger.warning("learning_rate is 0, so nothing will be learnt.")
+    trains_whole_weights = not config.use_peft or config.lora_modules_to_save
+    if config.dtype == "bfloat16" and trains_whole_weights and not config.save_dtype:
+        logger.warning("Saving in bfloat16 rounds a small update away; save_dtype: float32 writes all of it.")
+    has_long_pairs = config.sequence_parallel_size > 1 or config.activation_offloading or config.mlp_tiles > 1
+    size = config.per_device_eval_batch_size
+    is_larger = size > 2 * config.per_device_train_batch_size and not config.max_tokens_per_batch
+    if config.evaluates and has_long_pairs and is_larger:
+        logger.warning("per_device_eval_batch_size is %d, so evaluation may need more memory than training.", size)
