@@ -30,6 +30,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WORDS = 1000
 
 
+class Finished(Exception):
+    """A hook raises it to end a run before the model is saved."""
+
+
 def describe_machine() -> str:
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers", "trl"))
     return f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}; {packages}"

@@ -19,7 +19,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from benchmarks.common import DEVICE, SHAPES, describe_machine, milliseconds
 from benchmarks.step_cases import CASES, Case
-from dist_pref.kernels.layer.decoder import Block, run_layer
+from dist_pref.kernels.layer.decoder import DecoderLayer, ThroughAutograd, run_layer
 from dist_pref.models.fuse.linear import as_projection
 from dist_pref.parallel.wrappers import replaced
 
@@ -37,9 +37,11 @@ def attend(*heads: Tensor) -> Tensor:
 
 def fused(layer: nn.Module, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     linears = [getattr(layer.self_attn, f"{name}_proj") for name in "qkvo"] + list(layer.mlp.children())[:3]
-    gains = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
-    block = Block(list(map(as_projection, linears)), gains, 1e-6, "silu", cos, sin, attend, torch.bfloat16)
-    return run_layer(block, states, recomputes=True)
+    norms = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+    projections, attention = list(map(as_projection, linears)), ThroughAutograd(attend)
+    return run_layer(
+        DecoderLayer(projections, norms, 1e-6, "silu", cos, sin, attention, torch.bfloat16), states, recomputes=True
+    )
 
 
 def build(case: Case) -> dict[str, Callable[[], None]]:

@@ -6,41 +6,35 @@ python -m benchmarks.long_context MODEL 256 --simulate 8 --backend fsdp2
 
 import argparse
 import json
-import logging
 import tempfile
 from collections import Counter
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 
 import dist_pref
-from benchmarks.common import describe_machine, long_pair, take_peak_gib
+from benchmarks.common import Finished, describe_machine, long_pair, take_peak_gib
 from benchmarks.simulated_ranks import simulated_ranks
 from dist_pref.cli.flags import parse_flags
-from dist_pref.training.loop import Steps
+from dist_pref.training.loop import Hook, RunState
 
 
-class Finished(Exception):
-    """Ends the run before it saves the model."""
+class StepTable(Hook):
+    """Prints a row after each step."""
 
+    needs_models = True  # no step begins early, so each row has its own peak and traffic
 
-class StepTable(logging.Handler):
-    """Prints a row whenever the run logs a step."""
+    def __init__(self, lengths: list[float], sent: Counter[str]) -> None:
+        self.remaining, self._sent, self._seconds = list(lengths), sent, 0.0
 
-    def __init__(self, lengths: list[float], output_dir: Path, sent: Counter[str]) -> None:
-        super().__init__()
-        self.remaining, self._file, self._sent, self._seconds = list(lengths), output_dir / "metrics.jsonl", sent, 0.0
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not record.getMessage().startswith("Step "):
-            return
-        line = json.loads(self._file.read_text().splitlines()[-1])
-        seconds, self._seconds = line["train_runtime"] - self._seconds, line["train_runtime"]
+    def run(self, state: RunState) -> None:
+        progress = state.progress
+        seconds, self._seconds = progress.train_runtime - self._seconds, progress.train_runtime
         sent = ", ".join(f"{kind} {size / 2**30:.1f}" for kind, size in self._sent.items())
         self._sent.clear()
-        figures = f"{seconds:.1f} | {take_peak_gib():.1f} | {line['loss']:.4f} | {line['grad_norm']:.3g}"
+        loss, grad_norm = progress.step_metrics[-1]["loss"], progress.last_step["grad_norm"]
+        figures = f"{seconds:.1f} | {take_peak_gib():.1f} | {loss:.4f} | {grad_norm:.3g}"
         print(f"| {self.remaining.pop(0):g}k | {figures} | {sent} |", flush=True)
         if not self.remaining:
             raise Finished
@@ -79,21 +73,17 @@ def main() -> None:
             sequence_parallel_size=arguments.simulate or 1,
             max_length=None,
             per_device_train_batch_size=1,
-            num_train_epochs=1,
+            max_steps=len(lengths) + 1,
             train_sampling_strategy="sequential",
-            logging_steps=1,
+            logging_steps=len(lengths) + 1,
             save_strategy="no",
             disable_tqdm=True,
             **parse_flags(flags),
         )
-        logger, table = logging.getLogger("dist_pref"), StepTable(lengths, Path(scratch), sent)
-        logger.setLevel(logging.INFO)
-        logger.addHandler(table)
+        table = StepTable(lengths, sent)
         print(describe_machine(), "| Length | Seconds | Peak GiB | Loss | Gradient norm | GiB sent |", sep="\n")
         try:
-            # No step begins early, so that each row has its own peak and traffic.
-            with patch.object(Steps, "_needs_models_after", return_value=True):
-                dist_pref.train(config)
+            dist_pref.train(config, [table])
         except torch.OutOfMemoryError:
             print(f"| {table.remaining[0]:g}k | out of memory |")
 

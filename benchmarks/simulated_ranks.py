@@ -38,7 +38,7 @@ def simulated_ranks(size: int) -> Iterator[Counter[str]]:
         sent["all-gather"] += input_tensor.nbytes * last
         output_tensor.view(size, -1)[1:] = input_tensor
 
-    stand_ins = {
+    fakes = {
         "get_backend": pass_for_nccl,
         "all_to_all_single": all_to_all,
         "reduce_scatter_tensor": reduce_scatter,
@@ -50,7 +50,7 @@ def simulated_ranks(size: int) -> Iterator[Counter[str]]:
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
     # Rank 0 loads the model, but the last slice is the fullest: it holds the answers.
     with (
-        patch.multiple(dist, create=True, **stand_ins),
+        patch.multiple(dist, create=True, **fakes),
         patch.object(world, "SequenceGroup", lambda _, size, group: SequenceGroup(last, size, group)),
         patch.object(world.World, "sum", lambda _, tensor: tensor),
         patch.object(world.World, "on_hosts", lambda _: nullcontext()),  # gloo cannot meet through the fake store

@@ -65,7 +65,7 @@ def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], 
 
 
 def matmul_rate() -> float:
-    """FLOP/s of large bf16 products, kept up for long enough to heat the card."""
+    """FLOP/s of large bf16 matmuls, kept up for long enough to heat the GPU."""
     size, rounds = (8192, 500) if DEVICE == "cuda" else (256, 5)
     matrix = torch.randn(size, size, dtype=torch.bfloat16, device=DEVICE)
     (matrix @ matrix).sum().item()

@@ -81,10 +81,10 @@ def lengths_by_step(pairs: list[Words]) -> np.ndarray:
 
 
 def matmul_flops(case: Case, lengths: np.ndarray) -> float:
-    """Of the matrix products that the real tokens need, each prompt once. Attention and recomputation are left out."""
+    """Of the matmuls that the real tokens need, each prompt once. Attention and recomputation are left out."""
     shape: dict[str, Any] = SHAPES[case.shape]
-    width, key_share = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]
-    layers = shape["num_hidden_layers"] * width * ((2 + 2 * key_share) * width + 3 * shape["intermediate_size"])
+    width, key_fraction = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]
+    layers = shape["num_hidden_layers"] * width * ((2 + 2 * key_fraction) * width + 3 * shape["intermediate_size"])
     # Only scored tokens need the last layer's output projection and MLP.
     ending, scored = width * (width + 3 * shape["intermediate_size"]), lengths[..., 1:].sum()
     # Reference, forward, and the gradient of the inputs and perhaps of the weights.

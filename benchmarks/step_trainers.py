@@ -1,11 +1,12 @@
 """Runs each trainer of the whole-step benchmark through a file of pairs, in order, and notes every step."""
 
+import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import datasets
 import torch
@@ -15,10 +16,9 @@ from trl import DPOConfig, DPOTrainer
 
 import dist_pref
 from benchmarks import step_cases as cases
-from benchmarks.common import DEVICE, take_peak_gib
-from dist_pref.backends.torch_engine import TorchEngine
+from benchmarks.common import DEVICE, Finished, take_peak_gib
 from dist_pref.integrations import trl as drop_in
-from dist_pref.training import train as loop
+from dist_pref.training.loop import Hook, RunState
 
 KEYS = {
     "per_device_train_batch_size": cases.PAIRS,
@@ -31,7 +31,7 @@ KEYS = {
     "save_strategy": "no",
     "disable_tqdm": True,
 }
-# By default TRL pads to 128 on this card, to spare cuDNN new shapes, and waits for each loss to filter it.
+# By default TRL pads to 128 on this GPU, to spare cuDNN new shapes, and waits for each loss to filter it.
 FASTEST = {"use_liger_kernel": DEVICE == "cuda", "pad_to_multiple_of": 16, "logging_nan_inf_filter": False}
 # Reentrant checkpointing costs the host less and the GPU more, so TRL at its best has it for the small batches.
 _HOST_BOUND_STATES = 14e6
@@ -61,17 +61,20 @@ class Stamp(NamedTuple):
 
 
 def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[Stamp]:
-    stamps, queue_step = [], TorchEngine.queue_step
+    stamps, steps = [], math.ceil(len(data.read_text().splitlines()) / cases.PAIRS)
 
-    def stamped(*args: Any) -> Callable[[], float]:
-        read_norm = queue_step(*args)
-        stamps.append(Stamp.now())
-        return read_norm
+    class Clock(Hook):
+        def before_step(self, state: RunState, step: int) -> None:
+            if step > 1:
+                stamps.append(Stamp.now())
+            if step > steps:
+                raise Finished
 
     lora = {"use_peft": True, "lora_target_modules": "all-linear"} if case.lora else {}
     paths = {"model_name_or_path": str(model), "dataset_name": str(data), "output_dir": output_dir}
-    with patch.object(loop, "TrainedModel"), patch.object(TorchEngine, "queue_step", stamped):
-        dist_pref.train(dist_pref.Config(**KEYS, **keys, **lora, **paths, dtype=case.dtype, logging_steps=1))
+    config = dist_pref.Config(**KEYS, **keys, **lora, **paths, dtype=case.dtype, logging_steps=1, max_steps=steps + 1)
+    with suppress(Finished):
+        dist_pref.train(config, [Clock()])
     return stamps
 
 

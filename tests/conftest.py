@@ -2,9 +2,8 @@ import functools
 import json
 import os
 import tempfile
-from importlib.metadata import version
+from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import torch
 
@@ -15,10 +14,13 @@ _datasets_cache = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+def pytest_collection_modifyitems(config, items):
+    """Cases for hardware that this machine lacks are deselected, so that a skip always means something."""
+    has = {"gpu": torch.cuda.is_available()}
+    has["hopper"] = has["gpu"] and torch.cuda.get_device_capability()[0] == 9
+    absent = {item for item in items for mark in has if item.get_closest_marker(mark) and not has[mark]}
+    config.hook.pytest_deselected(items=list(absent))
+    items[:] = [item for item in items if item not in absent]
 
 
 def pytest_unconfigure():
@@ -75,42 +77,48 @@ def read(tmp_path, policy):
 
 
 @pytest.fixture
-def loaded(monkeypatch):
-    """The models of each run."""
-    from dist_pref.training import train as loop
+def loaded():
+    """A hook, and the list of the models of each run that is given it."""
+    from dist_pref.training.loop import Hook
 
-    found, load = [], loop.load_models
-    monkeypatch.setattr(loop, "load_models", lambda *args: found.append(load(*args)) or found[-1])
-    return found
+    class Loaded(Hook, list):
+        def start(self, state):
+            self.append(state.models)
+
+    return Loaded()
 
 
-@pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def way(request):
-    return request.param
+@pytest.fixture(autouse=True)
+def quick_curves(request):
+    from tests.faults import without_curves
+
+    with nullcontext() if request.node.get_closest_marker("draws_curves") else without_curves():
+        yield
 
 
 @pytest.fixture
 def kernels(way, monkeypatch):
+    """The elementwise kernels of `way`, which every layer then uses."""
     from dist_pref.kernels.layer import elementwise
-    from dist_pref.kernels.layer import torch_impl as torch_layers
 
-    if way == "interpreter" and torch.cuda.is_available():
-        pytest.skip("the kernels are compiled on this machine")
-    if way == "interpreter" and version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
-    kernels = torch_layers if way == "torch" else pytest.importorskip("dist_pref.kernels.triton_layers")
-    monkeypatch.setattr(elementwise, "elementwise_kernels", lambda *_: kernels)
-    return kernels
-
-
-@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
-def dtype(request, way):
-    if way == "interpreter" and request.param == torch.bfloat16:
-        pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
-    return request.param
+    monkeypatch.setattr(elementwise, "why_plain_elementwise", lambda *_: "the test asks" if way == "torch" else None)
+    return elementwise.elementwise_kernels(None, None)
 
 
 @pytest.fixture
 def draw(way, dtype):
+    from tests.ways import device_of
+
     torch.manual_seed(0)
-    return lambda *shape, dtype=dtype: torch.randn(shape).to("cuda" if way == "cuda" else "cpu", dtype)
+    return lambda *shape, dtype=dtype: torch.randn(shape).to(device_of(way), dtype)
+
+
+@pytest.fixture
+def gated_matmuls(kernels, monkeypatch):
+    """Counts the kernel's launches, and lets it run without its trial."""
+    from dist_pref.kernels.layer import gated_matmul, mlp
+
+    launches, launch = [], gated_matmul.run
+    monkeypatch.setattr(mlp, "why_no_gated_matmul", lambda *_: None)
+    monkeypatch.setattr(gated_matmul, "run", lambda *args: launches.append(1) or launch(*args))
+    return launches

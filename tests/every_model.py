@@ -24,8 +24,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import dist_pref
 from tests import oracle, tiny
+from tests.distributed.worker import Messages
 from tests.parity import read_metrics, run
-from tests.worker import Messages
 
 ROWS = [
     {key: [3 + token % 200 for token in ids] for key, ids in row.items()} for row in tiny.random_rows(3, longest=20)
@@ -191,7 +191,7 @@ def compare(kind):
     worst = max(errors, key=errors.get)
     if not all(error < TOLERANCE for error in errors.values()):
         return "WRONG", f"{worst} is off by {errors[worst]:.1e}. {log.text[log.text.find('Head') :]}"
-    notes = [line for line in log.text.splitlines() if "cannot" in line or "reports no" in line]
+    notes = [line.strip() for line in log.text.splitlines() if "cannot" in line or "reports no" in line]
     layout = "shared prompt" if "Layout: shared_prompt" in log.text else "padded"
     return "unfused" if "Head: unfused" in log.text else f"fused, {layout}", " ".join(dict.fromkeys(notes))
 

@@ -1,6 +1,5 @@
 """Real runs in which something goes wrong."""
 
-import itertools
 import math
 import os
 import resource
@@ -11,11 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from transformers import LlamaForCausalLM
 
 import dist_pref
-from dist_pref.training import loop as steps
-from dist_pref.training import step as passes
-from dist_pref.training.output import summary
+from dist_pref.training.loop import Hook
 
 
 @dist_pref.register_loss("fails_on_rank_1")
@@ -48,41 +46,46 @@ def hangs_in_step_2(pairs, options):
     return pairs.rejected - pairs.chosen
 
 
+def without_curves():
+    """Drawing them takes longer than a tiny run."""
+    return mock.patch("dist_pref.training.output.summary._draw_curves", lambda lines, file: file.write_text(str(lines)))
+
+
 @contextmanager
 def in_evaluation(micro_batch, action):
     """Acts in that micro-batch, counted over all evaluations. Yields a list with an entry for each so far."""
-    real, seen = passes.pair_losses, []
+    seen = []
 
-    def pair_losses(*args):
-        if not torch.is_grad_enabled():
+    def note(module, _):
+        is_evaluated = isinstance(module, LlamaForCausalLM) and not module.training
+        if is_evaluated and module.lm_head.weight.requires_grad:
             seen.append(None)
             if len(seen) == micro_batch:
                 action()
-        return real(*args)
 
-    with mock.patch.object(passes, "pair_losses", pair_losses):
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
         yield seen
 
 
-@contextmanager
-def before_step(number, action):
-    real, count = steps.queue_pairs, itertools.count(1)
+class InStep(Hook):
+    """Acts once the step before `number` is done with, and before the policy's forward in that step."""
 
-    def queue_pairs(*args):
-        if next(count) == number:
-            action()
-        return real(*args)
+    def __init__(self, number, action):
+        self.number, self.action = number, action
 
-    with mock.patch.object(steps, "queue_pairs", queue_pairs), mock.patch.object(summary, "_draw_curves"):
-        yield
+    def run(self, state):
+        if state.progress.step == self.number - 1:
+            self.action()
+
+    start = run
 
 
-def train_on_a_small_disk(most_bytes=20_000, from_step=4, **keys):
+def train_on_a_small_disk(max_bytes=20_000, from_step=4, **keys):
     """The kernel fails writes past a file size, which needs no privilege, as a full disk would."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
-        with before_step(from_step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))):
-            return dist_pref.train(dist_pref.Config(**keys))
+        shrink = InStep(from_step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, limits[1])))
+        return dist_pref.train(dist_pref.Config(**keys), [shrink])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -96,9 +99,6 @@ def train_with_a_nan(**keys):
             output.register_hook(lambda gradient: gradient * math.nan)
             armed.clear()
 
-    with (
-        torch.nn.modules.module.register_module_forward_hook(spoil),
-        before_step(2, lambda: armed.extend([True] * int(os.environ["RANK"]))),
-    ):
-        dist_pref.train(dist_pref.Config(**keys))
+    with torch.nn.modules.module.register_module_forward_hook(spoil):
+        dist_pref.train(dist_pref.Config(**keys), [InStep(2, lambda: armed.extend([True] * int(os.environ["RANK"])))])
     return {}

@@ -1,11 +1,14 @@
 """Starts real multi-process runs. Starting is slow, so one launch takes many jobs."""
 
+import itertools
 import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import psutil
@@ -48,43 +51,96 @@ def written(log):
         return log.read()
 
 
+def kill(process):
+    with suppress(psutil.NoSuchProcess):
+        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    return process
+
+
 def finish(process, timeout=600):
     """A hang is a failure."""
     try:
         process.wait(timeout)
     except subprocess.TimeoutExpired:
-        for child in [*psutil.Process(process.pid).children(recursive=True), process]:
-            child.kill()
+        kill(process)
         pytest.fail(f"No end after {timeout} s:\n{[*map(written, process.logs)][1][-3000:]}")
     return subprocess.CompletedProcess(process.args, process.returncode, *map(written, process.logs))
 
 
-def torchrun(ranks, *words):
+def start_torchrun(ranks, *words):
     rendezvous = ["--standalone", "--local-addr", "127.0.0.1"]
-    return finish(
-        start([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, *words])
-    )
+    return start([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, *words])
 
 
-def on_nodes(folders, ranks, *words):
+def start_on_nodes(folders, ranks, *words):
     """A torchrun in each working folder, with a cache of its own."""
     job = ["--nnodes", len(folders), "--master-addr", "127.0.0.1", "--master-port", free_port()]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *job, "--nproc-per-node", ranks // len(folders)]
-    nodes = [
+    return [
         start([*torchrun, "--node-rank", node, *words], folder, HF_DATASETS_CACHE=folder / "cache")
         for node, folder in enumerate(folders)
     ]
-    return list(map(finish, nodes))
 
 
-def run_jobs(folder, jobs, ranks=2, nodes=()):
-    """Run `jobs`, {name: (function in tests.worker, its arguments)}, in order. Returns each rank's results."""
-    folder.mkdir(exist_ok=True)
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-    words = "-m", "tests.worker", folder
-    for launch in on_nodes(nodes, ranks, *words) if nodes else [torchrun(ranks, *words)]:
-        assert launch.returncode == 0, (
-            "\n".join(line for line in launch.stderr.splitlines() if "[rank" in line)[:8000] or launch.stderr[-4000:]
-        )
-    results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
-    return {name: [result[name] for result in results] for name in jobs}
+class Ranks(AbstractContextManager):
+    """Processes under torchrun that take one job after another. They start on first use, and again after a crash."""
+
+    def __init__(self, size=2, nodes=()):
+        self._size, self._nodes, self._launchers = size, nodes, []
+
+    def run(self, function, **arguments):
+        """Each rank's result of a function of `tests.distributed.worker`, or of `module:function`.
+
+        A result has the rank's `log`, and an `error` if it met a `UsageError`. Any other exception fails the test.
+        """
+        if not self._launchers:
+            self._start()
+        job = self._folder / str(next(self._numbers))
+        job.with_suffix(".partial").write_text(json.dumps([function, arguments]))
+        job.with_suffix(".partial").rename(job.with_suffix(".job"))
+        files, deadline = [job.with_suffix(f".{rank}") for rank in range(self._size)], time.monotonic() + 300
+        while not all(file.exists() for file in files):
+            if time.monotonic() > deadline or any(launcher.poll() is not None for launcher in self._launchers):
+                log = "".join(finish(kill(launcher)).stderr for launcher in self._launchers)
+                self._launchers = []
+                pytest.fail(f"{function} crashed or hung:\n{log.partition('ChildFailedError')[0][-8000:]}")
+            time.sleep(0.01)
+        return [json.loads(file.read_text()) for file in files]
+
+    def _start(self):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._folder, self._numbers = Path(self._scratch.name), itertools.count()
+        words = self._size, "-m", "tests.distributed.worker", self._folder
+        self._launchers = start_on_nodes(self._nodes, *words) if self._nodes else [start_torchrun(*words)]
+
+    def __exit__(self, *_):
+        launchers, self._launchers = self._launchers, []
+        if launchers:
+            (self._folder / "end").touch()
+            for launch in list(map(finish, launchers)):
+                assert launch.returncode == 0, launch.stderr[-4000:]
+            self._scratch.cleanup()
+
+
+class Results(dict):
+    """Of `jobs`, {name: (function, its arguments)}. Each runs when first asked for, after any that it resumes."""
+
+    def __init__(self, ranks, jobs):
+        self._ranks, self._jobs = ranks, jobs
+
+    def __missing__(self, name):
+        function, arguments = self._jobs[name]
+        resumed = str(Path(str(arguments.get("resume_from_checkpoint"))).parent)
+        for other, (_, keys) in self._jobs.items():
+            if keys.get("output_dir") == resumed and other != name:
+                self[other]
+        self[name] = self._ranks.run(function, **arguments)
+        return self[name]
+
+
+def run_jobs(jobs, size=2, nodes=()):
+    """The results of all `jobs`, in order."""
+    with Ranks(size, nodes) as ranks:
+        return {name: ranks.run(function, **arguments) for name, (function, arguments) in jobs.items()}

@@ -33,12 +33,12 @@ def read_metrics(output_dir):
     return [json.loads(line) for line in Path(output_dir, "metrics.jsonl").read_text().splitlines()]
 
 
-def run(folder, rows, device="cpu", **keys):
+def run(folder, rows, device="cpu", hooks=(), **keys):
     """Train on `rows` and return the config."""
     data = tiny.write_rows(folder / "rows.jsonl", rows)
     paths = {"dataset_name": data, "output_dir": str(folder / "out"), "use_cpu": device == "cpu"}
     config = dist_pref.Config(**PLAIN_SGD | paths | keys)
-    dist_pref.train(config)
+    dist_pref.train(config, hooks)
     return config
 
 

@@ -69,9 +69,9 @@ def write():
         if keys["backend"] == "single":
             dist_pref.train(dist_pref.Config(**keys))
     jobs = {name: ("train", keys) for name, keys in runs.items() if keys["backend"] != "single"}
-    results = run_jobs(Path("jobs").absolute(), jobs, nodes=[Path.cwd()])
+    results = run_jobs(jobs, nodes=[Path.cwd()])
     assert not [ranks for ranks in results.values() if "error" in ranks[0]], results
-    for folder in ("jobs", "cache", *(f"{name}/checkpoint-4" for name in runs)):
+    for folder in ("cache", *(f"{name}/checkpoint-4" for name in runs)):
         shutil.rmtree(folder)
     for name in runs:
         for file in Path(name).iterdir():

@@ -1,7 +1,7 @@
 """Reads the rows of a CSV or TSV file. A cell stays text, unless it holds messages.
 
-The `csv` module parses it. The header alone picks the separator: sniffers go by the rows, which here are full of
-commas, quotes and line breaks, and so guess wrongly.
+The `csv` module parses it, and the header alone picks the separator. Sniffers (`csv`'s, CleverCSV) also guess the quote
+character from the rows, and may then strip an answer's apostrophes.
 """
 
 import csv

@@ -42,7 +42,7 @@ class Scorer:
     guard: FallbackGuard
     budget: ActivationBudget | None
     # Turns a policy with LoRA into the reference that shares its base weights.
-    switch: Callable[[], AbstractContextManager[Any]] = nullcontext
+    switch: Callable[[], Any] = nullcontext
 
     def __call__(
         self,
@@ -59,7 +59,7 @@ class Scorer:
         top_k = self.plan.top_k if routing else None
         kept_layers = self.budget.kept_layers(inputs.positions) if trains and self.budget else 0
         self.guard.agree(self.backend.world)
-        with torch.enable_grad() if trains else torch.no_grad(), self.backend.autocast(), self.switch():
+        with torch.set_grad_enabled(trains), self.backend.autocast(), self.switch():
             tokens, lengths, sums = redirect_forward(
                 self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, kept_layers)
             )
@@ -76,9 +76,10 @@ def score(
 ) -> Scored:
     """Call it within the forward of the model's wrapper. With `top_k`, it also sums up the experts' routing."""
     asked: dict[str, Any] = {"output_router_logits": True} if top_k else {}
+    recording: AbstractContextManager[list[torch.Tensor]] = recording_routers(model) if top_k else nullcontext([])
     with (
         arranged_for(batch, model, plan, needed_positions=batch.needed_positions, kept_layers=kept_layers),
-        recording_routers(model) if top_k else nullcontext([]) as router_logits,
+        recording as router_logits,
     ):
         if isinstance(plan.head, HeadShape):
             hidden = batch.predictors(head_input(model, batch, **asked))

@@ -1,0 +1,91 @@
+"""Jobs that watch the collectives of a run."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import dist_pref
+from dist_pref.training.loop import Hook
+from dist_pref.training.setup.models import load_models, policy_recipe
+from dist_pref.training.setup.start import started
+from dist_pref.training.step import Pass
+
+
+def gathers_by_size(step):
+    step()  # wrappers plan their gathers from the first
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        step()
+    events = [event for event in profile.events() if event.name.startswith(("gloo:", "nccl:"))]
+    return Counter(str(event.input_shapes) for event in events if "allgather" in event.name.replace("_", ""))
+
+
+def count_gathers(**keys):
+    if "deepspeed" in keys:  # with no prefetching or reuse, each gather is one module's
+        values = json.loads(Path(keys["deepspeed"]).read_text())
+        values["zero_optimization"] |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
+        keys["deepspeed"] += f".{torch.distributed.get_rank()}"
+        Path(keys["deepspeed"]).write_text(json.dumps(values))
+    config = dist_pref.Config(**keys)
+    with started(config) as (backend, inputs):
+        return _count_gathers(config, backend, inputs)
+
+
+def _count_gathers(config, backend, inputs):
+    data = inputs.prepare(inputs.train_source())
+    models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [])
+
+    def ours():
+        Pass(data, np.arange(8), config.train_batching, models, backend, config, trains=True).run()
+        backend.step(0.0)
+
+    def plain():
+        ids = torch.arange(8, device=backend.world.device)[None]
+        for is_last in (False, True):
+            with backend.micro_batch(is_last=is_last):
+                with torch.no_grad():
+                    models.reference.wrapper(input_ids=ids, use_cache=False)
+                backend.backward(models.policy.wrapper(input_ids=ids, labels=ids, use_cache=False).loss)
+        backend.step(0.0)
+
+    return {"ours": gathers_by_size(ours), "plain": gathers_by_size(plain)}
+
+
+class Collectives(TorchDispatchMode):
+    """Each collective's name and, unless ranks may send unequal parts, the dtypes and shapes of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:  # it comes back with the local tensors
+            return NotImplemented
+        if "c10d" in function.namespace:
+            tensors = [] if "alltoall" in str(function) else tree_leaves(args)
+            self.calls.append(f"{function} {[(each.dtype, *each.shape) for each in tensors if torch.is_tensor(each)]}")
+        return function(*args, **kwargs or {})
+
+
+def train_listing_collectives(hook_on_rank_0=False, **keys):
+    """Those from the first step on. The hook is added as a tracker's `watch` would add it, after the first step."""
+
+    class Listen(Hook):
+        def start(self, state):
+            stack.enter_context(collectives)
+
+        def run(self, state):
+            if hook_on_rank_0 and state.progress.step == 1 and state.backend.world.is_main:
+                layer = next(each for each in state.models.policy.model.modules() if hasattr(each, "q_proj"))
+                layer.q_proj.register_forward_pre_hook(lambda *_: None)
+
+    collectives = Collectives()
+    with ExitStack() as stack:
+        dist_pref.train(dist_pref.Config(**keys), [Listen()])
+    return {"collectives": collectives.calls}

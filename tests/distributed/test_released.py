@@ -1,0 +1,70 @@
+"""Runs that a release wrote resume whole, from their own `dist_pref.yaml`. tests/released/write.py made them."""
+
+import contextlib
+import tarfile
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import dist_pref
+from tests.launching import ROOT, run_jobs
+from tests.parity import assert_same_metrics, read_metrics
+from tests.released.write import RUNS
+
+ARCHIVE = ROOT / "tests/released/fdce28d.tar.xz"
+
+
+def resume(name):
+    """To step 3 and then, from the checkpoint that this release writes, to the end."""
+    keys = {"output_dir": f"resumed/{name}", "save_steps": 1, "resume_from_checkpoint": f"{name}/checkpoint-2"}
+    if "full" in name:
+        keys["ref_cache_dir"] = f"{name}/ref_cache"
+    dist_pref.train(dist_pref.Config.from_file(f"{name}/dist_pref.yaml", **keys))
+    keys |= {"output_dir": f"again/{name}", "resume_from_checkpoint": f"resumed/{name}/checkpoint-3"}
+    dist_pref.train(dist_pref.Config.from_file(f"{name}/dist_pref.yaml", **keys))
+    return {}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("released")
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(root, filter="data")
+    return root
+
+
+@pytest.fixture(scope="module")
+def launched(root):
+    jobs = {name: ("tests.distributed.test_released:resume", {"name": name}) for name in RUNS if "single" not in name}
+    return run_jobs(jobs, nodes=[root])
+
+
+def weights(folder):
+    return {name: tensor.float() for name, tensor in load_file(next(folder.glob("*model.safetensors"))).items()}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_run_ends_as_it_would_have(root, name, log, request):
+    if "single" in name:
+        with contextlib.chdir(root):
+            resume(name)
+        said = log.text
+    else:
+        main, _ = request.getfixturevalue("launched")[name]
+        assert "error" not in main, main["error"]
+        said = main["log"]
+    assert ("Read the reference's scores" in said) == ("full" in name) and "Precomputed" not in said
+
+    # With 16 bits, rounding differs between CPUs, and the remainders now keep what it dropped.
+    tolerance = 0.1 if "bf16" in name else 1e-4
+    want = weights(root / name)
+    for folder in (root / "resumed" / name, root / "again" / name):
+        lines, expected = read_metrics(folder), read_metrics(root / name)
+        assert lines[:2] == expected[:2] and len(lines) == len(expected)
+        for line, other in zip(lines[2:], expected[2:], strict=True):
+            assert_same_metrics(line, {key: other[key] for key in ("loss", "grad_norm", "num_tokens")}, tolerance)
+        got = weights(folder)
+        gap = torch.stack([(got[key] - want[key]).norm() for key in want]).norm()
+        # Two steps move the weights by about 1; without Adam's moments they end about as far off.
+        assert gap < 2 * tolerance

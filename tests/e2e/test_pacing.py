@@ -1,0 +1,181 @@
+"""What keeps the GPU fed changes no result: beginning a step early, padding rows, and sparing the collector."""
+
+import gc
+import signal
+import weakref
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dist_pref import host
+from dist_pref.data.batch import device_batch
+from dist_pref.training import loader, loop
+from dist_pref.training.loop import Hook
+from tests import oracle, tiny
+from tests.faults import InStep
+from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, read_metrics, run
+
+ROWS = tiny.random_rows(12)
+LONG_PROMPT = [*range(100)] * 2
+
+
+@pytest.fixture
+def events():
+    """A hook that lists, in order: each forward, with its tokens, and the end of each step."""
+
+    def note(module, args):
+        seen.append(("policy" if torch.is_grad_enabled() else "reference", args[0].numel()))
+
+    class Events(Hook, list):
+        def start(self, state):
+            for scorer in filter(None, (state.models.policy, state.models.reference)):
+                scorer.model.get_input_embeddings().register_forward_pre_hook(note)
+
+        def run(self, state):
+            self.append(("logged", 0))
+
+    seen = Events()
+    return seen
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "keys",
+    [{"sync_ref_model": True, "ref_model_sync_steps": 2}, {"save_strategy": "steps", "save_steps": 2}],
+    ids=["sync", "save"],
+)
+def test_the_next_reference_is_queued_first_unless_the_models_are_needed(tmp_path, model_pair, events, keys, device):
+    config = run(tmp_path, ROWS, device, **model_pair(), **keys, hooks=[events])
+    two_steps = ["reference", "policy", "reference", "logged", "policy", "logged"]
+    assert [name for name, _ in events] == 2 * two_steps
+    assert_equals_oracle(config, ROWS, device)
+
+
+def test_evaluation_sees_the_step_that_it_is_logged_at(tmp_path, model_pair):
+    held_out = {"eval_dataset_name": tiny.write_rows(tmp_path / "eval.jsonl", ROWS[:2]), "eval_steps": 2}
+    config = run(tmp_path, ROWS, **model_pair(), **held_out)
+    early = run(tmp_path, ROWS, **model_pair(), max_steps=2, output_dir=str(tmp_path / "early"))
+    _, want = oracle.score(oracle.load(early.output_dir), oracle.load(config.ref_model_name_or_path), ROWS[:2])
+    assert_same_metrics(read_metrics(config.output_dir)[1], want, prefix="eval_")
+
+
+@pytest.fixture
+def before_third_step(monkeypatch):
+    """Sets what happens when the third step's pairs are asked for."""
+
+    def arrange(action):
+        def feed(*args):
+            for number, step in enumerate(real(*args), start=1):
+                if number == 3:
+                    action()
+                yield step
+
+        real = loader.CachedLoader.steps
+        monkeypatch.setattr(loader.CachedLoader, "steps", feed)
+
+    return arrange
+
+
+def test_a_step_is_logged_though_the_next_cannot_begin(tmp_path, policy, before_third_step):
+    before_third_step(lambda: (tmp_path / "gone").read_text())
+    with pytest.raises(FileNotFoundError):
+        run(tmp_path, ROWS, **policy)
+    assert [line["step"] for line in read_metrics(tmp_path / "out")] == [1, 2]
+
+
+def test_sigterm_saves_without_waiting_for_the_next_step(tmp_path, policy, before_third_step):
+    before_third_step(lambda: (tmp_path / "gone").read_text())
+    with pytest.raises(SystemExit, match="143"):
+        run(
+            tmp_path,
+            ROWS,
+            hooks=[InStep(2, lambda: signal.raise_signal(signal.SIGTERM))],
+            **policy,
+            save_strategy="steps",
+        )
+    assert [folder.name for folder in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-2"]
+
+
+def test_a_steps_time_has_its_waits_for_the_device_but_not_for_data(tmp_path, policy, before_third_step, monkeypatch):
+    """In a process group of NCCL alone, asking whether to stop waits for the GPU."""
+    now, polls = [0], iter([1000])
+
+    def is_asked_to_stop():
+        now[0] += next(polls, 0)
+        return False
+
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: now.append(1) or sum(now)))
+    monkeypatch.setattr("dist_pref.training.train.deferring_signals", lambda world: nullcontext(is_asked_to_stop))
+    before_third_step(lambda: now.append(5000))
+    assert 1000 < read_metrics(run(tmp_path, ROWS, **policy).output_dir)[-1]["train_runtime"] < 2000
+
+
+def test_no_batch_waits_for_the_collector(tmp_path, policy, monkeypatch):
+    alive, counts, make = weakref.WeakSet(), [], device_batch.DeviceBatch
+
+    def counting(*args):
+        counts.append(len(alive))
+        alive.add(batch := make(*args))
+        return batch
+
+    monkeypatch.setattr(device_batch, "DeviceBatch", counting)
+    gc.disable()
+    try:
+        run(tmp_path, ROWS, **policy)
+    finally:
+        gc.enable()
+    assert counts == [0] * 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "kind, keys, rows_run",
+    [
+        ("llama", {}, [256, 320, 256]),
+        ("llama", {"precompute_ref_log_probs": True, "loss_type": ["aot", "sft"]}, [256, 320, 256]),
+        ("mixtral", {}, [256, 320, 256]),
+        ("llama", {"max_tokens_per_batch": 256}, [253, 254, 256]),
+    ],
+)
+def test_rows_are_padded_to_a_few_lengths(tmp_path, model_pair, events, monkeypatch, kind, keys, rows_run, device):
+    """The dummy pair has at least three tokens."""
+    monkeypatch.setattr(device_batch, "_pads_rows", lambda device: True)
+    long = [{"prompt_ids": LONG_PROMPT, "chosen_ids": [5] * chosen, "rejected_ids": [6, 7]} for chosen in (45, 46, 48)]
+    short = {"prompt_ids": [3, 4], "chosen_ids": [8], "rejected_ids": [9, 10, 11]}
+    rows = [row for pair in long for row in (short, pair)]
+    config = run(
+        tmp_path,
+        rows,
+        device,
+        **model_pair(kind),
+        **keys,
+        per_device_train_batch_size=2,
+        learning_rate=0.002,
+        hooks=[events],
+    )
+    assert [tokens for name, tokens in events if name == "policy"] == rows_run
+    assert_equals_oracle(config, rows, device)
+
+
+def test_the_collector_gets_its_objects_back():
+    with pytest.raises(ArithmeticError), host.frozen_gc(torch.device("cuda")):
+        frozen = gc.get_freeze_count()
+        raise ArithmeticError
+    assert gc.get_freeze_count() < frozen / 100
+
+
+def test_hooks_run_when_due_and_one_that_needs_the_models_holds_the_next_step_back(tmp_path, model_pair, events):
+    class EveryThird(Hook):
+        needs_models = True
+
+        def due(self, state, step):
+            return step % 3 == 0
+
+        def run(self, state):
+            events.append(("third", state.progress.step))
+
+    run(tmp_path, ROWS, hooks=[events, EveryThird()], **model_pair())
+    (place,) = (index for index, event in enumerate(events) if event[0] == "third")
+    assert events[place] == ("third", 3) and [name for name, _ in events[:place]].count("reference") == 3

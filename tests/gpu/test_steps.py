@@ -1,0 +1,41 @@
+"""What only a GPU shows of a step: what it keeps in memory, and that the CPU never waits for it."""
+
+import pytest
+import torch
+
+from dist_pref.training.loop import Hook
+from tests import tiny
+from tests.parity import read_metrics, run
+
+pytestmark = pytest.mark.gpu
+
+
+def test_offloading_leaves_no_layer_input_on_the_gpu(tmp_path, model_pair):
+    rows = [{"prompt_ids": [3] * 900, "chosen_ids": [4] * 60, "rejected_ids": [5] * 40}]
+    layer_input, growth = 1000 * 64 * 4, {}
+    for offload in (False, True):
+        held = []
+
+        def note(module, *_, held=held):
+            if torch.is_grad_enabled() and type(module).__name__ == "LlamaDecoderLayer":
+                held.append(torch.cuda.memory_allocated())
+
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            keys = {"activation_offloading": offload, "layer_memory_gib": 0, "overwrite_output_dir": True}
+            run(tmp_path, rows, "cuda", **model_pair(num_hidden_layers=6), **keys)
+        growth[offload] = (held[-1] - held[-5]) / layer_input
+    assert growth == {False: pytest.approx(4, abs=0.5), True: pytest.approx(0, abs=0.5)}
+
+
+@pytest.mark.parametrize("keys", [{}, {"use_peft": True, "lora_target_modules": "all-linear"}], ids=["full", "lora"])
+def test_a_step_never_drains_the_gpu(tmp_path, policy, keys):
+    class Strict(Hook):
+        def before_step(self, state, step):
+            torch.cuda.set_sync_debug_mode("error" if 1 < step < state.total_steps else "default")
+
+    try:
+        keys = keys | {"bf16": True, "optim": "adamw", "max_grad_norm": 1.0, "max_steps": 5}
+        config = run(tmp_path, tiny.random_rows(6), "cuda", [Strict()], **policy, **keys)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert read_metrics(config.output_dir)[-1]["step"] == 5

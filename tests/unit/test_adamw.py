@@ -1,0 +1,117 @@
+"""Our AdamW, in Triton and in plain torch, against the paper's formulas in float64.
+
+Without a GPU the kernel runs in Triton's interpreter.
+"""
+
+import pytest
+import torch
+
+from dist_pref.backends import optimizer as stepping
+from dist_pref.kernels.adamw import triton_impl
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.gpu] * (DEVICE == "cuda")
+BETAS, EPSILON, DECAYS = (0.7, 0.999), 0.1, (0.5, 0.0)
+# A block has 4096.
+SIZES = (1, 4096, 0, 9001, 8192)
+
+
+@pytest.fixture(params=["triton", "torch"])
+def launches(request, monkeypatch):
+    """The Triton kernel's, or None if plain torch is to run."""
+    if request.param == "torch":
+        return monkeypatch.setattr(stepping, "_triton_update", lambda *_: None)
+    update, launches = triton_impl.update, []
+    monkeypatch.setattr(stepping, "_triton_update", lambda *_: lambda *args: launches.append(update(*args)))
+    return launches
+
+
+def build(dtype):
+    """The last weight starts at an odd address, as one in a flat buffer may. The second is always float32."""
+    torch.manual_seed(0)
+    weights = [torch.randn(size + 1).to(DEVICE, torch.float32 if size == 4096 else dtype) for size in SIZES]
+    weights = [torch.nn.Parameter(weight[1:] if weight is weights[-1] else weight[:-1]) for weight in weights]
+    groups = [{"params": part, "weight_decay": decay} for part, decay in zip((weights[:4], weights[4:]), DECAYS)]  # noqa: B905
+    return weights, torch.optim.AdamW(groups, lr=0.3, betas=BETAS, eps=EPSILON, fused=True)
+
+
+def step(optimizer, divisor=1.0, is_finite=True):
+    stepping.step(optimizer, torch.tensor(divisor, device=DEVICE), torch.tensor(is_finite, device=DEVICE))
+
+
+def draw_gradients(weights):
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    return [weight.grad.double() for weight in weights]
+
+
+def held(optimizer, weight):
+    state = optimizer.state[weight]
+    value = weight.detach().double() + state.get("remainder", 0)
+    return [value, *(state[name].double() for name in ("exp_avg", "exp_avg_sq", "step"))]
+
+
+@pytest.mark.parametrize("dtype, rounding", [(torch.float32, [3e-7] * 4), (torch.bfloat16, [2e-5, 6e-3, 6e-3, 0])])
+def test_each_step_is_adamws(launches, dtype, rounding):
+    weights, optimizer = build(dtype)
+    draw_gradients(weights)
+    step(optimizer)
+    for resting in (weights[3], None, None):  # one falls a step behind
+        gradients, before = draw_gradients(weights), [held(optimizer, weight) for weight in weights]
+        if resting is not None:
+            resting.grad = None
+        step(optimizer, divisor=4.0)
+        for weight, gradient, (value, mean, square, count) in zip(weights, gradients, before, strict=True):
+            if weight is not resting:
+                gradient, count = gradient / 4, count + 1
+                mean = BETAS[0] * mean + (1 - BETAS[0]) * gradient
+                square = BETAS[1] * square + (1 - BETAS[1]) * gradient**2
+                direction = mean / (1 - BETAS[0] ** count) / ((square / (1 - BETAS[1] ** count)).sqrt() + EPSILON)
+                value = value - 0.3 * (direction + DECAYS[weight is weights[-1]] * value)
+            for got, want, limit in zip(held(optimizer, weight), (value, mean, square, count), rounding, strict=True):
+                assert (got - want).norm() <= limit * (want.norm() + 1)
+            assert (weight.double() - value).abs().le(value.abs() * 2**-8 + 1e-6).all()
+    assert launches is None or len(launches) == 4 * (2 if dtype == torch.float32 else 3)
+
+
+def test_bfloat16_follows_float64_through_updates_that_it_cannot_hold(launches):
+    """The gradient falls tenfold early on, so a second moment that cannot decay would shrink the later steps."""
+    torch.manual_seed(0)
+    start = (0.02 * torch.randn(256)).to(DEVICE, torch.bfloat16)
+    ours, exact = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.double())
+    settings = {"lr": 1e-6, "betas": (0.9, 0.999), "weight_decay": 0.1}
+    optimizer, oracle = torch.optim.AdamW([ours], fused=True, **settings), torch.optim.AdamW([exact], **settings)
+    direction = torch.randn_like(start)
+    for number in range(150 if launches is not None and DEVICE == "cpu" else 1500):
+        ours.grad = (direction + torch.randn_like(start)) * (1 if number < 20 else 0.1)
+        exact.grad = ours.grad.double()
+        step(optimizer), oracle.step()
+    value, _, square, _ = held(optimizer, ours)
+    assert (value - exact).norm() < 0.02 * (exact - start).norm()
+    assert (square - oracle.state[exact]["exp_avg_sq"]).norm() < 0.05 * square.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_that_is_not_finite_changes_nothing(launches, dtype):
+    weights, optimizer = build(dtype)
+    draw_gradients(weights)
+    step(optimizer)
+    before = [part for weight in weights for part in held(optimizer, weight)]
+    draw_gradients(weights)
+    step(optimizer, divisor=torch.nan, is_finite=False)
+    assert all(map(torch.equal, before, (part for weight in weights for part in held(optimizer, weight))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_that_is_not_contiguous_is_left_to_torch(launches, dtype):
+    weight = torch.nn.Parameter(torch.ones(3, 5, device=DEVICE, dtype=dtype).T)
+    optimizer = torch.optim.AdamW([weight], lr=0.25, weight_decay=0, fused=True)
+    (gradient,) = draw_gradients([weight])
+    step(optimizer)
+    assert not launches and torch.allclose(weight.double(), 1 - 0.25 * gradient.sign())
+
+
+def test_the_norm_of_a_large_gradient_in_host_memory():
+    weight = torch.nn.Parameter(torch.empty(2**26))
+    weight.grad = torch.full_like(weight, 0.3)
+    assert stepping.squared_gradient_norm(torch.optim.SGD([weight])) == pytest.approx(0.09 * 2**26, rel=1e-6)

@@ -1,0 +1,92 @@
+"""The shared-prompt row, and its attention against one plain causal attention per sequence."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from dist_pref.data.batch.layout import lay_out
+from dist_pref.data.example import Pair
+from dist_pref.kernels.attention import dispatch
+from dist_pref.kernels.attention.segments import Segments
+from tests import tiny
+from tests.parity import DEVICES
+from tests.unit.test_layer_kernels import TOLERANCE, assert_matches
+from tests.ways import on
+
+
+def test_no_padding_and_each_prompt_once():
+    batch = lay_out([Pair([1, 2], [3, 4, 5], [6]), Pair([7], [0], [8, 9])], "shared_prompt")
+    assert batch.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6, 7, 0, 8, 9]]
+    assert batch.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 2, 0, 1, 1, 2]]
+    assert batch.sources.tolist() == [1, 2, 3, 6, 1, 6, 8]
+    assert batch.targets.tolist() == [3, 4, 5, 0, 6, 8, 9] and batch.slots.tolist() == [0, 1, 2, 3, 6, 9, 10]
+
+
+def plain_attention(query, key, value, window, softcap):
+    key, value = (states.repeat_interleave(2, 1) for states in (key, value))
+    scores = 0.2 * torch.einsum("qhd,khd->hqk", query, key)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    distance = (torch.arange(len(query))[:, None] - torch.arange(len(query))).to(query.device)
+    scores = scores.masked_fill((distance < 0) | (distance >= (window or len(query))), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_attention(device, dtype, tolerance, softcap):
+    # Several lengths and windows in one process, as a compiled kernel meets them in a run.
+    for seed, window in enumerate([None, 7, 150]):
+        pairs = [Pair(**row) for row in tiny.random_rows(4, longest=200, seed=seed)]
+        segments = Segments.of(lay_out(pairs, "shared_prompt").packed_lengths, torch.device(device))
+        torch.manual_seed(seed)
+        states = [
+            torch.randn(sum(segments.query_lengths), heads, 32).to(device, dtype).requires_grad_()
+            for heads in (4, 2, 2)
+        ]
+        kind = dispatch.AttentionKind(dtype, 4, 2, 32, 32, window, softcap)
+        plans = {each: dispatch.plan_attention(each, states[0].device) for each in (kind, kind._replace(window=None))}
+        got = dispatch.RowAttention(segments, plans).kernel(kind)(*states, 0.2)
+
+        exact = [tensor.detach().double().requires_grad_() for tensor in states]
+        outputs, start = [], 0
+        for prompt, chosen, rejected in (map(len, pair) for pair in pairs):
+            middle, end = start + prompt + chosen, start + prompt + chosen + rejected
+            outputs.append(plain_attention(*(tensor[start:middle] for tensor in exact), window, softcap))
+            second = [*range(start, start + prompt), *range(middle, end)]
+            outputs.append(plain_attention(*(tensor[second] for tensor in exact), window, softcap)[prompt:])
+            start = end
+        want = torch.cat(outputs)
+
+        upstream = torch.randn_like(got)
+        grads = torch.autograd.grad(got, states, upstream), torch.autograd.grad(want, exact, upstream.double())
+        for ours, theirs in [(got, want), *zip(*grads, strict=True)]:
+            assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@on("interpreter", "hopper", dtypes=[torch.bfloat16, torch.float16])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("heads, key_heads, head_dim", [(6, 2, 16), (2, 2, 64), (2, 1, 128)])
+def test_triton_attention(draw, dtype, heads, key_heads, head_dim):
+    """Against each of a pair's two sequences by itself."""
+    lengths = [(1, 1, 1), (64, 64, 64), (131, 3, 70), (5, 150, 129)]
+    query, key, value = (draw(sum(map(sum, lengths)), count, head_dim) for count in (heads, key_heads, key_heads))
+    segments = Segments.of(np.array(lengths), query.device)
+
+    def one_by_one(*states):
+        outputs = []
+        for pair, *own in zip(lengths, *(part.split(list(map(sum, lengths))) for part in states), strict=True):
+            for answer, skipped in ((1, 0), (2, pair[0])):
+                heads = (torch.cat([parts[0], parts[answer]]).transpose(0, 1) for parts in (x.split(pair) for x in own))
+                output = torch.nn.functional.scaled_dot_product_attention(
+                    *heads, is_causal=True, scale=0.3, enable_gqa=True
+                )
+                outputs.append(output.transpose(0, 1)[skipped:])
+        return torch.cat(outputs)
+
+    kind = dispatch.AttentionKind(dtype, heads, key_heads, head_dim, head_dim)
+    ours = functools.partial(dispatch.Triton(kind, segments), scale=0.3)
+    # The weights and their gradients are rounded too, as in every flash kernel.
+    assert_matches(ours, one_by_one, [query, key, value], tolerance=2 * TOLERANCE[dtype])

@@ -1,0 +1,92 @@
+"""The layers' kernels against transformers' own modules in float64, for each implementation."""
+
+import pytest
+import torch
+from transformers.activations import ACT2FN
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from dist_pref.kernels.layer import elementwise
+from dist_pref.kernels.layer.linear import Projection, adapted_linear
+from tests.parity import DEVICES
+from tests.ways import on
+
+# One rounding.
+TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 2.5e-3, torch.float16: 3e-4}
+
+
+def assert_matches(ours, exact, trained, *constants, tolerance):
+    def results(function, dtype):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in trained]
+        outputs = function(*leaves, *(tensor.to(dtype) for tensor in constants))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        # Whole numbers, which every dtype holds exactly.
+        generator = torch.Generator().manual_seed(1)
+        upstream = [torch.randint(-9, 9, output.shape, generator=generator).to(output) for output in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
+
+    for got, want in zip(results(ours, None), results(exact, torch.float64), strict=True):
+        assert got.shape == want.shape and (got - want).norm() <= tolerance * want.norm()
+
+
+@on()
+@pytest.mark.parametrize("shape", [(19, 3072), (3, 201, 24), (0, 64)])
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_norm(kernels, draw, dtype, shape, is_mixed, has_residual):
+    stream = torch.float32 if is_mixed else dtype
+    states, weight, upstream = draw(*shape, dtype=stream), draw(shape[-1], dtype=stream), draw(*shape)
+    branch, residual_grad = (draw(*shape), draw(*shape, dtype=stream)) if has_residual else (None, None)
+    total, normed = kernels.norm(states, weight, 0.1, dtype, branch)
+    gradient, weight_grad = kernels.norm_backward(total, weight, 0.1, upstream, residual_grad, has_residual)
+    assert torch.equal(total, states + branch if has_residual else states)
+    assert (normed.dtype, gradient.dtype, weight_grad is None) == (dtype, stream, not has_residual)
+
+    total, weight = total.double().requires_grad_(), weight.double().requires_grad_()
+    want = weight * total / (total.square().mean(-1, keepdim=True) + 0.1).sqrt()
+    want.backward(upstream.double())
+    pairs = [
+        (normed, want),
+        (gradient, total.grad + (residual_grad if has_residual else 0)),
+        (weight_grad, weight.grad),
+    ]
+    for got, want in pairs[: 2 + has_residual]:
+        assert (got - want).norm() <= TOLERANCE[got.dtype] * want.norm()
+
+
+@on()
+@pytest.mark.parametrize("shape", [(2, 3, 2100), (5, 96), (1, 0, 64)])
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+@pytest.mark.parametrize("size", [2, 60])
+@pytest.mark.parametrize("activation, theirs", [("silu", "silu"), ("gelu_tanh", "gelu_new")])
+def test_gate(kernels, draw, dtype, shape, size, activation, theirs):
+    assert_matches(
+        lambda gates, values: elementwise.gate(gates, values, activation),
+        lambda gates, values: ACT2FN[theirs](gates) * values,
+        [size * draw(*shape), draw(*shape)],
+        tolerance=TOLERANCE[dtype],
+    )
+
+
+@on()
+@pytest.mark.parametrize("heads, key_heads, head_dim", [(12, 3, 80), (1, 1, 2), (8, 8, 128)])
+@pytest.mark.parametrize("rows_of_angles", [1, 2])
+def test_rotation(kernels, draw, dtype, heads, key_heads, head_dim, rows_of_angles):
+    query, key = draw(2, 5, heads, head_dim).transpose(1, 2), draw(2, key_heads, 5, head_dim)
+    cos, sin = draw(2, rows_of_angles, 5, head_dim, dtype=torch.float32)
+    assert_matches(elementwise.rotate, apply_rotary_pos_emb, [query, key], cos, sin, tolerance=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision, tolerance", [(torch.float32, 2e-6), (torch.bfloat16, 4e-3)])
+@pytest.mark.parametrize("tokens", [0, 37])
+def test_lora(device, precision, tolerance, tokens):
+    torch.manual_seed(0)
+    shapes = (2, tokens, 48), (4, 48), (72, 4), (72, 48)
+    states, down, up, weight = (torch.randn(shape).to(device, precision) for shape in shapes)
+    assert_matches(
+        lambda states, down, up, weight: adapted_linear(states, Projection(weight, None, down, up, 0.7)),
+        lambda states, down, up, weight: states @ (weight + 0.7 * up @ down).T,
+        [states, down.float(), up.float()],
+        weight,
+        tolerance=tolerance,
+    )
