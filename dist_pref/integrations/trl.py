@@ -68,7 +68,7 @@ def _check_config(config: Any) -> None:
 
 def _replace_forward(model: PreTrainedModel, options: HeadOptions) -> None:
     # Kept on the model, not in the closure, so that a deep copy scores itself.
-    vars(model).setdefault("_forward_without_head", model.forward)
+    model._forward_without_head = vars(model).get("_forward_without_head", model.forward)
     model._padded_scorer = PaddedScorer(model)
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against the signature

@@ -1,5 +1,7 @@
 """An option that would change the result is honoured or refused, also when it is set to its default."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import yaml
@@ -7,7 +9,7 @@ import yaml
 import dist_pref
 from dist_pref.cli.main import main
 from tests import tiny
-from tests.parity import assert_equals_oracle, run
+from tests.parity import assert_as_close_as_unfused, assert_equals_oracle, run
 
 ROWS = tiny.random_rows(6)
 
@@ -40,6 +42,14 @@ def test_a_run_does_not_follow_its_callers_modes(tmp_path, model_pair, mode):
     with mode():
         config = run(tmp_path, ROWS, **keys)
     assert_equals_oracle(config, ROWS)
+
+
+@pytest.mark.parametrize("mode", [nullcontext, lambda: torch.autocast("cpu")])
+def test_autocast_casts_each_steps_own_weights(tmp_path, model_pair, mode):
+    keys, rows = model_pair("gemma2"), tiny.random_rows(6, longest=40)  # its layers are not fused
+    with mode():
+        config = run(tmp_path, rows, **keys, bf16=True, beta=0.01, learning_rate=0.3)
+    assert_as_close_as_unfused(config, rows)
 
 
 @dist_pref.register_loss("own_sft")

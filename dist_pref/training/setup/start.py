@@ -22,8 +22,9 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def started(config: Config) -> Iterator[tuple[Backend, Inputs]]:
     device = "cuda" if config.on_gpu else "cpu"
-    # A run depends neither on its caller's grad mode nor on its autocast.
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False):
+    # A run depends neither on its caller's grad mode nor on its autocast. Only the outermost autocast empties the cache
+    # of cast weights, so with the cache on, every step would see the first step's weights.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False, cache_enabled=False):
         backend, inputs = _start(config)
         with closing(backend):
             yield backend, inputs
