@@ -107,7 +107,7 @@ def dpo_gradients(head: Head, inputs: Inputs) -> tuple[Tensor, ...]:
 
 @torch.no_grad()
 def bare_products(inputs: Inputs) -> tuple[Tensor, ...]:
-    """The floor: the matrix products that no exact method avoids."""
+    """The floor: the matmuls that no exact method avoids."""
     scored = inputs.targets != -100
     for hidden, ref_hidden in zip(
         *(states[scored].chunk(-(-int(scored.sum()) // 8192)) for states in (inputs.hidden, inputs.ref_hidden)),

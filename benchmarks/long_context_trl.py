@@ -58,7 +58,7 @@ def main() -> None:
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     print(describe_machine(), "| Length | Loss | Seconds | Peak GiB |", sep="\n")
-    # Long steps are slow, so start just below where a line through two short ones meets the card's memory.
+    # Long steps are slow, so start just below where a line through two short ones meets the GPU's memory.
     short, longer = step(trainer, 8), step(trainer, 16)
     room = 0.98 * torch.cuda.mem_get_info()[1] / 2**30 - longer
     for length in itertools.count(min(16 + 8 * int(room / (longer - short)), arguments.up_to), 8):

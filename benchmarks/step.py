@@ -71,8 +71,8 @@ def matmul_rate() -> float:
     (matrix @ matrix).sum().item()
     began = time.perf_counter()
     for _ in range(rounds):
-        product = matrix @ matrix
-    product[0, 0].item()
+        result = matrix @ matrix
+    result[0, 0].item()
     return 2 * size**3 * rounds / (time.perf_counter() - began)
 
 
