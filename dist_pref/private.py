@@ -49,7 +49,10 @@ OWNERS = {
     "ds_tensor": "deepspeed.runtime.zero.partition_parameters",
     "_get_zero_param_shapes": "deepspeed.runtime.engine",
     "__compatible_ops__": "deepspeed.comm.torch",
-    "reduce_independent_p_g_buckets_and_remove_grads": "deepspeed.runtime.zero.stage_1_and_2",
+    **dict.fromkeys(
+        ("reduce_independent_p_g_buckets_and_remove_grads", "custom_loss_scaler", "external_loss_scale"),
+        "deepspeed.runtime.zero.stage_1_and_2",
+    ),
 }
 
 
@@ -256,6 +259,17 @@ def zero_buffer_shapes(engine: Any) -> list[dict[str, torch.Size]]:
 def disable_shared_memory_op(deepspeed: Any) -> None:
     """On the CPU it takes a minute to compile, and only serves inference."""
     getattr(deepspeed.ops, _checked("__compatible_ops__"))["deepspeed_shm_comm"] = False
+
+
+@contextmanager
+def zero_loss_scale_held(optimizer: Any) -> Iterator[None]:
+    """ZeRO's step doubles the loss scale before it unscales the gradients, which would halve that step's gradient."""
+    setattr(optimizer, _checked("external_loss_scale"), optimizer.loss_scale)
+    setattr(optimizer, is_held := _checked("custom_loss_scaler"), True)
+    try:
+        yield
+    finally:
+        setattr(optimizer, is_held, False)
 
 
 def before_zero_buckets_gradient(optimizer: Any, callback: Callable[[nn.Parameter], None]) -> None:

@@ -100,9 +100,13 @@ def quick_curves(request):
 def kernels(way, monkeypatch):
     """The elementwise kernels of `way`, which every layer then uses."""
     from dist_pref.kernels.layer import elementwise
+    from tests.ways import device_of
 
-    monkeypatch.setattr(elementwise, "why_plain_elementwise", lambda *_: "the test asks" if way == "torch" else None)
-    return elementwise.elementwise_kernels(None, None)
+    def why_plain(device, _):
+        return "the test asks" if way == "torch" or device.type != device_of(way) else None
+
+    monkeypatch.setattr(elementwise, "why_plain_elementwise", why_plain)
+    return elementwise.elementwise_kernels(torch.device(device_of(way)), None)
 
 
 @pytest.fixture
@@ -114,11 +118,15 @@ def draw(way, dtype):
 
 
 @pytest.fixture
-def gated_matmuls(kernels, monkeypatch):
+def gated_matmuls(kernels, way, monkeypatch):
     """Counts the kernel's launches, and lets it run without its trial."""
     from dist_pref.kernels.layer import gated_matmul, mlp
+    from tests.ways import device_of
+
+    def why_not(gate, up, device, dtype):
+        return None if device.type == device_of(way) else "the test runs it elsewhere"
 
     launches, launch = [], gated_matmul.run
-    monkeypatch.setattr(mlp, "why_no_gated_matmul", lambda *_: None)
+    monkeypatch.setattr(mlp, "why_no_gated_matmul", why_not)
     monkeypatch.setattr(gated_matmul, "run", lambda *args: launches.append(1) or launch(*args))
     return launches

@@ -91,7 +91,7 @@ def run_oracle(config, rows, device="cpu", ranks=1, arithmetic=lambda model: mod
 def assert_same_metrics(got, want, tolerance=1e-4, prefix=""):
     for name, value in want.items():
         expected = None if value is None else pytest.approx(value, rel=tolerance, abs=tolerance / 5)
-        assert got[prefix + name] == expected, name
+        assert got[prefix + name] == expected, (name, got, want)
 
 
 def update_errors(start, got, want):

@@ -49,7 +49,8 @@ def _checksum(weight: Tensor, dtype: torch.dtype, device: torch.device) -> int:
     """A sum of the bits, weighted by position. Integers wrap around alike in any order and on any device."""
     total = torch.zeros((), dtype=torch.int64, device=device)
     for number, chunk in enumerate(weight.flatten().split(_ELEMENTS_AT_ONCE)):
-        bits = chunk.to(device).to(dtype).float().view(torch.int32)
+        # ZeRO gathers a weight by summing its shards with zeros, which turns -0.0 into 0.0. So does this addition.
+        bits = (chunk.to(device).to(dtype).float() + 0.0).view(torch.int32)
         start = number * _ELEMENTS_AT_ONCE + 1
         total += (bits * torch.arange(start, start + len(chunk), device=device)).sum()
     return int(total)

@@ -53,6 +53,8 @@ def held(optimizer, weight):
 
 @pytest.mark.parametrize("dtype, rounding", [(torch.float32, [3e-7] * 4), (torch.bfloat16, [2e-5, 6e-3, 6e-3, 0])])
 def test_each_step_is_adamws(launches, dtype, rounding):
+    if launches is None:  # on a GPU, torch's own kernel takes 1 - beta^step in float32
+        rounding = [max(limit, 2e-6) for limit in rounding]
     weights, optimizer = build(dtype)
     draw_gradients(weights)
     step(optimizer)

@@ -144,7 +144,10 @@ class DeepSpeed(Backend):
         self._order.check(self.world)
         for group in self._engine.optimizer.param_groups:
             group["lr"] = learning_rate
-        with nullcontext() if self._zero.offload == "none" else on_own_cores():
+        with (
+            nullcontext() if self._zero.offload == "none" else on_own_cores(),
+            private.zero_loss_scale_held(self._engine.optimizer) if self.options.fp16 else nullcontext(),
+        ):
             self._engine.step()
         grad_norm = float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
         return lambda: grad_norm
