@@ -139,5 +139,5 @@ def assert_same_run(config, expected, tolerance=0):
         assert_same_metrics(
             got, {k: v for k, v in want.items() if k not in ("train_runtime", "tokens_per_second")}, tolerance
         )
-    errors = update_errors(starting_model(expected), oracle.load(config.output_dir), oracle.load(expected.output_dir))
+    errors = update_errors(starting_model(expected), *(load(each, each.output_dir) for each in (config, expected)))
     assert max(errors.values()) <= 10 * tolerance, errors

@@ -169,7 +169,7 @@ def launch(tmp_path_factory, model_pair, two_ranks):
     launch.add("tied-lora", zero(2, elastic_checkpoint=True), lora)
     launch.add("tied-lora-resumed", zero(2, elastic_checkpoint=True), lora | launch.resuming("tied-lora"))
 
-    adam = ADAM | SYNC | {"bf16": True, "save_strategy": "no"}
+    adam = SYNC | {"optim": "adamw", "bf16": True}
     for stage in (1, 2, 3):
         launch.add(f"left-{stage}-error", zero(stage), adam, "bytes_left", fails=True)
     launch.add("left-3-end", zero(3, offload_optimizer=CPU), adam, "bytes_left", fails=False)

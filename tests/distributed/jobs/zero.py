@@ -15,13 +15,15 @@ from tests.faults import InStep
 
 def train_with_a_late_gradient(**keys):
     """On rank 1 alone, a hook makes the last norm's gradient come last. It changes no value."""
-    from deepspeed import DeepSpeedEngine
+    from deepspeed import DeepSpeedEngine, zero
 
     real = DeepSpeedEngine.__init__
 
     def init(engine, *args, model, **kwargs):
         real(engine, *args, model=model, **kwargs)
         weight = model.model.norm.weight
+        if engine.zero_optimization_stage() == 3:  # or the hook would find only a shard
+            zero.register_external_parameter(model.get_input_embeddings(), weight)
         if dist.get_rank() == 1 and weight.requires_grad:
             model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + 0 * weight.sum())
 
@@ -52,6 +54,7 @@ def train_with_deepspeeds_round_robin(is_checked, **keys):
     """DeepSpeed gets the key, as it did from earlier versions, which did not check its master weights."""
     from dist_pref.backends.deepspeed import config as deepspeed_config
     from dist_pref.backends.deepspeed import engine as deepspeed
+    from dist_pref.backends.read_back import LoadedWeights
 
     def pass_it_on(zero):
         zero.is_round_robin = False
@@ -59,6 +62,7 @@ def train_with_deepspeeds_round_robin(is_checked, **keys):
     with (
         mock.patch.object(deepspeed_config.ZeroConfig, "_take_round_robin", pass_it_on),
         nullcontext() if is_checked else mock.patch.object(deepspeed, "check_masters", lambda *_: None),
+        nullcontext() if is_checked else mock.patch.object(LoadedWeights, "check_held_by", lambda *_: None),
     ):
         return train(**keys)
 
