@@ -15,6 +15,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from dist_pref.training.setup.data import train_sources
+
 WORDS = {"prompt": 20, "chosen": 30, "rejected": 30}
 
 
@@ -35,7 +37,7 @@ def prepare(model: str, file: Path) -> tuple[float, float, float]:
     from dist_pref.training.setup.inputs import Inputs
 
     inputs, began = Inputs(Config(model_name_or_path=model, dataset_name=str(file))), time.perf_counter()
-    data = inputs.prepare(inputs.train_source())
+    data = inputs.prepare(train_sources(inputs.config))
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return seconds, peak, data.lengths.sum() / len(data)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from benchmarks.common import describe_machine
 from benchmarks.head import Head, full_logits, ours, relative_errors, trl
 from dist_pref import Config
+from dist_pref.training.setup.data import train_sources
 from dist_pref.training.setup.inputs import Inputs
 
 
@@ -22,7 +23,7 @@ def capture(model_name: str, dataset: str, pairs: int, file: str) -> None:
     inputs = Inputs(Config(model_name_or_path=model_name, dataset_name=dataset))
     model = inputs.policy.load(torch.device("cpu"))
     hidden, targets = [], []
-    for prompt, *answers in itertools.islice(inputs.prepare(inputs.train_source()), pairs):
+    for prompt, answers, *_ in itertools.islice(inputs.prepare(train_sources(inputs.config)), pairs):
         for answer in answers:
             hidden.append(model.base_model(torch.tensor([prompt + answer]))[0][0, len(prompt) - 1 : -1])
             targets += answer

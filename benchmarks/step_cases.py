@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.common import SHAPES, WORDS
 from dist_pref import Config
+from dist_pref.training.setup.data import train_sources
 from dist_pref.training.setup.inputs import Inputs
 
 PAIRS, TIMED, MAX_LENGTH = 8, 10, 2048
@@ -51,7 +52,7 @@ def draw_pairs(data: str, tokenizer: str) -> list[Words]:
         ]
     else:
         inputs = Inputs(Config(model_name_or_path=tokenizer, dataset_name=data, max_length=MAX_LENGTH))
-        lengths = itertools.islice(itertools.cycle(inputs.prepare(inputs.train_source()).lengths), count)
+        lengths = itertools.islice(itertools.cycle(inputs.prepare(train_sources(inputs.config)).lengths), count)
         drawn = [[words(length, part) for part, length in enumerate(pair)] for pair in lengths]
     return drawn[PAIRS * _PASSED_OVER :]
 

@@ -11,7 +11,10 @@ from dist_pref.errors import UsageError
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
 # A released run's `dist_pref.yaml` sets every other key.
-_KEYS_ADDED_SINCE_RELEASE = {"code_revision"}
+_KEYS_ADDED_SINCE_RELEASE = {
+    "code_revision", "datasets", "dataset_columns", "test_split_size", "allow_changed_data", "desirable_weight",
+    "undesirable_weight",
+}  # fmt: skip
 
 
 def nearest(name: object, names: Iterable[str]) -> str:

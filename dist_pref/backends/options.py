@@ -26,11 +26,11 @@ class ScheduleOptions(Options):
     """Batches and schedule"""
 
     per_device_train_batch_size: int = Field(default=8, ge=1)
-    """Pairs in one micro-batch of one process, or of one sequence group."""
+    """Rows in one micro-batch of one process, or of one sequence group."""
     gradient_accumulation_steps: int = Field(default=1, ge=1)
     """Micro-batches in one step."""
     max_tokens_per_batch: int | None = Field(default=None, ge=1)
-    """Regroup each step's pairs into balanced micro-batches of at most this many tokens per process or group."""
+    """Regroup each step's rows into balanced micro-batches of at most this many tokens per process or group."""
     num_train_epochs: float = Field(default=3.0, gt=0)
     """Passes over the data."""
     max_steps: int = Field(default=-1, ge=-1)

@@ -47,7 +47,7 @@ def _value(key: str, words: list[str]) -> Any:
         return True
     if text.lower() == "null" or (types.NoneType in kinds and text.lower() == "none"):
         return None
-    if kinds & {list, dict}:
+    if kinds & {list, dict} and (str not in kinds or text.startswith("{")):
         try:
             return yaml.safe_load(text) if text.startswith(("[", "{")) else text.replace(",", " ").split()
         except yaml.YAMLError as error:
@@ -73,5 +73,7 @@ def _meaning(field: FieldInfo) -> str:
     choices = [
         choice for kind in _alternatives(field.annotation) if get_origin(kind) is Literal for choice in get_args(kind)
     ]
+    if any(kind in (int, str) for kind in _alternatives(field.annotation)):
+        choices = []
     listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
     return " ".join(str(field.description).split()) + listed

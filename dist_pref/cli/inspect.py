@@ -3,30 +3,72 @@
 import itertools
 import json
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from dist_pref.data.example import Example
 from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
-from dist_pref.training.loader import open_loader
+from dist_pref.training.loader import training_loader
 from dist_pref.training.setup.inputs import Inputs
 
-_PAIRS_SHOWN = 3
+_ROWS_SHOWN = 3
 
 
 def inspect_lines(config: Config, *, as_json: bool) -> Iterator[str]:
-    """With `as_json`, the ids of every kept pair; else the first pairs, token by token, and the mean lengths."""
+    """With `as_json`, the ids of every kept row; else the first rows, token by token, and the mean lengths."""
     inputs = Inputs(config)
-    loader = open_loader(inputs.train_source, inputs, World.alone(on_gpu=False))
+    loader = training_loader(inputs, World.alone(on_gpu=False))
     if as_json:
-        yield from (json.dumps(pair._asdict()) for pair in loader.pairs())
+        yield from (json.dumps(_as_row(example)) for example in loader.examples())
         return
     data = loader.sample(config.streaming_buffer_size)
-    labels = ("prompt (not scored)", "chosen", "rejected")
-    for number, pair in enumerate(itertools.islice(data, _PAIRS_SHOWN), start=1):
-        yield f"Pair {number}"
-        for label, ids in zip(labels, pair, strict=True):
-            yield f"  {label}, {len(ids)} tokens:"
-            yield f"    text:   {inputs.tokenizer.decode(ids)!r}"
-            yield f"    tokens: {' '.join(map(repr, inputs.tokenizer.convert_ids_to_tokens(ids)))}"
-    means = ", ".join(f"{label} {mean:.1f}" for label, mean in zip(labels, data.lengths.mean(0), strict=True))
+    is_paired = data.scores.shape[1] == 2 and data.scored.all()
+    for number, example in enumerate(itertools.islice(data, _ROWS_SHOWN), start=1):
+        yield f"{'Pair' if is_paired else 'Row'} {number}"
+        yield from _describe("prompt (not scored)", example.prompt_ids, None, inputs.tokenizer)
+        for index, answer in enumerate(example.answers):
+            if answer:
+                label = f"score {example.scores[index]:g}" if example.scores else ("chosen", "rejected")[index]
+                yield from _describe(label, answer, example.mask(index), inputs.tokenizer)
+    parts = {"prompt (not scored)": data.lengths[:, 0]}
+    parts |= (
+        {"answer": data.scored}
+        if data.scores.shape[1] > 2
+        else {"chosen": data.scored[:, 0], "rejected": data.scored[:, 1]}
+    )
+    means = ", ".join(f"{label} {each[each > 0].mean():.1f}" for label, each in parts.items() if each.any())
+    if context := np.sum(data.lengths[:, 1:]) - np.sum(data.scored):
+        means += f"; the answers also hold {context} tokens in all that are not scored"
     count = f"The stream's first {len(data)}" if config.streaming else len(data)
-    yield f"{count} pairs. Mean tokens: {means}. --json lists the ids of all."
+    yield f"{count} {'pairs' if is_paired else 'rows'}. Mean tokens: {means}. --json lists the ids of all."
+
+
+def _describe(label: str, ids: list[int], mask: list[int] | None, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
+    if mask is None or all(mask):
+        yield f"  {label}, {len(ids)} tokens:"
+        yield f"    text:   {tokenizer.decode(ids)!r}"
+        yield f"    tokens: {' '.join(map(repr, tokenizer.convert_ids_to_tokens(ids)))}"
+        return
+    yield f"  {label}, {sum(mask)} of {len(ids)} tokens scored:"
+    for is_scored, run in itertools.groupby(zip(ids, mask, strict=True), key=lambda each: each[1]):
+        part = [token for token, _ in run]
+        yield from (f"  {line}" for line in _describe("scored" if is_scored else "not scored", part, None, tokenizer))
+
+
+def _as_row(example: Example) -> dict[str, Any]:
+    """In one of the token-id formats."""
+    present = [index for index, answer in enumerate(example.answers) if answer]
+    answers, masks = [example.answers[index] for index in present], list(map(example.mask, present))
+    names: list[str] = ["chosen", "rejected"]
+    others: dict[str, Any] = {}
+    if example.scores:
+        names, answers, masks, others = ["completions"], [answers], [masks], {"scores": example.scores[: len(present)]}  # type: ignore[list-item]
+    elif len(present) == 1:
+        names, others = ["completion"], {"label": present == [0]}
+    row = {"prompt_ids": example.prompt_ids} | {f"{name}_ids": ids for name, ids in zip(names, answers, strict=True)}
+    if example.masks:
+        row |= {f"{name}_mask": mask for name, mask in zip(names, masks, strict=True)}
+    return row | others

@@ -22,7 +22,7 @@ from dist_pref.training.config import Config
 _COMMANDS = {
     "train": "train a model and save it to output_dir",
     "eval": "score eval_dataset_name, else dataset_name, and print the metrics as JSON",
-    "inspect": "show the tokens that will be scored; with --json, the ids of every kept pair",
+    "inspect": "show the tokens that will be scored; with --json, the ids of every kept row",
     "check": "take one short step and compare it with plain PyTorch; exits with 1 on a mismatch",
 }
 

@@ -16,9 +16,10 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dist_pref.data.dataset import Chunk, PairDataset, as_chunk
+from dist_pref.data.dataset import Chunk, as_chunk
 from dist_pref.data.read.images import image_entries, stamp_of
-from dist_pref.data.tokenize.workers import ReadRow, RowReader, Tally
+from dist_pref.data.report import Report
+from dist_pref.data.tokenize.workers import ReadRow, RowReader
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_file, hash_json
 
@@ -26,10 +27,9 @@ logger = logging.getLogger(__name__)
 
 _INDEX_FILE = "index.json"
 _BYTES_PER_CHUNK, _MAX_ROWS_PER_CHUNK = 32 << 20, 16384
-_KEYS_THAT_SHAPE_TOKENS = {"max_length", "truncation_mode", "chat_template_kwargs"}
 
 
-def prepared_pairs(reader: RowReader, tokenizer_hash: str) -> PairDataset:
+def prepared_chunks(reader: RowReader, tokenizer_hash: str) -> tuple[list[Chunk], Report]:
     folder = Path(datasets.config.HF_DATASETS_CACHE, "dist_pref", _name(reader, tokenizer_hash))
     try:
         if index := _read_index(folder):
@@ -44,8 +44,9 @@ def prepared_pairs(reader: RowReader, tokenizer_hash: str) -> PairDataset:
             f"Cannot keep the tokenised data in {folder.parent}: {error}. "
             "Make room, point HF_DATASETS_CACHE elsewhere, or set streaming: true."
         ) from error
-    logger.info("%s", index["report"])
-    return PairDataset(chunks, reader.source.origin, reader.encoding.processor)
+    report = Report(**index["report"])
+    report.log()
+    return chunks, report
 
 
 def hash_saved(tokenizer_or_processor: Any) -> str:
@@ -59,12 +60,13 @@ def hash_saved(tokenizer_or_processor: Any) -> str:
 def _name(reader: RowReader, tokenizer_hash: str) -> str:
     source, images = reader.source, xxhash.xxh3_128()
     for _, row in source if source.origin.has_image_column else ():
-        images.update(repr([stamp_of(entry, source.origin.folder) for entry in image_entries(row)]).encode())
+        folder = source.origin.folder
+        images.update(repr([folder, *(stamp_of(entry, folder) for entry in image_entries(row))]).encode())
     return hash_json(
         {
-            "rows": [source.origin.label, source.split, *map(hash_file, source.files), images.hexdigest()],
+            "rows": [source.origin.label, repr(source.selection), *map(hash_file, source.files), images.hexdigest()],
             "model": [tokenizer_hash, type(reader.encoding).__name__, reader.vocab_size],
-            "keys": repr(reader.options.model_dump(include=_KEYS_THAT_SHAPE_TOKENS)),
+            "keys": repr([reader.encoding.settings, reader.takes_lone_answers]),
             "code": list(map(hash_file, sorted(Path(__file__).parent.rglob("*.py")))),
             "libraries": list(map(version, ("transformers", "tokenizers", "jinja2", "pillow"))),
         }
@@ -83,13 +85,15 @@ def _read_index(folder: Path) -> dict[str, Any] | None:
 def _write(folder: Path, reader: RowReader) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    tally, checksums = Tally(reader), {}
+    report, checksums = reader.new_report(), {}
     try:
         with closing(reader.rows()) as rows, datasets.utils.tqdm(rows, "Tokenising", unit=" rows") as shown:
-            for number, chunk in enumerate(_in_chunks(tally.usable(shown))):
+            usable = (row for row in shown if report.count(row.place, row.notes, is_kept=bool(row.lengths)))
+            for number, chunk in enumerate(_in_chunks(usable)):
                 save_file(as_chunk(chunk), file := folder / f"{number}.safetensors")
                 checksums[file.name] = hash_file(file)
-        index = {"checksums": checksums, "report": tally.report()}
+        report.refuse_if_unusable()
+        index = {"checksums": checksums, "report": vars(report)}
         (folder / _INDEX_FILE).write_text(json.dumps(index))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)

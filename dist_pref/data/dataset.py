@@ -1,30 +1,36 @@
-"""Tokenised pairs in flat arrays: a whole dataset, perhaps memory-mapped, or one window of a stream."""
+"""Tokenised examples in flat arrays: a whole dataset, perhaps memory-mapped, or one window of a stream."""
 
 import itertools
 import json
-import logging
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from transformers import ProcessorMixin
 
-from dist_pref.data.example import Pair
+from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, read_images
-from dist_pref.data.read.sources import Origin
-from dist_pref.data.tokenize.workers import ReadRow, RowReader, Tally
+from dist_pref.data.report import Report
+from dist_pref.data.tokenize.workers import ReadRow, RowReader
+from dist_pref.errors import UsageError
 
-# Some pairs as named arrays, of which only slices are read.
+# Some examples as named arrays, of which only slices are read.
 Chunk = Mapping[str, Any]
-logger = logging.getLogger(__name__)
 
 
 def as_chunk(rows: Sequence[ReadRow]) -> dict[str, np.ndarray]:
+    def table(values: list[Sequence[float]], filler: float) -> np.ndarray:
+        return np.array(list(itertools.zip_longest(*values, fillvalue=filler))).T.copy()
+
     return {
-        "lengths": np.array([row.lengths for row in rows], np.int64),
+        "lengths": table([row.lengths for row in rows], 0),
+        "scored": table([row.scored for row in rows], 0),
+        "scores": table([row.scores for row in rows], math.nan),
         "tokens": np.concatenate([row.tokens for row in rows]),
         "image_lengths": np.array([len(row.images) for row in rows], np.int64),
         "images": np.frombuffer(b"".join(row.images for row in rows), np.uint8),
@@ -32,78 +38,165 @@ def as_chunk(rows: Sequence[ReadRow]) -> dict[str, np.ndarray]:
     }
 
 
-class PairDataset:
-    """The kept pairs in file order. Images are read again for each batch."""
+class Chunks:
+    """The rows of several chunks, numbered through."""
 
-    def __init__(self, chunks: Sequence[Chunk], origin: Origin, processor: ProcessorMixin | None) -> None:
-        self.label, self._folder, self._processor, self._chunks = origin.label, origin.folder, processor, chunks
-        lengths, image_lengths = ([chunk[name][:] for chunk in chunks] for name in ("lengths", "image_lengths"))
-        self._chunk_ends = np.cumsum(list(map(len, lengths)))
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self._chunks = chunks
+        self._chunk_ends = np.cumsum([len(chunk["hashes"][:]) for chunk in chunks])
         self._ends = {
-            "tokens": [each.sum(1).cumsum() for each in lengths],
-            "images": list(map(np.cumsum, image_lengths)),
+            "tokens": [chunk["lengths"][:].sum(1).cumsum() for chunk in chunks],
+            "images": [chunk["image_lengths"][:].cumsum() for chunk in chunks],
         }
-        self.lengths = np.concatenate(lengths)  # [pairs, 3]: prompt, chosen, rejected
-        self.has_image = np.concatenate(image_lengths) > 0
+
+    def column(self, name: str, filler: float = 0) -> np.ndarray:
+        """Chunks with fewer answers than others get `filler` for the rest."""
+        parts = [chunk[name][:] for chunk in self._chunks]
+        if parts[0].ndim == 2:
+            width = max(part.shape[1] for part in parts)
+            parts = [np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=filler) for part in parts]
+        return np.concatenate(parts)
+
+    def read(self, name: str, row: int) -> np.ndarray:
+        chunk = int(np.searchsorted(self._chunk_ends, row, "right"))
+        ends, within = self._ends[name][chunk], row - (self._chunk_ends[chunk - 1] if chunk else 0)
+        return self._chunks[chunk][name][int(ends[within - 1]) if within else 0 : int(ends[within])]
+
+
+class ExampleDataset:
+    """The kept examples in file order, each with a place for as many answers as any has, and for at least two.
+
+    Images are read again for each batch.
+    """
+
+    def __init__(
+        self,
+        chunks: Chunks,
+        reports: Sequence[Report],
+        processor: ProcessorMixin | None,
+        rows: np.ndarray | slice = slice(None),
+    ) -> None:
+        self.reports, self.label = reports, " + ".join(report.label for report in reports)
+        self._chunks, self._processor = chunks, processor
+        hashes = chunks.column("hashes")
+        self._rows, self.hashes = np.arange(len(hashes))[rows], hashes[rows]
+        self.lengths = chunks.column("lengths")[rows]  # [examples, 1 + answers]: the prompt's, then each answer's
+        self.scored = chunks.column("scored")[rows]  # [examples, answers]: the tokens that count for the loss
+        self.scores = chunks.column("scores", math.nan)[rows]  # [examples, answers]: see `Example.ranking`
+        self.has_image = chunks.column("image_lengths")[rows] > 0
         self.with_images = bool(self.has_image.any())
-        digest = xxhash.xxh3_128()
-        for chunk in chunks:
-            digest.update(chunk["hashes"][:].tobytes())
-        if self._processor and self.with_images:
-            digest.update(self._processor.image_processor.to_json_string().encode())
+        digest = xxhash.xxh3_128(self.hashes.tobytes())
+        if processor and self.with_images:
+            digest.update(processor.image_processor.to_json_string().encode())
         # Of the token ids and images, in order.
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __iter__(self) -> Iterator[Pair]:
-        return map(self._pair, range(len(self)))
+    def __iter__(self) -> Iterator[Example]:
+        return map(self._example, range(len(self)))
 
-    def take(self, indices: Sequence[int]) -> list[Pair]:
-        return list(map(self._pair, indices))
+    def take(self, indices: Sequence[int]) -> list[Example]:
+        return list(map(self._example, indices))
 
     def image_prompts(self, indices: Sequence[int]) -> list[ImagePrompt | None]:
         return [self._image_prompt(index) if self.has_image[index] else None for index in indices]
 
-    @cached_property
-    def dummy_pair(self) -> tuple[Pair, ImagePrompt | None]:
-        """A pair that costs little, and that uses every part of the model which the data does."""
-        if not self.with_images:
-            return Pair([0], [0], [0]), None
-        index = int(np.where(self.has_image, self.lengths[:, 0], np.inf).argmin())
-        prompt, chosen, rejected = self._pair(index)
-        return Pair(prompt, chosen[:1], rejected[:1]), self._image_prompt(index)
+    def hold_out(self, size: float) -> tuple["ExampleDataset", "ExampleDataset"]:
+        """The rest, and a fraction or number of the examples.
 
-    def _pair(self, index: int) -> Pair:
-        return Pair(*(ids.tolist() for ids in np.split(self._read("tokens", index), self.lengths[index, :2].cumsum())))
+        They are picked by their hashes, so that an edit to one row moves hardly any other between the two.
+        """
+        count = int(size) if size >= 1 else math.ceil(round(size * len(self), 6))
+        if count >= len(self):
+            raise UsageError(f"test_split_size would hold out all {len(self)} rows of {self.label}; lower it.")
+        order = np.argsort(self.hashes, kind="stable")
+        rest, held = (self._rows[np.sort(part)] for part in (order[count:], order[:count]))
+        return self._with_rows(rest), self._with_rows(held)
+
+    @cached_property
+    def dummy(self) -> tuple[Example, ImagePrompt | None]:
+        """An example that costs little, and that uses every part of the model which the data does."""
+        answers: list[list[int]] = [[0], [0], *[[]] * (self.scores.shape[1] - 2)]
+        if not self.with_images:
+            return Example([0], answers), None
+        index = int(np.where(self.has_image, self.lengths[:, 0], np.inf).argmin())
+        example = self._example(index)
+        answers[:2] = [max(example.answers, key=len)[:1]] * 2  # token 0 may be an image's placeholder
+        return Example(example.prompt_ids, answers), self._image_prompt(index)
+
+    def _with_rows(self, rows: np.ndarray) -> "ExampleDataset":
+        return ExampleDataset(self._chunks, self.reports, self._processor, rows)
+
+    def _example(self, index: int) -> Example:
+        prompt, *answers = np.split(self._chunks.read("tokens", self._rows[index]), self.lengths[index, :-1].cumsum())
+        masks = None
+        if self.scored[index].sum() < self.lengths[index, 1:].sum():
+            masks = [(ids >= 0).astype(int).tolist() for ids in answers]
+            answers = [np.maximum(ids, ~ids) for ids in answers]
+        scores = self.scores[index].tolist() if len(answers) > 2 and len(answers[2]) else None
+        return Example(prompt.tolist(), [ids.tolist() for ids in answers], masks, scores)
 
     def _image_prompt(self, index: int) -> ImagePrompt:
-        text, entries = json.loads(self._read("images", index).tobytes())
-        return ImagePrompt(self._processor, text, read_images(entries, self._folder))
+        text, entries, folder = json.loads(self._chunks.read("images", self._rows[index]).tobytes())
+        return ImagePrompt(self._processor, text, read_images(entries, Path(folder)))
 
-    def _read(self, name: str, index: int) -> np.ndarray:
-        chunk = int(np.searchsorted(self._chunk_ends, index, "right"))
-        ends, within = self._ends[name][chunk], index - (self._chunk_ends[chunk - 1] if chunk else 0)
-        return self._chunks[chunk][name][int(ends[within - 1]) if within else 0 : int(ends[within])]
+
+class MismatchedDataset(ExampleDataset):
+    """Each prompt with another row's answers, on which KTO estimates the policy's KL divergence from the reference.
+
+    As in TRL, that row is the one before it in the file, going round within each `group` of rows.
+    """
+
+    def __init__(self, data: ExampleDataset, group: int, max_length: int | None) -> None:
+        super().__init__(data._chunks, data.reports, data._processor, data._rows)
+        index = np.arange(len(data))
+        self._matched = data
+        self._partners = np.where(index % group, index, np.minimum(index + group, len(data))) - 1
+        self.lengths[:, 1:] = data.lengths[self._partners, 1:]
+        if max_length:
+            self.lengths[:, 1:] = np.minimum(self.lengths[:, 1:], max_length - self.lengths[:, :1])
+        self.digest += f", mismatched within {group} rows and cut to {max_length}"
+
+    def _example(self, index: int) -> Example:
+        own, partner = self._matched.take([index, self._partners[index]])
+        return partner._replace(prompt_ids=own.prompt_ids).cut_to(self.lengths[index, 1:].max())
 
 
 class Window(NamedTuple):
     chunk: Chunk
     rows_before: int
+    reports: list[Report]  # of the rows read so far
 
 
-def windows(open_reader: Callable[[], RowReader], pairs: int | None, skipped: int = 0) -> Generator[Window, None, None]:
-    """One pass, from past the first `skipped` rows. Without `pairs` it is one window. The last may be short."""
-    reader = open_reader()
-    tally, rows_before, reported = Tally(reader), skipped, 0
-    with closing(reader.rows(skipped, ahead=pairs or 0)) as rows:
-        usable = tally.usable(rows)
-        while window := list(itertools.islice(usable, pairs)):
-            if tally.rows >= 10 * reported:
-                logger.info("So far, %s", tally.report())
-                reported = tally.rows
-            yield Window(as_chunk(window), rows_before)
-            rows_before = skipped + tally.rows
-    if tally.rows > reported or not (tally.rows or skipped):  # the report refuses a stream with no rows
-        logger.info("%s", tally.report())
+def windows(
+    open_readers: Callable[[], Sequence[RowReader]], size: int | None, skipped: int = 0
+) -> Generator[Window, None, None]:
+    """One pass, from past the first `skipped` rows. Without `size` it is one window. The last may be short."""
+    readers = open_readers()
+    reports, rows_before, logged = [reader.new_report() for reader in readers], skipped, 0
+    with closing(_usable_rows(readers, reports, skipped, ahead=size or 0)) as usable:
+        while window := list(itertools.islice(usable, size)):
+            begun, rows = [report for report in reports if report.rows], sum(report.rows for report in reports)
+            if rows >= 10 * logged:
+                for report in begun:
+                    report.log("So far, ")
+                logged = rows
+            yield Window(as_chunk(window), rows_before, begun)
+            rows_before = skipped + rows
+    if sum(report.rows for report in reports) > logged:
+        for report in reports:
+            report.log()
+
+
+def _usable_rows(
+    readers: Sequence[RowReader], reports: Sequence[Report], skipped: int, ahead: int
+) -> Generator[ReadRow, None, None]:
+    for reader, report in zip(readers, reports, strict=True):
+        with closing(reader.rows(skipped, ahead)) as rows:
+            yield from (row for row in rows if report.count(row.place, row.notes, is_kept=bool(row.lengths)))
+        if not skipped:
+            report.refuse_if_unusable()
+        elif reader is not readers[-1]:
+            skipped = 0 if report.rows else skipped - len(reader.source)

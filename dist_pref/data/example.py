@@ -1,5 +1,6 @@
-"""A pair, before and after tokenising."""
+"""An example is a prompt and its answers. A pair is the case of two."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -7,33 +8,71 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 
 
-class TextPair(NamedTuple):
+class TextExample(NamedTuple):
     prompt: str
-    chosen: str
-    rejected: str
+    answers: list[str]
 
     @property
-    def has_empty_answer(self) -> bool:
-        return not (self.chosen.strip() and self.rejected.strip())
+    def empty_answers(self) -> int:
+        return sum(not answer.strip() for answer in self.answers)
 
 
 @dataclass(frozen=True)
-class ChatPair:
+class ChatExample:
     prompt: list[Message]
-    chosen: list[Message]
-    rejected: list[Message]
+    answers: list[list[Message]]
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def has_empty_answer(self) -> bool:
-        answers = (self.chosen, self.rejected)
-        return not all(any(turn["content"].strip() or turn.get("tool_calls") for turn in turns) for turns in answers)
+    def empty_answers(self) -> int:
+        return sum(
+            not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns) for turns in self.answers
+        )
 
 
-class Pair(NamedTuple):
+class Example(NamedTuple):
+    """As token ids. In a dataset the answers are sorted, best first, and an answer that the row lacks is empty.
+
+    So a desirable answer of unpaired data is a pair's chosen one alone, and an undesirable one its rejected one alone.
+    """
+
     prompt_ids: list[int]
-    chosen_ids: list[int]
-    rejected_ids: list[int]
+    answers: list[list[int]]
+    # For each token of each answer, 1 if it is scored. None if all are.
+    masks: list[list[int]] | None = None
+    # Only for more than two answers, where there may be ties.
+    scores: list[float] | None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(self.prompt_ids), *map(len, self.answers)]
+
+    @property
+    def scored_lengths(self) -> list[int]:
+        return list(map(sum, self.masks)) if self.masks else self.lengths[1:]
+
+    @property
+    def ranking(self) -> list[float]:
+        """A score for each answer, or NaN for one that is absent."""
+        scores = self.scores or [1.0, 0.0]
+        return [scores[index] if answer else math.nan for index, answer in enumerate(self.answers)]
+
+    def mask(self, answer: int) -> list[int]:
+        return self.masks[answer] if self.masks else [1] * len(self.answers[answer])
+
+    def rearranged(self, order: list[int | None]) -> "Example":
+        """With the answers at `order`, in which None stands for an absent one."""
+        answers = [[] if index is None else self.answers[index] for index in order]
+        masks = self.masks and [[] if index is None else self.masks[index] for index in order]
+        return Example(self.prompt_ids, answers, masks)
+
+    def cut_to(self, tokens: int | None) -> "Example":
+        """Each answer keeps at most that many tokens, and ends at its last scored one."""
+        if not self.masks:
+            return self._replace(answers=[answer[:tokens] for answer in self.answers])
+        masks = [list(bytes(mask[:tokens]).rstrip(b"\0")) for mask in self.masks]
+        answers = [answer[: len(mask)] for answer, mask in zip(self.answers, masks, strict=True)]
+        return self._replace(answers=answers, masks=None if all(map(all, masks)) else masks)
 
 
 class Note(Enum):
@@ -42,11 +81,17 @@ class Note(Enum):
     CUT = "cut to max_length"
     EQUAL = "kept with equal answers, which teach no preference"
     EMPTY = "kept with an empty answer"
+    PROMPT_REPEATED = "had the prompt at the start of every answer, and got it once"
+    PROMPT_REMOVED = "lost part of the prompt (such as a system turn or earlier reasoning) to the chat template"
     TEXT_REMOVED = "lost part of an answer (such as its reasoning) to the chat template; see chat_template_kwargs"
+    TURNS_KEPT = "kept an answer's earlier turns as the model writes them, which the chat template would rewrite"
     PROMPT_TOO_LONG = "dropped: the prompt leaves no room for an answer within max_length"
     ANSWER_TOO_LONG = "dropped: an answer leaves no room for a prompt within max_length"
     NO_PROMPT = "dropped: there is no prompt, or the two sides share none"
     NO_ANSWER = "dropped: an answer has no tokens"
+    ALL_EMPTY = "dropped: every answer is empty"
+    ALL_TIED = "dropped: no answer scores higher than another"
+    ANSWER_REMOVED = "dropped: the chat template writes nothing of an answer, such as a tool call that it cannot show"
     NOT_ASSISTANT = "dropped: the two sides part at a turn that is not the assistant's"
     IMAGE_CUT = "dropped: keep_end would cut a prompt that holds an image; raise max_length"
 

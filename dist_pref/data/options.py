@@ -1,27 +1,62 @@
 """The keys that say what the data is and how it becomes tokens."""
 
-from typing import Any, Literal, Self
+import os
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from dist_pref.errors import UsageError
 from dist_pref.options import Options
+
+DatasetName = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+
+
+class DatasetEntry(Options):
+    """One source of a mixture, or one evaluation set. Its keys are TRL's, but for `dataset_columns`."""
+
+    path: DatasetName
+    name: str | None = None
+    split: str | None = None
+    fraction: float | None = Field(default=None, gt=0)
+    columns: list[str] | None = None
+    dataset_columns: dict[str, str | None] | None = None
+
+
+_Entry = Annotated[DatasetEntry, BeforeValidator(lambda value: {"path": value} if isinstance(value, str) else value)]
+_OneOrNamed = Annotated[
+    Annotated[DatasetName, Tag("one")] | Annotated[dict[str, _Entry], Field(min_length=1), Tag("named")],
+    Discriminator(lambda value: "named" if isinstance(value, dict) else "one"),
+]
+_Limit = Annotated[
+    Annotated[int, Field(ge=2), Tag("tokens")] | Annotated[Literal["auto"], Tag("auto")],
+    Discriminator(lambda value: "auto" if value == "auto" else "tokens"),
+]
 
 
 class DataOptions(Options):
     """Data"""
 
-    dataset_name: str | None = Field(default=None, min_length=1)
+    dataset_name: DatasetName | None = None
     """A file, a folder or a hub name."""
     dataset_config: str | None = None
     """The subset of a hub or folder dataset."""
     dataset_train_split: str = "train"
     """The split to train on. A file is one split, `train`; slices such as `train[:90%]` work."""
-    eval_dataset_name: str | None = Field(default=None, min_length=1)
-    """The data to evaluate on, if it is not a split of `dataset_name`."""
+    datasets: list[_Entry] | None = Field(default=None, min_length=1)
+    """A mixture, in place of `dataset_name`. Each entry has a `path`, and may have a `name`, `split`, `fraction`,
+    `columns` and `dataset_columns`."""
+    dataset_columns: dict[str, str | None] = {}
+    """For each of our column names, the data's own, as in `{prompt: problem, chosen: good, rejected: bad}`."""
+    eval_dataset_name: _OneOrNamed | None = None
+    """The data to evaluate on, if it is not a split of `dataset_name`. Several sets are logged apart, by their names
+    here: `{chat: chat.jsonl, code: {path: code, split: test}}`."""
     dataset_test_split: str | None = None
     """The split to evaluate on. If unset: `test`, or else the evaluation data's only split."""
-    max_length: int | None = Field(default=1024, ge=2)
-    """The most tokens in a prompt plus one answer; `null` for no limit."""
+    test_split_size: float | None = Field(default=None, gt=0)
+    """Hold this fraction of the training rows out to evaluate on, or from 1 up, this number."""
+    max_length: _Limit | None = "auto"
+    """The most tokens in a prompt plus one answer. `auto` is the model's context, and splits a micro-batch of long rows
+    to bound its memory. `null` is no limit."""
     truncation_mode: Literal["keep_start", "keep_end"] = "keep_start"
     """`keep_start` cuts each answer's end; `keep_end` cuts the prompt's start."""
     chat_template_path: str | None = None
@@ -33,9 +68,40 @@ class DataOptions(Options):
     streaming: bool = False
     """Read and tokenise the data as training goes, and keep none of it on disk. It needs `max_steps`."""
     streaming_buffer_size: int = Field(default=10_000, ge=1)
-    """A stream is read, and shuffled, in windows of this many pairs."""
+    """A stream is read, and shuffled, in windows of this many rows."""
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:
         self.refuse_without("streaming", "streaming_buffer_size")
+        if self.datasets:
+            self._check_mixture(self.datasets)
+        if self.test_split_size:
+            self._check_test_split_size(self.test_split_size)
+        if isinstance(self.eval_dataset_name, dict):
+            if any(entry.fraction for entry in self.eval_dataset_name.values()):
+                raise UsageError("An evaluation set takes no fraction; slice its split, as in test[:10%].")
+            if "" in self.eval_dataset_name:
+                raise UsageError("A set of eval_dataset_name has an empty name; give it one.")
         return self
+
+    def _check_mixture(self, entries: list[DatasetEntry]) -> None:
+        for key in ("dataset_name", "dataset_config", "dataset_train_split"):
+            if self.is_changed(key):
+                raise UsageError(f"{key} has no effect beside datasets; give each entry its path, name and split.")
+        fractions = [entry.fraction for entry in entries]
+        if any(fractions) and not all(fractions):
+            raise UsageError("Some entries of datasets have a fraction and some have none; give one to all, or none.")
+        if any(fractions) and self.streaming:
+            raise UsageError("A stream's length is unknown, so datasets takes no fraction; slice each entry's split.")
+
+    def _check_test_split_size(self, size: float) -> None:
+        if size > 1 and not size.is_integer():
+            raise UsageError(f"test_split_size is {size}; give a fraction below 1, or a whole number of rows.")
+        if self.streaming:
+            raise UsageError("test_split_size needs all the data at the start; remove it, or streaming.")
+        has_other_split = self.dataset_test_split not in (None, "test") and not self.eval_dataset_name
+        if has_other_split or isinstance(self.eval_dataset_name, str):
+            raise UsageError(
+                "test_split_size makes the evaluation set, and the config names another. Remove one, or give the "
+                "other a name, as in eval_dataset_name: {other: other.jsonl}."
+            )

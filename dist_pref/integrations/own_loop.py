@@ -12,8 +12,9 @@ from dist_pref.errors import UsageError
 from dist_pref.integrations.padded import PaddedScorer, model_within
 from dist_pref.kernels.head.types import HeadOptions
 from dist_pref.losses.metrics import Metrics
-from dist_pref.losses.objective import discounted_sums, pair_losses, sum_answers
+from dist_pref.losses.objective import discounted_sums, example_losses, sum_answers
 from dist_pref.losses.options import LossOptions
+from dist_pref.losses.pairing import Pairing
 from dist_pref.models.layers import evaluating
 from dist_pref.models.lora import adapter_layers, switched_to
 from dist_pref.models.score.moe import balancing_weight
@@ -41,7 +42,12 @@ class PreferenceLoss:
         **loss_keys: Any,
     ) -> None:
         self._options = LossOptions(**loss_keys)
-        if ref_model is not None and not self._options.needs_reference:
+        if self._options.needs_kl:
+            raise UsageError(
+                "kto needs the answers of other rows; use kto_pair, FusedLinearKTOLoss or `dist-pref train`."
+            )
+        self._has_reference = self._options.needs_reference or ref_model is not None
+        if ref_model is not None and not self._options.may_have_reference:
             raise UsageError("ref_model is given, but the loss is reference-free; remove one of the two.")
         if ref_model is None and self._options.needs_reference:
             _check_is_own_reference(unwrap(model))
@@ -62,7 +68,7 @@ class PreferenceLoss:
         `labels` are as transformers takes them: not shifted, and -100 on the prompt and the padding.
         """
         inputs, options, ref_logps = model_inputs | {"input_ids": input_ids}, self._options, None
-        if options.needs_reference:
+        if self._has_reference:
             shares_weights = self._reference is self._policy
             with (
                 torch.no_grad(),
@@ -74,9 +80,10 @@ class PreferenceLoss:
         scores, lengths, routing = redirect_forward(self._model, self._policy_forward(inputs, labels))
 
         sums, metrics = sum_answers(scores, ref_logps, lengths, options), Metrics(options)
-        losses, pair_logps = pair_losses(sums, max(lengths[0].sum().item(), 1) / lengths.shape[1], options)
-        metrics.add(losses, pair_logps, sums)
-        loss = losses.mean()
+        pairing = Pairing.of_pairs(lengths.shape[1], lengths.device)
+        losses = example_losses(sums, pairing, lengths[0].float().mean().item(), options)
+        metrics.add(losses)
+        loss = losses.values.mean()
         if routing and self._balancing:
             balancing = routing.balancing_loss()
             metrics.add_balancing(balancing, 1, self._balancing)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dist_pref.data.batch.device_batch import DeviceBatch
-from dist_pref.data.batch.layout import IGNORED, HostBatch, from_rows, lay_out
-from dist_pref.data.example import Pair
+from dist_pref.data.batch.layout import IGNORED, PROMPT_OF_ROW, HostBatch, from_rows, lay_out
+from dist_pref.data.example import Example
 from dist_pref.errors import UsageError
 from dist_pref.kernels.devices import matmul_dtype
 from dist_pref.kernels.head.types import HeadOptions
@@ -83,9 +83,11 @@ class PaddedScorer:
         rows = {"input_ids": ids, "attention_mask": mask}
         self._check(ids, targets, plan.is_encoder_decoder)
         if plan.is_encoder_decoder:
+            if len(ids) < len(targets):
+                rows[PROMPT_OF_ROW] = np.arange(len(targets)) % len(ids)
             return from_rows(rows | {"labels": targets}, targets, np.ones_like(targets), others)
         pairs = [] if others else _as_pairs(ids, mask, targets)
-        if pairs and not plan.why_padded(np.array([list(map(len, pair)) for pair in pairs])):
+        if pairs and not plan.why_padded(np.array([pair.lengths for pair in pairs])):
             return lay_out(pairs, "shared_prompt")
         if not (pairs or plan.why_no_sharing or self._has_warned):
             self._has_warned = True
@@ -111,7 +113,7 @@ class PaddedScorer:
             raise UsageError(f"The label {outside[0]} is outside the vocabulary of {vocab}; mark padding with -100.")
 
 
-def _as_pairs(ids: np.ndarray, mask: np.ndarray, labels: np.ndarray) -> list[Pair]:
+def _as_pairs(ids: np.ndarray, mask: np.ndarray, labels: np.ndarray) -> list[Example]:
     """Empty unless every row is a prompt, a scored answer and padding, and each pair's two prompts are the same."""
     sides = []
     for row, is_token, row_labels in zip(ids, mask, labels, strict=True):
@@ -125,4 +127,4 @@ def _as_pairs(ids: np.ndarray, mask: np.ndarray, labels: np.ndarray) -> list[Pai
     halves = list(zip(sides[: len(ids) // 2], sides[len(ids) // 2 :], strict=True))
     if any(chosen[0] != rejected[0] for chosen, rejected in halves):
         return []
-    return [Pair(*chosen, rejected[1]) for chosen, rejected in halves]
+    return [Example(chosen[0], [chosen[1], rejected[1]]) for chosen, rejected in halves]

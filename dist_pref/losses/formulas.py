@@ -1,4 +1,4 @@
-"""The built-in losses. Each returns one value per pair."""
+"""The built-in losses. Each returns one value per pair or, if it takes whole examples, per example."""
 
 import math
 
@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from dist_pref.losses.options import LossOptions
-from dist_pref.losses.pairs import PairLogps
+from dist_pref.losses.pairs import AnswerLogps, PairLogps
 from dist_pref.losses.registry import register_loss
 
 _SMOOTHING, _DIVERGENCE = "label_smoothing", "f_divergence_type"
+_LABEL_WEIGHTS = ("desirable_weight", "undesirable_weight")
 
 
 def _cross_entropy(logit: Tensor, smoothing: float) -> Tensor:
@@ -24,6 +25,11 @@ def _rewards(pairs: PairLogps, options: LossOptions) -> tuple[Tensor, Tensor]:
 def _score_gap_per_token(pairs: PairLogps, options: LossOptions) -> Tensor:
     chosen, rejected = pairs.scores(options)
     return chosen / pairs.chosen_length - rejected / pairs.rejected_length
+
+
+def _above_same_rank(values: Tensor, others: Tensor) -> Tensor:
+    """The k-th smallest of `values` less the k-th smallest of `others`, in the place of the former."""
+    return values - others.sort(stable=True).values[values.argsort(stable=True).argsort()]
 
 
 def mean_logps(pairs: PairLogps) -> tuple[Tensor, Tensor]:
@@ -129,18 +135,17 @@ def apo_down(pairs: PairLogps, options: LossOptions) -> Tensor:
     return chosen.sigmoid() + (rejected - chosen).sigmoid()
 
 
-@register_loss("aot", reads=[_SMOOTHING], couples_pairs=True)
+@register_loss("aot", reads=[_SMOOTHING], couples_pairs=True, sorts_pairs=True)
 def aot(pairs: PairLogps, options: LossOptions) -> Tensor:
     """Paired AOT: Melnyk et al. 2024, arXiv:2406.05882."""
-    gap = (pairs.chosen - pairs.rejected).sort().values - (pairs.ref_chosen - pairs.ref_rejected).sort().values
+    gap = _above_same_rank(pairs.chosen - pairs.rejected, pairs.ref_chosen - pairs.ref_rejected)
     return _cross_entropy(options.beta * gap, options.label_smoothing)
 
 
-@register_loss("aot_unpaired", reads=[_SMOOTHING], couples_pairs=True)
+@register_loss("aot_unpaired", reads=[_SMOOTHING], couples_pairs=True, sorts_pairs=True)
 def aot_unpaired(pairs: PairLogps, options: LossOptions) -> Tensor:
     """Unpaired AOT: Melnyk et al. 2024, arXiv:2406.05882."""
-    chosen, rejected = _rewards(pairs, options)
-    return _cross_entropy(chosen.sort(stable=True).values - rejected.sort(stable=True).values, options.label_smoothing)
+    return _cross_entropy(_above_same_rank(*_rewards(pairs, options)), options.label_smoothing)
 
 
 @register_loss("kto_pair", couples_pairs=True)
@@ -150,13 +155,15 @@ def kto_pair(pairs: PairLogps, options: LossOptions) -> Tensor:
     return ((rejected.mean().clamp(min=0) - chosen).sigmoid() + (rejected - chosen.mean().clamp(min=0)).sigmoid()) / 2
 
 
-@register_loss("sft")
+@register_loss("sft", needs_reference=False, takes="chosen", reward="logratio")
 def sft(pairs: PairLogps, options: LossOptions) -> Tensor:
     """The NLL of the chosen tokens, mixed with DPO in RPO: Pang et al. 2024, arXiv:2404.19733."""
     return pairs.nll
 
 
-@register_loss("simpo", reads=[_SMOOTHING, "simpo_gamma", "cpo_alpha"], needs_reference=False)
+@register_loss(
+    "simpo", reads=[_SMOOTHING, "simpo_gamma", "cpo_alpha"], needs_reference=False, reward="mean_logp", logs_nll=True
+)
 def simpo(pairs: PairLogps, options: LossOptions) -> Tensor:
     """SimPO: Meng et al. 2024, arXiv:2405.14734."""
     chosen, rejected = mean_logps(pairs)
@@ -164,7 +171,7 @@ def simpo(pairs: PairLogps, options: LossOptions) -> Tensor:
     return _cross_entropy(margin, options.label_smoothing) + (options.cpo_alpha or 0) * pairs.nll
 
 
-@register_loss("cpo", reads=[_SMOOTHING, "cpo_alpha"], needs_reference=False)
+@register_loss("cpo", reads=[_SMOOTHING, "cpo_alpha"], needs_reference=False, logs_nll=True)
 def cpo(pairs: PairLogps, options: LossOptions) -> Tensor:
     """CPO: Xu et al. 2024, arXiv:2401.08417."""
     nll_weight = 1 if options.cpo_alpha is None else options.cpo_alpha
@@ -172,7 +179,40 @@ def cpo(pairs: PairLogps, options: LossOptions) -> Tensor:
     return _cross_entropy(margin, options.label_smoothing) + nll_weight * pairs.nll
 
 
-@register_loss("orpo", needs_reference=False)
+def _orpo_metrics(pairs: PairLogps) -> dict[str, Tensor]:
+    return {"log_odds_chosen": (log_odds := log_odds_ratio(pairs)), "log_odds_ratio": logsigmoid(log_odds)}
+
+
+@register_loss("orpo", needs_reference=False, reward="mean_logp", logs_nll=True, more_metrics=_orpo_metrics)
 def orpo(pairs: PairLogps, options: LossOptions) -> Tensor:
     """ORPO, with beta for its lambda: Hong et al. 2024, arXiv:2403.07691."""
     return pairs.nll - options.beta * logsigmoid(log_odds_ratio(pairs))
+
+
+@register_loss("plackett_luce", takes="ranking")
+def plackett_luce(answers: AnswerLogps, options: LossOptions) -> Tensor:
+    """DPO on a ranking: Rafailov et al. 2023, appendix A.3. Each answer is picked from itself and those below it."""
+    rewards, scores = options.beta * answers.logratio, answers.scores
+    is_rival = (scores[None] < scores[:, None]) | torch.eye(len(scores), dtype=torch.bool, device=scores.device)[
+        ..., None
+    ]
+    return (rewards[None].masked_fill(~is_rival, -torch.inf).logsumexp(1) - rewards).sum(0)
+
+
+@register_loss("kto", reads=_LABEL_WEIGHTS, takes="labels", needs_kl=True)
+def kto(answers: AnswerLogps, options: LossOptions) -> Tensor:
+    """KTO: Ethayarajh et al. 2024, arXiv:2402.01306."""
+    return _by_label(answers, answers.logratio if answers.kl is None else answers.logratio - answers.kl, options)
+
+
+@register_loss("apo_zero_unpaired", reads=_LABEL_WEIGHTS, takes="labels")
+def apo_zero_unpaired(answers: AnswerLogps, options: LossOptions) -> Tensor:
+    """APO on unpaired data, which is KTO without its KL term: D'Oosterlinck et al. 2024, arXiv:2408.06266."""
+    return _by_label(answers, answers.logratio, options)
+
+
+def _by_label(answers: AnswerLogps, gains: Tensor, options: LossOptions) -> Tensor:
+    """A pair counts as a desirable and an undesirable answer."""
+    (desirable, undesirable), is_present = (options.beta * gains), ~answers.scores.isnan()
+    losses = options.desirable_weight * (-desirable).sigmoid(), options.undesirable_weight * undesirable.sigmoid()
+    return (torch.stack(losses) * is_present).sum(0) / is_present.sum(0)

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from dist_pref.host import Pending, read_later
-from dist_pref.losses.formulas import log_odds_ratio, mean_logps
-from dist_pref.losses.objective import AnswerSums
+from dist_pref.losses.formulas import mean_logps
+from dist_pref.losses.objective import Losses
 from dist_pref.losses.options import LossOptions
 from dist_pref.losses.pairs import PairLogps
 
@@ -24,51 +23,52 @@ class Metrics:
         self._balancing_weight = 0.0
 
     @torch.no_grad()
-    def add(self, losses: Tensor, pairs: PairLogps, sums: AnswerSums) -> None:
-        chosen, rejected = self._rewards(pairs)
-        per_pair = {
-            "loss": losses,
-            "rewards/chosen": chosen,
-            "rewards/rejected": rejected,
-            "rewards/accuracies": (chosen > rejected).float(),
-            "rewards/margins": chosen - rejected,
-            "logps/chosen": pairs.chosen,
-            "logps/rejected": pairs.rejected,
-        }
-        per_token = {
+    def add(self, losses: Losses, kl: Tensor | None = None) -> None:
+        """A side that a pair lacks is 0 in every sum, and is left out of the count."""
+        values, pairing, pairs, sums = losses
+        (chosen, rejected), (has_chosen, has_rejected) = self._rewards(pairs), pairing.is_present
+        has_both = has_chosen * has_rejected
+        fractions = {
+            "rewards/chosen": (chosen, has_chosen),
+            "rewards/rejected": (rejected, has_rejected),
+            "rewards/accuracies": ((chosen > rejected) * has_both, has_both),
+            "rewards/margins": ((chosen - rejected) * has_both, has_both),
+            "logps/chosen": (pairs.chosen, has_chosen),
+            "logps/rejected": (pairs.rejected, has_rejected),
             "logits/chosen": (sums.mean_logit[0], sums.length[0]),
             "logits/rejected": (sums.mean_logit[1], sums.length[1]),
             "entropy": (sums.entropy.sum(0), sums.length.sum(0)),
             "mean_token_accuracy": (sums.top1_hits[0], sums.length[0]),
         }
-        names = {loss.name for loss in self._options.losses}
-        if names & {"simpo", "cpo", "orpo"}:
-            per_token["nll_loss"] = (-sums.logp[0], sums.length[0])
-        if "orpo" in names:
-            log_odds = log_odds_ratio(pairs)
-            per_pair |= {"log_odds_chosen": log_odds, "log_odds_ratio": logsigmoid(log_odds)}
+        for loss in self._options.losses:
+            if loss.logs_nll:
+                fractions["nll_loss"] = (-sums.logp[0], sums.length[0])
+            if loss.more_metrics:
+                fractions |= {name: (each, has_both) for name, each in loss.more_metrics(pairs).items()}
 
-        ones = torch.ones_like(losses)
-        fractions = {name: (values, ones) for name, values in per_pair.items()} | per_token
-        self._names = list(fractions)
-        parts = torch.stack([part for fraction in fractions.values() for part in fraction])
-        self._totals = self._totals + parts.sum(1, dtype=torch.float64)
+        per_example = {"loss": values} | ({} if kl is None else {"kl": kl})
+        self._names = [*per_example, *fractions]
+        by_example = torch.stack([part for each in per_example.values() for part in (each, torch.ones_like(values))])
+        by_pair = torch.stack([part for fraction in fractions.values() for part in fraction]) * pairing.weights
+        self._totals = self._totals + torch.cat([each.sum(1, dtype=torch.float64) for each in (by_example, by_pair)])
 
-    def add_balancing(self, part: Tensor, pairs: int, weight: float) -> None:
-        """This rank's part of the balancing loss, summed over the micro-batch's pairs, of which it has `pairs`."""
-        self._balancing.append(torch.stack([part.detach(), part.new_full((), pairs)]))
+    def add_balancing(self, part: Tensor, examples: int, weight: float) -> None:
+        """This rank's part of the balancing loss, summed over the micro-batch's examples. It has `examples` itself."""
+        self._balancing.append(torch.stack([part.detach(), part.new_full((), examples)]))
         self._balancing_weight = weight
 
     def means(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> Pending[dict[str, float]]:
-        sums, counts = sum_over_ranks(self._totals.clone()).view(-1, 2).T
-        read_means = read_later(sums / counts)
+        read_totals = read_later(sum_over_ranks(self._totals.clone()).view(-1, 2))
         read_balancing = read_later(sum_over_ranks(torch.stack(self._balancing).sum(0))) if self._balancing else None
 
         def read() -> dict[str, float]:
-            means = dict(zip(self._names, read_means(), strict=True))
+            totals = zip(self._names, read_totals(), strict=True)
+            means = {name: total / count for name, (total, count) in totals if count}
+            if "rewards/chosen" in means and "rewards/rejected" in means:  # unpaired answers have only this margin
+                means.setdefault("rewards/margins", means["rewards/chosen"] - means["rewards/rejected"])
             if read_balancing:
-                total, pairs = read_balancing()
-                means |= {"aux_loss": total / pairs, "loss": means["loss"] + self._balancing_weight * total / pairs}
+                total, count = read_balancing()
+                means |= {"aux_loss": total / count, "loss": means["loss"] + self._balancing_weight * total / count}
             return means
 
         return read
@@ -76,9 +76,9 @@ class Metrics:
     def _rewards(self, pairs: PairLogps) -> tuple[Tensor, Tensor]:
         """The implicit rewards of the first loss."""
         first = self._options.preference_losses[0]
-        if first.name in ("simpo", "orpo"):
+        if first.reward == "mean_logp":
             chosen, rejected = mean_logps(pairs)
-        elif first.needs_reference:
+        elif first.reward == "logratio":
             chosen, rejected = pairs.chosen_logratio, pairs.rejected_logratio
         else:
             chosen, rejected = pairs.chosen, pairs.rejected

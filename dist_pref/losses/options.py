@@ -9,7 +9,15 @@ from dist_pref.errors import UsageError
 from dist_pref.losses.registry import Loss, find_loss, readers_of
 from dist_pref.options import OneOrMore, Options
 
-_KEYS_OF_SOME_LOSSES = ("label_smoothing", "f_divergence_type", "discopop_tau", "simpo_gamma", "cpo_alpha")
+_KEYS_OF_SOME_LOSSES = (
+    "label_smoothing",
+    "f_divergence_type",
+    "discopop_tau",
+    "simpo_gamma",
+    "cpo_alpha",
+    "desirable_weight",
+    "undesirable_weight",
+)
 
 
 class LossOptions(Options):
@@ -39,19 +47,40 @@ class LossOptions(Options):
     """The target margin of `simpo`."""
     cpo_alpha: float | None = Field(default=None, ge=0)
     """The weight of the NLL term in `cpo` (1 if unset) and `simpo` (0 if unset)."""
+    desirable_weight: float = Field(default=1.0, ge=0)
+    """The weight of a desirable answer in `kto` and `apo_zero_unpaired`."""
+    undesirable_weight: float = Field(default=1.0, ge=0)
+    """The weight of an undesirable answer."""
 
     @property
     def losses(self) -> list[Loss]:
         return [find_loss(name) for name in self.loss_type]
 
     @property
+    def weighted_losses(self) -> list[tuple[Loss, float]]:
+        return list(zip(self.losses, self.loss_weights or [1.0] * len(self.loss_type), strict=True))
+
+    @property
+    def learns_chosen_alone(self) -> bool:
+        return all(loss.takes == "chosen" for loss in self.losses)
+
+    @property
     def preference_losses(self) -> list[Loss]:
         """The losses without `sft`, which in a mix only accompanies the others."""
-        return [loss for loss in self.losses if loss.name != "sft"] or self.losses
+        return [loss for loss in self.losses if loss.takes != "chosen"] or self.losses
 
     @property
     def needs_reference(self) -> bool:
         return not self.reference_free and any(loss.needs_reference for loss in self.preference_losses)
+
+    @property
+    def may_have_reference(self) -> bool:
+        """`sft` needs none, but one that is given serves its logged rewards."""
+        return not self.reference_free and any(loss.reward == "logratio" for loss in self.preference_losses)
+
+    @property
+    def needs_kl(self) -> bool:
+        return self.needs_reference and any(loss.needs_kl for loss in self.losses)
 
     @cached_property
     def couples_pairs(self) -> bool:
@@ -89,6 +118,10 @@ class LossOptions(Options):
             raise UsageError("f_alpha_divergence_coef needs f_divergence_type: alpha_divergence.")
         if "exo_pair" in names and not self.label_smoothing:
             raise UsageError("exo_pair needs label_smoothing above 0; its paper uses 1e-3.")
-        if self.use_weighting and {"aot", "aot_unpaired"} & set(names):
-            raise UsageError("aot and aot_unpaired sort the pairs, so no pair keeps its weight; remove use_weighting.")
+        for loss in self.losses:
+            if self.use_weighting and loss.sorts_pairs:
+                raise UsageError(f"{loss.name} sorts the pairs, so no pair keeps its weight; remove use_weighting.")
+            for key in ("use_weighting", "ld_alpha"):
+                if self.is_changed(key) and not loss.is_pairwise:
+                    raise UsageError(f"{key} is defined for pairs, and {loss.name} takes whole examples; remove it.")
         return self

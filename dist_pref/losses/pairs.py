@@ -1,4 +1,4 @@
-"""The per-pair numbers that every loss is a function of."""
+"""The numbers that a loss is a function of: for each pair, or for each answer."""
 
 import math
 from dataclasses import dataclass
@@ -51,6 +51,17 @@ class PairLogps:
 
     def without_nll(self) -> "PairLogps":
         return _WithoutNll(**vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerLogps:
+    """For a loss that takes an example's answers together."""
+
+    # [answers, examples]. Scores fall from the first answer on, and are NaN where there is none.
+    logratio: Tensor
+    scores: Tensor
+    # [examples], with no gradient: the estimated KL divergence of the policy from the reference.
+    kl: Tensor | None
 
 
 class NllWithheld(UsageError):

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from dist_pref.errors import UsageError
 from dist_pref.options import nearest
@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from dist_pref.losses.options import LossOptions
     from dist_pref.losses.pairs import PairLogps
 
-Formula = Callable[["PairLogps", "LossOptions"], "Tensor"]
+Formula = Callable[[Any, "LossOptions"], "Tensor"]
+# What a loss is a function of. The first two get `PairLogps` and give a value for each pair; `chosen` needs no
+# rejected answer. The others get `AnswerLogps` and give a value for each example.
+Takes = Literal["pairs", "chosen", "ranking", "labels"]
+Reward = Literal["logratio", "logp", "mean_logp"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,16 @@ class Loss:
     reads: frozenset[str]
     needs_reference: bool
     couples_pairs: bool
+    reward: Reward  # what the logged rewards are beta times
+    takes: Takes = "pairs"
+    needs_kl: bool = False
+    sorts_pairs: bool = False
+    logs_nll: bool = False
+    more_metrics: Callable[["PairLogps"], dict[str, "Tensor"]] | None = None
+
+    @property
+    def is_pairwise(self) -> bool:
+        return self.takes in ("pairs", "chosen")
 
 
 _LOSSES: dict[str, Loss] = {}
@@ -35,7 +49,12 @@ def _losses() -> dict[str, Loss]:
 
 
 def register_loss(
-    name: str, *, reads: Collection[str] = (), needs_reference: bool = True, couples_pairs: bool = False
+    name: str,
+    *,
+    reads: Collection[str] = (),
+    needs_reference: bool = True,
+    couples_pairs: bool = False,
+    **properties: Any,
 ) -> Callable[[Formula], Formula]:
     """A decorator that makes `formula(pairs, options)`, which returns one loss per pair, a `loss_type`.
 
@@ -44,7 +63,9 @@ def register_loss(
             `pairs.scores` or `pairs.margin`. Setting a key that no chosen loss reads is an error.
         needs_reference: If no chosen loss does, no reference model is loaded.
         couples_pairs: Whether one pair's loss depends on the other pairs of its micro-batch.
+        **properties: The other fields of `Loss`. They serve the built-in losses, and may change.
     """
+    properties.setdefault("reward", "logratio" if needs_reference else "logp")
 
     def register(formula: Formula) -> Formula:
         if name in _losses():
@@ -55,6 +76,7 @@ def register_loss(
             reads=frozenset(reads),
             needs_reference=needs_reference,
             couples_pairs=couples_pairs,
+            **properties,
         )
         return formula
 

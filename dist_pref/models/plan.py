@@ -59,7 +59,7 @@ class ExecutionPlan:
     why_no_kernel: Mapping[str, str | None] = field(default_factory=dict)
 
     def why_padded(self, lengths: np.ndarray) -> str | None:
-        """For pairs of these [pairs, 3] lengths."""
+        """For examples of these [examples, 1 + answers] lengths."""
         limit = self.longest_with_fixed_rope
         if not self.why_no_sharing and limit and (lengths[:, 0] + lengths[:, 1:].max(1)).max(initial=0) > limit:
             return (

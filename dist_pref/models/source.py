@@ -163,6 +163,26 @@ class ModelSource:
         size = getattr(config, "max_position_embeddings", None) or 0
         return None if getattr(config, "rope_parameters", None) or size < 1 else size
 
+    @property
+    def context_length(self) -> int | None:
+        """The longest sequence that the model is made for, if its config says."""
+        config = self.config.get_text_config()
+        size = getattr(config, "max_position_embeddings", None) or 0
+        rope = getattr(config, "rope_parameters", None) or {}
+        # Users stretch RoPE by a factor, and leave the model's own length as it is.
+        stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or size)
+        return max(size, int(stretched)) if size > 0 else None
+
+    def stop_token_ids(self) -> list[int]:
+        """Those at which `generate` would stop, beside the tokenizer's end token."""
+        ids = getattr(self.config.get_text_config(decoder=True), "eos_token_id", None)
+        if source := next((each for each in (self, self.base) if each.has_file("generation_config.json")), None):
+            with source._reading():
+                ids = json.loads(Path(str(source.path_of("generation_config.json"))).read_bytes()).get(
+                    "eos_token_id", ids
+                )
+        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
     def stored_config(self) -> dict[str, Any]:
         """The model's config as its file has it, without the defaults of this version of transformers."""
         return PreTrainedConfig.get_config_dict(self.base.name, revision=self.base._revision)[0]

@@ -23,9 +23,10 @@ from dist_pref.models.options import LoraOptions, ModelOptions, ReferenceOptions
 from dist_pref.options import OneOrMore, Options, nearest
 
 _PATH_KEYS = (
-    "model_name_or_path", "ref_model_name_or_path", "dataset_name", "eval_dataset_name", "chat_template_path",
-    "output_dir", "ref_cache_dir", "deepspeed", "resume_from_checkpoint",
+    "model_name_or_path", "ref_model_name_or_path", "chat_template_path", "output_dir",
+    "ref_cache_dir", "deepspeed", "resume_from_checkpoint",
 )  # fmt: skip
+_REFERENCE_KEYS = ("ref_model_name_or_path", "precompute_ref_log_probs", "sync_ref_model")
 # YAML reads a bare `no` as false.
 Strategy = Annotated[Literal["no", "steps", "epoch"], BeforeValidator(lambda value: "no" if value is False else value)]
 
@@ -57,7 +58,7 @@ class OutputOptions(Options):
     eval_on_start: bool = False
     """Evaluate before the first step."""
     per_device_eval_batch_size: int = Field(default=8, ge=1)
-    """Pairs in one evaluation batch of one process."""
+    """Rows in one evaluation batch of one process."""
 
     @property
     def trackers(self) -> list[str]:
@@ -96,6 +97,8 @@ class CheckpointOptions(Options):
     """Keep only this many of the newest."""
     resume_from_checkpoint: Annotated[bool | str | None, Field(union_mode="left_to_right")] = None
     """A checkpoint's folder, or `true` for the newest in `output_dir`, if there is one."""
+    allow_changed_data: bool = False
+    """Resume even if the training data, as tokenised, is no longer the checkpoint's."""
 
     def saves_after(self, step: int, epoch_steps: int, total_steps: int) -> bool:
         every = epoch_steps if self.save_strategy == "epoch" else in_steps(self.save_steps, total_steps)
@@ -127,7 +130,7 @@ class Config(
         """An override of None unsets the file's key, unless None is a value of that key."""
         fields = cls.model_fields
         text_keys = [key for key, field in fields.items() if field.annotation in (str, str | None)]
-        values = read_config_file(path, text_keys)
+        values = read_config_file(path, [*text_keys, "dataset_name", "eval_dataset_name"])
         if cls.lists_every_key(values):  # so that its defaults do not count as asked for
             values = {key: value for key, value in values.items() if key not in fields or value != fields[key].default}
         unset = {
@@ -150,20 +153,34 @@ class Config(
     def train_batching(self) -> Batching:
         """A token budget may regroup the whole step."""
         pooled = self.gradient_accumulation_steps if self.max_tokens_per_batch else 1
-        return Batching(self.per_device_train_batch_size * pooled, self.max_tokens_per_batch)
+        return Batching(self.per_device_train_batch_size, self.max_tokens_per_batch, pooled, self._splits_long_batches)
 
     @property
     def eval_batching(self) -> Batching:
-        return Batching(self.per_device_eval_batch_size, self.max_tokens_per_batch)
+        return Batching(self.per_device_eval_batch_size, self.max_tokens_per_batch, 1, self._splits_long_batches)
+
+    @property
+    def _splits_long_batches(self) -> bool:
+        return self.max_length == "auto" and not self.couples_pairs
+
+    @property
+    def needs_reference(self) -> bool:
+        return super().needs_reference or (self.may_have_reference and any(map(self.is_changed, _REFERENCE_KEYS)))
 
     @property
     def evaluates(self) -> bool:
-        asked = (self.eval_dataset_name, self.dataset_test_split, self.eval_steps, self.eval_on_start)
+        asked = (
+            self.eval_dataset_name,
+            self.dataset_test_split,
+            self.test_split_size,
+            self.eval_steps,
+            self.eval_on_start,
+        )
         return any(asked) or self.eval_strategy in ("steps", "epoch")
 
     @model_validator(mode="after")
     def _check_across_groups(self) -> Self:
-        for key in ("ref_model_name_or_path", "precompute_ref_log_probs", "sync_ref_model"):
+        for key in _REFERENCE_KEYS:
             if getattr(self, key) and not self.needs_reference:
                 raise UsageError(f"{key} is set, but the loss is reference-free; remove one of the two.")
         if self.lora_dropout and self.is_given("lora_dropout") and self.disable_dropout:

@@ -9,13 +9,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from dist_pref.backends.options import in_steps
-from dist_pref.data.dataset import PairDataset
 from dist_pref.errors import UsageError
 from dist_pref.training.checkpoint.format import CheckpointWriter
-from dist_pref.training.evaluation import score_dataset
+from dist_pref.training.evaluation import score_sets
 from dist_pref.training.loop import Hook, RunState
 from dist_pref.training.output.reporting import Reporter
 from dist_pref.training.reference.sync import move_reference
+from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.signals import Stopped
 
 logger = logging.getLogger(__name__)
@@ -45,8 +45,9 @@ class CheckEqualStart(Hook):
 
     def run(self, state: RunState) -> None:
         metrics = state.progress.step_metrics[-1]
-        gap = metrics["rewards/chosen"] / state.config.beta
-        if abs(gap) > _MAX_FIRST_GAP * (1 - metrics["logps/chosen"]):
+        side = "chosen" if "rewards/chosen" in metrics else "rejected"
+        gap = metrics[f"rewards/{side}"] / state.config.beta
+        if abs(gap) > _MAX_FIRST_GAP * (1 - metrics[f"logps/{side}"]):
             logger.warning(
                 "Policy and reference have equal weights, but their log-probs differ by %.3g; run `dist-pref check`.",
                 gap,
@@ -155,7 +156,7 @@ class SaveModel(Hook):
 
 @dataclass
 class Evaluate(Hook):
-    data: PairDataset
+    sets: dict[str, BatchedData]
     checkpoints: SaveCheckpoint
     _is_proven: bool = False
 
@@ -181,7 +182,7 @@ class Evaluate(Hook):
         self._is_proven = True
 
     def _score(self, state: RunState) -> dict[str, float]:
-        return score_dataset(self.data, state.models, state.backend, state.config, lambda: _raise_if_signalled(state))
+        return score_sets(self.sets, state.models, state.backend, state.config, lambda: _raise_if_signalled(state))
 
 
 def _raise_if_signalled(state: RunState) -> None:

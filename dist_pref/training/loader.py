@@ -1,26 +1,32 @@
-"""Gives every rank the same pairs: a whole dataset, or those of each step in turn."""
+"""Gives every rank the same examples: a whole dataset, or those of each step in turn."""
 
 import itertools
+import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dist_pref.data.batch.plan import epoch_order, split, step_indices, steps_per_epoch
-from dist_pref.data.dataset import PairDataset, windows
-from dist_pref.data.example import Pair
-from dist_pref.data.read.sources import Source
+from dist_pref.data.dataset import Chunks, ExampleDataset, windows
+from dist_pref.data.example import Example
+from dist_pref.data.report import Report
 from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World
 from dist_pref.training.output.reporting import Progress, StreamPosition
-from dist_pref.training.setup.inputs import BatchedData, Inputs
-from dist_pref.training.setup.models import Models, check_settings_fit
+from dist_pref.training.setup.data import BatchedData, OpenSources, eval_sources, train_sources
+from dist_pref.training.setup.inputs import Inputs
+
+logger = logging.getLogger(__name__)
+
+# Sees each part of the training data before its first step, and may refuse it.
+CheckData = Callable[[BatchedData], None]
 
 
 class StepData(NamedTuple):
-    pairs: PairDataset
+    batched: BatchedData
     indices: np.ndarray
     epoch: float  # after the step
     position: StreamPosition | None = None
@@ -29,80 +35,130 @@ class StepData(NamedTuple):
 class CachedLoader:
     """Each node tokenises the data once, and each rank takes its part of a step by index."""
 
-    def __init__(self, source: Callable[[], Source], inputs: Inputs, world: World) -> None:
-        self._seed = inputs.config.shuffle_seed
-        self._data = world.once_per_node(lambda: inputs.prepare(source()))
+    def __init__(self, sources: OpenSources, inputs: Inputs, world: World, held_out: float | None = None) -> None:
+        self._inputs, self._data = inputs, world.once_per_node(lambda: inputs.prepare(sources()))
         if len(set(world.gather_objects(self._data.digest))) > 1:
             raise UsageError("The processes read different data; give every node the same files and tokenizer.")
+        self.reports, self.held_out = list(self._data.reports), None
+        if held_out:
+            self._data, self.held_out = self._data.hold_out(held_out)
+            logger.info("%d rows are held out to evaluate on, and %d are left.", len(self.held_out), len(self._data))
 
-    def sample(self, pairs: int | None = None) -> PairDataset:
+    def sample(self, size: int | None = None) -> ExampleDataset:
         """What the models and settings are checked on: here, always everything."""
         return self._data
 
-    def pairs(self) -> Iterator[Pair]:
+    def examples(self) -> Iterator[Example]:
         return iter(self._data)
 
-    def epoch_steps(self, pairs_per_step: int) -> int | None:
-        return steps_per_epoch(len(self._data), pairs_per_step)
+    def epoch_steps(self, per_step: int) -> int | None:
+        return steps_per_epoch(len(self._data), per_step)
 
-    def steps(self, pairs_per_step: int, progress: Progress, models: Models) -> Generator[StepData, None, None]:
-        order = enumerate(step_indices(len(self._data), pairs_per_step, self._seed), start=1)
+    def steps(self, per_step: int, progress: Progress, check: CheckData) -> Generator[StepData, None, None]:
+        check(batched := self._inputs.batched(self._data, is_trained=True))
+        order = enumerate(step_indices(len(self._data), per_step, batched.seed), start=1)
         for step, indices in itertools.islice(order, progress.step, None):
-            yield StepData(self._data, indices, step / steps_per_epoch(len(self._data), pairs_per_step))
+            yield StepData(batched, indices, step / steps_per_epoch(len(self._data), per_step))
 
 
 class StreamLoader:
-    """Rank 0 reads a window of pairs at a time, and sends it to the others."""
+    """Rank 0 reads a window of examples at a time, and sends it to the others."""
 
-    def __init__(self, source: Callable[[], Source], inputs: Inputs, world: World) -> None:
+    held_out = None
+
+    def __init__(self, sources: OpenSources, inputs: Inputs, world: World) -> None:
         self._inputs, self._world, self._buffer_size = inputs, world, inputs.config.streaming_buffer_size
-        self._reader = cache(lambda: inputs.reader(source()))
-        self._origin = world.on_main(lambda: self._reader().source.origin)
-        self._processor = world.on_all(lambda: inputs.encoding(self._origin)).processor
+        self._readers = cache(lambda: inputs.readers(sources()))
+        origins = world.on_main(lambda: [reader.source.origin for reader in self._readers()])
+        world.on_all(lambda: inputs.encodings(origins))
+        self._label = " + ".join(origin.label for origin in origins)
+        # Of the pass that has read the most rows.
+        self.reports: list[Report] = []
 
-    def sample(self, pairs: int | None = None) -> PairDataset:
-        """The first pairs, or all."""
-        with closing(self._windows(pairs, 0)) as stream:
+    def sample(self, size: int | None = None) -> ExampleDataset:
+        """The first examples, or all."""
+        with closing(self._windows(size, 0)) as stream:
             return self._inputs.admit(next(stream)[0], before_probes=True)
 
-    def pairs(self) -> Iterator[Pair]:
-        return (pair for data, _ in self._windows(self._buffer_size, 0) for pair in data)
+    def examples(self) -> Iterator[Example]:
+        return (example for data, _ in self._windows(self._buffer_size, 0) for example in data)
 
-    def epoch_steps(self, pairs_per_step: int) -> int | None:
+    def epoch_steps(self, per_step: int) -> int | None:
         return None
 
-    def steps(self, pairs_per_step: int, progress: Progress, models: Models) -> Generator[StepData, None, None]:
+    def steps(self, per_step: int, progress: Progress, check: CheckData) -> Generator[StepData, None, None]:
         """Windows hold whole steps, so that only an epoch's last is short."""
-        size = steps_per_epoch(self._buffer_size, pairs_per_step) * pairs_per_step
-        config, resumed = self._inputs.config, progress.stream
+        size = steps_per_epoch(self._buffer_size, per_step) * per_step
+        inputs, resumed = self._inputs, progress.stream
         for epoch in itertools.count(resumed["epoch"] if resumed else 0):
             with closing(self._windows(size, resumed["rows_before"] if resumed else 0)) as stream:
                 for data, rows_before in stream:
-                    if resumed and resumed["window"] != data.digest:
+                    if resumed and resumed["window"] != data.digest and not inputs.config.allow_changed_data:
                         break
-                    batched = BatchedData(self._inputs.admit(data, before_probes=False), None, config.train_batching)
-                    for plan in models.plans:
-                        check_settings_fit(plan, config, [batched])
-                    order = split(epoch_order(len(data), config.shuffle_seed, epoch, rows_before), pairs_per_step)
+                    check(batched := inputs.batched(inputs.admit(data, before_probes=False), is_trained=True))
+                    order = split(epoch_order(len(data), batched.seed, epoch, rows_before), per_step)
                     done, resumed = resumed["steps"] if resumed else 0, None
                     for steps, indices in enumerate(order[done:], start=done + 1):
                         position = StreamPosition(epoch=epoch, rows_before=rows_before, window=data.digest, steps=steps)
-                        yield StepData(data, indices, epoch, position)
-            if resumed:
+                        yield StepData(batched, indices, epoch, position)
+            if resumed and not inputs.config.allow_changed_data:
                 raise UsageError(
-                    f"Cannot resume from the checkpoint: {self._origin.label} has changed, at or before the rows after "
-                    f"row {resumed['rows_before']} that the run was reading. Put them back, or start a new run."
+                    f"Cannot resume from the checkpoint: {self._label} has changed, at or before the rows after row "
+                    f"{resumed['rows_before']} that the run was reading. Put them back, set allow_changed_data, "
+                    "or start a new run."
                 )
+            resumed = None
 
-    def _windows(self, pairs: int | None, skipped: int) -> Generator[tuple[PairDataset, int], None, None]:
+    def _windows(self, size: int | None, skipped: int) -> Generator[tuple[ExampleDataset, int], None, None]:
         world = self._world
-        with closing(windows(self._reader, pairs, skipped)) as stream:
+        with closing(windows(self._readers, size, skipped)) as stream:
             # Skipping to a checkpoint's place may take long.
             window = world.on_main(lambda: next(stream, None), patient=True)
             while window:
-                yield PairDataset([window.chunk], self._origin, self._processor), window.rows_before
+                self.reports = max(window.reports, self.reports, key=lambda each: sum(one.rows for one in each))
+                yield ExampleDataset(Chunks([window.chunk]), window.reports, self._inputs.processor), window.rows_before
                 window = world.on_main(lambda: next(stream, None))
 
 
-def open_loader(source: Callable[[], Source], inputs: Inputs, world: World) -> CachedLoader | StreamLoader:
-    return (StreamLoader if inputs.config.streaming else CachedLoader)(source, inputs, world)
+Loader = CachedLoader | StreamLoader
+
+
+def training_loader(inputs: Inputs, world: World) -> Loader:
+    config, sources = inputs.config, partial(train_sources, inputs.config)
+    if config.streaming:
+        return StreamLoader(sources, inputs, world)
+    return CachedLoader(sources, inputs, world, config.test_split_size)
+
+
+def evaluation_sets(inputs: Inputs, world: World, training: Loader | None) -> dict[str, BatchedData]:
+    """By name, which may be empty. Without `training`, the training data serves if the config names no other."""
+    config, kind = inputs.config, StreamLoader if inputs.config.streaming else CachedLoader
+    sets = {}
+    if config.test_split_size and (held_out := (training or training_loader(inputs, world)).held_out):
+        sets[""] = held_out
+    for name, sources in eval_sources(config, held_out=training is not None).items():
+        sets[name] = kind(sources, inputs, world).sample()
+    return {name: inputs.batched(data, is_trained=False) for name, data in sets.items()}
+
+
+class Overlap:
+    """Counts the evaluation rows that are also trained on."""
+
+    def __init__(self, sets: dict[str, BatchedData]) -> None:
+        self._sets = {name: batched.data for name, batched in sets.items()}
+        self._is_trained = {name: np.zeros(len(data), bool) for name, data in self._sets.items()}
+
+    def add(self, trained: ExampleDataset) -> None:
+        before = self.findings()
+        for name, data in self._sets.items():
+            self._is_trained[name] |= np.isin(data.hashes, trained.hashes)
+        for name, finding in self.findings().items():
+            if finding != before.get(name):
+                logger.warning("%s: %s", self._sets[name].label, finding)
+
+    def findings(self) -> dict[str, str]:
+        return {
+            name: f"{found.sum()} of {len(found)} evaluation rows are also trained on, which flatters the metrics."
+            for name, found in self._is_trained.items()
+            if found.any()
+        }

@@ -123,7 +123,7 @@ class Loop:
         # Seeded for each step, so that a checkpoint needs no random state for dropout.
         seeds = np.random.SeedSequence([config.seed, step - 1, state.backend.world.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        return Pass(data.pairs, data.indices, config.train_batching, state.models, state.backend, config, trains=True)
+        return Pass(data.batched, data.indices, state.models, state.backend, config, trains=True)
 
     def _finish_or_stop(self, data_seconds: float = 0.0) -> None:
         self._wait(data_seconds)
@@ -143,8 +143,8 @@ class Loop:
         progress, queued, self._queued = self._state.progress, self._queued, None
         assert queued
         grad_norm, metrics = queued.grad_norm(), queued.metrics()
-        prompt, chosen, rejected = queued.data.pairs.lengths[queued.data.indices].sum(0).tolist()
-        progress.add_step(metrics, prompt, chosen + rejected, time.perf_counter() - queued.began - data_seconds)
+        lengths = queued.data.batched.data.lengths[queued.data.indices]
+        progress.add_step(metrics, lengths, time.perf_counter() - queued.began - data_seconds)
         progress.stream = queued.data.position
         progress.last_step = {"grad_norm": grad_norm, "learning_rate": queued.learning_rate, "epoch": queued.data.epoch}
         progress.skipped_in_a_row = 0 if math.isfinite(grad_norm) else progress.skipped_in_a_row + 1

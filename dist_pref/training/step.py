@@ -1,4 +1,4 @@
-"""Runs pairs through reference, policy and loss: with backward for a training step, without for evaluation."""
+"""Runs examples through reference, policy and loss: with backward for a training step, without for evaluation."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.batch.device_batch import RankBatch
-from dist_pref.data.batch.plan import Batching, MicroBatch
-from dist_pref.data.dataset import PairDataset
+from dist_pref.data.batch.plan import MicroBatch
+from dist_pref.data.dataset import ExampleDataset
 from dist_pref.host import Pending, to_device
 from dist_pref.losses.metrics import Metrics
-from dist_pref.losses.objective import AnswerSums, pair_losses, sum_answers
+from dist_pref.losses.objective import example_losses, sum_answers
 from dist_pref.losses.options import LossOptions
+from dist_pref.losses.pairing import Pairing
 from dist_pref.training.reference.cache import reference_logps
+from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.models import Models
 
 
@@ -28,69 +30,104 @@ class _Ready(NamedTuple):
 
 
 class Pass:
-    """One pass over the pairs at `indices`, in micro-batches. Every rank makes and runs the same one.
+    """One pass over the examples at `indices`, in micro-batches. Every rank makes and runs the same one.
 
     Making it uploads the first micro-batch and queues its reference. Neither needs the last update to have finished.
     """
 
     def __init__(
         self,
-        data: PairDataset,
+        batched: BatchedData,
         indices: np.ndarray,
-        batching: Batching,
         models: Models,
         backend: Backend,
         options: LossOptions,
         *,
         trains: bool,
     ) -> None:
-        self._data, self._models, self._backend, self._options = data, models, backend, options
-        self._pairs, self._trains, self._may_pad = len(indices), trains, batching.may_pad_rows
-        self._chosen_tokens_per_pair = float(data.lengths[indices, 1].mean())
-        layouts = [plan.layout_for(data.lengths[indices]) for plan in models.plans]
-        self.micro_batches = batching.plan(indices, data.lengths, backend.world.data_size, layouts)
-        self._first = [self._make_ready(self.micro_batches[0])]
+        self._batched, self._indices, self._trains = batched, indices, trains
+        self._models, self._backend, self._options = models, backend, options
+        data = batched.data
+        self._chosen_tokens = Pairing(data.scores[indices], backend.world.device).mean_of_chosen(data.scored[indices])
+        self._by_index = np.argsort(indices)
+        self.micro_batches = self._plan(data)
+        self._first = [self._make_ready(data, self.micro_batches[0])]
+        # For each of `indices`, once it has run, if the loss needs it.
+        self.kl: Tensor | None = None
 
-    def run(self, after_micro_batch: Callable[[int], None] = lambda pairs: None) -> Pending[dict[str, float]]:
-        """Returns the pairs' mean metrics over all ranks. If it `trains`, it also adds the gradient of their mean loss.
+    def run(self, after_micro_batch: Callable[[int], None] = lambda examples: None) -> Pending[dict[str, float]]:
+        """Returns the mean metrics over all ranks. If it `trains`, it also adds the gradient of the mean loss.
 
-        `after_micro_batch` is told how many pairs all the ranks had in each.
+        `after_micro_batch` is told how many examples all the ranks have finished with each.
         """
-        metrics, backend = Metrics(self._options), self._backend
+        metrics, backend, data = Metrics(self._options), self._backend, self._batched.data
+        if mismatched := self._batched.mismatched:
+            self.kl = self._estimate_kl(mismatched, after_micro_batch)
         for micro_batch in self.micro_batches:
             is_last = micro_batch is self.micro_batches[-1]
             with backend.micro_batch(is_last=is_last) if self._trains else nullcontext():
-                self._run_policy(self._first.pop() if self._first else self._make_ready(micro_batch), metrics)
+                ready = self._first.pop() if self._first else self._make_ready(data, micro_batch)
+                self._run_policy(ready, micro_batch, metrics)
             after_micro_batch(sum(map(len, micro_batch)))
         return metrics.means(backend.world.sum)
 
-    def _make_ready(self, micro_batch: MicroBatch) -> _Ready:
+    def _plan(self, data: ExampleDataset) -> list[MicroBatch]:
+        layouts = [plan.layout_for(data.lengths[self._indices]) for plan in self._models.plans]
+        return self._batched.batching.plan(self._indices, data.lengths, self._backend.world.data_size, layouts)
+
+    def _make_ready(self, data: ExampleDataset, micro_batch: MicroBatch) -> _Ready:
         """The reference runs first, so that its activations are gone before the policy's are kept."""
         models, world = self._models, self._backend.world
-        batch = RankBatch(self._data, micro_batch, world, models.plans, may_pad=self._may_pad)
+        batch = RankBatch(data, micro_batch, world, models.plans, may_pad=self._batched.batching.may_pad_rows)
         if models.precomputed:
-            stored = models.precomputed[self._data.digest].numpy()
+            stored = models.precomputed[data.digest].numpy()
             return _Ready(batch, to_device(stored[:, batch.indices], world.device))
         if models.reference:
             return _Ready(batch, reference_logps(models.reference, batch, self._options.ld_alpha))
         return _Ready(batch, None)
 
-    def _run_policy(self, ready: _Ready, metrics: Metrics) -> None:
+    def _run_policy(self, ready: _Ready, micro_batch: MicroBatch, metrics: Metrics) -> None:
         (batch, ref_logps), options, world = ready, self._options, self._backend.world
         balancing_weight = self._models.balancing_weight
         tokens, lengths, routing = self._models.policy(
             batch, trains=self._trains, statistics=True, collision=options.use_weighting, routing=balancing_weight > 0
         )
-        sums = sum_answers(tokens, ref_logps, lengths, options)
+        sums, indices = sum_answers(tokens, ref_logps, lengths, options), batch.indices
         if options.couples_pairs:
-            # Every rank then has the loss of the whole micro-batch, and the gradient of its own pairs.
-            sums = AnswerSums(*world.gather_parts(torch.stack(sums), batch.counts))
-        losses, pair_logps = pair_losses(sums, self._chosen_tokens_per_pair, options)
-        total = losses.sum()
-        if routing:  # the micro-batch's term counts once for each of its pairs
+            # Every rank then has the loss of the whole micro-batch, and the gradient of its own examples.
+            sums, indices = sums.through(lambda own: world.gather_parts(own, batch.counts)), np.concatenate(micro_batch)
+        kl = None if self.kl is None else self.kl[self._places(indices)]
+        pairing = Pairing(self._batched.data.scores[indices], world.device)
+        losses = example_losses(sums, pairing, self._chosen_tokens, options, kl)
+        total = losses.values.sum()
+        if routing:  # the micro-batch's term counts once for each of its examples
             balancing = routing.balancing_loss(world.sum) * sum(batch.counts)
             total = total + balancing_weight * balancing
             metrics.add_balancing(balancing, len(batch.indices), balancing_weight)
         if self._trains:
-            self._backend.backward(total * (world.data_size / self._pairs))  # backends average over the ranks
-        metrics.add(losses, pair_logps, sums)
+            self._backend.backward(total * (world.data_size / len(self._indices)))  # backends average over the ranks
+        metrics.add(losses, kl)
+
+    def _estimate_kl(self, mismatched: ExampleDataset, after_micro_batch: Callable[[int], None]) -> Tensor:
+        """KTO's reference point: the mean log-ratio of a micro-batch's mismatched answers, or 0 if that is negative.
+
+        The micro-batches are those of the batch size, so regrouping them by tokens changes nothing.
+        """
+        world = self._backend.world
+        logratios = torch.zeros(len(self._indices), device=world.device)
+        for micro_batch in self._plan(mismatched):
+            batch, ref_logps = self._make_ready(mismatched, micro_batch)
+            assert ref_logps is not None
+            logps = self._models.policy(batch, trains=False).tokens.logps.sum(2)
+            logratios[self._places(batch.indices)] = (logps - ref_logps).sum(0)
+            after_micro_batch(0)
+        answers = (mismatched.lengths[self._indices, 1:] > 0).sum(1)
+        groups = np.arange(len(answers)) // (self._batched.batching.per_device * world.data_size)
+        counts, groups_here = (to_device(each, world.device) for each in (np.bincount(groups, answers), groups))
+        totals = torch.zeros_like(counts).index_add(0, groups_here, world.sum(logratios).double())
+        return (totals / counts).float().clamp(min=0)[groups_here]
+
+    def _places(self, indices: np.ndarray) -> Tensor:
+        """Where they are among the pass's."""
+        places = self._by_index[np.searchsorted(self._indices, indices, sorter=self._by_index)]
+        return to_device(places, self._backend.world.device)

@@ -16,15 +16,16 @@ from dist_pref.training.checkpoint.format import CheckpointWriter, find_checkpoi
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
 from dist_pref.training.config import Config
-from dist_pref.training.loader import open_loader
+from dist_pref.training.loader import Overlap, evaluation_sets, training_loader
 from dist_pref.training.loop import Hook, Loop, RunState
 from dist_pref.training.output.directory import OutputDir, holding_output_dir
 from dist_pref.training.output.model import TrainedModel
 from dist_pref.training.output.reporting import Progress, Reporter, progress_bar
+from dist_pref.training.output.summary import DataSummary
 from dist_pref.training.output.trackers import Trackers
 from dist_pref.training.reference.cache import check_reference_cache
-from dist_pref.training.setup.inputs import BatchedData
-from dist_pref.training.setup.models import load_models, policy_recipe
+from dist_pref.training.setup.data import BatchedData
+from dist_pref.training.setup.models import check_settings_fit, load_models, policy_recipe
 from dist_pref.training.setup.start import explaining_out_of_memory, started
 from dist_pref.training.signals import deferring_signals
 
@@ -51,27 +52,28 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
     on_main = partial(world.on_main, patient=True)  # any work on the disk may take longer than ddp_timeout
     on_main(lambda: held.enter_context(holding_output_dir(config)))
     checkpoint = find_checkpoint(config, world)
+    if checkpoint:
+        config = inputs.config = checkpoint.identity.keep_max_length(config)
     output = OutputDir(config, inputs, checkpoint)
     on_main(output.check)
     on_main(lambda: check_reference_cache(config))
 
     # Read the data.
-    loader = open_loader(inputs.train_source, inputs, world)
-    datasets = [BatchedData(loader.sample(config.streaming_buffer_size), config.shuffle_seed, config.train_batching)]
-    eval_data = None
-    if config.evaluates:
-        eval_data = open_loader(partial(inputs.eval_source, held_out=True), inputs, world).sample()
-        datasets.append(BatchedData(eval_data, None, config.eval_batching))
+    loader = training_loader(inputs, world)
+    sample = inputs.batched(loader.sample(config.streaming_buffer_size), is_trained=True)
+    eval_sets = evaluation_sets(inputs, world, loader) if config.evaluates else {}
+    overlap = Overlap(eval_sets)
+    overlap.add(sample.data)
 
     # Count the steps.
-    pairs_per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
+    per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
     if checkpoint:
-        checkpoint.identity.check_settings(config, world.data_size, backend.state_format, datasets[0].data.digest)
+        checkpoint.identity.check_settings(config, world.data_size, backend.state_format, sample.data.digest)
         checkpoint.verify(world)
         inputs.hold_towers_as(checkpoint.identity.sets_towers_aside)
-        pairs_per_step = checkpoint.identity.pairs_per_step
+        per_step = checkpoint.identity.pairs_per_step
     progress = checkpoint.progress if checkpoint else Progress()
-    epoch_steps = loader.epoch_steps(pairs_per_step) or config.max_steps
+    epoch_steps = loader.epoch_steps(per_step) or config.max_steps
     total_steps = config.total_steps(epoch_steps)
     if progress.step > total_steps:
         raise UsageError(f"The checkpoint is at step {progress.step}, past the run's {total_steps}; raise max_steps.")
@@ -79,7 +81,9 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
     last_line = on_main(lambda: output.check_resume(total_steps))
 
     # Load the models. Only then is anything in `output_dir` changed.
-    models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), datasets)
+    models = load_models(
+        config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [sample, *eval_sets.values()]
+    )
     if checkpoint:
         checkpoint.identity.check_models(models.policy_fingerprint, models.reference_fingerprint)
     if last_line:
@@ -95,9 +99,9 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
     identity = RunIdentity(
         config=config.resolved(),
         processes=world.data_size,
-        pairs_per_step=pairs_per_step,
+        pairs_per_step=per_step,
         state_format=backend.state_format,
-        data=datasets[0].data.digest,
+        data=sample.data.digest,
         policy=models.policy_fingerprint,
         reference=models.reference_fingerprint,
         sets_towers_aside=inputs.policy.sets_towers_aside,
@@ -108,11 +112,16 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
     def with_model(save: Callable[[TrainedModel], T]) -> T:
         return on_main(partial(save, TrainedModel(models, backend, inputs)))
 
+    def check_data(batched: BatchedData) -> None:
+        overlap.add(batched.data)
+        for plan in models.plans:
+            check_settings_fit(plan, config, [batched])
+
     # Train.
     _warn_of_likely_mistakes(config)
-    logger.info("Training for %d steps of up to %d pairs.", total_steps, pairs_per_step)
+    logger.info("Training for %d steps of up to %d rows.", total_steps, per_step)
     bar = held.enter_context(progress_bar("Training", total_steps, "step", config, initial=progress.step))
-    steps = held.enter_context(closing(loader.steps(pairs_per_step, progress, models)))
+    steps = held.enter_context(closing(loader.steps(per_step, progress, check_data)))
     stop_signal = held.enter_context(deferring_signals(world))
     held.enter_context(frozen_gc(world.device))
     state = RunState(
@@ -132,12 +141,14 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
         # Saving comes before evaluating and logging, so that their failures cost no work.
         save_checkpoint,
         hooks.SaveModel(lambda: with_model(output.save_model)),
-        *([hooks.Evaluate(eval_data, save_checkpoint)] if eval_data else []),
+        *([hooks.Evaluate(eval_sets, save_checkpoint)] if eval_sets else []),
         hooks.Log(reporter),
         *extra_hooks,
     ]
     Loop(state, in_order).run(steps, learning_rate_after)
-    return on_main(lambda: output.finish(reporter.lines))
+    others = [each.data.reports for each in eval_sets.values() if each.data is not loader.held_out]
+    data = DataSummary(loader.reports, [report for reports in others for report in reports], overlap.findings())
+    return on_main(lambda: output.finish(reporter.lines, data))
 
 
 def _warn_of_likely_mistakes(config: Config) -> None:

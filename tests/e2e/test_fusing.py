@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama as llama
 import dist_pref
 from dist_pref.data.batch.device_batch import DeviceBatch
 from dist_pref.data.batch.layout import lay_out
-from dist_pref.data.example import Pair
+from dist_pref.data.example import Example
 from dist_pref.kernels.attention import dispatch
 from dist_pref.kernels.head.types import HeadOptions
 from dist_pref.kernels.layer import decoder
@@ -178,7 +178,7 @@ PROMPT_AND_CHOSEN = torch.tensor([PROMPT + CHOSEN])
 
 def one_pair():
     cpu = torch.device("cpu")
-    return DeviceBatch(lay_out([Pair(PROMPT, CHOSEN, [80, 81])], "shared_prompt"), cpu)
+    return DeviceBatch(lay_out([Example(PROMPT, [CHOSEN, [80, 81]])], "shared_prompt"), cpu)
 
 
 def prompt_and_chosen_logits(scorer):

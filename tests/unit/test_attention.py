@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dist_pref.data.batch.layout import lay_out
-from dist_pref.data.example import Pair
+from dist_pref.data.example import Example
 from dist_pref.kernels.attention import dispatch
 from dist_pref.kernels.attention.segments import Segments
 from tests import tiny
@@ -17,7 +17,7 @@ from tests.ways import on
 
 
 def test_no_padding_and_each_prompt_once():
-    batch = lay_out([Pair([1, 2], [3, 4, 5], [6]), Pair([7], [0], [8, 9])], "shared_prompt")
+    batch = lay_out([Example([1, 2], [[3, 4, 5], [6]]), Example([7], [[0], [8, 9]])], "shared_prompt")
     assert batch.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6, 7, 0, 8, 9]]
     assert batch.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 2, 0, 1, 1, 2]]
     assert batch.sources.tolist() == [1, 2, 3, 6, 1, 6, 8]
@@ -39,7 +39,10 @@ def plain_attention(query, key, value, window, softcap):
 def test_attention(device, dtype, tolerance, softcap):
     # Several lengths and windows in one process, as a compiled kernel meets them in a run.
     for seed, window in enumerate([None, 7, 150]):
-        pairs = [Pair(**row) for row in tiny.random_rows(4, longest=200, seed=seed)]
+        pairs = [
+            Example(row["prompt_ids"], [row["chosen_ids"], row["rejected_ids"]])
+            for row in tiny.random_rows(4, longest=200, seed=seed)
+        ]
         segments = Segments.of(lay_out(pairs, "shared_prompt").packed_lengths, torch.device(device))
         torch.manual_seed(seed)
         states = [

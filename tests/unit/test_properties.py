@@ -8,7 +8,7 @@ import torch
 
 from dist_pref.data.batch.layout import lay_out
 from dist_pref.data.batch.plan import Batching
-from dist_pref.data.example import Pair
+from dist_pref.data.example import Example
 from dist_pref.kernels.attention.segments import Segments
 from tests import tiny
 
@@ -109,7 +109,10 @@ def contexts(batch):
 @pytest.mark.parametrize("layout", ["shared_prompt", "padded"])
 def test_each_scored_token_is_predicted_from_its_own_past_alone(seed, layout):
     for count in range(1, 9):
-        pairs = [Pair(**row) for row in tiny.random_rows(count, longest=1 + 3 * seed, seed=seed + count)]
+        pairs = [
+            Example(row["prompt_ids"], [row["chosen_ids"], row["rejected_ids"]])
+            for row in tiny.random_rows(count, longest=1 + 3 * seed, seed=seed + count)
+        ]
         batch = lay_out(pairs, layout)
         seen, longest = contexts(batch), batch.lengths.max()
         got = {

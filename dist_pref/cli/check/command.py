@@ -14,15 +14,16 @@ from dist_pref.cli.check.comparison import Comparison, Observed, Result
 from dist_pref.cli.check.oracle import Arithmetic
 from dist_pref.data.batch.device_batch import RankBatch
 from dist_pref.data.batch.plan import Batching
-from dist_pref.data.dataset import PairDataset
+from dist_pref.data.dataset import ExampleDataset
 from dist_pref.errors import UsageError
 from dist_pref.kernels.head.types import TokenScores
 from dist_pref.models.load import Recipe
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.models.source import ModelSource
 from dist_pref.training.config import Config
-from dist_pref.training.loader import open_loader
-from dist_pref.training.setup.inputs import BatchedData, Inputs
+from dist_pref.training.loader import training_loader
+from dist_pref.training.setup.data import BatchedData
+from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.models import Models, load_models, policy_recipe
 from dist_pref.training.setup.start import started
 from dist_pref.training.step import Pass
@@ -30,7 +31,7 @@ from dist_pref.training.step import Pass
 logger = logging.getLogger(__name__)
 
 _LARGE_MODEL, _LAYERS_KEPT = 400e6, 4
-_PAIRS_PER_DEVICE, _MAX_TOKENS = 2, 256
+_ROWS_PER_DEVICE, _MAX_TOKENS = 2, 256
 # Every backend's gradient can be read off one SGD step. A step this large drowns the rounding of the weights.
 _LEARNING_RATE = 2.0**16
 _MAX_TRIES = 24
@@ -43,27 +44,27 @@ def check(config: Config) -> list[Result]:
 
 def _check(config: Config, backend: Backend, inputs: Inputs) -> list[Result]:
     world = backend.world
-    data = open_loader(inputs.train_source, inputs, world).sample(config.streaming_buffer_size)
+    data = training_loader(inputs, world).sample(config.streaming_buffer_size)
     for source in {inputs.policy, inputs.reference}:
         _keep_first_layers(source)
     # Plain SGD shows the gradient; dropout and a cached reference would leave nothing to compare.
     plain = {"optim": "sgd", "weight_decay": 0.0, "max_grad_norm": 0.0, "disable_dropout": True}
-    short = {"per_device_train_batch_size": min(config.per_device_train_batch_size, _PAIRS_PER_DEVICE)}
+    short = {"per_device_train_batch_size": min(config.per_device_train_batch_size, _ROWS_PER_DEVICE)}
     config = config.model_copy(update=plain | short | {"precompute_ref_log_probs": False, "router_aux_loss_coef": 0.0})
-    backend.options = config
+    backend.options = inputs.config = config
 
-    # Accumulation, if the run has it, with a last micro-batch that is one pair short.
+    # Accumulation, if the run has it, with a last micro-batch that is one row short.
     micro_batch = config.per_device_train_batch_size * world.data_size
     count = micro_batch if config.gradient_accumulation_steps == 1 else max(2, 2 * micro_batch - 1)
     indices = np.argsort(data.lengths.sum(1).clip(min=_MAX_TOKENS), kind="stable")[:count]
     recipe = policy_recipe(config, inputs, is_trained=True)
     if recipe.new_adapter:  # as it starts, at zero, half of its gradient is zero
         recipe = replace(recipe, new_adapter=replace(recipe.new_adapter, init_lora_weights=False))
-    datasets = [BatchedData(data, None, config.train_batching)]
-    observed = _observe(data, indices, load_models(config, inputs, backend, recipe, datasets), backend, config)
+    batched = inputs.batched(data, is_trained=True)
+    observed = _observe(batched, indices, load_models(config, inputs, backend, recipe, [batched]), backend, config)
 
-    pairs = list(zip(data.take(indices.tolist()), data.image_prompts(indices.tolist()), strict=True))
-    comparison = Comparison(pairs, observed, world.device, _arithmetic(config, backend))
+    examples = list(zip(data.take(indices.tolist()), data.image_prompts(indices.tolist()), strict=True))
+    comparison = Comparison(examples, observed, world.device, _arithmetic(config, backend))
     return world.on_main(lambda: comparison.results(recipe, Recipe(inputs.reference), micro_batch, config))
 
 
@@ -95,22 +96,25 @@ def _arithmetic(config: Config, backend: Backend) -> Arithmetic | None:
     )
 
 
-def _observe(data: PairDataset, indices: np.ndarray, models: Models, backend: Backend, config: Config) -> Observed:
-    size = config.per_device_train_batch_size
+def _observe(batched: BatchedData, indices: np.ndarray, models: Models, backend: Backend, config: Config) -> Observed:
+    data, size = batched.data, config.per_device_train_batch_size
     policy = _token_scores(models.policy, data, indices, size, backend)
     reference = _token_scores(models.reference, data, indices, size, backend).logps if models.reference else None
     before = backend.weights_on_main(models.policy.wrapper, only_trained=True)
     for _ in range(_MAX_TRIES):  # loss scaling skips steps until it has found its level
-        loss = Pass(data, indices, config.train_batching, models, backend, config, trains=True).run()()["loss"]
+        step = Pass(batched, indices, models, backend, config, trains=True)
+        loss = step.run()()["loss"]
         if math.isfinite(grad_norm := backend.step(_LEARNING_RATE)()):
             after = backend.weights_on_main(models.policy.wrapper, only_trained=True)
             gradients = {name: (before.pop(name).float() - after.pop(name)) / _LEARNING_RATE for name in list(before)}
-            return Observed(policy, reference, loss, grad_norm, gradients)
+            return Observed(policy, reference, None if step.kl is None else step.kl.cpu(), loss, grad_norm, gradients)
     raise UsageError("The gradient is not finite; use bf16 or float32 in place of fp16.")
 
 
-def _token_scores(scorer: Scorer, data: PairDataset, indices: np.ndarray, size: int, backend: Backend) -> TokenScores:
-    world, longest = backend.world, int(data.lengths[indices, 1:].max())
+def _token_scores(
+    scorer: Scorer, data: ExampleDataset, indices: np.ndarray, size: int, backend: Backend
+) -> TokenScores:
+    world, longest = backend.world, int(data.scored[indices].max())
     parts = []
     for micro_batch in Batching(size).plan(indices, data.lengths, world.data_size, []):
         batch = RankBatch(data, micro_batch, world, [scorer.plan], may_pad=True)

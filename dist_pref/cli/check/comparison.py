@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dist_pref.cli.check.oracle import Arithmetic, OracleModel
-from dist_pref.data.example import Pair
+from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt
 from dist_pref.kernels.head.types import TokenScores
-from dist_pref.losses.objective import AnswerSums, discounted_sums, pair_losses, sum_answers
+from dist_pref.losses.objective import AnswerSums, discounted_sums, example_losses, sum_answers
 from dist_pref.losses.options import LossOptions
+from dist_pref.losses.pairing import Pairing
 from dist_pref.models.load import Recipe
 
 _FLOAT32_LIMIT = 1e-4
@@ -22,8 +24,9 @@ _TIMES_UNFUSED = 1.5
 class Observed(NamedTuple):
     """One step of the configured run."""
 
-    policy: TokenScores  # [2, pairs, longest answer]
+    policy: TokenScores  # [answers, examples, longest answer]
     reference: Tensor | None
+    kl: Tensor | None
     loss: float
     grad_norm: float
     gradients: dict[str, Tensor]  # on rank 0
@@ -55,7 +58,7 @@ def as_table(results: Sequence[Result]) -> str:
 
 @dataclass(frozen=True)
 class Comparison:
-    pairs: list[tuple[Pair, ImagePrompt | None]]
+    examples: list[tuple[Example, ImagePrompt | None]]
     observed: Observed
     device: torch.device
     # The run's, if it is not the oracle's.
@@ -67,14 +70,14 @@ class Comparison:
         logps, gradients = [], []
         for arithmetic in self._arithmetics:
             model = OracleModel(policy, self.device, arithmetic)
-            logps.append(model.logps(self.pairs))
-            gradients.append(model.gradients(self.pairs, upstream))
+            logps.append(model.logps(self.examples))
+            gradients.append(model.gradients(self.examples, upstream))
             del model
 
         results = [_result("policy log-probs", [observed.policy.logps], *([part] for part in logps))]
         if observed.reference is not None:
             logps = [
-                OracleModel(reference, self.device, arithmetic).logps(self.pairs) for arithmetic in self._arithmetics
+                OracleModel(reference, self.device, arithmetic).logps(self.examples) for arithmetic in self._arithmetics
             ]
             results.append(_result("reference log-probs", [observed.reference], *([part] for part in logps)))
         # Attention may take another kernel when gradients are wanted, and round differently.
@@ -101,14 +104,24 @@ class Comparison:
         The log-probs' rounding is reported separately. In the upstream gradient, it would swamp the weights' errors.
         """
         observed = self.observed
-        lengths = torch.tensor([[len(answer) for answer in pair[1:]] for pair, _ in self.pairs]).T
-        logps = observed.policy.logps.clone().requires_grad_()
+        examples, cpu = [example for example, _ in self.examples], torch.device("cpu")
+        scored, scores = (
+            np.array([each.scored_lengths for each in examples]),
+            np.array([each.ranking for each in examples]),
+        )
+        lengths, logps = torch.tensor(scored.T), observed.policy.logps.clone().requires_grad_()
         ref_logps = (
             None if observed.reference is None else discounted_sums(observed.reference, lengths, options.ld_alpha)
         )
-        sums = torch.stack(sum_answers(observed.policy._replace(logps=logps), ref_logps, lengths, options))
-        mean_chosen = lengths[0].float().mean().item()
-        losses = [pair_losses(AnswerSums(*part), mean_chosen, options)[0] for part in sums.split(micro_batch, -1)]
+        sums = sum_answers(observed.policy._replace(logps=logps), ref_logps, lengths, options)
+        chosen_tokens, losses = Pairing(scores, cpu).mean_of_chosen(scored), []
+        for start in range(0, len(examples), micro_batch):
+            part = slice(start, start + micro_batch)
+            own, kl = (
+                AnswerSums(*(field[:, part] for field in sums)),
+                None if observed.kl is None else observed.kl[part],
+            )
+            losses.append(example_losses(own, Pairing(scores[part], cpu), chosen_tokens, options, kl).values)
         loss = torch.cat(losses).mean()
         return loss.item(), torch.autograd.grad(loss, logps)[0]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dist_pref.data.example import Pair
+from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, sequence_inputs
 from dist_pref.models.layers import turn_dropout_off
 from dist_pref.models.load import Recipe
@@ -31,7 +31,11 @@ class OracleModel:
                 parameter.data = parameter.data.to(arithmetic.weights)
         self._device, self._arithmetic, self._config = device, arithmetic, model.config
 
-    def answer_logps(self, prompt: list[int], answer: list[int], images: ImagePrompt | None) -> Tensor:
+    def answer_logps(self, example: Example, index: int, images: ImagePrompt | None) -> Tensor:
+        """Of the scored tokens of one answer."""
+        if not (answer := example.answers[index]):
+            return torch.zeros(0, device=self._device)
+        prompt, is_scored = example.prompt_ids, torch.tensor(example.mask(index), device=self._device).bool()
         (weights, autocast), targets = self._arithmetic, torch.tensor(answer, device=self._device)
         if self._config.is_encoder_decoder:
             inputs, scored = {"input_ids": targets.new_tensor([prompt]), "labels": targets[None]}, slice(None)
@@ -39,24 +43,26 @@ class OracleModel:
             inputs, scored = sequence_inputs(prompt, answer, images, self._device, weights), slice(len(prompt) - 1, -1)
         with torch.autocast(self._device.type, autocast) if autocast else nullcontext():
             logits = self.root(**inputs, use_cache=False).logits[0, scored]
-        return logits.float().log_softmax(1).gather(1, targets[:, None])[:, 0]
+        return logits.float().log_softmax(1).gather(1, targets[:, None])[is_scored, 0]
 
     @torch.no_grad()
-    def logps(self, pairs: Sequence[tuple[Pair, ImagePrompt | None]]) -> Tensor:
-        """[2, pairs, longest answer], with zeros past each answer's end."""
-        answers = [self.answer_logps(pair.prompt_ids, pair[side], images) for side in (1, 2) for pair, images in pairs]
-        return nn.utils.rnn.pad_sequence(answers, batch_first=True).unflatten(0, (2, -1)).cpu()
+    def logps(self, examples: Sequence[tuple[Example, ImagePrompt | None]]) -> Tensor:
+        """[answers, examples, longest answer], with zeros past each answer's end."""
+        places = range(len(examples[0][0].answers))
+        answers = [self.answer_logps(example, index, images) for index in places for example, images in examples]
+        return nn.utils.rnn.pad_sequence(answers, batch_first=True).unflatten(0, (len(places), -1)).cpu()
 
-    def gradients(self, pairs: Sequence[tuple[Pair, ImagePrompt | None]], upstream: Tensor) -> dict[str, Tensor]:
+    def gradients(self, examples: Sequence[tuple[Example, ImagePrompt | None]], upstream: Tensor) -> dict[str, Tensor]:
         """Of `(logps * upstream).sum()`."""
         # As loss scaling does, keep float16 gradients in range.
         scale = 1 / upstream.abs().max().clamp(min=1e-30)
         trained = {name: parameter for name, parameter in self.root.named_parameters() if parameter.requires_grad}
         totals = {name: torch.zeros_like(parameter, dtype=torch.float32) for name, parameter in trained.items()}
-        for number, (pair, images) in enumerate(pairs):
-            for side, answer in enumerate(pair[1:]):
-                weights = (upstream[side, number, : len(answer)] * scale).to(self._device)
-                self.answer_logps(pair.prompt_ids, answer, images).backward(weights)
+        for number, (example, images) in enumerate(examples):
+            for index, length in enumerate(example.scored_lengths):
+                if length:
+                    weights = (upstream[index, number, :length] * scale).to(self._device)
+                    self.answer_logps(example, index, images).backward(weights)
             for name, parameter in trained.items():
                 if parameter.grad is not None:
                     totals[name] += parameter.grad

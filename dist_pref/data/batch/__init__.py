@@ -1,1 +1,1 @@
-"""Splits the pairs into steps and micro-batches, and lays each one out for the model."""
+"""Splits the examples into steps and micro-batches, and lays each one out for the model."""

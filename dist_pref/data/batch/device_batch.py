@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dist_pref.data.batch.layout import HostBatch, lay_out
 from dist_pref.data.batch.plan import Layout, MicroBatch
-from dist_pref.data.dataset import PairDataset
-from dist_pref.data.example import Pair
+from dist_pref.data.dataset import ExampleDataset
+from dist_pref.data.example import Example
 from dist_pref.errors import UsageError
 from dist_pref.host import to_device
 from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, RowAttention
@@ -40,16 +40,16 @@ class DeviceBatch:
         device: torch.device,
         attention: Mapping[AttentionKind, AttentionPlan] = {},
         sequence: SequenceGroup | None = None,
-        real_pairs: int | None = None,
+        real_examples: int | None = None,
     ) -> None:
-        """Pairs past the first `real_pairs` are dummies."""
+        """Examples past the first `real_examples` are dummies."""
         self.host, self.sequence = host, sequence or SequenceGroup()
         self.lengths = to_device(host.lengths, device)
         self.inputs: dict[str, Any] = {name: to_device(self._slice(rows), device) for name, rows in host.inputs.items()}
         for name, value in host.other_inputs.items():
             self.inputs[name] = value.to(device) if isinstance(value, Tensor) else value
         # For each position, the number of real sequences that it is part of.
-        weights = host.copies if real_pairs is None else host.copies * (host.owners < real_pairs)
+        weights = host.copies if real_examples is None else host.copies * (host.owners < real_examples)
         self.token_weights = to_device(self._slice(weights, "constant").ravel().astype(np.float32), device)
 
         rank, size = self.sequence.rank, self.sequence.size
@@ -80,7 +80,7 @@ class DeviceBatch:
         return self.sequence.exchange(held, self._sent, self._received)
 
     def by_answer(self, per_target: Tensor) -> Tensor:
-        """The whole sequence group's values as [2, pairs, longest answer, ...], with zeros past each answer's end."""
+        """The whole sequence group's values as [answers, examples, longest answer, ...], padded with zeros."""
         shape = (*self.host.lengths.shape, int(self.host.lengths.max()))
         grid = per_target.new_zeros(*shape, *per_target.shape[1:]).flatten(0, 2).index_copy(0, self._slots, per_target)
         return self.sequence.sum_parts(grid).unflatten(0, shape)
@@ -112,30 +112,30 @@ class BatchNeeds(Protocol):
 
 
 class RankBatch:
-    """This rank's pairs of a micro-batch, with a `DeviceBatch` for each of the models that will score them."""
+    """This rank's examples of a micro-batch, with a `DeviceBatch` for each of the models that will score them."""
 
     def __init__(
-        self, data: PairDataset, micro_batch: MicroBatch, world: World, plans: Sequence[BatchNeeds], *, may_pad: bool
+        self, data: ExampleDataset, micro_batch: MicroBatch, world: World, plans: Sequence[BatchNeeds], *, may_pad: bool
     ) -> None:
         self.indices = micro_batch[world.data_rank]
         self.counts = [len(indices) for indices in micro_batch]
-        pairs, images = data.take(self.indices.tolist()), data.image_prompts(self.indices.tolist())
-        # A rank with no pair, or no image, scores a dummy and drops the result, to make the same collectives.
-        if not pairs or (data.with_images and not any(images)):
-            pair, image_prompt = data.dummy_pair
-            pairs, images = [*pairs, pair], [*images, image_prompt]
+        examples, images = data.take(self.indices.tolist()), data.image_prompts(self.indices.tolist())
+        # A rank with no example, or no image, scores a dummy and drops the result, to make the same collectives.
+        if not examples or (data.with_images and not any(images)):
+            dummy, image_prompt = data.dummy
+            examples, images = [*examples, dummy], [*images, image_prompt]
 
         # All ranks choose the layout from the whole micro-batch, since ZeRO needs their gradients in one order.
         lengths = data.lengths[np.concatenate(micro_batch)]
         if data.with_images:
-            lengths = np.vstack([lengths, list(map(len, data.dummy_pair[0]))])
+            lengths = np.vstack([lengths, data.dummy[0].lengths])
         self._layouts = {id(plan): plan.layout_for(lengths) for plan in plans}
 
         attention = {kind: kernels for plan in plans for kind, kernels in plan.attention.items()}
         self._batches: dict[Layout, DeviceBatch] = {}
         for layout in dict.fromkeys(self._layouts.values()):
             pads = may_pad and layout == "shared_prompt" and _pads_rows(world.device) and not data.with_images
-            host = lay_out(pairs + _padding_pair(pairs), layout) if pads else lay_out(pairs, layout, images)
+            host = lay_out(examples + _padding(examples), layout) if pads else lay_out(examples, layout, images)
             self._batches[layout] = DeviceBatch(host, world.device, attention, world.sequence, len(self.indices))
 
     def for_model(self, plan: BatchNeeds) -> DeviceBatch:
@@ -146,14 +146,14 @@ def _pads_rows(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _padding_pair(pairs: list[Pair]) -> list[Pair]:
-    """A dummy pair that pads the packed row to a multiple of `_ROW_MULTIPLE`, or none.
+def _padding(examples: list[Example]) -> list[Example]:
+    """A dummy that pads the packed row to a multiple of `_ROW_MULTIPLE`, or none.
 
     It repeats the start of a real sequence, so its scores are finite whenever that sequence's are.
     """
-    tokens = sum(len(part) for pair in pairs for part in pair)
-    longest = max(pairs, key=lambda pair: len(pair.prompt_ids) + len(pair.chosen_ids))
-    ids, prompt = longest.prompt_ids + longest.chosen_ids, -(tokens + 3) % _ROW_MULTIPLE + 1
+    tokens = sum(sum(example.lengths) for example in examples)
+    longest = max(examples, key=lambda example: len(example.prompt_ids) + max(example.lengths[1:]))
+    ids, prompt = longest.prompt_ids + max(longest.answers, key=len), -(tokens + 3) % _ROW_MULTIPLE + 1
     if tokens % _ROW_MULTIPLE == 0 or tokens > _LONGEST_PADDED_ROW or len(ids) < 2 * _ROW_MULTIPLE:
         return []
-    return [Pair(ids[:prompt], [ids[prompt]], [ids[prompt]])]
+    return [Example(ids[:prompt], [[ids[prompt]]] * 2)]

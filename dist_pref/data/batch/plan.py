@@ -1,4 +1,4 @@
-"""Which pairs make each step, each micro-batch and each rank's part of it. Every rank computes the same split."""
+"""Which examples make each step, each micro-batch and each rank's part of it. Every rank computes the same split."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -9,25 +9,28 @@ import numpy as np
 
 from dist_pref.errors import UsageError
 
-# The indices of each rank's pairs.
+# The indices of each rank's examples.
 MicroBatch = list[np.ndarray]
 
 Layout = Literal["shared_prompt", "padded", "encoder_decoder"]
 
+# What a micro-batch may take for each of its examples before it is split: a pair of two sequences of 1024 tokens.
+_TOKENS_PER_EXAMPLE = 2048
 
-def steps_per_epoch(pairs: int, pairs_per_step: int) -> int:
-    return -(-pairs // pairs_per_step)
+
+def steps_per_epoch(examples: int, per_step: int) -> int:
+    return -(-examples // per_step)
 
 
-def epoch_order(pairs: int, seed: int | None, epoch: int, *window: int) -> np.ndarray:
+def epoch_order(examples: int, seed: int | None, epoch: int, *window: int) -> np.ndarray:
     """Shuffled unless `seed` is None."""
-    return np.arange(pairs) if seed is None else np.random.default_rng([seed, epoch, *window]).permutation(pairs)
+    return np.arange(examples) if seed is None else np.random.default_rng([seed, epoch, *window]).permutation(examples)
 
 
-def step_indices(pairs: int, pairs_per_step: int, seed: int | None) -> Iterator[np.ndarray]:
+def step_indices(examples: int, per_step: int, seed: int | None) -> Iterator[np.ndarray]:
     """Epoch after epoch. An epoch's last step may be short."""
     for epoch in itertools.count():
-        yield from split(epoch_order(pairs, seed, epoch), pairs_per_step)
+        yield from split(epoch_order(examples, seed, epoch), per_step)
 
 
 def split(indices: np.ndarray, size: int) -> list[np.ndarray]:
@@ -36,11 +39,14 @@ def split(indices: np.ndarray, size: int) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class Batching:
-    """Takes `pairs_per_device` pairs for each rank at a time. They make one micro-batch or, with `max_tokens`, the
-    fewest micro-batches in which no rank has more tokens than that."""
+    """A micro-batch has `per_device` examples for each rank, unless it is regrouped by tokens."""
 
-    pairs_per_device: int
+    per_device: int
+    # Regroups `pooled` micro-batches into the fewest in which no rank has more tokens than this.
     max_tokens: int | None = None
+    pooled: int = 1
+    # Without `max_tokens`: splits a micro-batch whose examples are long, and leaves the others as they are.
+    splits_long: bool = False
 
     @property
     def may_pad_rows(self) -> bool:
@@ -49,46 +55,66 @@ class Batching:
     def plan(
         self, indices: np.ndarray, lengths: np.ndarray, ranks: int, layouts: Collection[Layout]
     ) -> list[MicroBatch]:
-        pools = split(indices, self.pairs_per_device * ranks)
-        if self.max_tokens is None:
-            return [np.array_split(pool, ranks) for pool in pools]
         layout: Layout = next((each for each in layouts if each != "shared_prompt"), "shared_prompt")
-        return [batch for pool in pools for batch in _pack(pool, lengths, ranks, layout, self.max_tokens)]
+        budget, batches = self.per_device * _TOKENS_PER_EXAMPLE, []
+        for pool in split(indices, self.per_device * self.pooled * ranks):
+            even = np.array_split(pool, ranks)
+            if self.max_tokens:
+                batches += _pack(pool, lengths, ranks, layout, self.max_tokens)
+            elif self.splits_long and any(len(part) > 1 and tokens_of(lengths[part], layout) > budget for part in even):
+                batches += _pack(pool, lengths, ranks, layout, max(budget, _largest(lengths[pool], layout)))
+            else:
+                batches.append(even)
+        return batches
 
     def check_fits(self, lengths: np.ndarray, layout: Layout) -> None:
-        largest = int(tokens_of(lengths, layout).sum(1).max())
-        if self.max_tokens is not None and largest > self.max_tokens:
+        if self.max_tokens is not None and (largest := _largest(lengths, layout)) > self.max_tokens:
             raise UsageError(
-                f"max_tokens_per_batch is {self.max_tokens}, but the largest pair takes {largest} tokens in the "
+                f"max_tokens_per_batch is {self.max_tokens}, but the largest row takes {largest} tokens in the "
                 f"{layout} layout; raise it to that, or lower max_length."
             )
 
 
+def tokens_of(lengths: np.ndarray, layout: Layout) -> int:
+    """That these examples take as one batch, padding included."""
+    rows, widths = _shapes(lengths, layout)
+    return int(rows.sum(0) @ widths.max(0, initial=0))
+
+
+def _largest(lengths: np.ndarray, layout: Layout) -> int:
+    return int(np.multiply(*_shapes(lengths, layout)).sum(1).max())
+
+
+def _shapes(lengths: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that each example adds, and how wide they are, with a column for each tensor that is padded by itself.
+
+    A batch is as wide as its widest row. Packed tokens count as rows of one token, which need no padding.
+    """
+    prompts, answers = lengths[:, :1], lengths[:, 1:]
+    if layout == "shared_prompt":
+        return lengths.sum(1, keepdims=True), np.ones_like(prompts)
+    count, longest = (answers > 0).sum(1, keepdims=True), answers.max(1, keepdims=True)
+    if layout == "padded":
+        return count, prompts + longest
+    return np.hstack([np.ones_like(count), count]), np.hstack([prompts, longest])
+
+
 def _pack(pool: np.ndarray, lengths: np.ndarray, ranks: int, layout: Layout, max_tokens: int) -> list[MicroBatch]:
-    """Bin packing: longest pair first, each into the emptiest bin, with more bins until all fit. A rank gets a bin."""
-    sizes = tokens_of(lengths[pool], layout)
-    order = np.argsort(-sizes.sum(1), kind="stable")
+    """Bin packing: largest first, each into the emptiest bin, with more bins until all fit. A rank gets a bin."""
+    rows, widths = _shapes(lengths[pool], layout)
+    sizes = (rows * widths).sum(1)
     bins = ranks * -(-int(sizes.sum()) // (ranks * max_tokens))
     while True:
-        loads, counts, owners = np.zeros(bins, np.int64), np.zeros(bins, np.int64), np.empty(len(pool), np.int64)
-        widths = np.zeros((bins, sizes.shape[1]), np.int64)
-        for pair in order:
-            wider = np.maximum(widths, sizes[pair])
-            # With padding, every pair in a bin takes as much as its longest.
-            grown = loads + sizes[pair, 0] if layout == "shared_prompt" else (counts + 1) * wider.sum(1)
-            owners[pair] = owner = grown.argmin()
-            loads[owner], counts[owner], widths[owner] = grown[owner], counts[owner] + 1, wider[owner]
+        loads, owners = np.zeros(bins, np.int64), np.empty(len(pool), np.int64)
+        bin_rows, bin_widths = np.zeros((2, bins, rows.shape[1]), np.int64)
+        for example in np.argsort(-sizes, kind="stable"):
+            longer, wider = bin_rows + rows[example], np.maximum(bin_widths, widths[example])
+            grown = (longer * wider).sum(1)
+            owners[example] = owner = grown.argmin()
+            loads[owner], bin_rows[owner], bin_widths[owner] = grown[owner], longer[owner], wider[owner]
         if loads.max() <= max_tokens or bins >= len(pool):
             break
         bins += ranks
     # Ranks wait for each other at every micro-batch, so bins of similar load go together.
     by_load = np.argsort(-loads, kind="stable").reshape(-1, ranks)
     return [[pool[owners == owner] for owner in row] for row in by_load if loads[row].any()]
-
-
-def tokens_of(lengths: np.ndarray, layout: Layout) -> np.ndarray:
-    """The tokens that each pair takes alone, with a column for each tensor that is padded separately."""
-    prompts, answers = lengths[:, :1], lengths[:, 1:].max(1, keepdims=True)
-    if layout == "shared_prompt":
-        return lengths.sum(1, keepdims=True)
-    return 2 * (prompts + answers) if layout == "padded" else np.hstack([prompts, 2 * answers])

@@ -1,1 +1,1 @@
-"""Finds a dataset's rows, and reads each as a prompt and two answers."""
+"""Finds a dataset's rows, and reads each as a prompt and its answers."""

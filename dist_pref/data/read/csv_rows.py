@@ -1,4 +1,4 @@
-"""Reads the rows of a CSV or TSV file. A cell stays text, unless it holds messages.
+"""Reads the rows of a CSV or TSV file. Every cell stays text.
 
 The `csv` module parses it, and the header alone picks the separator. Sniffers (`csv`'s, CleverCSV) also guess the quote
 character from the rows, and may then strip an answer's apostrophes.
@@ -10,20 +10,23 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from dist_pref.data.read.formats import TEXT_COLUMNS, known_name
-from dist_pref.data.read.messages import parse_json
+from dist_pref.data.read.columns import is_known
 from dist_pref.errors import UsageError
 from dist_pref.limits import LARGEST_ROW, too_large
 
-_MESSAGES_IN_A_CELL = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+# Excel's first line for naming the separator.
+_SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?\W*', re.IGNORECASE)
 
 
 def csv_rows(stream: TextIO, separators: str) -> Iterator[tuple[int, Any]]:
     """Each row, with the line that it starts on. The header shows the separator, and any space after it."""
     csv.field_size_limit(LARGEST_ROW)
     lines = _lines(stream)
-    line, first = next(((number, text) for number, text in enumerate(lines, 1) if text.strip()), (1, ""))
-    separator = max(separators, key=lambda each: sum(map(_is_known, first.split(each))))
+    filled = ((number, text) for number, text in enumerate(lines, 1) if text.strip())
+    line, first = next(filled, (1, ""))
+    if named_separator := _SEPARATOR_LINE.fullmatch(first):
+        separators, (line, first) = named_separator[1], next(filled, (1, ""))
+    separator = max(separators, key=lambda each: (_known_names(first.split(each)), first.count(each)))
     is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")
     reader = csv.reader(itertools.chain([first], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
@@ -45,8 +48,8 @@ def csv_rows(stream: TextIO, separators: str) -> Iterator[tuple[int, Any]]:
         raise UsageError(f"the row on line {line}: {fault}") from None
 
 
-def _is_known(name: str) -> bool:
-    return known_name(name.strip().strip('"'), ()) in TEXT_COLUMNS
+def _known_names(names: list[str]) -> int:
+    return sum(is_known(name.strip().strip('"')) for name in names)
 
 
 def _lines(stream: TextIO) -> Iterator[str]:
@@ -62,11 +65,4 @@ def _named(record: list[str], header: list[str], line: int) -> dict[str, Any]:
             f"line {line} has {len(record)} fields, but the header has {len(header)}; the first line must name "
             "the columns, and text that holds the separator needs quotes around it."
         )
-    try:
-        cells = zip(header, record, strict=False)
-        return {
-            name: parse_json(cell, name) if _MESSAGES_IN_A_CELL.match(cell) and _is_known(name) else cell
-            for name, cell in cells
-        }
-    except UsageError as error:
-        raise UsageError(f"line {line} holds messages that cannot be read: {error}") from None
+    return dict(zip(header, record, strict=False))

@@ -1,29 +1,83 @@
-"""Recognises a dataset's format from its columns, and reads each row as a prompt and two answers."""
+"""Recognises a dataset's format from its columns, and reads each row as a prompt and its answers.
 
+Most formats join one way to give the prompt with one way to give the answers.
+"""
+
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from dist_pref.data.example import ChatPair, Message, Note, Pair, TextPair, UnusableRow
+from dist_pref.data.example import ChatExample, Example, Message, Note, TextExample, UnusableRow
+from dist_pref.data.read.columns import CHAT_COLUMNS, Row
 from dist_pref.data.read.images import IMAGE_COLUMNS
-from dist_pref.data.read.messages import as_messages, describe, parse_json
+from dist_pref.data.read.messages import as_messages, as_tools, describe, parse_if_messages, parse_json
 from dist_pref.errors import UsageError
 
-Row = dict[str, Any]
+AnyExample = TextExample | ChatExample | Example
+# Each answer's value in file order, with its column.
+Answers = list[tuple[str, Any]]
 
 _HH_ANSWER = "\n\nAssistant:"
-_CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
 _MEDIA_COLUMNS = {"video", "videos", "audio", "audios"}
+_LABELS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+
+def _as_pair(row: Row, example: Example) -> Example:
+    return example if len(example.answers) == 2 else example.rearranged([0, None])
+
+
+def _by_label(row: Row, example: Example) -> Example:
+    if (is_desirable := _LABELS.get(str(row["label"]).strip().lower())) is None:
+        raise UsageError(f"'label' is {describe(row['label'])}; it must be true or false, or 1 or 0.")
+    return example.rearranged([0, None] if is_desirable else [None, 0])
+
+
+def _by_score(row: Row, example: Example) -> Example:
+    count = len(example.answers)
+    scores = parse_json(row.get("scores"), "scores")
+    if scores is None and "scores" not in row:
+        scores = list(range(count, 0, -1))
+    is_list = isinstance(scores, list) and len(scores) == count
+    if not is_list or not all(type(score) in (int, float) and math.isfinite(score) for score in scores):
+        raise UsageError(f"'scores' is {describe(scores)}; it must be a list of {count} numbers, one for each answer.")
+    if len(set(scores)) < 2:
+        raise UnusableRow(Note.ALL_TIED)
+    ranked = example.rearranged(sorted(range(count), key=lambda index: -scores[index]))
+    return ranked._replace(scores=sorted(map(float, scores), reverse=True)) if count > 2 else ranked
 
 
 class Format(NamedTuple):
     name: str
-    columns: tuple[str, ...]
-    read: Callable[[Row], TextPair | ChatPair | Pair]
-    optional: tuple[str, ...] = _CHAT_COLUMNS
+    prompt_columns: tuple[str, ...]
+    answer_columns: tuple[str, ...]
+    read_with: Callable[[Row, Answers], AnyExample]
+    optional: tuple[str, ...] = CHAT_COLUMNS
+    # Puts the tokenised answers, which are in file order, in their places.
+    arrange: Callable[[Row, Example], Example] = _as_pair
+    has_preference: bool = True
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return *self.prompt_columns, *self.answer_columns, *["label"] * (self.arrange is _by_label)
 
     def unused(self, columns: Collection[str]) -> list[str]:
         return [column for column in columns if column not in (*self.columns, *self.optional, *IMAGE_COLUMNS)]
+
+    def read(self, row: Row, *, takes_lone_answers: bool) -> AnyExample:
+        row = row | {column: parse_if_messages(row[column], column) for column in self.columns}
+        answers = [(column, row[column]) for column in self.answer_columns]
+        if self.arrange is _by_score:
+            ((column, values),) = answers
+            if not isinstance(values := parse_json(values, column), list):
+                raise UsageError(f"{column!r} is {describe(values)}; it must be a list of answers.")
+            if len(values) < 2:
+                raise UnusableRow(Note.ALL_TIED)
+            answers = [(column, parse_if_messages(value, column)) for value in values]
+        elif takes_lone_answers and self.prompt_columns and len(answers) == 2 and answers[1][1] is None:
+            del answers[1]
+        return self.read_with(row, answers)
 
 
 def refuse_media(columns: Collection[str]) -> None:
@@ -33,32 +87,29 @@ def refuse_media(columns: Collection[str]) -> None:
         )
 
 
-def known_name(column: str, columns: Collection[str]) -> str:
-    """A text column's name may differ from ours by case or spaces."""
-    plain = column.strip().lower()
-    return plain if plain in TEXT_COLUMNS and plain not in columns else column
-
-
-def with_known_names(row: Any) -> Row:
-    """Columns that no format reads lose their values."""
-    if not isinstance(row, dict):
-        raise UsageError(f"it is {describe(row)}, but a row must be an object with named columns.")
-    named = {}
-    for column, value in row.items():
-        name = known_name(column, row)
-        if name in named:
-            raise UsageError(f"two columns stand for {name!r}; keep one.")
-        named[name] = value if name in KNOWN_COLUMNS else None
-    return named
-
-
-def recognise(columns: Collection[str]) -> Format:
+def recognise(columns: Collection[str], mapped: Collection[str], *, takes_lone_answers: bool) -> Format:
+    """The first format that the columns fit, and that reads all those which the user has `mapped`."""
     refuse_media(columns)
-    for candidate in _FORMATS:
-        if set(candidate.columns) <= set(columns):
-            return candidate
-    known = "".join(f"\n  {known.name}: {', '.join(known.columns)}" for known in _FORMATS)
-    raise UsageError(f"the columns {list(columns)} fit no known format. Rename them to one of:{known}")
+    fitting = [each for each in _FORMATS if set(each.columns) <= set(columns) and not each.unused(mapped)]
+    if fitting and (fitting[0].has_preference or takes_lone_answers):
+        return fitting[0]
+    raise UsageError(
+        f"the columns {list(columns)} fit no known format. Map them with dataset_columns, as in "
+        "{question: problem, chosen: good, rejected: bad}, to one of:"
+        "\n  pairs: prompt, chosen, rejected\n  ranked lists: prompt, completions, and perhaps scores"
+        "\n  unpaired data, for loss_type kto: prompt, completion, label"
+        "\n  one answer a row, for loss_type sft: prompt, completion"
+        "\nA prompt of plain text is taken as it is. Call it question to put it through the chat template."
+    )
+
+
+def guesses_prompt(row_format: Format, row: Row) -> bool:
+    """Whole conversations and HH transcripts show where the prompt ends. Other answers do not."""
+    if row_format.prompt_columns:
+        return False
+    if isinstance(chosen := parse_if_messages(row["chosen"], "chosen"), str):
+        return _HH_ANSWER not in chosen
+    return all(turn["role"] == "assistant" for turn in as_messages(chosen, "chosen", "assistant")[:1])
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -66,95 +117,132 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _text(row: Row, column: str) -> str:
-    if not isinstance(row[column], str):
-        raise UsageError(f"{column!r} is {describe(row[column])}; it must be text.")
-    return row[column]
+def _text(value: Any, column: str) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{column!r} is {describe(value)}; it must be text.")
+    return value
 
 
-def _answers(row: Row, columns: Sequence[str] = ("chosen", "rejected")) -> list[list[Message]]:
-    return [as_messages(row[column], column, "assistant") for column in columns]
+def _turns(answers: Answers) -> list[list[Message]]:
+    return [as_messages(value, column, "assistant") for column, value in answers]
 
 
-def _chat(row: Row, prompt: list[Message], chosen: list[Message], rejected: list[Message]) -> ChatPair:
-    if not chosen or not rejected:
+def _chat(row: Row, prompt: list[Message], answers: list[list[Message]]) -> ChatExample:
+    if not all(answers):
         raise UnusableRow(Note.NO_ANSWER)
-    # Turns that open both answers belong to the prompt. Often they repeat it, and go on with more turns.
-    shared = shared_length(chosen[:-1], rejected[:-1])
-    if shared and chosen[0]["role"] != "assistant" and (not prompt or prompt[-1] in chosen[:shared]):
-        system = prompt[:1] if prompt and prompt[0]["role"] == "system" and chosen[0]["role"] != "system" else []
-        prompt, chosen, rejected = system + chosen[:shared], chosen[shared:], rejected[shared:]
+    prompt = _without_an_answer(prompt, answers)
+    # Turns that open every answer belong to the prompt. Often they repeat it, and go on with more turns.
+    first, shared = answers[0], min(shared_length(answers[0][:-1], answer[:-1]) for answer in answers)
+    if shared and first[0]["role"] != "assistant" and (not prompt or prompt[-1] in first[:shared]):
+        system = prompt[:1] if prompt and prompt[0]["role"] == "system" and first[0]["role"] != "system" else []
+        prompt, answers = system + first[:shared], [answer[shared:] for answer in answers]
     if not prompt:
         raise UnusableRow(Note.NO_PROMPT)
-    if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
+    if any(answer[0]["role"] != "assistant" for answer in answers):
         raise UnusableRow(Note.NOT_ASSISTANT)
     if row.get("system") and prompt[0]["role"] != "system":
-        prompt = [{"role": "system", "content": _text(row, "system")}, *prompt]
+        prompt = [{"role": "system", "content": _text(row["system"], "system")}, *prompt]
 
     template_kwargs = parse_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(template_kwargs, dict):
         raise UsageError(f"'chat_template_kwargs' is {describe(template_kwargs)}; it must be a mapping.")
     template_kwargs = {key: value for key, value in template_kwargs.items() if value is not None}
-    if tools := parse_json(row.get("tools"), "tools"):
+    if tools := as_tools(row.get("tools")):
         template_kwargs["tools"] = tools
-    return ChatPair(prompt, chosen, rejected, template_kwargs)
+    return ChatExample(prompt, answers, template_kwargs)
 
 
-def _read_token_ids(row: Row) -> Pair:
-    for column in Pair._fields:
-        if not isinstance(row[column], list) or not all(type(token) is int and token >= 0 for token in row[column]):
-            raise UsageError(f"{column!r} is {describe(row[column])}; it must be a list of token ids.")
-    return Pair(*(row[column] for column in Pair._fields))
+def _without_an_answer(prompt: list[Message], answers: list[list[Message]]) -> list[Message]:
+    """A column of messages often holds the chosen conversation whole."""
+
+    def gist(turns: list[Message]) -> list[Any]:
+        return [(turn["role"], turn["content"].strip(), turn.get("tool_calls")) for turn in turns]
+
+    if not prompt or prompt[-1]["role"] != "assistant":
+        return prompt
+    for answer in answers:
+        if gist(prompt[-len(answer) :]) == gist(answer):
+            return prompt[: -len(answer)]
+    return prompt
 
 
-def _read_openai(row: Row) -> ChatPair:
+def _read_token_ids(row: Row, answers: Answers) -> Example:
+    def numbers(value: Any, column: str, limit: float, meaning: str) -> list[int]:
+        value = parse_json(value, column)
+        if not isinstance(value, list) or not all(isinstance(each, int) and 0 <= each < limit for each in value):
+            raise UsageError(f"{column!r} is {describe(value)}; it must be a list of {meaning}.")
+        return list(map(int, value))
+
+    prompt = numbers(row["prompt_ids"], "prompt_ids", math.inf, "token ids")
+    ids, masks = [numbers(value, column, math.inf, "token ids") for column, value in answers], []
+    for index, (answer, (column, _)) in enumerate(zip(ids, answers, strict=True)):
+        mask = parse_json(row.get(column := column.replace("_ids", "_mask")), column)
+        if mask is not None and column == "completions_mask":
+            mask = mask[index] if isinstance(mask, list) and len(mask) == len(ids) else []
+        masks.append([1] * len(answer) if mask is None else numbers(mask, column, 2, "0s and 1s"))
+        if len(masks[-1]) != len(answer):
+            raise UsageError(f"{column!r} has {len(masks[-1])} entries for {len(answer)} tokens; give one for each.")
+    return Example(prompt, ids, masks).cut_to(None)
+
+
+def _read_openai(row: Row, answers: Answers) -> ChatExample:
     request = row["input"]
     if not isinstance(request, dict):
         raise UsageError(f"'input' is {describe(request)}; it must hold 'messages'.")
     prompt = as_messages(request.get("messages"), "input.messages", "user")
-    answers = _answers(row, ("preferred_output", "non_preferred_output"))
-    return _chat(row | {"tools": request.get("tools") or row.get("tools")}, prompt, *answers)
+    return _chat(row | {"tools": request.get("tools") or row.get("tools")}, prompt, _turns(answers))
 
 
-def _read_sharegpt(row: Row) -> ChatPair:
-    return _chat(row, as_messages(row["conversations"], "conversations", "user"), *_answers(row))
-
-
-def _read_alpaca(row: Row) -> ChatPair:
-    prompt = []
-    history = parse_json(row.get("history"), "history") or []
+def _history(row: Row) -> list[Message]:
+    turns, history = [], parse_json(row.get("history"), "history") or []
     for exchange in history if isinstance(history, list) else [history]:
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise UsageError(f"an entry of 'history' is {describe(exchange)}; it must be [instruction, answer].")
-        prompt += as_messages(exchange[0], "history", "user") + as_messages(exchange[1], "history", "assistant")
-    request = [_text(row, "instruction"), "" if row.get("input") is None else _text(row, "input")]
-    return _chat(row, [*prompt, {"role": "user", "content": "\n".join(filter(None, request))}], *_answers(row))
+        turns += as_messages(exchange[0], "history", "user") + as_messages(exchange[1], "history", "assistant")
+    return turns
 
 
-def _read_question(row: Row) -> ChatPair:
-    column = next(column for column in ("messages", "question", "input") if column in row)
-    return _chat(row, as_messages(row[column], column, "user"), *_answers(row))
+def _read_alpaca(row: Row, answers: Answers) -> ChatExample:
+    request = [
+        _text(row["instruction"], "instruction"),
+        "" if row.get("input") is None else _text(row["input"], "input"),
+    ]
+    prompt = [*_history(row), {"role": "user", "content": "\n".join(filter(None, request))}]
+    return _chat(row, prompt, _turns(answers))
 
 
-def _read_explicit(row: Row) -> TextPair | ChatPair:
-    if row["prompt"] is None and isinstance(row["chosen"], list):
-        return _read_implicit(row)
-    has_chat_columns = any(column in row for column in _CHAT_COLUMNS)
-    if not has_chat_columns and all(isinstance(row[column], str) for column in TextPair._fields):
-        return TextPair(row["prompt"], row["chosen"], row["rejected"])
-    chosen, rejected = _answers(row)
-    # Beside whole conversations, a text prompt is only a label for them.
-    is_label = isinstance(row["prompt"], str) and any(turn["role"] == "user" for turn in chosen[:2])
-    is_label = is_label and chosen[0]["role"] != "assistant"
-    return _chat(row, [] if is_label else as_messages(row["prompt"], "prompt", "user"), chosen, rejected)
+def _question_reader(column: str) -> Callable[[Row, Answers], ChatExample]:
+    def read(row: Row, answers: Answers) -> ChatExample:
+        turns, prompt = _turns(answers), as_messages(row[column], column, "user")
+        if column == "query":
+            prompt = [] if _is_label(row[column], turns) else _history(row) + prompt
+        return _chat(row, prompt, turns)
+
+    return read
 
 
-def _read_implicit(row: Row) -> TextPair | ChatPair:
+def _is_label(prompt: Any, answers: list[list[Message]]) -> bool:
+    """Beside whole conversations, a text prompt only names them."""
+    roles = [turn["role"] for turn in answers[0][:2]]
+    return isinstance(prompt, str) and "user" in roles and roles[0] != "assistant"
+
+
+def _read_explicit(row: Row, answers: Answers) -> TextExample | ChatExample:
+    prompt, values = row["prompt"], [value for _, value in answers]
+    if prompt is None and isinstance(values[0], list):
+        return _chat(row, [], _turns(answers))
+    if not any(column in row for column in CHAT_COLUMNS) and all(isinstance(each, str) for each in (prompt, *values)):
+        return TextExample(prompt, values)
+    turns = _turns(answers)
+    return _chat(row, [] if _is_label(prompt, turns) else as_messages(prompt, "prompt", "user"), turns)
+
+
+def _read_implicit(row: Row, answers: Answers) -> TextExample | ChatExample:
     if not isinstance(row["chosen"], str):
-        return _chat(row, [], *_answers(row))
-    if given := [column for column in _CHAT_COLUMNS if row.get(column)]:
+        return _chat(row, [], _turns(answers))
+    if given := [column for column in CHAT_COLUMNS if row.get(column)]:
         raise UsageError(f"{given[0]!r} needs a conversation, but the row is plain text; add a 'prompt' column.")
-    chosen, rejected = row["chosen"], _text(row, "rejected")
+    chosen, rejected = row["chosen"], _text(row["rejected"], "rejected")
     prompt = chosen[: shared_length(chosen, rejected)]
     if _HH_ANSWER in prompt:
         prompt = prompt[: prompt.rindex(_HH_ANSWER) + len(_HH_ANSWER)]
@@ -165,20 +253,81 @@ def _read_implicit(row: Row) -> TextPair | ChatPair:
         prompt = prompt.rstrip(" ")
     if not prompt:
         raise UnusableRow(Note.NO_PROMPT)
-    return TextPair(prompt, chosen[len(prompt) :], rejected[len(prompt) :])
+    return TextExample(prompt, [chosen[len(prompt) :], rejected[len(prompt) :]])
+
+
+def _conversation_reader(column: str, *, scores_every_reply: bool = False) -> Callable[[Row, Answers], ChatExample]:
+    """For a conversation that holds its own answer, and beside which there may be a rejected one."""
+
+    def read(row: Row, answers: Answers) -> ChatExample:
+        whole, others = as_messages(row[column], column, "user"), _turns(answers)
+        roles, start = [turn["role"] for turn in whole], len(whole) - 1
+        if roles[-1:] != ["assistant"] and not (scores_every_reply and "assistant" in roles):
+            raise UsageError(f"{column!r} must end with the assistant's answer, or the row needs a 'chosen' column.")
+        if others and others[0] and others[0][0]["role"] != "assistant":
+            return _chat(row, [], [whole, *others])
+        if scores_every_reply:
+            start = roles.index("assistant")
+        elif answers and isinstance(answers[0][1], list):  # turns that replace all since the last question
+            with suppress(ValueError):
+                start = len(roles) - roles[::-1].index("user")
+        return _chat(row, whole[:start], [whole[start:], *others])
+
+    return read
+
+
+_PAIR = ("chosen", "rejected")
+# The ways to give a prompt: a name, the column, the reader, and the other columns that it reads.
+_PROMPTS: list[tuple[str, str, Callable[[Row, Answers], AnyExample], tuple[str, ...]]] = [
+    ("ShareGPT", "conversations", _question_reader("conversations"), ()),
+    ("explicit prompt", "prompt", _read_explicit, ()),
+    ("Alpaca", "instruction", _read_alpaca, ("input", "history")),
+    *(("question", column, _question_reader(column), ()) for column in ("messages", "question", "input")),
+    ("question", "query", _question_reader("query"), ("history",)),
+]
+
+
+def _with_every_prompt(
+    kind: str, answers: tuple[str, ...], optional: tuple[str, ...] = (), **keys: Any
+) -> list[Format]:
+    ids, masks = (tuple(f"{column}_{part}" for column in answers) for part in ("ids", "mask"))
+    return [
+        Format(f"token ids{kind}", ("prompt_ids",), ids, _read_token_ids, (*masks, *optional), **keys),
+        *(
+            Format(name + kind, (column,), answers, read, (*others, *optional, *CHAT_COLUMNS), **keys)
+            for name, column, read, others in _PROMPTS
+        ),
+    ]
+
+
+def _as_conversation(kind: str, answers: tuple[str, ...] = (), **keys: Any) -> list[Format]:
+    whole = not keys.get("has_preference", True)
+    return [
+        Format(
+            f"conversation{kind}", (column,), answers, _conversation_reader(column, scores_every_reply=whole), **keys
+        )
+        for column in ("messages", "conversations")
+    ]
 
 
 _FORMATS = (
-    Format("token ids", Pair._fields, _read_token_ids, ()),
-    Format("OpenAI", ("input", "preferred_output", "non_preferred_output"), _read_openai),
-    Format("ShareGPT", ("conversations", "chosen", "rejected"), _read_sharegpt),
-    Format("explicit prompt", ("prompt", "chosen", "rejected"), _read_explicit),
-    Format("Alpaca", ("instruction", "chosen", "rejected"), _read_alpaca, ("input", "history", *_CHAT_COLUMNS)),
+    *_with_every_prompt("", _PAIR)[:1],
+    Format("OpenAI", ("input",), ("preferred_output", "non_preferred_output"), _read_openai),
+    *_with_every_prompt("", _PAIR)[1:],
+    Format("implicit prompt", (), _PAIR, _read_implicit),
+    *_as_conversation(" and rejected answer", ("rejected",)),
+    *_with_every_prompt(", ranked", ("completions",), ("scores",), arrange=_by_score),
+    *_with_every_prompt(", unpaired", ("completion",), arrange=_by_label),
     *(
-        Format("question", (column, "chosen", "rejected"), _read_question)
-        for column in ("messages", "question", "input")
+        each
+        for column in ("output", "response")
+        for each in _with_every_prompt(", unpaired", (column,), arrange=_by_label)[1:]
     ),
-    Format("implicit prompt", ("chosen", "rejected"), _read_implicit),
+    *_as_conversation(", unpaired", arrange=_by_label),
+    *(
+        each
+        for column in ("completion", "chosen", "output", "response")
+        for each in _with_every_prompt(", one answer", (column,), has_preference=False)
+    ),
+    *_as_conversation(", every reply", has_preference=False),
 )
-TEXT_COLUMNS = {column for known in _FORMATS for column in (*known.columns, *known.optional)}
-KNOWN_COLUMNS = {*TEXT_COLUMNS, *IMAGE_COLUMNS}

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from dist_pref.data.read.formats import KNOWN_COLUMNS, known_name
+from dist_pref.data.read.columns import is_known
 from dist_pref.errors import UsageError
 from dist_pref.limits import LARGEST_ROW, TOO_DEEP, too_large
 
@@ -87,7 +87,7 @@ class _Text:
 def _without_repeats(entries: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(entries)
     for key, value in entries if len(mapping) < len(entries) else ():
-        is_read = known_name(key, ()) in KNOWN_COLUMNS or "role" in mapping or "from" in mapping
+        is_read = is_known(key) or "role" in mapping or "from" in mapping
         if is_read and value is not mapping[key] and value != mapping[key]:
             raise UsageError(f"it gives {key!r} two values; keep one.")
     return mapping

@@ -1,1 +1,1 @@
-"""Turns a prompt and two answers into token ids."""
+"""Turns a prompt and its answers into token ids."""

@@ -1,88 +1,121 @@
-"""Turns text or messages into one prompt and two answers of token ids."""
+"""Turns text or messages into a prompt and answers of token ids."""
 
-import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from dist_pref.data.example import ChatPair, Message, Note, Pair, TextPair
+from dist_pref.data.example import ChatExample, Example, Note, TextExample
 from dist_pref.data.read.formats import shared_length
+from dist_pref.data.tokenize.chat import ChatTemplate, Span, split_end, write_chat
+from dist_pref.data.tokenize.pieces import tool_names
 from dist_pref.errors import UsageError
 
 
-class PairTokenizer:
-    """Tokenises prompt and answer together, as the model meets them, and splits where either side leaves the prompt.
+class ExampleTokenizer:
+    """Tokenises prompt and answer together, as the model meets them, and splits where any answer leaves the prompt.
 
-    So a token that spans the boundary is scored, and both answers follow the very same prompt tokens.
+    So a token that spans the boundary is scored, and all the answers follow the very same prompt tokens.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template_kwargs: dict[str, Any], template: Any = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stop_ids: Sequence[int],
+        template_kwargs: dict[str, Any],
+        renderer: Any = None,
     ) -> None:
-        """`template` renders conversations in the tokenizer's place."""
-        self._tokenizer, self._template = tokenizer, template or tokenizer
-        self._template_kwargs = template_kwargs
+        """`stop_ids` come from the generation config. `renderer` has the template in the tokenizer's place."""
+        self._tokenizer = tokenizer
         # What the tokenizer itself puts before plain text: usually BOS, or nothing.
         framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self._opening = framed[: framed.index(bare[0])]
-        self._turn_ends = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
+        added = {number: token for token, number in tokenizer.get_added_vocab().items() if token.strip()}
+        stops = dict.fromkeys(filter(None, [tokenizer.eos_token, *map(added.get, stop_ids)]))
+        self.template = ChatTemplate(renderer or tokenizer, template_kwargs, tuple(stops), tuple(added.values()))
 
-    def __call__(self, pair: TextPair | ChatPair | Pair, notes: set[Note]) -> Pair:
-        if isinstance(pair, Pair):
-            return pair
+    def __call__(self, example: TextExample | ChatExample, notes: set[Note]) -> tuple[Example, str]:
+        """Also returns the prompt's text."""
         if self._tokenizer.eos_token is None:
             raise UsageError("the tokenizer has no end token to close the answers with; set its eos_token.")
-        prompt, chosen, rejected = self._text_ids(pair) if isinstance(pair, TextPair) else self._chat_ids(pair, notes)
-        split = min(shared_length(prompt, chosen), shared_length(prompt, rejected))
-        return Pair(prompt[:split], chosen[split:], rejected[split:])
+        if isinstance(example, ChatExample):
+            example = self._without_templating(example)
+        if isinstance(example, TextExample):
+            return self._from_text(example, notes), example.prompt
+        prompt, answers = write_chat(self.template, example, notes)
+        return self._from_spans(prompt, answers), prompt
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _text_ids(self, pair: TextPair) -> list[list[int]]:
-        end = self._tokenizer.eos_token
-        prompt, *sides = self.encode([pair.prompt, *(pair.prompt + answer.removesuffix(end) for answer in pair[1:])])
-        opening = [] if prompt[: len(self._opening)] == self._opening else self._opening
-        return [opening + prompt, *([*opening, *side, self._tokenizer.eos_token_id] for side in sides)]
+    def _from_text(self, example: TextExample, notes: set[Note]) -> Example:
+        prompt, answers = example
+        # A single word that opens every answer may well be an echo.
+        if len(prompt.split()) > 1 and all(answer.startswith(prompt) for answer in answers):
+            answers = [answer.removeprefix(prompt) for answer in answers]
+            notes.add(Note.PROMPT_REPEATED)
+        if (header := self.template.framing.generation_prompt).strip() and prompt.endswith(header):
+            answers = [answer.removeprefix(header) for answer in answers]
+        texts, ends = zip(*(split_end(answer, self.template.stop_tokens) for answer in answers), strict=True)
+        alone, *sides = self.encode([prompt, *(prompt + text for text in texts)])
+        opening = [] if alone[: len(self._opening)] == self._opening else self._opening
+        end_ids = self._tokenizer.convert_tokens_to_ids([end or self._tokenizer.eos_token for end in ends])
+        return _split(opening + alone, [[*opening, *side, end] for side, end in zip(sides, end_ids, strict=True)])
 
-    def _chat_ids(self, pair: ChatPair, notes: set[Note]) -> list[list[int]]:
-        end = self._tokenizer.eos_token
-        prompt = self.render(pair.prompt, pair, add_generation_prompt=True)
-        texts = [prompt]
-        for answer in (pair.chosen, pair.rejected):
-            # The template closes the turn; an end token in the text would make two.
-            answer = [*answer[:-1], answer[-1] | {"content": answer[-1]["content"].removesuffix(end)}]
-            text = self.render(pair.prompt + answer, pair, add_generation_prompt=False)
-            written = text[shared_length(prompt, text) :]
-            if any(piece not in text for piece in _pieces(answer)) or not _calls_are_written(answer, written):
-                notes.add(Note.TEXT_REMOVED)
-            is_closed = end in written or written.rstrip().endswith(self._turn_ends)
-            texts.append(text if is_closed else text + end)
-        return self.encode(texts)
+    def _from_spans(self, prompt: str, answers: list[list[Span]]) -> Example:
+        alone, *sides = self.encode([prompt, *(prompt + "".join(span.text for span in spans) for spans in answers)])
+        example = _split(alone, sides)
+        if all(span.is_scored for spans in answers for span in spans):
+            return example
+        masks = []
+        for spans, ids in zip(answers, sides, strict=True):
+            starts = [prompt + "".join(span.text for span in spans[:count]) for count in range(1, len(spans) + 1)]
+            mask: list[int] = []
+            for span, start in zip(spans, self.encode(starts), strict=True):
+                mask += [int(span.is_scored)] * (shared_length(start, ids) - len(mask))
+            masks.append(mask[len(example.prompt_ids) :])
+        return example._replace(masks=masks).cut_to(None)
 
-    def render(self, messages: list[Message], pair: ChatPair, add_generation_prompt: bool) -> str:
-        if self._template.chat_template is None:
+    def _without_templating(self, example: ChatExample) -> TextExample | ChatExample:
+        """Text that has been through the template once does not go through it again."""
+        framing, (*system, question) = self.template.framing, example.prompt
+        header, closing, text = framing.generation_prompt, framing.after_question.strip(), question["content"]
+
+        def is_templated(text: str) -> bool:
+            return text.lstrip().startswith(framing.markers)
+
+        is_whole = bool(closing) and text.rstrip().endswith(closing)
+        is_unopened = is_templated(text) and text.endswith(framing.after_question.removesuffix(header) or "\0")
+        is_prefilled = is_templated(text) and bool(closing) and closing in text
+        if not (is_whole or is_unopened or is_prefilled) or any(turn["role"] != "system" for turn in system):
+            answers = [
+                [first | {"content": first["content"].rpartition(header)[2]}, *rest]
+                if header.strip() and is_templated(first["content"])
+                else [first, *rest]
+                for first, *rest in example.answers
+            ]
+            return replace(example, answers=answers)
+
+        if is_unopened and not is_whole:
+            text += header
+        for instruction in (turn["content"] for turn in reversed(system) if turn["content"].strip() not in text):
+            if not is_templated(instruction):
+                raise UsageError(
+                    "the prompt is already templated, but lacks the row's system text; remove one of them."
+                )
+            text = instruction + text
+        kwargs = self.template.for_row(example).kwargs
+        lacks_tools = not all(name in text for name in tool_names(kwargs.get("tools") or []))
+        has_turns = any(len(answer) > 1 or answer[0].keys() - {"role", "content"} for answer in example.answers)
+        if kwargs.keys() - {"tools"} or lacks_tools or has_turns:
             raise UsageError(
-                "the row has turns or images, but the tokenizer has no chat template; set chat_template_path."
+                "the prompt is already templated, so tools, chat_template_kwargs and answers of more than text cannot "
+                "be applied to it; give the prompt as messages."
             )
-        kwargs = self._template_kwargs | pair.template_kwargs
-        if kwargs.get("tools") and "tools" not in self._template.get_chat_template(tools=kwargs["tools"]):
-            raise UsageError("the row has tools, but the chat template has no place for them; set chat_template_path.")
-        try:
-            return self._template.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **kwargs
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UsageError(f"the chat template refuses the row: {error}") from error
+        return TextExample(text, [answer[0]["content"] for answer in example.answers])
 
 
-def _pieces(answer: list[Message]) -> list[str]:
-    """The stretches of an answer that a template should write out, whatever it does with the think tags."""
-    texts = (turn.get(key) for turn in answer for key in ("content", "reasoning_content", "reasoning", "thinking"))
-    return [piece.strip() for text in texts if isinstance(text, str) for piece in re.split(r"</?think>", text)]
-
-
-def _calls_are_written(answer: list[Message], written: str) -> bool:
-    calls = (call.get("function") or call for turn in answer for call in turn.get("tool_calls", ()))
-    return all(call.get("name", "") in written for call in calls)
+def _split(prompt: list[int], sides: list[list[int]]) -> Example:
+    split = min(shared_length(prompt, side) for side in sides)
+    return Example(prompt[:split], [side[split:] for side in sides])

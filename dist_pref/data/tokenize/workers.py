@@ -1,4 +1,4 @@
-"""Takes a source's rows to token ids, in order, and counts those that are cut or dropped."""
+"""Takes a source's rows to token ids, in order, and notes what happens to each."""
 
 import itertools
 import json
@@ -6,21 +6,23 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from PIL.Image import Image
 from torch.utils.data import DataLoader, Dataset
 
 from dist_pref import private
-from dist_pref.data.example import ChatPair, Note, Pair, UnusableRow
-from dist_pref.data.options import DataOptions
-from dist_pref.data.read.formats import Row, recognise, refuse_media
+from dist_pref.data.example import ChatExample, Example, Note, UnusableRow
+from dist_pref.data.read.columns import Row
+from dist_pref.data.read.formats import AnyExample, Format, guesses_prompt, recognise, refuse_media
 from dist_pref.data.read.images import image_entries, read_images
 from dist_pref.data.read.sources import Place, Source
+from dist_pref.data.report import Report
 from dist_pref.data.tokenize.encoding import CausalEncoding
 from dist_pref.errors import UsageError
 
@@ -32,26 +34,43 @@ _SIGNALS_FOR_THE_PARENT = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 class ReadRow(NamedTuple):
     place: Place
     notes: set[Note]
-    # The rest is empty if the row was dropped.
-    lengths: tuple[int, ...] = ()
+    # The rest is empty if the row was dropped. See `Example` for these three.
+    lengths: Sequence[int] = ()
+    scored: Sequence[int] = ()
+    scores: Sequence[float] = ()
+    # The prompt's, then each answer's. One that is not scored is stored as its complement, which is negative.
     tokens: np.ndarray = np.zeros(0, np.int32)
-    # JSON: the text for the processor, and where the images are.
+    # JSON: the text for the processor, where the images are, and the folder that their paths start from.
     images: bytes = b""
     hash: int = 0
 
 
 class RowReader:
-    def __init__(self, source: Source, encoding: CausalEncoding, vocab_size: int, options: DataOptions) -> None:
-        self.source, self.encoding, self.vocab_size, self.options = source, encoding, vocab_size, options
+    def __init__(
+        self,
+        source: Source,
+        encoding: CausalEncoding,
+        vocab_size: int,
+        *,
+        workers: int | None,
+        takes_lone_answers: bool,
+    ) -> None:
+        """With `takes_lone_answers`, a row needs no rejected answer."""
+        self.source, self.encoding, self.vocab_size = source, encoding, vocab_size
+        self._workers, self.takes_lone_answers = workers, takes_lone_answers
         self._columns = dict.fromkeys(source.origin.columns)
         try:
-            self.format = recognise(source.origin.columns)
+            self.format = self._recognise(source.origin.columns)
         except UsageError as error:
             raise UsageError(f"{source.origin.label}: {error}") from None
+        self._other_prose = [] if "prompt" in source.columns.mapped else self.format.unused(source.origin.prose_columns)
+
+    def new_report(self) -> Report:
+        return Report(self.source.origin.label, self.format.name, self.format.unused(self._columns))
 
     def rows(self, skipped: int = 0, ahead: int = 0) -> Generator[ReadRow, None, None]:
         """With `ahead`, other processes work on that many rows before they are asked for."""
-        workers = self.options.dataset_num_proc or int(ahead > 0)
+        workers = self._workers or int(ahead > 0)
         loader = DataLoader(
             _Tasks(self),
             batch_size=None,
@@ -89,43 +108,69 @@ class RowReader:
                 raise
             return UsageError(f"{place}: it holds half of a surrogate pair, as when an emoji is cut; remove that.")
 
+    def _recognise(self, columns: list[str]) -> Format:
+        mapped = [ours for ours, theirs in self.source.columns.mapped.items() if theirs]
+        return recognise(columns, mapped, takes_lone_answers=self.takes_lone_answers)
+
+    def _example(self, row: Row, late: list[str]) -> AnyExample:
+        """`late` are the columns that the first rows lack."""
+        if late and (own := self._recognise([*self._columns, *late])) is not self.format:
+            raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
+        if "scores" in late and "scores" in self.format.optional:
+            raise UsageError("it has scores, but the first rows have none; give every row its scores.")
+        if self._other_prose and guesses_prompt(self.format, row):
+            name = self._other_prose[0]
+            raise UsageError(
+                f"no column is known to hold the prompt, but {' or '.join(map(repr, self._other_prose))} may. Set "
+                f"dataset_columns: {{question: {name}}} to put it through the chat template, {{prompt: {name}}} for "
+                "plain text, or {prompt: null} if the prompt is the start that the answers share."
+            )
+        read = partial(self.format.read, takes_lone_answers=self.takes_lone_answers)
+        example = read(row)
+        if late and type(example) is not type(read({column: row[column] for column in self._columns})):
+            raise UsageError(f"{late} make it a conversation, but the first rows are plain text; add them to row 1.")
+        return example
+
     def _read(self, place: Place, row: Row) -> ReadRow:
         refuse_media(row)
         late = [column for column, value in row.items() if value is not None and column not in self._columns]
-        if late and (own := recognise([*self._columns, *late])) is not self.format:
-            raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
-        usual = {column: row.get(column) for column in self._columns}
-        example, notes = self.format.read(usual | {column: row[column] for column in late}), set[Note]()
-        if late and type(example) is not type(self.format.read(usual)):
-            raise UsageError(f"{late} make it a conversation, but the first rows are plain text; add them to row 1.")
+        row = {column: row.get(column) for column in (*self._columns, *late)}
+        example, notes, origin = self._example(row, late), set[Note](), self.source.origin
+        if not isinstance(example, Example) and (empty := example.empty_answers):
+            if empty == len(example.answers) and "label" not in self.format.columns:
+                raise UnusableRow(Note.ALL_EMPTY)
+            notes.add(Note.EMPTY)
         entries = image_entries(row)
-        if entries and not self.source.origin.has_image_column:
+        if entries and not origin.has_image_column:
             raise UsageError("the row has images, but the first rows have no such column; give every row one.")
-        images = read_images(entries, self.source.origin.folder)
-        if self.options.chat_template_kwargs and not (images or isinstance(example, ChatPair)):
+        images = read_images(entries, origin.folder)
+        if self.encoding.settings.template_kwargs and not (images or isinstance(example, ChatExample)):
             raise UsageError("chat_template_kwargs is set, but the row is not a conversation; remove the key.")
+
         whole, image_prompt = encoded = self.encoding.encode(example, images, notes)
         # An image's token is never scored, and Llama 3.2 Vision's head has no row for it.
         prompt_ids = set(whole.prompt_ids) - {self.encoding.placeholder} if images else whole.prompt_ids
-        if (largest := max(max(ids, default=0) for ids in (prompt_ids, *whole[1:]))) >= self.vocab_size:
+        if (largest := max(max(ids, default=0) for ids in (prompt_ids, *whole.answers))) >= self.vocab_size:
             raise UsageError(f"token id {largest} is outside the model's vocabulary of {self.vocab_size}.")
-        pair = self.encoding.cut(encoded)
-        if pair != whole:
+        if (cut := self.encoding.cut(encoded)) != whole:
             notes.add(Note.CUT)
-        if pair.chosen_ids == pair.rejected_ids:
+        if len(cut.answers) > 1 and all(answer == cut.answers[0] for answer in cut.answers):
             notes.add(Note.EQUAL)
-        if not isinstance(example, Pair) and example.has_empty_answer:
-            notes.add(Note.EMPTY)
-        pixels = b"".join(str(image.size).encode() + image.tobytes() for image in images)
+        kept = self.format.arrange(row, cut)
+        tokens = np.array([*kept.prompt_ids, *itertools.chain(*kept.answers)], np.int32)
+        if kept.masks:
+            tokens[len(kept.prompt_ids) :] ^= np.array([*itertools.chain(*kept.masks)], np.int32) - 1
+        stored_images = json.dumps([image_prompt, entries, str(origin.folder)]).encode() if image_prompt else b""
         return ReadRow(
-            place,
-            notes,
-            tuple(map(len, pair)),
-            np.array(pair.prompt_ids + pair.chosen_ids + pair.rejected_ids, np.int32),
-            json.dumps([image_prompt, entries]).encode() if image_prompt else b"",
-            # Checkpoints and the reference's cache know the data by these.
-            xxhash.xxh3_64_intdigest(str(tuple(pair)).encode() + pixels) >> 1,
+            place, notes, kept.lengths, kept.scored_lengths, kept.ranking, tokens, stored_images, _hash(kept, images)
         )
+
+
+def _hash(example: Example, images: list[Image]) -> int:
+    """Checkpoints and the reference's cache know the data by these, so a pair's must stay as it is."""
+    parts = (example.prompt_ids, *example.answers, *filter(None, [example.masks, example.scores]))
+    pixels = b"".join(str(image.size).encode() + image.tobytes() for image in images)
+    return xxhash.xxh3_64_intdigest(str(parts).encode() + pixels) >> 1
 
 
 # A fault travels as a value, so that it is raised in its turn, after the rows before it.
@@ -162,32 +207,3 @@ def _live_as_long_as_the_parent(_: int) -> None:
         os._exit(1)  # a clean exit would wait for ever to hand over its results, holding the parent's locks
 
     threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()
-
-
-class Tally:
-    def __init__(self, reader: RowReader) -> None:
-        self._reader, self.rows, self.kept = reader, 0, 0
-        self._counts: Counter[Note] = Counter()
-        self._firsts: dict[Note, Place] = {}
-
-    def usable(self, rows: Iterable[ReadRow]) -> Iterator[ReadRow]:
-        for row in rows:
-            self.rows += 1
-            self._counts.update(row.notes)
-            for note in row.notes:
-                self._firsts.setdefault(note, row.place)
-            if row.lengths:
-                self.kept += 1
-                yield row
-
-    def report(self) -> str:
-        (label, _, columns), row_format = self._reader.source.origin, self._reader.format
-        details = ""
-        for note in filter(self._counts.get, Note):
-            place = str(self._firsts[note]).removeprefix(f"{label}, ")
-            details += f"\n  {self._counts[note]} {note.value} (first: {place})"
-        if unused := row_format.unused(columns):
-            details += f"\n  Columns that are not used: {', '.join(map(repr, unused))}"
-        if not self.kept:
-            raise UsageError(f"{label}: none of its {self.rows} rows is usable (read as {row_format.name}).{details}")
-        return f"{label}: kept {self.kept} of {self.rows} rows (format: {row_format.name}).{details}"

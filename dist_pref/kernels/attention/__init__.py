@@ -1,1 +1,1 @@
-"""Attention over a packed row, in which both answers of a pair attend to one copy of their prompt."""
+"""Attention over a packed row, in which all the answers to a prompt attend to one copy of it."""

@@ -20,8 +20,8 @@ from dist_pref.kernels.attention.segments import Segments
 from dist_pref.kernels.devices import why_no_hopper_kernels
 from dist_pref.kernels.trials import Draw, Trial
 
-# A trial's pairs. Each rejected answer has more keys than queries, and the window hides some of them.
-_TRIAL_LENGTHS, _TRIAL_WINDOW = np.array([[150, 70, 35], [9, 20, 75]]), 100
+# A trial's examples. Each answer but the first has more keys than queries, and the window hides some of them.
+_TRIAL_LENGTHS, _TRIAL_WINDOW = np.array([[150, 70, 35, 0], [9, 20, 45, 30]]), 100
 
 
 class AttentionKind(NamedTuple):
@@ -73,9 +73,9 @@ class Triton(Kernel):
         from dist_pref.kernels.attention import triton_impl
 
         super().__init__(kind, segments)
-        blocks = triton_impl.Blocks.of(segments.pair_lengths, segments.key_index.device)
+        blocks = triton_impl.Blocks.of(segments.example_lengths, segments.key_index.device)
         # From a scale, the kernels' forward and backward, for a caller that has its own autograd node.
-        self.with_scale = functools.partial(triton_impl.PairAttention, blocks)
+        self.with_scale = functools.partial(triton_impl.SharedPromptAttention, blocks)
 
     @staticmethod
     def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:

@@ -11,14 +11,14 @@ from dist_pref.host import to_device
 
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """A packed row holds `prompt chosen rejected` for each pair in turn.
+    """A packed row holds each example in turn: its prompt, and then its answers.
 
-    For attention, a pair is two causal segments: queries `prompt chosen` on keys `prompt chosen`, and queries
-    `rejected` on keys `prompt rejected`. A segment's last query lines up with its last key.
+    For attention, each answer makes a causal segment. The first has queries `prompt answer` on keys `prompt answer`,
+    and each other has queries `answer` on keys `prompt answer`. A segment's last query lines up with its last key.
     """
 
     # On the host, so that reading them does not wait for the GPU.
-    pair_lengths: np.ndarray  # [pairs, 3]
+    example_lengths: np.ndarray  # [examples, 1 + answers], with 0 for an answer that is absent
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
     # For kernels that need each segment's keys to be contiguous: the position in the row of each such key.
@@ -28,13 +28,15 @@ class Segments:
     key_starts: Tensor
 
     @classmethod
-    def of(cls, pair_lengths: np.ndarray, device: torch.device) -> "Segments":
-        prompts, chosen, rejected = pair_lengths.T
-        starts, first = offsets(pair_lengths.sum(1))[:-1], prompts + chosen
-        queries, keys = interleave(first, rejected), interleave(first, prompts + rejected)
-        key_index = ranges(interleave(starts, starts, starts + first), interleave(first, prompts, rejected))
+    def of(cls, example_lengths: np.ndarray, device: torch.device) -> "Segments":
+        prompts, answers = example_lengths[:, :1], example_lengths[:, 1:]
+        is_first = np.arange(answers.shape[1]) == 0
+        exists = is_first | (answers > 0)
+        queries, borrowed = (answers + prompts * is_first)[exists], (prompts * ~is_first)[exists]
+        prompt_starts, keys = offsets(example_lengths.sum(1))[exists.nonzero()[0]], borrowed + queries
+        key_index = ranges(interleave(prompt_starts, offsets(queries)[:-1]), interleave(borrowed, queries))
         return cls(
-            pair_lengths,
+            example_lengths,
             tuple(queries.tolist()),
             tuple(keys.tolist()),
             to_device(key_index, device),

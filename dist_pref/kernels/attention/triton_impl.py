@@ -1,6 +1,6 @@
 """Triton kernels for attention in a packed row, by FlashAttention-2's method: Dao 2023, arXiv:2307.08691.
 
-They read K and V in place, so a prompt's are not copied for the rejected answer, nor their gradients summed afterwards.
+They read K and V in place, so a prompt's are not copied for each answer, nor their gradients summed afterwards.
 A program takes one head and one block of one segment. Scores are base-2 logs, and tensors are [tokens, heads, DIM].
 Tile shapes are tuned for Hopper, and a new token count compiles nothing.
 """
@@ -128,15 +128,15 @@ def key_gradients(
 ) -> None:  # fmt: skip
     """A query past its range is loaded as zeros, and so adds nothing."""
     GROUP: tl.constexpr = HEADS // KEY_HEADS
-    key_head, first, _, end, _, _, prompt_end, pair_end = _block(Blocks, KEY_HEADS)
+    key_head, first, _, end, _, _, prompt_end, last_query_end = _block(Blocks, KEY_HEADS)
     token = first + tl.arange(0, ROWS)
     key = _load(Key, first, end, key_head, ROWS, KEY_HEADS, DIM)
     value = _load(Value, first, end, key_head, ROWS, KEY_HEADS, DIM)
     key_total, value_total = tl.zeros((ROWS, DIM), tl.float32), tl.zeros((ROWS, DIM), tl.float32)
     in_segment = tl.cdiv(end - first, STEP)
-    for index in range(GROUP * (in_segment + tl.cdiv(pair_end - end, STEP))):
+    for index in range(GROUP * (in_segment + tl.cdiv(last_query_end - end, STEP))):
         run, head = index // GROUP, key_head * GROUP + index % GROUP
-        first_query, query_end = _nth_run(run, in_segment, first, end, end, pair_end, STEP)
+        first_query, query_end = _nth_run(run, in_segment, first, end, end, last_query_end, STEP)
         query = _load(Query, first_query, query_end, head, STEP, HEADS, DIM)
         upstream = _load(Upstream, first_query, query_end, head, STEP, HEADS, DIM)
         query_token = first_query + tl.arange(0, STEP)
@@ -163,16 +163,18 @@ _NARROW = Tiling(64, 4, 3), Tiling(64, 4, 3), Tiling(64, 4, 3)
 _WIDE = Tiling(64, 4, 3), Tiling(32, 4, 4), Tiling(32, 4, 4)
 
 
-def _list_blocks(pair_lengths: np.ndarray) -> list[tuple[int, ...]]:
+def _list_blocks(example_lengths: np.ndarray) -> list[tuple[int, ...]]:
     """For each block: its first token, its segment's start and end, the start and end of the prompt that it also
     attends to, and, for its keys, where the prompt ends and where the last query that sees them ends."""
     blocks: list[tuple[int, ...]] = []
     start = 0
-    for prompt, chosen, rejected in pair_lengths.tolist():
-        prompt_end, middle, end = start + prompt, start + prompt + chosen, start + prompt + chosen + rejected
-        for first in range(start, middle, _BLOCK_TOKENS):
-            blocks.append((first, start, middle, 0, 0, prompt_end, end if first < prompt_end else middle))
-        blocks += [(first, middle, end, start, prompt_end, 0, end) for first in range(middle, end, _BLOCK_TOKENS)]
+    for prompt, first_answer, *others in example_lengths.tolist():
+        prompt_end, end = start + prompt, start + prompt + first_answer
+        for first in range(start, end, _BLOCK_TOKENS):
+            blocks.append((first, start, end, 0, 0, prompt_end, end + sum(others) if first < prompt_end else end))
+        for length in others:
+            begin, end = end, end + length
+            blocks += [(first, begin, end, start, prompt_end, 0, end) for first in range(begin, end, _BLOCK_TOKENS)]
         start = end
     return blocks
 
@@ -184,14 +186,14 @@ class Blocks(NamedTuple):
     of_keys: Tensor
 
     @classmethod
-    def of(cls, pair_lengths: np.ndarray, device: torch.device) -> "Blocks":
-        blocks = np.array(_list_blocks(pair_lengths), np.int32)
+    def of(cls, example_lengths: np.ndarray, device: torch.device) -> "Blocks":
+        blocks = np.array(_list_blocks(example_lengths), np.int32)
         first, start, _, prompt_start, prompt_end, _, last_query = blocks.T
         work = first - start + prompt_end - prompt_start, last_query - first
         return cls(*(to_device(blocks[np.argsort(-each, kind="stable")], device) for each in work))
 
 
-class PairAttention(NamedTuple):
+class SharedPromptAttention(NamedTuple):
     """Calling it is differentiable. `forward` and `backward` are its halves, for contiguous tensors."""
 
     blocks: Blocks
@@ -226,7 +228,7 @@ class PairAttention(NamedTuple):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: PairAttention) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: SharedPromptAttention) -> Tensor:
         with torch.cuda.device_of(query):
             saved = attention.forward(query, key, value)
         ctx.attention = attention

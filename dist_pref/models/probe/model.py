@@ -18,7 +18,7 @@ from dist_pref import private
 from dist_pref.data.batch.device_batch import DeviceBatch
 from dist_pref.data.batch.layout import lay_out
 from dist_pref.data.batch.plan import Layout
-from dist_pref.data.example import Pair
+from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, sequence_inputs
 from dist_pref.errors import UsageError
 from dist_pref.kernels.head.types import HeadOptions
@@ -68,7 +68,8 @@ class _Probe:
         self.padded: Layout = "encoder_decoder" if model.config.is_encoder_decoder else "padded"
         # Special tokens, such as an image's placeholder, lie at the ends of a vocabulary.
         vocab, rng = model.config.get_text_config(decoder=True).vocab_size, np.random.default_rng(0)
-        self.text = [Pair(*(rng.integers(vocab // 4, vocab // 2, n).tolist() for n in lengths)) for lengths in _LENGTHS]
+        drawn = ([rng.integers(vocab // 4, vocab // 2, n).tolist() for n in lengths] for lengths in _LENGTHS)
+        self.text = [Example(prompt, answers) for prompt, *answers in drawn]
         self.pairs = list(self.text)
         self.images: list[ImagePrompt | None] = [None] * len(self.text)
         for index, (ids, image_prompt) in enumerate(prompts):
@@ -137,7 +138,7 @@ class _Probe:
             return f"{self.name} fails with its adapter {cause}. Name only plain linear layers in lora_target_modules."
         return f"{self.name} is not supported: its forward does not give one row of logits for each token {cause}."
 
-    def _runs_on(self, pairs: list[Pair], images: Sequence[ImagePrompt | None] = ()) -> bool:
+    def _runs_on(self, pairs: list[Example], images: Sequence[ImagePrompt | None] = ()) -> bool:
         try:
             self._logits(DeviceBatch(lay_out(pairs, self.padded, images), self.device))
         except Exception:  # the model's own code
@@ -150,7 +151,7 @@ class _Probe:
 
     def _logits_alone(self) -> Tensor:
         """Of the last pair's rejected answer, as a user would ask for them: no padding, and the answer cut short."""
-        prompt, _, answer = self.pairs[-1]
+        prompt, answer = self.pairs[-1].prompt_ids, self.pairs[-1].answers[-1]
         if self.padded == "encoder_decoder":
             ids, labels = (torch.tensor([part], device=self.device) for part in (prompt, answer))
             return self.model.forward(input_ids=ids, labels=labels, use_cache=False).logits[0].float()
@@ -161,9 +162,7 @@ class _Probe:
         """Equal shapes round alike, so this is sharp in 16 bits too."""
         if self.padded != "padded":
             return False
-        others = [
-            pair._replace(chosen_ids=pair.chosen_ids[::-1], rejected_ids=pair.rejected_ids[::-1]) for pair in self.text
-        ]
+        others = [pair._replace(answers=[answer[::-1] for answer in pair.answers]) for pair in self.text]
         changed = DeviceBatch(lay_out(others, self.padded), self.device)
         return _gap(self._logits(changed)[:, :, 0], self._logits(batch)[:, :, 0]) > 1e-3
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from dist_pref import private
 from dist_pref.data.batch.device_batch import DeviceBatch
-from dist_pref.data.batch.layout import IGNORED
+from dist_pref.data.batch.layout import IGNORED, PROMPT_OF_ROW
 from dist_pref.errors import UsageError
 
 
@@ -67,12 +67,12 @@ def _encode_once(model: PreTrainedModel, inputs: dict[str, Any]) -> dict[str, An
     labels = inputs.pop("labels")
     if "decoder_input_ids" not in inputs:
         inputs["decoder_input_ids"] = _decoder_inputs(model, labels)
-    if len(inputs["input_ids"]) == len(labels):
+    if (prompts := inputs.pop(PROMPT_OF_ROW, None)) is None:
         return inputs
     ids, mask = inputs.pop("input_ids"), inputs["attention_mask"]
     encoded = model.get_encoder()(input_ids=ids, attention_mask=mask)
-    encoded["last_hidden_state"] = encoded["last_hidden_state"].repeat(2, 1, 1)
-    return inputs | {"encoder_outputs": encoded, "attention_mask": mask.repeat(2, 1)}
+    encoded["last_hidden_state"] = encoded["last_hidden_state"].index_select(0, prompts)
+    return inputs | {"encoder_outputs": encoded, "attention_mask": mask[prompts]}
 
 
 def _decoder_inputs(model: PreTrainedModel, labels: Tensor) -> Tensor:

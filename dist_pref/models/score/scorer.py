@@ -25,8 +25,8 @@ from dist_pref.parallel.wrappers import redirect_forward
 
 
 class Scored(NamedTuple):
-    tokens: TokenScores  # [2, pairs, longest answer], with zeros past each answer's end
-    lengths: torch.Tensor  # [2, pairs]
+    tokens: TokenScores  # [answers, examples, longest answer], with zeros past each answer's end
+    lengths: torch.Tensor  # [answers, examples], in scored tokens
     routing: Routing | None
 
 
@@ -53,8 +53,8 @@ class Scorer:
         collision: bool = False,
         routing: bool = False,
     ) -> Scored:
-        """The scores of this rank's real pairs. Every rank calls it. Only if it `trains` do they have gradients."""
-        inputs, real_pairs = batch.for_model(self.plan), len(batch.indices)
+        """The scores of this rank's real examples. Every rank calls it. Only if it `trains` do they have gradients."""
+        inputs, real = batch.for_model(self.plan), len(batch.indices)
         options = HeadOptions(memory_gib=self.head_memory_gib, statistics=statistics, collision=collision)
         top_k = self.plan.top_k if routing else None
         kept_layers = self.budget.kept_layers(inputs.positions) if trains and self.budget else 0
@@ -63,7 +63,7 @@ class Scorer:
             tokens, lengths, sums = redirect_forward(
                 self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, kept_layers)
             )
-            return Scored(tokens.map(lambda scores: scores[:, :real_pairs]), lengths[:, :real_pairs], sums)
+            return Scored(tokens.map(lambda scores: scores[:, :real]), lengths[:, :real], sums)
 
 
 def score(

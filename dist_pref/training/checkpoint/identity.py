@@ -35,14 +35,28 @@ class RunIdentity:
     # Format 2 lacks it: its runs kept the towers of a vision-language model that loads whole.
     sets_towers_aside: bool = False
 
+    def keep_max_length(self, config: Config) -> Config:
+        """Unless the config sets another."""
+        return (
+            config
+            if config.is_changed("max_length")
+            else config.model_copy(update={"max_length": self.config["max_length"]})
+        )
+
     def check_settings(self, config: Config, processes: int, state_format: str, data: str) -> None:
         """All that can be compared before any model loads."""
         now = config.resolved()
         for key in _FIXED_KEYS:
-            if now[key] != (before := self.config[key]):
+            # A key that is newer than the checkpoint had its default.
+            if now[key] != (before := self.config.get(key, Config.model_fields[key].default)):
                 raise _refusal(f"{key} was {before} and is now {now[key]}", "Set it back")
         if data != self.data:
-            raise _refusal("the training data, as tokenised and cut, has changed", "Use the same data and data keys")
+            if not config.allow_changed_data:
+                raise _refusal(
+                    "the training data, as tokenised and cut, has changed",
+                    "Use the same data and data keys, set allow_changed_data to go on with this data",
+                )
+            logger.warning("The training data has changed since the checkpoint; the run goes on with the new data.")
         if state_format != self.state_format:
             raise _refusal(
                 f"it was written by {self.state_format}, and this run is {state_format}", "Launch it as before"
@@ -60,7 +74,7 @@ class RunIdentity:
                 self.pairs_per_step, processes, -(-self.pairs_per_step // (size * processes)), accumulation,
             )  # fmt: skip
         micro_batch = self.config[_BATCH_KEYS[0]] * self.processes
-        if config.couples_pairs and size * processes != micro_batch:
+        if (config.couples_pairs or config.needs_kl) and size * processes != micro_batch:
             raise _refusal(
                 f"the loss couples the {micro_batch} pairs of a micro-batch, and there would now be {size * processes}",
                 "Adjust per_device_train_batch_size",
@@ -69,7 +83,7 @@ class RunIdentity:
     def check_models(self, policy: str, reference: str) -> None:
         if policy != self.policy:
             raise _refusal("model_name_or_path is not the model that the run started from", "Give that model")
-        if reference != self.reference:
+        if reference and self.reference and reference != self.reference:  # under sft alone it is optional
             raise _refusal("the reference has changed", "Give the run's own")
 
 

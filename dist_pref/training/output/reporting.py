@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypedDict
 
+import numpy as np
 from tqdm import tqdm
 
 from dist_pref.parallel.launcher import launched_rank
@@ -19,7 +20,17 @@ from dist_pref.training.output.trackers import Trackers
 logger = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
-_HEADLINES = [prefix + name for prefix in ("", "eval_") for name in ("loss", "rewards/accuracies", "rewards/margins")]
+_HEADLINES = ("loss", "rewards/accuracies", "rewards/margins")
+
+
+def eval_prefix(set_name: str) -> str:
+    return f"eval_{set_name}_" if set_name else "eval_"
+
+
+def metric_prefixes(config: Config) -> dict[str, str]:
+    """Each prefix that the run's metrics may have, and what it stands for."""
+    named = config.eval_dataset_name if isinstance(config.eval_dataset_name, dict) else {}
+    return {"": "training", "eval_": "evaluation"} | {eval_prefix(name): name for name in named}
 
 
 def to_json(record: Mapping[str, float]) -> str:
@@ -55,17 +66,20 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0
 
-    def add_step(self, metrics: dict[str, float], prompt_tokens: int, answer_tokens: int, seconds: float) -> None:
+    def add_step(self, metrics: dict[str, float], lengths: np.ndarray, seconds: float) -> None:
+        """`lengths` is [examples, 1 + answers]."""
         self.step += 1
-        self.num_tokens += 2 * prompt_tokens + answer_tokens  # as TRL counts them
+        # As TRL counts them: the prompt once for each answer.
+        self.num_tokens += int((lengths[:, :1] + lengths[:, 1:])[lengths[:, 1:] > 0].sum())
         self.train_runtime += seconds
         self.step_metrics.append(metrics)
-        self.tokens += prompt_tokens + answer_tokens
+        self.tokens += int(lengths.sum())
         self.seconds += seconds
 
     def summarise(self) -> dict[str, float]:
         """The means of the steps since the last summary, and the totals."""
-        means = {name: fmean(step[name] for step in self.step_metrics) for name in self.step_metrics[0]}
+        names = dict.fromkeys(name for step in self.step_metrics for name in step)  # unpaired steps may lack a side
+        means = {name: fmean(step[name] for step in self.step_metrics if name in step) for name in names}
         totals = {name: getattr(self, name) for name in ("num_tokens", "skipped_steps", "train_runtime")}
         summary = means | totals | {"tokens_per_second": self.tokens / self.seconds} | self.last_step
         self.step_metrics, self.tokens, self.seconds = [], 0, 0.0
@@ -90,13 +104,14 @@ class Reporter:
         self.lines = earlier_lines
         self._file, self._file_is_whole = Path(config.output_dir, METRICS_FILE), True
         self._trackers = trackers
+        self._headlines = [prefix + name for prefix in metric_prefixes(config) for name in _HEADLINES]
 
     def write(self, step: int, record: Mapping[str, float]) -> None:
         if launched_rank():
             return
         self._append(to_json({"step": step, **record}) + "\n")
         logger.info(
-            "Step %d: %s", step, ", ".join(f"{name} {record[name]:.4f}" for name in _HEADLINES if name in record)
+            "Step %d: %s", step, ", ".join(f"{name} {record[name]:.4f}" for name in self._headlines if name in record)
         )
         self._trackers.log(record, step)
 

@@ -3,22 +3,31 @@
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import ModelCard, ModelCardData
 from matplotlib.figure import Figure
 
 from dist_pref import __version__
+from dist_pref.data.report import Report
 from dist_pref.log import printable
 from dist_pref.training.config import Config
+from dist_pref.training.output.reporting import metric_prefixes
 
 # Tells a card that a later run may replace from a README of the user's.
 _CARD_MARK = "<!-- Written by dist_pref. Remove this line to keep a later run from replacing the file. -->"
 CURVES_FILE = "curves.png"
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 _CURVES = {"loss": "Loss", "rewards/margins": "Reward margin", "rewards/accuracies": "Reward accuracy"}
-_SIDES = {"": "training", "eval_": "evaluation"}
 
 Lines = list[dict[str, float | None]]
+
+
+class DataSummary(NamedTuple):
+    training: list[Report]
+    evaluation: list[Report]
+    # For each evaluation set that has rows which were also trained on.
+    overlaps: dict[str, str]
 
 
 def card_name(output_dir: Path) -> str:
@@ -26,26 +35,31 @@ def card_name(output_dir: Path) -> str:
     return "MODEL_CARD.md" if readme.is_file() and _CARD_MARK.encode() not in readme.read_bytes() else readme.name
 
 
-def write_summary(folder: Path, config: Config, metric_lines: str, base_model: str, *, is_adapter: bool) -> None:
+def write_summary(
+    folder: Path, config: Config, metric_lines: str, data: DataSummary, base_model: str, *, is_adapter: bool
+) -> None:
     lines = list(map(json.loads, metric_lines.splitlines()))
-    _draw_curves(lines, folder / CURVES_FILE)
+    _draw_curves(lines, metric_prefixes(config), folder / CURVES_FILE)
     header = ModelCardData(
         library_name="peft" if is_adapter else "transformers",
         # The hub refuses a card whose base model is anything but one of its names.
         base_model=base_model if _HUB_NAME.fullmatch(base_model) and not Path(base_model).exists() else None,
         tags=["dist_pref", "preference-training"],
     )
-    card = ModelCard(f"---\n{header.to_yaml()}\n---\n\n{_card_text(config, lines[-1], base_model, is_adapter)}")
+    text = _card_text(config, lines[-1], base_model, is_adapter) + _data_text(data)
+    card = ModelCard(f"---\n{header.to_yaml()}\n---\n\n{text}")
     card.save(folder / card_name(Path(config.output_dir)))
 
 
-def _draw_curves(lines: Lines, file: Path) -> None:
+def _draw_curves(lines: Lines, prefixes: dict[str, str], file: Path) -> None:
     figure = Figure(figsize=(12, 3.5))
     figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
     for axes, (key, title) in zip(figure.subplots(1, len(_CURVES)), _CURVES.items(), strict=True):
-        for prefix, label in _SIDES.items():
+        for prefix, label in prefixes.items():
             if points := [(line["step"], line[prefix + key]) for line in lines if line.get(prefix + key) is not None]:
-                axes.plot(*zip(*points, strict=True), marker="." if len(points) < 50 else "", label=label)
+                axes.plot(
+                    *zip(*points, strict=True), marker="." if len(points) < 50 else "", label=label.replace("$", r"\$")
+                )
         axes.set(title=title, xlabel="step")
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
@@ -54,26 +68,48 @@ def _draw_curves(lines: Lines, file: Path) -> None:
 
 
 def _card_text(config: Config, last: dict[str, float | None], base_model: str, is_adapter: bool) -> str:
-    def short(name: str | None) -> str:
-        """A card may be published, so it gives no folders of this machine."""
-        return code_span(Path(name).resolve().name if name and Path(name).exists() else str(name))
-
+    sources = [entry.path for entry in config.datasets] if config.datasets else [str(config.dataset_name)]
     kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
     table = "".join(
-        f"| {title}, {label} | {last[prefix + key]:.4g} |\n"
-        for prefix, label in _SIDES.items()
+        f"| {title}, {label if prefix in ('', 'eval_') else _cell(code_span(label))} | {last[prefix + key]:.4g} |\n"
+        for prefix, label in metric_prefixes(config).items()
         for key, title in _CURVES.items()
         if last.get(prefix + key) is not None
     )
     return (
-        f"{_CARD_MARK}\n\n# {short(config.output_dir)}\n\n"
-        f"{kind} {short(base_model)}, trained by dist_pref {__version__} "
-        f"on {short(config.dataset_name)} for {last['step']} steps, "
+        f"{_CARD_MARK}\n\n# {_short(config.output_dir)}\n\n"
+        f"{kind} {_short(base_model)}, trained by dist_pref {__version__} "
+        f"on {', '.join(map(_short, sources))} for {last['step']} steps, "
         f"with the loss {code_span(' + '.join(config.loss_type))}, "
         f"beta {config.beta:g} and a learning rate of {config.learning_rate:g}. `dist_pref.yaml` has every setting.\n\n"
         f"![Loss, reward margin and reward accuracy by step]({CURVES_FILE})\n\n"
         f"| At the last step | Value |\n|---|--:|\n{table}"
     )
+
+
+def _data_text(data: DataSummary) -> str:
+    lines = []
+    for use, reports in {"Training": data.training, "Evaluation": data.evaluation}.items():
+        for report in reports:
+            name, bracket, split = report.label.rpartition(" (")
+            source = (
+                _short(name) + f" ({code_span(split[:-1])})"
+                if bracket and not Path(report.label).exists()
+                else _short(report.label)
+            )
+            lines.append(f"- {use}, {source}: kept {report.kept} of {report.rows} rows.")
+            lines += [f"  - {count} {note.value}." for note, count in report.notes.items()]
+    lines += [f"- {f'{code_span(name)}: ' if name else ''}{finding}" for name, finding in data.overlaps.items()]
+    return "\n## Data\n\n" + "".join(f"{line}\n" for line in lines)
+
+
+def _short(name: str) -> str:
+    """A card may be published, so it gives no folders of this machine."""
+    return code_span(Path(name).resolve().name if Path(name).exists() else name)
+
+
+def _cell(text: str) -> str:
+    return text.replace("|", r"\|")
 
 
 def code_span(text: str) -> str:

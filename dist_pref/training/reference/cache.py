@@ -4,6 +4,7 @@ import json
 import logging
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,13 +15,13 @@ from torch import Tensor
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.batch.device_batch import RankBatch
-from dist_pref.data.batch.plan import Batching, epoch_order
+from dist_pref.data.batch.plan import epoch_order
 from dist_pref.errors import UsageError
 from dist_pref.losses.objective import discounted_sums
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.training.config import Config
 from dist_pref.training.output.reporting import progress_bar
-from dist_pref.training.setup.inputs import BatchedData
+from dist_pref.training.setup.data import BatchedData
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ FORMAT_VERSION = 1
 
 
 def reference_logps(reference: Scorer, batch: RankBatch, ld_alpha: float | None) -> Tensor:
-    """[2, this rank's pairs]"""
+    """[answers, this rank's examples], or as `discounted_sums` gives them."""
     tokens, lengths, _ = reference(batch, trains=False)
     return discounted_sums(tokens.logps, lengths, ld_alpha)
 
@@ -36,7 +37,7 @@ def reference_logps(reference: Scorer, batch: RankBatch, ld_alpha: float | None)
 def cached_reference_logps(
     batched: BatchedData, reference: Scorer, fingerprint: str, backend: Backend, config: Config
 ) -> Tensor:
-    """[2, pairs], in host memory. `reference` runs only if they are not on disk."""
+    """[answers, examples], in host memory. `reference` runs only if they are not on disk."""
     world = backend.world
     depends_on = {
         "format_version": FORMAT_VERSION,
@@ -66,30 +67,31 @@ def cached_reference_logps(
 def check_reference_cache(config: Config) -> None:
     """Before any model loads. A folder that holds scores may be read-only, since they may be this run's."""
     if config.precompute_ref_log_probs and not any(_folder(config).glob("*.safetensors")):
-        _check_can_write(_folder(config), pairs=1)
+        _check_can_write(_folder(config), examples=1)
 
 
 def _folder(config: Config) -> Path:
     return Path(config.ref_cache_dir or Path(config.output_dir, "ref_cache"))
 
 
-def _check_can_write(folder: Path, pairs: int) -> None:
+def _check_can_write(folder: Path, examples: int) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(bytes(2 * pairs * torch.float32.itemsize))
+            file.write(bytes(2 * examples * torch.float32.itemsize))
     except OSError as error:
         raise UsageError(f"Cannot write the reference's scores to {folder}: {error}. Set ref_cache_dir.") from error
 
 
 def _score(batched: BatchedData, reference: Scorer, backend: Backend, config: Config) -> Tensor:
     data, world = batched.data, backend.world
-    batching = Batching(
-        config.precompute_ref_batch_size or batched.batching.pairs_per_device, batched.batching.max_tokens
-    )
+    batching = batched.batching
+    if size := config.precompute_ref_batch_size:
+        batching = replace(batching, per_device=size, pooled=1)
     order = epoch_order(len(data), batched.seed, 0)
-    logps = torch.zeros(2, len(data), device=world.device)
-    with progress_bar("Reference", len(data), "pair", config) as progress:
+    answers = data.scores.shape[1]
+    logps = torch.zeros(answers * (1 if config.ld_alpha is None else answers - 1), len(data), device=world.device)
+    with progress_bar("Reference", len(data), "row", config) as progress:
         for micro_batch in batching.plan(
             order, data.lengths, world.data_size, [reference.plan.layout_for(data.lengths)]
         ):

@@ -1,24 +1,25 @@
 """Everything a run reads before any weights: model configs, the tokenizer and the data."""
 
+import itertools
 import logging
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from transformers import ProcessorMixin
 
-from dist_pref.data.batch.plan import Batching
-from dist_pref.data.cache import hash_saved, prepared_pairs
-from dist_pref.data.dataset import PairDataset
+from dist_pref.data.cache import hash_saved, prepared_chunks
+from dist_pref.data.dataset import Chunks, ExampleDataset, MismatchedDataset
 from dist_pref.data.read.images import ImagePrompt
 from dist_pref.data.read.sources import Origin, Source
-from dist_pref.data.tokenize.encoding import CausalEncoding, EncoderDecoderEncoding, VisionEncoding
+from dist_pref.data.tokenize.encoding import CausalEncoding, EncoderDecoderEncoding, TokenSettings, VisionEncoding
 from dist_pref.data.tokenize.workers import RowReader
 from dist_pref.errors import UsageError
 from dist_pref.models.lora import check_adapter, check_settings_agree
 from dist_pref.models.source import ModelSource
 from dist_pref.training.config import Config
+from dist_pref.training.setup.data import BatchedData, check_loss_fits
 
 logger = logging.getLogger(__name__)
 
@@ -53,54 +54,54 @@ class Inputs:
         self._check_adapters()
         self.vocab_size = min(self.policy.vocab_size, self.reference.vocab_size)
 
-    def train_source(self) -> Source:
-        config = self.config
-        if config.dataset_name is None:
-            raise UsageError("dataset_name is required: set it in the config file or with --dataset_name.")
-        return self._source(config.dataset_name, config.dataset_train_split)
+    @property
+    def max_length(self) -> int | None:
+        if self.config.max_length != "auto":
+            return self.config.max_length
+        return min(filter(None, (self.policy.context_length, self.reference.context_length)), default=None)
 
-    def eval_source(self, *, held_out: bool) -> Source:
-        """With `held_out`, never fall back on the training data."""
-        config = self.config
-        name = config.eval_dataset_name or config.dataset_name
-        if name is None:
-            raise UsageError("There is nothing to score: set eval_dataset_name or dataset_name.")
-        split = config.dataset_test_split
-        if split is None and not config.eval_dataset_name:
-            if held_out:
-                split = "test"
-            elif config.is_given("dataset_train_split"):
-                split = config.dataset_train_split
-        return self._source(name, split)
+    def readers(self, sources: list[Source]) -> list[RowReader]:
+        config, encodings = self.config, self.encodings([source.origin for source in sources])
+        keys: dict[str, Any] = {"workers": config.dataset_num_proc, "takes_lone_answers": config.learns_chosen_alone}
+        return [
+            RowReader(source, encoding, self.vocab_size, **keys)
+            for source, encoding in zip(sources, encodings, strict=True)
+        ]
 
-    def _source(self, name: str, split: str | None) -> Source:
-        subset = self.config.dataset_config if self.config.dataset_name in (name, None) else None
-        return Source(name, subset, split, streams=self.config.streaming)
+    def prepare(self, sources: list[Source]) -> ExampleDataset:
+        readers = self.readers(sources)
+        hashes = [self._hash_saved(reader.encoding.processor or self.tokenizer) for reader in readers]
+        chunks, reports = zip(*map(prepared_chunks, readers, hashes), strict=True)
+        data = ExampleDataset(Chunks([*itertools.chain(*chunks)]), reports, self.processor)
+        return self.admit(data, before_probes=True)
 
-    def reader(self, source: Source) -> RowReader:
-        return RowReader(source, self.encoding(source.origin), self.vocab_size, self.config)
+    def batched(self, data: ExampleDataset, *, is_trained: bool) -> BatchedData:
+        """Refuses data that the loss cannot use."""
+        config, mismatched = self.config, None
+        check_loss_fits(data, config)
+        if config.needs_kl:
+            limit = None if self.policy.config.is_encoder_decoder else self.max_length
+            mismatched = MismatchedDataset(data, max(config.per_device_train_batch_size, 2), limit)
+        if is_trained:
+            return BatchedData(data, config.shuffle_seed, config.train_batching, mismatched)
+        return BatchedData(data, None, config.eval_batching, mismatched)
 
-    def prepare(self, source: Source) -> PairDataset:
-        reader = self.reader(source)
-        tokenizer_hash = self._hash_saved(reader.encoding.processor or self.tokenizer)
-        return self.admit(prepared_pairs(reader, tokenizer_hash), before_probes=True)
-
-    def admit(self, data: PairDataset, *, before_probes: bool) -> PairDataset:
-        """Refuses pairs that the models cannot take."""
+    def admit(self, data: ExampleDataset, *, before_probes: bool) -> ExampleDataset:
+        """Refuses examples that the models cannot take."""
         if data.with_images and self.config.sequence_parallel_size > 1:
             raise UsageError(
                 f"{data.label} has images, which cannot be split over ranks; remove sequence_parallel_size."
             )
         if data.with_images and not self.image_prompts:
-            pair, image_prompt = data.dummy_pair
+            dummy, image_prompt = data.dummy
             if not (before_probes and image_prompt):
                 raise UsageError(
                     f"{data.label} has images, but none in its first window, on which the model was checked; "
                     "start a new run with a larger streaming_buffer_size."
                 )
-            # If batches may mix pairs with and without images, so does the probe.
+            # If batches may mix rows with and without images, so does the probe.
             never_mixes = data.has_image.all() and not self.config.streaming
-            self.image_prompts = [(pair.prompt_ids, image_prompt)] * (2 if never_mixes else 1)
+            self.image_prompts = [(dummy.prompt_ids, image_prompt)] * (2 if never_mixes else 1)
         prompts, answers = data.lengths[:, 0], data.lengths[:, 1:].max(1)
         longest = (np.maximum(prompts, answers) if self.policy.config.is_encoder_decoder else prompts + answers).max()
         for source in (self.policy, self.reference):
@@ -111,8 +112,8 @@ class Inputs:
                 )
         return data
 
-    def encoding(self, origin: Origin) -> CausalEncoding:
-        if origin.has_image_column:
+    def encodings(self, origins: list[Origin]) -> list[CausalEncoding]:
+        for origin in (origin for origin in origins if origin.has_image_column):
             for source in (self.policy, self.reference):
                 if not source.can_see:
                     raise UsageError(
@@ -122,11 +123,18 @@ class Inputs:
                 source.with_vision = source.keeps_towers = True
             if type(self.reference.config) is not type(self.policy.config):
                 raise UsageError("The reference gets the policy's processed images, so must be of the same kind.")
+        return list(map(self._encoding, origins))
+
+    def _encoding(self, origin: Origin) -> CausalEncoding:
+        config = self.config
+        settings = TokenSettings(
+            self.max_length, config.truncation_mode, config.chat_template_kwargs, self.policy.stop_token_ids()
+        )
         if origin.has_image_column or self.policy.needs_processor:
             self.processor = self.processor or self._load_processor()
-            return VisionEncoding(self.processor, self.config, text_is_chat=origin.has_image_column)
+            return VisionEncoding(self.processor, settings, text_is_chat=origin.has_image_column)
         kind = EncoderDecoderEncoding if self.policy.config.is_encoder_decoder else CausalEncoding
-        return kind(self.tokenizer, self.config)
+        return kind(self.tokenizer, settings)
 
     def hold_towers_as(self, were_set_aside: bool) -> None:
         """A resumed run trains the same parameters as the run that wrote its checkpoint."""
@@ -183,11 +191,3 @@ class Inputs:
                 f"The reference {self.reference.name} numbers its tokens differently from {self.policy.name}; "
                 "use a reference with the same tokenizer."
             )
-
-
-class BatchedData(NamedTuple):
-    """A dataset with the policy's order and batching. Precomputing uses them, so that bf16 rounding matches."""
-
-    data: PairDataset
-    seed: int | None
-    batching: Batching

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import numpy as np
 import torch
 from peft import LoraConfig
 from torch import Tensor, nn
@@ -23,7 +22,8 @@ from dist_pref.models.score.moe import balancing_weight
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.training.config import Config
 from dist_pref.training.reference.cache import cached_reference_logps
-from dist_pref.training.setup.inputs import BatchedData, Inputs
+from dist_pref.training.setup.data import BatchedData
+from dist_pref.training.setup.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Models:
     policy_fingerprint: str
     reference_fingerprint: str = ""
     reference: Scorer | None = None
-    # In place of `reference`: each dataset's [2, pairs] log-probs, by its digest.
+    # In place of `reference`: each dataset's [answers, examples] log-probs, by its digest.
     precomputed: dict[str, Tensor] = field(default_factory=dict)
     balancing_weight: float = 0.0
 
@@ -136,8 +136,9 @@ class _Loader:
 
     def precompute(self, reference: Scorer, fingerprint: str) -> dict[str, Tensor]:
         return {
-            batched.data.digest: cached_reference_logps(batched, reference, fingerprint, self.backend, self.config)
+            part.data.digest: cached_reference_logps(part, reference, fingerprint, self.backend, self.config)
             for batched in self.datasets
+            for part in batched.parts
         }
 
 
@@ -159,8 +160,8 @@ def _evaluating_too(model: nn.Module, switch: Callable[[], AbstractContextManage
 
 def check_settings_fit(plan: ExecutionPlan, config: Config, datasets: Sequence[BatchedData]) -> None:
     """Refuses keys that the plan cannot honour on this data."""
-    lengths = np.concatenate([np.zeros((0, 3), np.int64), *(batched.data.lengths for batched in datasets)])
-    if why_padded := plan.why_padded(lengths):
+    parts = [part for batched in datasets for part in batched.parts]
+    if why_padded := next(filter(None, (plan.why_padded(part.data.lengths) for part in parts)), plan.why_no_sharing):
         reason = f"{plan.name} cannot share prompts: {why_padded}"
         if config.sequence_parallel_size > 1:
             raise UsageError(f"{reason}. Sequence parallelism needs that layout; remove sequence_parallel_size.")
@@ -174,5 +175,5 @@ def check_settings_fit(plan: ExecutionPlan, config: Config, datasets: Sequence[B
         for key, is_asked in asked.items():
             if is_asked:
                 raise UsageError(f"{plan.name}'s head cannot be fused: {plan.head}. {key} needs that; remove it.")
-    for batched in datasets:
-        batched.batching.check_fits(batched.data.lengths, plan.layout_for(batched.data.lengths))
+    for data, _, batching, _ in parts:
+        batching.check_fits(data.lengths, plan.layout_for(data.lengths))

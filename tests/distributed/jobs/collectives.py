@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import dist_pref
 from dist_pref.training.loop import Hook
+from dist_pref.training.setup.data import train_sources
 from dist_pref.training.setup.models import load_models, policy_recipe
 from dist_pref.training.setup.start import started
 from dist_pref.training.step import Pass
@@ -38,7 +39,7 @@ def count_gathers(**keys):
 
 
 def _count_gathers(config, backend, inputs):
-    data = inputs.prepare(inputs.train_source())
+    data = inputs.prepare(train_sources(inputs.config))
     models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [])
 
     def ours():

@@ -1,0 +1,105 @@
+"""Gives a row's columns the names that the formats know them by."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dist_pref.data.read.images import IMAGE_COLUMNS
+from dist_pref.data.read.messages import describe
+from dist_pref.errors import UsageError
+from dist_pref.options import nearest
+
+Row = dict[str, Any]
+
+# These may hold messages, perhaps stored as text.
+MESSAGE_COLUMNS = {
+    "prompt", "conversations", "messages", "question", "input", "query", "chosen", "rejected", "completion", "output",
+    "response", "preferred_output", "non_preferred_output",
+}  # fmt: skip
+CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
+TEXT_COLUMNS = {
+    *MESSAGE_COLUMNS, *CHAT_COLUMNS, "instruction", "history", "completions", "scores", "label", "prompt_ids",
+    *(f"{answer}_{part}" for answer in ("chosen", "rejected", "completion", "completions") for part in ("ids", "mask")),
+}  # fmt: skip
+KNOWN_COLUMNS = {*TEXT_COLUMNS, *IMAGE_COLUMNS}
+# The names of ms-swift, argilla and LLaMA-Factory. Each stands in only where the row lacks ours.
+_SYNONYMS = {
+    "chosen_response": "chosen", "rejected_response": "rejected", "rejected_messages": "rejected", "kto_tag": "label",
+}  # fmt: skip
+# Two words, or a script that needs no spaces. An id, a date or a source's tag is neither.
+_PROSE = re.compile(r"[^\W\d]\S{0,40}\s+\S{0,40}[^\W\d]|[^\W\d\x00-\u024f]")
+
+
+def is_known(column: str) -> bool:
+    return column.strip().lower() in TEXT_COLUMNS or column.strip().lower() in _SYNONYMS or column in IMAGE_COLUMNS
+
+
+def may_be_prompt(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        first = value[0] if isinstance(value, list) and value else value
+        return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
+    return isinstance(value, str) and bool(_PROSE.search(value, 0, 1000))
+
+
+@dataclass(frozen=True)
+class Columns:
+    # For each of our names, the data's own. None says that the data has no such column.
+    mapped: Mapping[str, str | None]
+    # The columns to keep, by their own names; None for all.
+    only: Collection[str] | None = None
+    # Whether the mapping was written for this source. If not, the source may use our names instead.
+    is_own: bool = True
+
+    def __post_init__(self) -> None:
+        for ours, theirs in self.mapped.items():
+            if ours not in KNOWN_COLUMNS:
+                fix = f" Write it as {{{theirs}: {ours}}}." if theirs in KNOWN_COLUMNS else nearest(ours, KNOWN_COLUMNS)
+                raise UsageError(f"dataset_columns has the key {ours!r}, but its keys are the formats' names.{fix}")
+
+    def is_read(self, column: str) -> bool:
+        return is_known(column) or column in self.mapped.values()
+
+    def fitted_to(self, columns: Collection[str]) -> "Columns":
+        """Refuses a name that the data lacks."""
+        for column in self.only or ():
+            if column not in columns:
+                raise UsageError(f"columns names {column!r}, but the data has only {list(columns)}.")
+        mapped = {}
+        for ours, theirs in self.mapped.items():
+            if theirs is None or theirs in columns:
+                mapped[ours] = theirs
+            elif self.is_own:
+                raise UsageError(f"dataset_columns names {theirs!r}, but the data has only {list(columns)}.")
+        return Columns(mapped, self.only)
+
+    def rename(self, row: Row) -> Row:
+        if self.only is not None:
+            row = {column: value for column, value in row.items() if column in self.only}
+        named = {ours: row[theirs] for ours, theirs in self.mapped.items() if theirs is not None and theirs in row}
+        for column, value in row.items():
+            plain = column.strip().lower()  # a text column's name may differ from ours by case or spaces
+            name = plain if is_known(plain) and plain not in (*row, *IMAGE_COLUMNS) else column
+            if column in self.mapped.values():
+                continue
+            if name in self.mapped:
+                name = f"{column} (replaced by dataset_columns)"
+            if name in named:
+                raise UsageError(f"two columns stand for {name!r}; keep one.")
+            named[name] = value
+        return _without_synonyms(named)
+
+
+def as_row(value: Any) -> Row:
+    if not isinstance(value, dict):
+        raise UsageError(f"it is {describe(value)}, but a row must be an object with named columns.")
+    return value
+
+
+def _without_synonyms(row: Row) -> Row:
+    synonyms = _SYNONYMS | ({"response": "chosen"} if "rejected_response" in row else {})
+    for theirs, ours in [(theirs, ours) for theirs, ours in synonyms.items() if theirs in row and ours not in row]:
+        if (value := row.pop(theirs)) is not None and row.get(ours) is not None:
+            raise UsageError(f"two columns stand for {ours!r}; keep one, or choose with dataset_columns.")
+        row[ours] = row.get(ours) if value is None else value
+    return row

@@ -1,0 +1,59 @@
+"""Counts the rows of one source that were kept, cut or dropped."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from dist_pref.data.example import Note
+from dist_pref.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Report:
+    """It is stored as JSON beside the cached tokens."""
+
+    label: str
+    format: str
+    unused_columns: list[str]
+    rows: int = 0
+    kept: int = 0
+    # By the name of a `Note`:
+    counts: dict[str, int] = field(default_factory=dict)
+    first_places: dict[str, str] = field(default_factory=dict)
+
+    def count(self, place: object, notes: Collection[Note], *, is_kept: bool) -> bool:
+        self.rows += 1
+        self.kept += is_kept
+        for note in notes:
+            self.counts[note.name] = self.counts.get(note.name, 0) + 1
+            self.first_places.setdefault(note.name, str(place).removeprefix(f"{self.label}, "))
+        return is_kept
+
+    @property
+    def notes(self) -> dict[Note, int]:
+        return {note: self.counts[note.name] for note in Note if note.name in self.counts}
+
+    @property
+    def has_preference(self) -> bool:
+        return self.kept > self.notes.get(Note.EQUAL, 0)
+
+    def refuse_if_unusable(self) -> None:
+        if not self.kept:
+            raise UsageError(
+                f"{self.label}: none of its {self.rows} rows is usable (read as {self.format}).{self.details()}"
+            )
+
+    def log(self, opening: str = "") -> None:
+        """A warning if anything happened to a row."""
+        logger.log(
+            logging.WARNING if self.counts else logging.INFO, "%s%s: kept %d of %d rows (format: %s).%s",
+            opening, self.label, self.kept, self.rows, self.format, self.details(),
+        )  # fmt: skip
+
+    def details(self) -> str:
+        lines = [f"{count} {note.value} (first: {self.first_places[note.name]})" for note, count in self.notes.items()]
+        if self.unused_columns:
+            lines.append(f"Columns that are not used: {', '.join(map(repr, self.unused_columns))}")
+        return "".join(f"\n  {line}" for line in lines)

@@ -1,0 +1,280 @@
+"""Turns a conversation into the text that a model would read and write, by its chat template.
+
+The prompt is what the template gives at inference. An answer is what the template writes after that. Many templates
+render the history differently once an answer follows, so their two texts do not always start alike. A mark at the end
+of the history's last turn then shows where to compare them.
+"""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from dist_pref.data.example import ChatExample, Message, Note, UnusableRow
+from dist_pref.data.read.formats import shared_length
+from dist_pref.data.read.messages import REASONING_KEYS
+from dist_pref.data.tokenize.pieces import is_written, pieces, tool_names, writes_all
+from dist_pref.errors import UsageError
+
+# Letters and digits, which no template escapes or trims.
+_MARK, _PROBE = "qzx0mark0xzq", "qzx0probe0xzq"
+
+
+class Span(NamedTuple):
+    text: str
+    is_scored: bool
+
+
+class Framing(NamedTuple):
+    """What a template puts around plain turns. Each part is empty if it has none."""
+
+    after_question: str = ""  # up to where the model starts to write
+    generation_prompt: str = ""  # the end of that, which only inference adds
+    turn_end: str = ""  # the token that closes a reply
+    markers: tuple[str, ...] = ()  # the added tokens of a prompt
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    renderer: Any  # a tokenizer, or what has its `apply_chat_template`
+    kwargs: dict[str, Any]
+    stop_tokens: tuple[str, ...]  # at which generation stops; the tokenizer's end token comes first
+    added_tokens: tuple[str, ...]
+
+    def render(self, turns: list[Message], *, for_generation: bool = False) -> str:
+        if self.renderer.chat_template is None:
+            raise UsageError(
+                "the row has turns or images, but the tokenizer has no chat template; set chat_template_path."
+            )
+        if (tools := self.kwargs.get("tools")) and "tools" not in self.renderer.get_chat_template(tools=tools):
+            raise UsageError("the row has tools, but the chat template has no place for them; set chat_template_path.")
+        try:
+            return self.renderer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=for_generation, **self.kwargs
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UsageError(f"the chat template refuses the row: {error}") from error
+
+    def for_row(self, example: ChatExample) -> "ChatTemplate":
+        return replace(self, kwargs=self.kwargs | example.template_kwargs)
+
+    @cached_property
+    def framing(self) -> Framing:
+        question = [{"role": "user", "content": "a"}]
+        with suppress(UsageError):
+            opened, closed = (self.after(question, [], for_generation=each) for each in (True, False))
+            ending = self.after([*question, {"role": "assistant", "content": "a"}], [])
+            ends = [token for token in self.added_tokens if token in ending]
+            prompt = self.render(question, for_generation=True)
+            return Framing(
+                opened,
+                opened[_shared_start(opened, closed) :],
+                min(ends, key=lambda token: (ending.index(token), -len(token)), default=""),
+                tuple(token for token in self.added_tokens if token in prompt),
+            )
+        return Framing()
+
+    def after(self, history: list[Message], later: list[Message], *, for_generation: bool = False) -> str:
+        """The text of the conversation from the end of what the last turn of `history` says."""
+        last = history[-1]
+        if calls := last.get("tool_calls"):
+            function = calls[-1].get("function", calls[-1])
+            function = function | {"name": function["name"] + _MARK}
+            marked = last | {
+                "tool_calls": [*calls[:-1], calls[-1] | {"function": function} if "function" in calls[-1] else function]
+            }
+        else:
+            marked = last | {"content": last["content"] + _MARK}
+        text = self.render([*history[:-1], marked, *later], for_generation=for_generation)
+        if _MARK not in text:
+            what = "tool call" if calls else f"{last['role']} turn"
+            raise UsageError(f"the chat template leaves out a {what} that an answer follows; set chat_template_path.")
+        return text.partition(_MARK)[2].replace(_MARK, "")
+
+
+def write_chat(template: ChatTemplate, example: ChatExample, notes: set[Note]) -> tuple[str, list[list[Span]]]:
+    """The prompt's text, and what follows it for each answer."""
+    writer = _Writer(template.for_row(example), template.framing.turn_end, notes)
+    history, last = example.prompt, example.prompt[-1]
+    answers = [[writer.without_end(turn) for turn in answer] for answer in example.answers]
+    if last["role"] == "assistant" and not last.get("tool_calls") and len(history) > 1:
+        prompt, written = writer.continue_prefill(history[:-1], last, answers)
+    else:
+        prompt = writer.template.render(history, for_generation=True)
+        written = [writer.spans(history, prompt, answer) for answer in answers]
+
+    tools = tool_names(writer.template.kwargs.get("tools") or [])
+    if not writes_all(history, prompt) or not all(name in prompt for name in tools):
+        notes.add(Note.PROMPT_REMOVED)
+    for answer, spans in zip(answers, written, strict=True):
+        text = "".join(span.text for span in spans)
+        if not writes_all(_up_to_last_reply(answer), text):
+            if not any(is_written(piece, text) for turn in answer for piece in pieces(turn)):
+                raise UnusableRow(Note.ANSWER_REMOVED)
+            notes.add(Note.TEXT_REMOVED)
+    return prompt, written
+
+
+@dataclass(frozen=True)
+class _Writer:
+    template: ChatTemplate
+    turn_end: str
+    notes: set[Note]
+
+    def without_end(self, turn: Message) -> Message:
+        """The template closes the turn; an end token in the text would make two."""
+        if turn["role"] != "assistant":
+            return turn
+        return turn | {"content": split_end(turn["content"], [*self.template.stop_tokens, self.turn_end])[0]}
+
+    def continue_prefill(
+        self, history: list[Message], prefill: Message, answers: list[list[Message]]
+    ) -> tuple[str, list[list[Span]]]:
+        start, prompts, written = prefill["content"], set(), []
+        if all(answer[0]["content"].startswith(start) for answer in answers):
+            for answer in answers:
+                answer[0] = answer[0] | {"content": answer[0]["content"].removeprefix(start)}
+        for first, *later in answers:
+            marked = prefill | first | {"content": start + _MARK + first["content"]}
+            prompt, mark, rest = self.template.render([*history, marked]).partition(_MARK)
+            prompts.add(prompt)
+            if not mark or len(prompts) > 1:
+                raise UsageError(
+                    "the prompt ends with the start of a reply, which the chat template does not keep as it is; "
+                    "move that text into the answers."
+                )
+            whole = marked | {"content": start + first["content"]}
+            written.append(self.spans(history, prompt, [whole, *later], rest))
+        return prompt, written
+
+    def spans(self, history: list[Message], prompt: str, answer: list[Message], first: str | None = None) -> list[Span]:
+        """`prompt` is the text of `history`. `first` is the text of the answer's first turn, if that is known."""
+        spans: list[Span] = []
+        turns = _up_to_last_reply(answer)
+        replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+        for index, following in zip(replies, [*replies[1:], None], strict=True):
+            before, turn, others = history + turns[:index], turns[index], turns[index + 1 : following]
+            text = first if first is not None and not index else self._reply(before, prompt, turn)
+            text, stop, tail = self._split_at_stop(before, turn, text)
+            if following is None:
+                stop = stop or self._missing_stop(before, turn)
+                return [*spans, Span(text + stop + (tail if tail.isspace() else ""), _is_scored(turn))]
+            written, prompt = prompt + text + stop, self.template.render([*before, turn, *others], for_generation=True)
+            if prompt.startswith(written):
+                between = prompt[len(written) :]
+            else:
+                self.notes.add(Note.TURNS_KEPT)
+                between = self._between([*before, turn], others, stop)
+            if not stop:  # in GLM, the next turn's role is what stops the model
+                stop = self._opening_stop(between) or self.template.stop_tokens[0]
+                between = between.removeprefix(stop)
+            spans += [Span(text + stop, _is_scored(turn)), Span(between, False)]
+        raise UnusableRow(Note.NO_ANSWER)
+
+    def _reply(self, history: list[Message], prompt: str, turn: Message) -> str:
+        """What the model writes for `turn` after `prompt`, the text of `history`."""
+        template = self.template
+        if (whole := template.render([*history, turn])).startswith(prompt):
+            return whole[len(prompt) :]
+        opened = template.after(history, [], for_generation=True)
+        if (written := template.after(history, [turn])).startswith(opened):
+            return written[len(opened) :]
+
+        # The generation prompt opens a block of reasoning that this turn lacks, or holds an empty one.
+        reasoning, bare = _without_reasoning(turn)
+        with suppress(UsageError):
+            written = template.after(history, [bare | dict.fromkeys(REASONING_KEYS, _PROBE)])
+            if written.startswith(opened) and _PROBE in written:
+                return written[len(opened) :].replace(_PROBE, reasoning)
+        header = template.after(history, [{"role": "assistant", "content": _PROBE}]).partition(_PROBE)[0]
+        written = template.after(history, [bare])
+        rest = written[min(_shared_start(opened, header), _shared_start(opened, written)) :]
+        if opened.rfind("<think>") > opened.rfind("</think>"):
+            return f"{reasoning}\n</think>\n\n{rest.removeprefix('</think>').lstrip()}"
+        return rest
+
+    def _split_at_stop(self, history: list[Message], turn: Message, text: str) -> tuple[str, str, str]:
+        """The text before the token that ends the turn, that token if there is one, and the rest."""
+        own = max((text.find(piece) + len(piece) for piece in pieces(turn) if piece in text), default=0)
+        stops = [(text.find(token, own), token) for token in self.template.stop_tokens if token in text[own:]]
+        if stops:
+            at, token = min(stops)
+            return text[:at], token, text[at + len(token) :]
+        # A base model's generation config may not know the template's own end of a turn.
+        ending = text[own:].rstrip()
+        token = max((token for token in self.template.added_tokens if ending.endswith(token)), key=len, default="")
+        if token and (token == self.turn_end or self._ends_calls(history, turn, token)):
+            return text.rpartition(token)
+        return text, "", ""
+
+    def _ends_calls(self, history: list[Message], turn: Message, token: str) -> bool:
+        """Whether `token` comes once after all of a turn's calls, rather than as a part of each."""
+        if not (calls := turn.get("tool_calls")):
+            return False
+        with suppress(UsageError):  # some templates take only one call
+            once, twice = (self.template.render([*history, turn | {"tool_calls": calls * n}]) for n in (1, 2))
+            return once.count(token) == twice.count(token)
+        return True
+
+    def _missing_stop(self, history: list[Message], turn: Message) -> str:
+        if calls := turn.get("tool_calls"):
+            result = {"role": "tool", "content": "a", "tool_call_id": calls[-1].get("id", "")}
+            with suppress(UsageError):
+                if stop := self._opening_stop(self._between([*history, turn], [result], "")):
+                    return stop
+        return self.template.stop_tokens[0]
+
+    def _opening_stop(self, text: str) -> str:
+        """With any space before it."""
+        space = text[: len(text) - len(text.lstrip())]
+        return next((space + token for token in self.template.stop_tokens if text.startswith(space + token)), "")
+
+    def _between(self, history: list[Message], others: list[Message], stop: str) -> str:
+        """The text after the `stop` of the last turn of `history`, through `others`, up to the next reply."""
+        as_last, as_history = (
+            self.template.after(history, []),
+            self.template.after(history, others, for_generation=True),
+        )
+        shared = _shared_start(as_last, as_history)
+        if stop and stop in as_last[:shared]:
+            return as_history.partition(stop)[2]
+        between = as_history[shared:]
+        # GPT-OSS stops at one token, and closes the same turn with another in the history.
+        closers = [token for token in self.template.added_tokens if stop and between.startswith(token)]
+        return between.removeprefix(max(closers, key=len, default=""))
+
+
+def split_end(text: str, ends: Collection[str]) -> tuple[str, str]:
+    """The text before the end tokens that close it, and the first of them, if any."""
+    found = ""
+    while end := next((end for end in ends if end and text.rstrip().endswith(end)), ""):
+        text, found = text.rstrip().removesuffix(end), end
+    return text, found
+
+
+def _is_scored(turn: Message) -> bool:
+    """ms-swift and OpenAI can mark a reply as context."""
+    return turn.get("loss") is not False and turn.get("weight") != 0
+
+
+def _up_to_last_reply(answer: list[Message]) -> list[Message]:
+    return answer[: max(index for index, turn in enumerate(answer) if turn["role"] == "assistant") + 1]
+
+
+def _without_reasoning(turn: Message) -> tuple[str, Message]:
+    """The turn's reasoning, and the turn without it."""
+    thought, tag, content = turn["content"].rpartition("</think>")
+    reasoning = next(filter(None, map(turn.get, REASONING_KEYS)), thought.strip().removeprefix("<think>"))
+    bare = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
+    return str(reasoning).strip(), bare | {"content": content.lstrip() if tag else content}
+
+
+def _shared_start(first: str, second: str) -> int:
+    """The length of their common start, less any tag that it ends within."""
+    shared = first[: shared_length(first, second)]
+    unfinished = re.search(r"<[^<>\s]*\Z|\[[^\[\]\s]*\Z", shared)
+    return unfinished.start() if unfinished and shared not in (first, second) else len(shared)
