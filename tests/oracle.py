@@ -33,6 +33,9 @@ DEFAULTS = {
     "simpo_gamma": 0.5,
     "cpo_alpha": None,
     "router_aux_loss_coef": None,
+    "desirable_weight": 1.0,
+    "undesirable_weight": 1.0,
+    "per_device_train_batch_size": 8,
 }
 s = torch.sigmoid
 
@@ -97,7 +100,7 @@ class SixteenBit(torch.nn.Module):
             return torch.func.functional_call(self.model, copies, (), inputs)
 
 
-def read_answer(model, prompt, answer, others):
+def read_answer(model, prompt, answer, others, mask=None):
     def row(ids):
         return torch.tensor([ids], device=model.device)
 
@@ -108,15 +111,21 @@ def read_answer(model, prompt, answer, others):
             model(input_ids=row([0]), use_cache=False)
         others = {name: value.to(model.device) for name, value in others.items()}
         logits = model(input_ids=row(prompt + answer), **others, use_cache=False).logits[0, len(prompt) - 1 : -1]
-    logits = logits.double().cpu()
-    return SimpleNamespace(
-        logits=logits, logps=logits.log_softmax(1)[range(len(answer)), answer], ids=torch.tensor(answer)
-    )
+    scored = [place for place in range(len(answer)) if mask is None or mask[place]]
+    logits, ids = logits.double().cpu()[scored], torch.tensor(answer)[scored]
+    return SimpleNamespace(logits=logits, logps=logits.log_softmax(1)[range(len(ids)), ids], ids=ids)
+
+
+def mask_of(row, side):
+    return row.get(side.replace("_ids", "_mask")) or [1] * len(row[side])
 
 
 def read_side(model, rows, side, ld_alpha):
-    answers = [read_answer(model, row["prompt_ids"], row[side], row.get(f"{side}_others", {})) for row in rows]
-    shared = [min(len(row["chosen_ids"]), len(row["rejected_ids"])) for row in rows]
+    answers = [
+        read_answer(model, row["prompt_ids"], row[side], row.get(f"{side}_others", {}), mask_of(row, side))
+        for row in rows
+    ]
+    shared = [min(sum(mask_of(row, each)) for each in ("chosen_ids", "rejected_ids")) for row in rows]
     tail = 1 if ld_alpha is None else ld_alpha
     sums = [a.logps[:n].sum() + tail * a.logps[n:].sum() for a, n in zip(answers, shared, strict=True)]
     return answers, torch.stack(sums)
@@ -157,8 +166,10 @@ def formula(name, pc, pr, rc, rr, nc, nr, nll, o):
     def smoothed(x):
         return -(1 - e) * ls(x) - e * ls(-x)
 
-    def ordered(x):
-        return torch.stack(sorted(x))
+    def above(x, y):
+        """Each x, less the y of the same rank."""
+        order = sorted(range(len(x)), key=lambda i: x[i])
+        return torch.stack([x[i] - sorted(y)[order.index(i)] for i in range(len(x))])
 
     return {
         "sigmoid": lambda: smoothed(z),
@@ -174,8 +185,8 @@ def formula(name, pc, pr, rc, rr, nc, nr, nll, o):
         "sppo_hard": lambda: (c - 1 / (2 * b)) ** 2 + (r + 1 / (2 * b)) ** 2,
         "apo_zero": lambda: 1 - s(b * c) + s(b * r),
         "apo_down": lambda: s(b * c) + 1 - s(b * (c - r)),
-        "aot": lambda: smoothed(b * (ordered(pc - pr) - ordered(rc - rr))),
-        "aot_unpaired": lambda: smoothed(b * (ordered(c) - ordered(r))),
+        "aot": lambda: smoothed(b * above(pc - pr, rc - rr)),
+        "aot_unpaired": lambda: smoothed(b * above(c, r)),
         "kto_pair": lambda: (1 - s(b * (c - max(0, r.mean()))) + 1 - s(b * (max(0, c.mean()) - r))) / 2,
         "sft": lambda: nll * torch.ones_like(c),
         "simpo": lambda: smoothed(b * (pc / nc - pr / nr) - o.simpo_gamma) + (o.cpo_alpha or 0) * nll,
@@ -184,10 +195,75 @@ def formula(name, pc, pr, rc, rr, nc, nr, nll, o):
     }[name]()
 
 
+def pairs_of(row):
+    """A ranked list's pairs with unequal scores, or the row itself."""
+    if "completions_ids" not in row:
+        return [row]
+    answers = list(zip(row["scores"], row["completions_ids"], row["completions_mask"], strict=True))
+    return [
+        {"prompt_ids": row["prompt_ids"], "chosen_ids": one, "rejected_ids": other}
+        | {"chosen_mask": mask, "rejected_mask": other_mask}
+        for high, one, mask in answers
+        for low, other, other_mask in answers
+        if high > low
+    ]
+
+
+def logratio(policy, reference, prompt, answer, mask):
+    with torch.no_grad():
+        fixed = read_answer(reference, prompt, answer, {}, mask).logps.sum()
+    return read_answer(policy, prompt, answer, {}, mask).logps.sum() - fixed
+
+
+def plackett_luce(policy, reference, row, beta):
+    answers = zip(row["completions_ids"], row["completions_mask"], strict=True)
+    odds = [(beta * logratio(policy, reference, row["prompt_ids"], *answer)).exp() for answer in answers]
+    ranked = list(zip(odds, row["scores"], strict=True))
+    return -sum(torch.log(own / (own + sum(rival for rival, low in ranked if low < high))) for own, high in ranked)
+
+
+def score_unpaired(policy, reference, rows, micro_batch, o):
+    """KTO and its metrics, or SFT."""
+    answers = [(row["completion_ids"], mask_of(row, "completion_ids")) for row in rows]
+    prompts = [row["prompt_ids"] for row in rows]
+    if o.loss_type == ["sft"]:
+        logps = [
+            read_answer(policy, prompt, ids, {}, mask).logps
+            for prompt, (ids, mask) in zip(prompts, answers, strict=True)
+        ]
+        loss = -torch.cat(logps).mean()
+        return loss, {"loss": loss.item(), "logps/chosen": torch.cat(logps).sum().item() / len(rows)}
+    size, others = o.per_device_train_batch_size, []
+    for group in (answers[start : start + size] for start in range(0, len(rows), size)):
+        others += [group[-1], *group[:-1]]
+    own, mismatched = (
+        torch.stack(
+            [logratio(policy, reference, prompt, *answer) for prompt, answer in zip(prompts, each, strict=True)]
+        )
+        for each in (answers, others)
+    )
+    kl = torch.cat([part.mean().clamp(min=0).expand(len(part)) for part in mismatched.detach().split(micro_batch)])
+    good, gain = torch.tensor([row["label"] for row in rows]), o.beta * (own - kl * (o.loss_type == ["kto"]))
+    losses = torch.where(good, o.desirable_weight * (1 - s(gain)), o.undesirable_weight * (1 - s(-gain)))
+    metrics = {"loss": losses, "rewards/chosen": o.beta * own[good], "rewards/rejected": o.beta * own[~good]}
+    metrics |= {"kl": kl} if o.loss_type == ["kto"] else {}
+    return losses.mean(), {name: values.mean().item() for name, values in metrics.items() if len(values)}
+
+
 def score(policy, reference, rows, micro_batch=None, **keys):
     """The loss of one step on `rows`, and its metrics. `micro_batch` matters only to losses that couple pairs."""
     o = SimpleNamespace(**DEFAULTS | {key: value for key, value in keys.items() if key in DEFAULTS})
     names = [o.loss_type] if isinstance(o.loss_type, str) else o.loss_type
+    if "label" in rows[0]:
+        return score_unpaired(policy, reference, rows, micro_batch or len(rows), o)
+    examples, owners = rows, torch.tensor([number for number, row in enumerate(rows) for _ in pairs_of(row)])
+    rows, shares = [pair for row in rows for pair in pairs_of(row)], 1 / owners.bincount()[owners].double()
+
+    def mean(values, tokens=None):
+        """Each example counts once. With `tokens`, there is a value for each token of each pair."""
+        weights = shares if tokens is None else shares.repeat(len(tokens) // len(shares)).repeat_interleave(tokens)
+        return (values * weights).sum() / weights.sum()
+
     (chosen, pc), (rejected, pr) = (
         read_side(policy, rows, side, o.ld_alpha) for side in ("chosen_ids", "rejected_ids")
     )
@@ -196,11 +272,17 @@ def score(policy, reference, rows, micro_batch=None, **keys):
         with torch.no_grad():
             rc, rr = (read_side(reference, rows, side, o.ld_alpha)[1] for side in ("chosen_ids", "rejected_ids"))
     nc, nr = (torch.tensor([len(answer.ids) for answer in side]) for side in (chosen, rejected))
-    nll = -torch.cat([answer.logps for answer in chosen]).mean()
+    nll = -mean(torch.cat([answer.logps for answer in chosen]), nc)
 
     losses = 0
-    groups = torch.arange(len(rows)).split(micro_batch or len(rows))
+    groups = torch.arange(len(rows)).split((owners // (micro_batch or len(rows))).bincount().tolist())
     for name, weight in zip(names, o.loss_weights or [1] * len(names), strict=True):
+        if name == "plackett_luce":
+            losses = (
+                losses
+                + weight * torch.stack([plackett_luce(policy, reference, row, o.beta) for row in examples])[owners]
+            )
+            continue
         parts = [formula(name, *(x[group] for x in (pc, pr, rc, rr, nc, nr)), nll, o) for group in groups]
         losses = losses + weight * torch.cat(parts)
     if o.use_weighting:
@@ -228,10 +310,12 @@ def score(policy, reference, rows, micro_batch=None, **keys):
         "rewards/accuracies": reward_c > reward_r,
         "logps/chosen": pc,
         "logps/rejected": pr,
-        "logits/chosen": logits_c,
-        "logits/rejected": logits_r,
-        "entropy": torch.distributions.Categorical(logits=torch.cat([logits_c, logits_r])).entropy(),
-        "mean_token_accuracy": logits_c.argmax(1) == torch.cat([answer.ids for answer in chosen]),
+        "logits/chosen": mean(logits_c.mean(1), nc),
+        "logits/rejected": mean(logits_r.mean(1), nr),
+        "entropy": mean(
+            torch.distributions.Categorical(logits=torch.cat([logits_c, logits_r])).entropy(), torch.cat([nc, nr])
+        ),
+        "mean_token_accuracy": mean(logits_c.argmax(1) == torch.cat([answer.ids for answer in chosen]), nc),
     }
     if {"simpo", "cpo", "orpo"} & set(names):
         metrics["nll_loss"] = nll
@@ -240,7 +324,7 @@ def score(policy, reference, rows, micro_batch=None, **keys):
     if "orpo" in names:
         metrics["log_odds_chosen"] = log_odds(pc / nc) - log_odds(pr / nr)
         metrics["log_odds_ratio"] = ls(metrics["log_odds_chosen"])
-    return losses.mean(), {name: values.double().mean().item() for name, values in metrics.items()}
+    return mean(losses), {name: mean(values).item() for name, values in metrics.items()}
 
 
 def train(policy, reference, steps, learning_rates, *, optimizer=None, max_grad_norm=0, after_step=None, **keys):
@@ -256,7 +340,9 @@ def train(policy, reference, steps, learning_rates, *, optimizer=None, max_grad_
         for group in optimizer.param_groups:
             group["lr"] = learning_rate
         optimizer.step()
-        tokens += sum(2 * len(row["prompt_ids"]) + len(row["chosen_ids"]) + len(row["rejected_ids"]) for row in rows)
+        for row in rows:
+            sides = [row[side] for side in ("chosen_ids", "rejected_ids", "completion_ids") if side in row]
+            tokens += sum(len(row["prompt_ids"]) + len(answer) for answer in row.get("completions_ids", sides))
         history.append(metrics | {"grad_norm": norm.item(), "num_tokens": tokens, "learning_rate": learning_rate})
         if after_step:
             after_step(len(history))

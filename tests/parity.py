@@ -71,7 +71,7 @@ def starting_model(config, device="cpu"):
 def run_oracle(config, rows, device="cpu", ranks=1, arithmetic=lambda model: model, **keys):
     """The oracle's metrics and trained model for a config that goes once through `rows` in order."""
     policy = starting_model(config, device)
-    is_free = set(config.loss_type) <= {"simpo", "cpo", "orpo"}
+    is_free = set(config.loss_type) <= {"simpo", "cpo", "orpo", "sft"} and not config.ref_model_name_or_path
     reference = load(config, config.ref_model_name_or_path or config.model_name_or_path, device)
 
     @torch.no_grad()

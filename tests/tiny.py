@@ -1,5 +1,6 @@
 """Tiny models, tokenizers and data files for the tests."""
 
+import itertools
 import json
 import random
 
@@ -105,6 +106,48 @@ def random_rows(count, *, longest=12, seed=0):
     rows = [{column: rng.choices(range(VOCAB), k=rng.randint(1, longest)) for column in columns} for _ in range(count)]
     rows[0] |= {"prompt_ids": [0], "rejected_ids": [0]}
     return rows
+
+
+def _masked_answer(rng, longest):
+    """Its first token may be unscored, but not its last."""
+    ids = rng.choices(range(VOCAB), k=rng.randint(1, longest))
+    return ids, [*rng.choices([0, 1, 1], k=len(ids) - 1), 1]
+
+
+def masked_rows(count, *, longest=12):
+    rng, rows = random.Random(1), random_rows(count, longest=longest)
+    for row, side in itertools.product(rows[1:], ("chosen", "rejected")):
+        row[f"{side}_ids"], row[f"{side}_mask"] = _masked_answer(rng, longest)
+    return rows
+
+
+def ranked_rows(count, *, longest=12):
+    """Two to five answers in no order, with masks and ties."""
+    rng, rows = random.Random(2), []
+    for number, row in enumerate(random_rows(count, longest=longest)):
+        scores = rng.sample([0.5, 2, 2, -1, 0.5][: 2 + number % 4], 2 + number % 4)
+        ids, masks = zip(*(_masked_answer(rng, longest) for _ in scores), strict=True)
+        rows.append(
+            {"prompt_ids": row["prompt_ids"], "completions_ids": ids, "completions_mask": masks, "scores": scores}
+        )
+    return rows
+
+
+def unpaired_rows(count, *, longest=12):
+    """The first four are undesirable."""
+    rng, rows = random.Random(3), []
+    for number, row in enumerate(random_rows(count, longest=longest)):
+        (ids, mask), label = _masked_answer(rng, longest), number > 3 and rng.random() < 0.6
+        rows.append({"prompt_ids": row["prompt_ids"], "completion_ids": ids, "completion_mask": mask, "label": label})
+    return rows
+
+
+# For each kind of data beside plain pairs: its rows, and keys to train on them with.
+KINDS_OF_DATA = {
+    "masks": (masked_rows, {"loss_type": ["sigmoid", "sigmoid_norm", "sft"], "ld_alpha": 0.5}),
+    "ranked": (ranked_rows, {"loss_type": ["plackett_luce", "sigmoid", "kto_pair"]}),
+    "kto": (unpaired_rows, {"loss_type": "kto", "desirable_weight": 1.3, "undesirable_weight": 0.6, "beta": 0.3}),
+}
 
 
 def write_rows(file, rows):

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from transformers import ProcessorMixin
 
+from dist_pref.data.batch.plan import epoch_order
 from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, read_images
 from dist_pref.data.report import Report
@@ -146,18 +147,18 @@ class ExampleDataset:
 class MismatchedDataset(ExampleDataset):
     """Each prompt with another row's answers, on which KTO estimates the policy's KL divergence from the reference.
 
-    As in TRL, that row is the one before it in the file, going round within each `group` of rows.
+    As in TRL, that row is the one before it in the first epoch, going round within each `group` of rows.
     """
 
-    def __init__(self, data: ExampleDataset, group: int, max_length: int | None) -> None:
+    def __init__(self, data: ExampleDataset, seed: int | None, group: int, max_length: int | None) -> None:
         super().__init__(data._chunks, data.reports, data._processor, data._rows)
-        index = np.arange(len(data))
-        self._matched = data
-        self._partners = np.where(index % group, index, np.minimum(index + group, len(data))) - 1
+        order, place = epoch_order(len(data), seed, 0), np.arange(len(data))
+        self._matched, self._partners = data, np.empty_like(order)
+        self._partners[order] = order[np.where(place % group, place, np.minimum(place + group, len(data))) - 1]
         self.lengths[:, 1:] = data.lengths[self._partners, 1:]
         if max_length:
             self.lengths[:, 1:] = np.minimum(self.lengths[:, 1:], max_length - self.lengths[:, :1])
-        self.digest += f", mismatched within {group} rows and cut to {max_length}"
+        self.digest += f", mismatched within {group} rows of order {seed} and cut to {max_length}"
 
     def _example(self, index: int) -> Example:
         own, partner = self._matched.take([index, self._partners[index]])

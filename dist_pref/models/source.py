@@ -39,6 +39,7 @@ from dist_pref.models.options import ModelOptions
 _EMBEDDING = re.compile(r"\.(embed_tokens|wte|shared|lm_head)(\.base_layer|\.token_adapter\.base_layer)?\.weight$")
 _FILES_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 # transformers can turn these back into plain weights. Left to itself, it does so only on GPUs that cannot run them.
+_SHORTEST_ROTARY_CONTEXT = 1024
 _DEQUANTISED = ("fp8", "mxfp8", "mxfp4")
 
 
@@ -171,7 +172,8 @@ class ModelSource:
         rope = getattr(config, "rope_parameters", None) or {}
         # Users stretch RoPE by a factor, and leave the model's own length as it is.
         stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or size)
-        return max(size, int(stretched)) if size > 0 else None
+        # Rotary positions have no hard limit, and a toy config may give only a few.
+        return max(size, int(stretched), _SHORTEST_ROTARY_CONTEXT if rope else 0) if size > 0 else None
 
     def stop_token_ids(self) -> list[int]:
         """Those at which `generate` would stop, beside the tokenizer's end token."""

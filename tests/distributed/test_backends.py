@@ -151,6 +151,8 @@ def with_jobs(launch):
         launch.add(f"{name}-tied", keys, tied=True)
     for name, keys in VARIANTS.items():
         launch.add(name, keys)
+    for name, (rows, keys) in tiny.KINDS_OF_DATA.items():
+        launch.add(name, OTHER | keys | {"dataset_name": tiny.write_rows(folder / f"{name}.jsonl", rows(13))})
     launch.add("one-chunk", OTHER, f"{COLLECTIVES}:train_listing_collectives")
     launch.add("many-chunks", OTHER | {"head_memory_gib": 1.2e-6}, f"{COLLECTIVES}:train_listing_collectives")
     # Its last step has one micro-batch.
@@ -245,6 +247,11 @@ def test_reference(launch, name):
     )
     assert f"Head: fused, in {'Triton' if launch.device == 'cuda' else 'plain torch'}" in run.log
     assert_equals_oracle(run.config, ROWS, launch.device, ranks=2)
+
+
+@under(cpu=tiny.KINDS_OF_DATA, gpu=tiny.KINDS_OF_DATA)
+def test_kind_of_data(launch, name):
+    assert_equals_oracle(launch[name].config, tiny.KINDS_OF_DATA[name][0](13), launch.device, ranks=2)
 
 
 @under(cpu=VARIANTS, gpu=["long-context"])

@@ -36,7 +36,7 @@ CACHED = {"precompute_ref_log_probs": True}
 RUNS = {
     f"{backend}-{ranks // size}x{size}": (ranks, size, {"backend": backend}, {})
     for backend in BACKENDS
-    for ranks, size in [(2, 2), (4, 2), (4, 4)]
+    for ranks, size in [(2, 2), (4, 2)]  # other runs below have groups of 4
 } | {
     "windows-and-caps": (4, 4, {"backend": "fsdp2", "learning_rate": 0.1}, GEMMA),
     "one-key-head": (2, 2, {"backend": "zero2"}, {"num_key_value_heads": 1}),
@@ -109,6 +109,8 @@ def two(request, tmp_path_factory, model_pair, two_ranks):
     for backend, model in IN_BF16.items():
         keys = {"backend": backend, "bf16": True, "beta": 0.01, "learning_rate": 0.1, "mlp_tiles": 2}
         launch.add(f"bf16-{backend}", 2, rows=LONG_ROWS, **keys, **model_pair(**model))
+    for (kind, (rows, keys)), backend in zip(tiny.KINDS_OF_DATA.items(), ("zero2", "fsdp2", "zero3"), strict=True):
+        launch.add(kind, 2, rows=rows(9), backend=backend, **keys, **model_pair())
     # Whole fused layers, with a budget of about one.
     keys = {"backend": "fsdp2", "bf16": True, "beta": 0.01, "learning_rate": 0.1, "layer_memory_gib": 5e-4}
     launch.add("bf16-fused", 2, rows=LONG_ROWS, **keys, **model_pair())
@@ -146,6 +148,11 @@ def assert_run_and_evaluation_equal_the_oracle(launch, name):
 @pytest.mark.parametrize("name", [name for name in RUNS if RUNS[name][0] == 2])
 def test_two_ranks(two, name):
     assert_run_and_evaluation_equal_the_oracle(two, name)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS_OF_DATA)
+def test_two_ranks_on_each_kind_of_data(two, kind):
+    assert_equals_oracle(two[kind].config, tiny.KINDS_OF_DATA[kind][0](9), two.device)
 
 
 @pytest.mark.parametrize("backend", [*IN_BF16, "fused"])

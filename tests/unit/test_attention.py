@@ -10,7 +10,6 @@ from dist_pref.data.batch.layout import lay_out
 from dist_pref.data.example import Example
 from dist_pref.kernels.attention import dispatch
 from dist_pref.kernels.attention.segments import Segments
-from tests import tiny
 from tests.parity import DEVICES
 from tests.unit.test_layer_kernels import TOLERANCE, assert_matches
 from tests.ways import on
@@ -39,11 +38,9 @@ def plain_attention(query, key, value, window, softcap):
 def test_attention(device, dtype, tolerance, softcap):
     # Several lengths and windows in one process, as a compiled kernel meets them in a run.
     for seed, window in enumerate([None, 7, 150]):
-        pairs = [
-            Example(row["prompt_ids"], [row["chosen_ids"], row["rejected_ids"]])
-            for row in tiny.random_rows(4, longest=200, seed=seed)
-        ]
-        segments = Segments.of(lay_out(pairs, "shared_prompt").packed_lengths, torch.device(device))
+        lengths = np.random.default_rng(seed).integers(1, 200, (4, 4))
+        lengths[0], lengths[1, 1], lengths[2, 2] = (1, 90, 1, 0), 0, 0  # some answers are absent
+        segments = Segments.of(lengths, torch.device(device))
         torch.manual_seed(seed)
         states = [
             torch.randn(sum(segments.query_lengths), heads, 32).to(device, dtype).requires_grad_()
@@ -55,12 +52,12 @@ def test_attention(device, dtype, tolerance, softcap):
 
         exact = [tensor.detach().double().requires_grad_() for tensor in states]
         outputs, start = [], 0
-        for prompt, chosen, rejected in (map(len, pair) for pair in pairs):
-            middle, end = start + prompt + chosen, start + prompt + chosen + rejected
-            outputs.append(plain_attention(*(tensor[start:middle] for tensor in exact), window, softcap))
-            second = [*range(start, start + prompt), *range(middle, end)]
-            outputs.append(plain_attention(*(tensor[second] for tensor in exact), window, softcap)[prompt:])
-            start = end
+        for prompt, *answers in lengths:
+            own = list(range(start, start := start + prompt))
+            for number, length in enumerate(answers):
+                sequence = own + list(range(start, start := start + length))
+                output = plain_attention(*(tensor[sequence] for tensor in exact), window, softcap)
+                outputs.append(output[prompt if number else 0 :])
         want = torch.cat(outputs)
 
         upstream = torch.randn_like(got)
@@ -73,15 +70,15 @@ def test_attention(device, dtype, tolerance, softcap):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("heads, key_heads, head_dim", [(6, 2, 16), (2, 2, 64), (2, 1, 128)])
 def test_triton_attention(draw, dtype, heads, key_heads, head_dim):
-    """Against each of a pair's two sequences by itself."""
-    lengths = [(1, 1, 1), (64, 64, 64), (131, 3, 70), (5, 150, 129)]
+    """Against each of an example's sequences by itself."""
+    lengths = [(1, 1, 1, 0), (64, 64, 64, 0), (131, 3, 70, 9), (5, 150, 0, 129), (7, 0, 3, 0)]
     query, key, value = (draw(sum(map(sum, lengths)), count, head_dim) for count in (heads, key_heads, key_heads))
     segments = Segments.of(np.array(lengths), query.device)
 
     def one_by_one(*states):
         outputs = []
         for pair, *own in zip(lengths, *(part.split(list(map(sum, lengths))) for part in states), strict=True):
-            for answer, skipped in ((1, 0), (2, pair[0])):
+            for answer, skipped in ((1, 0), (2, pair[0]), (3, pair[0])):
                 heads = (torch.cat([parts[0], parts[answer]]).transpose(0, 1) for parts in (x.split(pair) for x in own))
                 output = torch.nn.functional.scaled_dot_product_attention(
                     *heads, is_causal=True, scale=0.3, enable_gqa=True

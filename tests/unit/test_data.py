@@ -130,10 +130,10 @@ def test_reasoning_is_scored_or_its_removal_is_reported(read, log):
     assert "2 lost part of an answer" in log.text and "1 kept with equal answers" in log.text
 
 
-def test_a_generation_prompt_that_the_answers_do_not_share_loses_no_text(read):
+def test_reasoning_that_the_generation_prompt_opens_is_closed(read):
     template = tiny.CHAT_TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>{% endif")
     assert read([{"prompt": "Q", **ANSWERS}], tiny.make_tokenizer(template=template)) == [
-        (rendered(user("Q")), "3</s>", "4</s>")
+        (rendered(user("Q")) + "<think>", "\n</think>\n\n3</s>", "\n</think>\n\n4</s>")
     ]
 
 
@@ -223,13 +223,19 @@ def test_each_tool_call_is_scored_as_written(read, tmp_path, kind):
 
 
 def test_unused_columns_are_named(read, log):
-    read([{"query": "Capital?", "chosen": "It is Paris", "rejected": "It is Rome"}])
-    assert "Columns that are not used: 'query'" in log.text
+    read([{"source": "web", "chosen": "It is Paris", "rejected": "It is Rome"}])
+    assert "Columns that are not used: 'source'" in log.text
 
 
-def test_a_sequence_past_the_models_positions_is_refused(read, tmp_path):
+def test_a_sequence_past_the_models_positions_is_cut_or_refused(read, tmp_path, log):
+    model = tiny.save_model(tmp_path / "short", "gpt2", n_positions=32)
+    assert [*map(len, *read([ids(30, 3, 1)], decode=list, model_name_or_path=model))] == [
+        30,
+        2,
+        1,
+    ] and "1 cut" in log.text
     with pytest.raises(dist_pref.UsageError, match="has only 32 positions; set max_length"):
-        read([ids(30, 3, 1)], model_name_or_path=tiny.save_model(tmp_path / "short", "gpt2", n_positions=32))
+        read([ids(30, 3, 1)], model_name_or_path=model, max_length=None)
 
 
 @pytest.mark.parametrize(
@@ -241,8 +247,8 @@ def test_a_sequence_past_the_models_positions_is_refused(read, tmp_path):
         ([ids(300, 1, 1)], "row 1: token id 299 is outside the model's vocabulary of 271"),
         ([{"prompt": "Q", "good": "3", "bad": "4"}], "fit no known format"),
         ([{"prompt": "Q", "images": ["a.png"], **TEXTS}], "is not a decoder-only vision-language model"),
-        ([{"query": "Q", **TEXTS}], "none of its 1 rows is usable"),
-        ([{"prompt": "Q" * 2000, **TEXTS}], "none of its 1 rows is usable.*\n.*max_length"),
+        ([{"id": "Q", **TEXTS}], "none of its 1 rows is usable"),
+        ([{"prompt": "Q" * 3000, **TEXTS}], "none of its 1 rows is usable.*\n.*max_length"),
         ([], "Cannot read"),
         ("nowhere.jsonl", "There is no file"),
     ],

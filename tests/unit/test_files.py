@@ -109,7 +109,7 @@ def test_a_spreadsheets_blank_lines_are_not_pairs(read, tmp_path):
         ("rows.jsonl", f"{LINE}\n" * 1000 + LINE[:-1] + ', "system": "S"}', "row 1001: .* make it a conversation"),
         ("rows.jsonl", f"{LINE}\n" * 1000 + LINE[:-1] + ', "images": ["a.png"]}', "row 1001: the row has images"),
         ("rows.jsonl", LINE.replace("prompt", "instruction")[:-1] + ', "history": 7}', "entry of 'history' is 7"),
-        ("rows.csv", "prompt,chosen,rejected\n[{'role': 'user'}],3,4\n", "messages that cannot be read"),
+        ("rows.csv", "prompt,chosen,rejected\n[{'role': 'user'},3,4\n", "messages that cannot be read"),
         ("rows.jsonl", '{"prompt": "Q"}\n\n{"prompt": \n', "line 3 is not valid JSON"),
         ("rows.json", '[\n{"prompt": "Q"},\n]', "line 3 is not valid JSON"),
     ],
@@ -138,11 +138,15 @@ def test_splits_and_slices(read, tmp_path):
         read(tmp_path / "data", dataset_train_split="dev")
 
 
-def test_files_that_a_folders_splits_leave_out_are_named(read, tmp_path, log):
+def test_files_that_a_folders_splits_leave_out_are_refused(read, tmp_path):
     (tmp_path / "set/data").mkdir(parents=True)
     for name in ("data/train-1.jsonl", "data/train-2.JSONL", "more.jsonl"):
         tiny.write_rows(tmp_path / "set" / name, ROWS)
-    assert read(tmp_path / "set") == PAIRS and "no split has more.jsonl, train-2.JSONL." in log.text
+    (tmp_path / "set/statistics.json").write_text('{"rows": 6}')
+    with pytest.raises(dist_pref.UsageError, match=r"no split would have more.jsonl, data/train-2.JSONL. Name one"):
+        read(tmp_path / "set")
+    (tmp_path / "set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: more.jsonl\n---\n")
+    assert read(tmp_path / "set") == PAIRS
 
 
 def test_a_late_column_of_nulls_changes_nothing(read):

@@ -40,7 +40,8 @@ seeds = pytest.mark.parametrize("seed", range(4))
 
 def random_texts(seed, count=100):
     rng = random.Random(seed)
-    return [["".join(rng.choices(PIECES, k=rng.randint(0, 8))) for _ in range(3)] for _ in range(count)]
+    rows = [["".join(rng.choices(PIECES, k=rng.randint(0, 8))) for _ in range(3)] for _ in range(count)]
+    return [row for row in rows if (row[1] + row[2]).strip()]  # the others are dropped
 
 
 def assert_rejoins(pairs, sequences):
@@ -120,15 +121,15 @@ def test_each_scored_token_is_predicted_from_its_own_past_alone(seed, layout):
         }
         want = {
             (side * count + number) * longest + index: (
-                [(token, place) for place, token in enumerate(pair[0] + pair[1 + side][:index])],
+                [(token, place) for place, token in enumerate(pair.prompt_ids + pair.answers[side][:index])],
                 target,
             )
             for side in (0, 1)
             for number, pair in enumerate(pairs)
-            for index, target in enumerate(pair[1 + side])
+            for index, target in enumerate(pair.answers[side])
         }
         assert got == want and len(batch.slots) == len(want)
-        assert layout == "padded" or len(seen) == sum(len(part) for pair in pairs for part in pair)
+        assert layout == "padded" or len(seen) == sum(sum(pair.lengths) for pair in pairs)
 
 
 @seeds

@@ -27,7 +27,7 @@ def files_by_split(folder: Path, subset: str | None, columns: Columns, output_di
     """Empty if only `datasets` can read the folder."""
     if folder.resolve() == output_dir.resolve():
         raise UsageError(
-            f"{folder} is also output_dir, whose files would be read as data; name a file, or another output_dir."
+            "it is also output_dir, whose files would be read as data; name a file, or another output_dir."
         )
     files, holds_run = _files_outside_runs(folder, output_dir)
     with tempfile.TemporaryDirectory() as scratch:
@@ -39,7 +39,7 @@ def files_by_split(folder: Path, subset: str | None, columns: Columns, output_di
         try:
             config = datasets.load_dataset_builder(str(root), subset).config
         except DataFilesNotFoundError:
-            raise UsageError(f"{folder}: no file in it can be given to a split. {_ADVICE}") from None
+            raise UsageError(f"no file in it can be given to a split. {_ADVICE}") from None
         splits = {
             str(split): [Path(os.path.relpath(name, root.resolve())) for name in names]
             for split, names in config.data_files.items()
@@ -50,13 +50,13 @@ def files_by_split(folder: Path, subset: str | None, columns: Columns, output_di
     is_declared = readme.is_file() and "configs" in (metadata_load(readme) or {})  # then its author has chosen
     others = [] if is_declared else [file for file in files if file not in taken]
     if left_out := [str(file) for file in others if _holds_data(folder / file, columns)]:
-        raise UsageError(f"{folder}: no split would have {', '.join(left_out)}. {_ADVICE}")
+        raise UsageError(f"no split would have {', '.join(left_out)}. {_ADVICE}")
     # A README can ask for only some of a Parquet file's rows or columns.
     is_narrowed = any(getattr(config, key, None) is not None for key in ("filters", "columns"))
     if not is_narrowed and all(suffix_of(name.name) in SUFFIXES for name in taken):
         return {split: [File(str(folder.absolute() / name)) for name in names] for split, names in splits.items()}
     if holds_run:
-        raise UsageError(f"{folder} holds a run's output_dir, which would be read as data; move that out of it.")
+        raise UsageError("it holds a run's output_dir, which would be read as data; move that out of it.")
     return {}
 
 

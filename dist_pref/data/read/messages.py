@@ -63,13 +63,12 @@ def parse_if_messages(value: Any, column: str) -> Any:
             raise UsageError(f"it holds messages that cannot be read: {error}") from None
         return value
     is_request = column == "input" and isinstance(parsed, dict) and "messages" in parsed
-    return parsed if is_request or all(map(_is_turn, parsed if isinstance(parsed, list) else [parsed])) else value
+    is_one_turn = _has_role(parsed) and parsed.keys() & {"content", "value", "tool_calls"}
+    return parsed if is_request or is_one_turn or (isinstance(parsed, list) and any(map(_has_role, parsed))) else value
 
 
-def _is_turn(value: Any) -> bool:
-    if not isinstance(value, dict) or not value.keys() & {"content", "value", "tool_calls"}:
-        return False
-    return value.get("role", value.get("from")) in (*_ROLES, *_CALL_ROLES)
+def _has_role(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("role", value.get("from")) in (*_ROLES, *_CALL_ROLES)
 
 
 def as_tools(value: Any) -> list[Any]:

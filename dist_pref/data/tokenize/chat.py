@@ -68,12 +68,14 @@ class ChatTemplate:
         with suppress(UsageError):
             opened, closed = (self.after(question, [], for_generation=each) for each in (True, False))
             ending = self.after([*question, {"role": "assistant", "content": "a"}], [])
-            ends = [token for token in self.added_tokens if token in ending]
+            ends = sorted((token for token in self.added_tokens if token in ending), key=ending.index)
+            if opened == closed:  # the template may open another reply whether it is asked to or not
+                del ends[1:]
             prompt = self.render(question, for_generation=True)
             return Framing(
                 opened,
                 opened[_shared_start(opened, closed) :],
-                min(ends, key=lambda token: (ending.index(token), -len(token)), default=""),
+                ends[-1] if ends else "",
                 tuple(token for token in self.added_tokens if token in prompt),
             )
         return Framing()
@@ -160,19 +162,22 @@ class _Writer:
             before, turn, others = history + turns[:index], turns[index], turns[index + 1 : following]
             text = first if first is not None and not index else self._reply(before, prompt, turn)
             text, stop, tail = self._split_at_stop(before, turn, text)
+            space = tail if tail.isspace() else ""  # it counts with the reply, as in other trainers
             if following is None:
                 stop = stop or self._missing_stop(before, turn)
-                return [*spans, Span(text + stop + (tail if tail.isspace() else ""), _is_scored(turn))]
-            written, prompt = prompt + text + stop, self.template.render([*before, turn, *others], for_generation=True)
-            if prompt.startswith(written):
-                between = prompt[len(written) :]
+                return [*spans, Span(text + stop + space, _is_scored(turn))]
+            written, prompt = prompt + text, self.template.render([*before, turn, *others], for_generation=True)
+            if prompt.startswith(written + stop):
+                between = prompt[len(written + stop) :]
             else:
-                self.notes.add(Note.TURNS_KEPT)
-                between = self._between([*before, turn], others, stop)
+                stop, between = self._between([*before, turn], others, stop)
+                if prompt != written + stop + between:
+                    self.notes.add(Note.TURNS_KEPT)
             if not stop:  # in GLM, the next turn's role is what stops the model
                 stop = self._opening_stop(between) or self.template.stop_tokens[0]
                 between = between.removeprefix(stop)
-            spans += [Span(text + stop, _is_scored(turn)), Span(between, False)]
+            space = space if between.startswith(space) else ""
+            spans += [Span(text + stop + space, _is_scored(turn)), Span(between.removeprefix(space), False)]
         raise UnusableRow(Note.NO_ANSWER)
 
     def _reply(self, history: list[Message], prompt: str, turn: Message) -> str:
@@ -200,14 +205,14 @@ class _Writer:
     def _split_at_stop(self, history: list[Message], turn: Message, text: str) -> tuple[str, str, str]:
         """The text before the token that ends the turn, that token if there is one, and the rest."""
         own = max((text.find(piece) + len(piece) for piece in pieces(turn) if piece in text), default=0)
-        stops = [(text.find(token, own), token) for token in self.template.stop_tokens if token in text[own:]]
-        if stops:
-            at, token = min(stops)
-            return text[:at], token, text[at + len(token) :]
         # A base model's generation config may not know the template's own end of a turn.
+        for tokens in (self.template.stop_tokens, [self.turn_end]):
+            if stops := [(text.find(token, own), token) for token in tokens if token and token in text[own:]]:
+                at, token = min(stops)
+                return text[:at], token, text[at + len(token) :]
         ending = text[own:].rstrip()
         token = max((token for token in self.template.added_tokens if ending.endswith(token)), key=len, default="")
-        if token and (token == self.turn_end or self._ends_calls(history, turn, token)):
+        if token and self._ends_calls(history, turn, token):
             return text.rpartition(token)
         return text, "", ""
 
@@ -224,7 +229,7 @@ class _Writer:
         if calls := turn.get("tool_calls"):
             result = {"role": "tool", "content": "a", "tool_call_id": calls[-1].get("id", "")}
             with suppress(UsageError):
-                if stop := self._opening_stop(self._between([*history, turn], [result], "")):
+                if stop := self._opening_stop(self._between([*history, turn], [result], "")[1]):
                     return stop
         return self.template.stop_tokens[0]
 
@@ -233,19 +238,19 @@ class _Writer:
         space = text[: len(text) - len(text.lstrip())]
         return next((space + token for token in self.template.stop_tokens if text.startswith(space + token)), "")
 
-    def _between(self, history: list[Message], others: list[Message], stop: str) -> str:
-        """The text after the `stop` of the last turn of `history`, through `others`, up to the next reply."""
-        as_last, as_history = (
-            self.template.after(history, []),
-            self.template.after(history, others, for_generation=True),
-        )
+    def _between(self, history: list[Message], others: list[Message], stop: str) -> tuple[str, str]:
+        """The token that ends the last turn of `history`, and the text from there, through `others`, to the next reply.
+
+        `stop` ends that turn where it is the last. Some templates close it with another token once more turns follow.
+        """
+        as_last = self.template.after(history, [])
+        as_history = self.template.after(history, others, for_generation=True)
         shared = _shared_start(as_last, as_history)
-        if stop and stop in as_last[:shared]:
-            return as_history.partition(stop)[2]
+        if not stop or stop in as_last[:shared]:
+            return stop, as_history.partition(stop)[2] if stop else as_history[shared:]
         between = as_history[shared:]
-        # GPT-OSS stops at one token, and closes the same turn with another in the history.
-        closers = [token for token in self.template.added_tokens if stop and between.startswith(token)]
-        return between.removeprefix(max(closers, key=len, default=""))
+        closer = max((token for token in self.template.added_tokens if between.startswith(token)), key=len, default="")
+        return closer if closer in self.template.stop_tokens else stop, between.removeprefix(closer)
 
 
 def split_end(text: str, ends: Collection[str]) -> tuple[str, str]:

@@ -78,13 +78,12 @@ class Inputs:
     def batched(self, data: ExampleDataset, *, is_trained: bool) -> BatchedData:
         """Refuses data that the loss cannot use."""
         config, mismatched = self.config, None
+        seed = config.shuffle_seed if is_trained else None
         check_loss_fits(data, config)
         if config.needs_kl:
             limit = None if self.policy.config.is_encoder_decoder else self.max_length
-            mismatched = MismatchedDataset(data, max(config.per_device_train_batch_size, 2), limit)
-        if is_trained:
-            return BatchedData(data, config.shuffle_seed, config.train_batching, mismatched)
-        return BatchedData(data, None, config.eval_batching, mismatched)
+            mismatched = MismatchedDataset(data, seed, max(config.per_device_train_batch_size, 2), limit)
+        return BatchedData(data, seed, config.train_batching if is_trained else config.eval_batching, mismatched)
 
     def admit(self, data: ExampleDataset, *, before_probes: bool) -> ExampleDataset:
         """Refuses examples that the models cannot take."""
