@@ -61,7 +61,8 @@ class Stamp(NamedTuple):
 
 
 def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[Stamp]:
-    stamps, steps = [], math.ceil(len(data.read_text().splitlines()) / cases.PAIRS)
+    per_step = cases.PAIRS * keys.get("gradient_accumulation_steps", 1)
+    stamps, steps = [], math.ceil(len(data.read_text().splitlines()) / per_step)
 
     class Clock(Hook):
         def before_step(self, state: RunState, step: int) -> None:

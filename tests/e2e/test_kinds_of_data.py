@@ -104,7 +104,7 @@ def test_kto_logs_what_trl_logs(tmp_path, model_pair):
         {"prompt": "Say" + " more" * (n % 5) + ":", "completion": " yes" + "!" * (n % 7), "label": n % 3 > 0}
         for n in range(16)
     ]
-    keys = {"per_device_train_batch_size": 4, "desirable_weight": 0.7, "beta": 0.2, "learning_rate": 0.05}
+    keys = {"per_device_train_batch_size": 4, "desirable_weight": 1.7, "beta": 0.2, "learning_rate": 0.02}
     in_trls_order = datasets.Dataset.from_list(rows).shuffle(seed=42).to_list()
     config = run(tmp_path, in_trls_order, **model_pair(), **keys, loss_type="kto")
     with afresh():

@@ -33,7 +33,7 @@ def test_the_cache_is_reused_only_for_the_same_reference_data_and_arithmetic(tmp
     def is_reused(rows=ROWS, **keys):
         log.clear()
         config = run(tmp_path, rows, **base | keys, overwrite_output_dir=True)
-        if not config.bf16 and config.max_length > 100:
+        if not config.bf16 and config.max_length == "auto":
             assert_equals_oracle(config, rows)
         return "Read the reference's scores" in log.text
 
