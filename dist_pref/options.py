@@ -10,11 +10,7 @@ from dist_pref.errors import UsageError
 
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
-# A released run's `dist_pref.yaml` sets every other key.
-_KEYS_ADDED_SINCE_RELEASE = {
-    "code_revision", "datasets", "dataset_columns", "test_split_size", "allow_changed_data", "desirable_weight",
-    "undesirable_weight",
-}  # fmt: skip
+_MOST_KEYS_BY_HAND = 60
 
 
 def nearest(name: object, names: Iterable[str]) -> str:
@@ -39,14 +35,12 @@ class Options(BaseModel):
 
     def is_given(self, key: str) -> bool:
         """Whether the user has set `key`, if only to its default. In a resolved config, only changed keys count."""
-        return self.is_changed(key) or (
-            key in self.model_fields_set and not self.lists_every_key(self.model_fields_set)
-        )
+        return self.is_changed(key) or (key in self.model_fields_set and not self.is_resolved(self.model_fields_set))
 
     @classmethod
-    def lists_every_key(cls, keys: Iterable[str]) -> bool:
-        """As a resolved config does, such as a run's `dist_pref.yaml`."""
-        return _KEYS_ADDED_SINCE_RELEASE.union(keys) >= cls.model_fields.keys()
+    def is_resolved(cls, keys: Iterable[str]) -> bool:
+        """A run's `dist_pref.yaml` lists every key of its version, unless a few were deleted. Nobody types so many."""
+        return len(cls.model_fields.keys() & set(keys)) > max(len(cls.model_fields) * 2 / 3, _MOST_KEYS_BY_HAND)
 
     def asks_for(self, key: str) -> bool:
         """Whether `key` needs anything done: a default of none, false or 0 holds by itself."""

@@ -163,7 +163,7 @@ def verdict(folder, tokenizer, stops, prompt, answer):
     # Where the template only appends, the text is the template's own.
     if not is_prefill and "earlier turns" not in report and (own := render(prompt + answer)).startswith(text):
         assert own.startswith(whole) or whole.startswith(own), (own, runs)
-    return "counted" if "WARNING" in report else "right"
+    return "counted" if "lost part" in report or "earlier turns" in report else "right"
 
 
 def verdicts(name, folder):

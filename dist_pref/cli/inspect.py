@@ -25,7 +25,7 @@ def inspect_lines(config: Config, *, as_json: bool) -> Iterator[str]:
         yield from (json.dumps(_as_row(example)) for example in loader.examples())
         return
     data = loader.sample(config.streaming_buffer_size)
-    is_paired = data.scores.shape[1] == 2 and data.scored.all()
+    is_paired = data.scores.shape[1] == 2 and data.scored_lengths.all()
     for number, example in enumerate(itertools.islice(data, _ROWS_SHOWN), start=1):
         yield f"{'Pair' if is_paired else 'Row'} {number}"
         yield from _describe("prompt (not scored)", example.prompt_ids, None, inputs.tokenizer)
@@ -35,12 +35,12 @@ def inspect_lines(config: Config, *, as_json: bool) -> Iterator[str]:
                 yield from _describe(label, answer, example.mask(index), inputs.tokenizer)
     parts = {"prompt (not scored)": data.lengths[:, 0]}
     parts |= (
-        {"answer": data.scored}
+        {"answer": data.scored_lengths}
         if data.scores.shape[1] > 2
-        else {"chosen": data.scored[:, 0], "rejected": data.scored[:, 1]}
+        else {"chosen": data.scored_lengths[:, 0], "rejected": data.scored_lengths[:, 1]}
     )
     means = ", ".join(f"{label} {each[each > 0].mean():.1f}" for label, each in parts.items() if each.any())
-    if context := np.sum(data.lengths[:, 1:]) - np.sum(data.scored):
+    if context := np.sum(data.lengths[:, 1:]) - np.sum(data.scored_lengths):
         means += f"; the answers also hold {context} tokens in all that are not scored"
     count = f"The stream's first {len(data)}" if config.streaming else len(data)
     yield f"{count} {'pairs' if is_paired else 'rows'}. Mean tokens: {means}. --json lists the ids of all."

@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 from dist_pref.data.dataset import Chunk, as_chunk
 from dist_pref.data.read.images import image_entries, stamp_of
 from dist_pref.data.report import Report
-from dist_pref.data.tokenize.workers import ReadRow, RowReader
+from dist_pref.data.tokenize.rows import ReadRow, RowReader
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_file, hash_json
 

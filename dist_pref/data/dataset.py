@@ -17,7 +17,7 @@ from dist_pref.data.batch.plan import epoch_order
 from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, read_images
 from dist_pref.data.report import Report
-from dist_pref.data.tokenize.workers import ReadRow, RowReader
+from dist_pref.data.tokenize.rows import ReadRow, RowReader
 from dist_pref.errors import UsageError
 
 # Some examples as named arrays, of which only slices are read.
@@ -82,7 +82,7 @@ class ExampleDataset:
         hashes = chunks.column("hashes")
         self._rows, self.hashes = np.arange(len(hashes))[rows], hashes[rows]
         self.lengths = chunks.column("lengths")[rows]  # [examples, 1 + answers]: the prompt's, then each answer's
-        self.scored = chunks.column("scored")[rows]  # [examples, answers]: the tokens that count for the loss
+        self.scored_lengths = chunks.column("scored")[rows]  # [examples, answers]: the tokens that count for the loss
         self.scores = chunks.column("scores", math.nan)[rows]  # [examples, answers]: see `Example.ranking`
         self.has_image = chunks.column("image_lengths")[rows] > 0
         self.with_images = bool(self.has_image.any())
@@ -133,7 +133,7 @@ class ExampleDataset:
     def _example(self, index: int) -> Example:
         prompt, *answers = np.split(self._chunks.read("tokens", self._rows[index]), self.lengths[index, :-1].cumsum())
         masks = None
-        if self.scored[index].sum() < self.lengths[index, 1:].sum():
+        if self.scored_lengths[index].sum() < self.lengths[index, 1:].sum():
             masks = [(ids >= 0).astype(int).tolist() for ids in answers]
             answers = [np.maximum(ids, ~ids) for ids in answers]
         scores = self.scores[index].tolist() if len(answers) > 2 and len(answers[2]) else None

@@ -80,7 +80,12 @@ class Note(Enum):
 
     CUT = "cut to max_length"
     EQUAL = "kept with equal answers, which teach no preference"
+    SOME_EQUAL = "kept with some equal answers in their list"
     EMPTY = "kept with an empty answer"
+    PREFILL = "have a prompt that ends within a reply, which the answers continue"
+    UNKNOWN_STOP = (
+        "end with the template's own end token; add that to the model's eos_token_id, or it will not stop there"
+    )
     PROMPT_REPEATED = "had the prompt at the start of every answer, and got it once"
     PROMPT_REMOVED = "lost part of the prompt (such as a system turn or earlier reasoning) to the chat template"
     TEXT_REMOVED = "lost part of an answer (such as its reasoning) to the chat template; see chat_template_kwargs"

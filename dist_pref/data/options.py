@@ -17,7 +17,7 @@ class DatasetEntry(Options):
     path: DatasetName
     name: str | None = None
     split: str | None = None
-    fraction: float | None = Field(default=None, gt=0)
+    fraction: float | None = Field(default=None, ge=0)
     columns: list[str] | None = None
     dataset_columns: dict[str, str | None] | None = None
 
@@ -78,7 +78,7 @@ class DataOptions(Options):
         if self.test_split_size:
             self._check_test_split_size(self.test_split_size)
         if isinstance(self.eval_dataset_name, dict):
-            if any(entry.fraction for entry in self.eval_dataset_name.values()):
+            if any(entry.fraction is not None for entry in self.eval_dataset_name.values()):
                 raise UsageError("An evaluation set takes no fraction; slice its split, as in test[:10%].")
             if "" in self.eval_dataset_name:
                 raise UsageError("A set of eval_dataset_name has an empty name; give it one.")
@@ -88,8 +88,10 @@ class DataOptions(Options):
         for key in ("dataset_name", "dataset_config", "dataset_train_split"):
             if self.is_changed(key):
                 raise UsageError(f"{key} has no effect beside datasets; give each entry its path, name and split.")
-        fractions = [entry.fraction for entry in entries]
-        if any(fractions) and not all(fractions):
+        fractions = [entry.fraction for entry in entries if entry.fraction is not None]
+        if fractions and not any(fractions):
+            raise UsageError("Every fraction of datasets is 0; give at least one entry a share.")
+        if 0 < len(fractions) < len(entries):
             raise UsageError("Some entries of datasets have a fraction and some have none; give one to all, or none.")
         if any(fractions) and self.streaming:
             raise UsageError("A stream's length is unknown, so datasets takes no fraction; slice each entry's split.")

@@ -6,18 +6,8 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from dist_pref.errors import UsageError
-from dist_pref.losses.registry import Loss, find_loss, readers_of
+from dist_pref.losses.registry import Loss, find_loss, optional_keys, readers_of
 from dist_pref.options import OneOrMore, Options
-
-_KEYS_OF_SOME_LOSSES = (
-    "label_smoothing",
-    "f_divergence_type",
-    "discopop_tau",
-    "simpo_gamma",
-    "cpo_alpha",
-    "desirable_weight",
-    "undesirable_weight",
-)
 
 
 class LossOptions(Options):
@@ -99,7 +89,7 @@ class LossOptions(Options):
             )
         if self.loss_weights is not None and not any(self.loss_weights):
             raise UsageError("loss_weights are all 0, so nothing would be learnt; give at least one a weight.")
-        for key in _KEYS_OF_SOME_LOSSES:
+        for key in optional_keys():
             is_asked = self.is_changed(key) if key == "f_divergence_type" else self.asks_for(key)
             if is_asked and not any(key in loss.reads for loss in self.losses):
                 raise UsageError(

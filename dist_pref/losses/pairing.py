@@ -1,6 +1,7 @@
 """Which of an example's answers make pairs. Each example counts once, so its pairs share a weight of 1."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -58,19 +59,25 @@ class Pairing:
         return self._pair_facts[1:]
 
     @cached_property
-    def _indices(self) -> Tensor:
+    def _indices(self) -> "_Indices":
         sides = self._kinds + self._possible * np.arange(2)[:, None]
-        return to_device(np.vstack([self._answers, sides, self._owners]), self._device)
+        uploaded = to_device(np.vstack([self._owners, self._answers, sides]), self._device)
+        return _Indices(uploaded[0], *uploaded[1:].split(2))
 
     def sides(self, values: Tensor) -> Tensor:
         """[2, pairs], from a row for each answer, or from a row for each side of each of the `possible_pairs`."""
         if not self._is_ranked:
             return values
-        return values[
-            self._indices[:2] if len(values) == self._scores.shape[1] else self._indices[2:4], self._indices[4]
-        ]
+        examples, answers, sides = self._indices
+        return values[answers if len(values) == self._scores.shape[1] else sides, examples]
 
     def mean_by_example(self, per_pair: Tensor) -> Tensor:
         if not self._is_ranked:
             return per_pair
-        return per_pair.new_zeros(len(self._scores)).index_add(0, self._indices[4], per_pair * self.weights)
+        return per_pair.new_zeros(len(self._scores)).index_add(0, self._indices.examples, per_pair * self.weights)
+
+
+class _Indices(NamedTuple):
+    examples: Tensor  # [pairs]
+    answers: Tensor  # [2, pairs]
+    sides: Tensor  # [2, pairs], among the sides of all the possible pairs

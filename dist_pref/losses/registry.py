@@ -40,11 +40,12 @@ class Loss:
         return self.takes in ("pairs", "chosen")
 
 
+_BUILT_IN = "dist_pref.losses.formulas"
 _LOSSES: dict[str, Loss] = {}
 
 
 def _losses() -> dict[str, Loss]:
-    importlib.import_module("dist_pref.losses.formulas")  # registers the built-in ones; it imports torch
+    importlib.import_module(_BUILT_IN)  # registers them; it imports torch
     return _LOSSES
 
 
@@ -99,3 +100,15 @@ def find_loss(loss_type: str) -> Loss:
 
 def readers_of(key: str) -> list[str]:
     return [name for name, loss in _losses().items() if key in loss.reads]
+
+
+def optional_keys() -> list[str]:
+    """Those that only some of the built-in losses read."""
+    return sorted(
+        {
+            key
+            for loss in _losses().values()
+            if getattr(loss.formula, "__module__", "") == _BUILT_IN
+            for key in loss.reads
+        }
+    )

@@ -131,7 +131,7 @@ class Config(
         fields = cls.model_fields
         text_keys = [key for key, field in fields.items() if field.annotation in (str, str | None)]
         values = read_config_file(path, [*text_keys, "dataset_name", "eval_dataset_name"])
-        if cls.lists_every_key(values):  # so that its defaults do not count as asked for
+        if cls.is_resolved(values):  # so that its defaults do not count as asked for
             values = {key: value for key, value in values.items() if key not in fields or value != fields[key].default}
         unset = {
             key

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,7 +44,7 @@ class CheckEqualStart(Hook):
         return step == 1 and is_equal and config.preference_losses[0].needs_reference
 
     def run(self, state: RunState) -> None:
-        metrics = state.progress.step_metrics[-1]
+        metrics = state.metrics
         side = "chosen" if "rewards/chosen" in metrics else "rejected"
         gap = metrics[f"rewards/{side}"] / state.config.beta
         if abs(gap) > _MAX_FIRST_GAP * (1 - metrics[f"logps/{side}"]):
@@ -102,12 +102,14 @@ class SaveCheckpoint(Hook):
         elif self.writer:
             self._save(state)
             outcome = "resume_from_checkpoint: true goes on"
+        elif state.progress.step:
+            outcome = f"save_strategy is no, so only the model is saved, in {self.save_unfinished_model()}"
         else:
-            outcome = "save_strategy is no, so it is lost"
+            outcome = "nothing was trained"
         logger.warning("Stopped by %s after step %d; %s.", cause, state.progress.step, outcome)
 
     @contextmanager
-    def insuring(self, state: RunState) -> Iterator[None]:
+    def temporary_checkpoint(self, state: RunState) -> Iterator[None]:
         """Makes sure that this step has a checkpoint. One written for the purpose is deleted if the block succeeds."""
         saved_step = self.saved_step
         self._save(state, is_temporary=True)
@@ -158,14 +160,14 @@ class SaveModel(Hook):
 class Evaluate(Hook):
     sets: dict[str, BatchedData]
     checkpoints: SaveCheckpoint
-    _is_proven: bool = False
+    _has_run: bool = False
 
     needs_models = True
 
     def start(self, state: RunState) -> None:
         progress = state.progress
         if not progress.step and state.config.eval_on_start:
-            state.scores = self._score(state)
+            state.eval_metrics = self._score(state)
         elif progress.step_metrics and self.due(state, progress.step):  # its line of metrics was never written
             self.run(state)
 
@@ -176,10 +178,16 @@ class Evaluate(Hook):
     def run(self, state: RunState) -> None:
         _raise_if_signalled(state)
         # An evaluation that runs out of memory tends to be the first after a step, and ranks cannot save after that.
-        with nullcontext() if self._is_proven or state.is_last else self.checkpoints.insuring(state):
-            state.scores = self._score(state)
-        state.scores["eval_num_tokens"] = state.progress.num_tokens  # TRL repeats the training's count
-        self._is_proven = True
+        with nullcontext() if self._has_run or state.is_last else self.checkpoints.temporary_checkpoint(state):
+            try:
+                state.eval_metrics = self._score(state)
+            except Exception as error:
+                if state.backend.world.size == 1 and not isinstance(error, Stopped):
+                    with suppress(Exception):  # the evaluation's error is the one to show
+                        self.checkpoints.on_stop(state, "an error in the evaluation")
+                raise
+        state.eval_metrics["eval_num_tokens"] = state.progress.num_tokens  # TRL repeats the training's count
+        self._has_run = True
 
     def _score(self, state: RunState) -> dict[str, float]:
         return score_sets(self.sets, state.models, state.backend, state.config, lambda: _raise_if_signalled(state))
@@ -195,8 +203,8 @@ class Log(Hook):
     reporter: Reporter
 
     def start(self, state: RunState) -> None:
-        if not state.progress.step and state.scores:
-            self.reporter.write(0, state.scores)
+        if not state.progress.step and state.eval_metrics:
+            self.reporter.write(0, state.eval_metrics)
         elif state.progress.step_metrics and self.due(state, state.progress.step):
             self.run(state)
 
@@ -204,8 +212,11 @@ class Log(Hook):
         config = state.config
         is_regular = step % in_steps(config.logging_steps, state.total_steps) == 0
         return (
-            bool(state.scores) or is_regular or step == state.total_steps or (step == 1 and config.logging_first_step)
+            bool(state.eval_metrics)
+            or is_regular
+            or step == state.total_steps
+            or (step == 1 and config.logging_first_step)
         )
 
     def run(self, state: RunState) -> None:
-        self.reporter.write(state.progress.step, state.progress.summarise() | state.scores)
+        self.reporter.write(state.progress.step, state.progress.summarise() | state.eval_metrics)

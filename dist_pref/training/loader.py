@@ -15,7 +15,7 @@ from dist_pref.data.example import Example
 from dist_pref.data.report import Report
 from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World
-from dist_pref.training.output.reporting import Progress, StreamPosition
+from dist_pref.training.progress import Progress, StreamPosition
 from dist_pref.training.setup.data import BatchedData, OpenSources, eval_sources, train_sources
 from dist_pref.training.setup.inputs import Inputs
 
@@ -139,26 +139,3 @@ def evaluation_sets(inputs: Inputs, world: World, training: Loader | None) -> di
     for name, sources in eval_sources(config, held_out=training is not None).items():
         sets[name] = kind(sources, inputs, world).sample()
     return {name: inputs.batched(data, is_trained=False) for name, data in sets.items()}
-
-
-class Overlap:
-    """Counts the evaluation rows that are also trained on."""
-
-    def __init__(self, sets: dict[str, BatchedData]) -> None:
-        self._sets = {name: batched.data for name, batched in sets.items()}
-        self._is_trained = {name: np.zeros(len(data), bool) for name, data in self._sets.items()}
-
-    def add(self, trained: ExampleDataset) -> None:
-        before = self.findings()
-        for name, data in self._sets.items():
-            self._is_trained[name] |= np.isin(data.hashes, trained.hashes)
-        for name, finding in self.findings().items():
-            if finding != before.get(name):
-                logger.warning("%s: %s", self._sets[name].label, finding)
-
-    def findings(self) -> dict[str, str]:
-        return {
-            name: f"{found.sum()} of {len(found)} evaluation rows are also trained on, which flatters the metrics."
-            for name, found in self._is_trained.items()
-            if found.any()
-        }

@@ -15,7 +15,7 @@ from dist_pref.errors import UsageError
 from dist_pref.host import Pending
 from dist_pref.training.config import Config
 from dist_pref.training.loader import StepData
-from dist_pref.training.output.reporting import Progress
+from dist_pref.training.progress import Progress
 from dist_pref.training.setup.models import Models
 from dist_pref.training.signals import Stopped
 from dist_pref.training.step import Pass
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class RunState:
-    """What hooks see."""
+    """What hooks see. Only the loop and the built-in hooks change it; another hook ends a run by raising."""
 
     config: Config
     backend: Backend
@@ -37,8 +37,9 @@ class RunState:
     stop_signal: Callable[[], int]
     # The run will end early, after this step's hooks.
     is_stopping: bool = False
-    # The metrics of this step's evaluation, once it has run.
-    scores: dict[str, float] = field(default_factory=dict)
+    # Of the step that has just ended, and of its evaluation once that has run.
+    metrics: dict[str, float] = field(default_factory=dict)
+    eval_metrics: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_last(self) -> bool:
@@ -145,6 +146,7 @@ class Loop:
         grad_norm, metrics = queued.grad_norm(), queued.metrics()
         lengths = queued.data.batched.data.lengths[queued.data.indices]
         progress.add_step(metrics, lengths, time.perf_counter() - queued.began - data_seconds)
+        self._state.metrics = metrics
         progress.stream = queued.data.position
         progress.last_step = {"grad_norm": grad_norm, "learning_rate": queued.learning_rate, "epoch": queued.data.epoch}
         progress.skipped_in_a_row = 0 if math.isfinite(grad_norm) else progress.skipped_in_a_row + 1
@@ -154,7 +156,7 @@ class Loop:
 
     def _run_hooks(self) -> None:
         state = self._state
-        state.scores = {}
+        state.eval_metrics = {}
         for hook in self._hooks:
             if hook.due(state, state.progress.step):
                 hook.run(state)

@@ -48,7 +48,9 @@ class Pass:
         self._batched, self._indices, self._trains = batched, indices, trains
         self._models, self._backend, self._options = models, backend, options
         data = batched.data
-        self._chosen_tokens = Pairing(data.scores[indices], backend.world.device).mean_of_chosen(data.scored[indices])
+        self._chosen_tokens = Pairing(data.scores[indices], backend.world.device).mean_of_chosen(
+            data.scored_lengths[indices]
+        )
         self._by_index = np.argsort(indices)
         self.micro_batches = self._plan(data)
         self._first = [self._make_ready(data, self.micro_batches[0])]

@@ -16,15 +16,16 @@ from dist_pref.training.checkpoint.format import CheckpointWriter, find_checkpoi
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
 from dist_pref.training.config import Config
-from dist_pref.training.loader import Overlap, evaluation_sets, training_loader
+from dist_pref.training.loader import evaluation_sets, training_loader
 from dist_pref.training.loop import Hook, Loop, RunState
 from dist_pref.training.output.directory import OutputDir, holding_output_dir
 from dist_pref.training.output.model import TrainedModel
-from dist_pref.training.output.reporting import Progress, Reporter, progress_bar
+from dist_pref.training.output.reporting import Reporter, progress_bar
 from dist_pref.training.output.summary import DataSummary
 from dist_pref.training.output.trackers import Trackers
+from dist_pref.training.progress import Progress
 from dist_pref.training.reference.cache import check_reference_cache
-from dist_pref.training.setup.data import BatchedData
+from dist_pref.training.setup.data import BatchedData, Overlap
 from dist_pref.training.setup.models import check_settings_fit, load_models, policy_recipe
 from dist_pref.training.setup.start import explaining_out_of_memory, started
 from dist_pref.training.signals import deferring_signals
@@ -147,7 +148,12 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
     ]
     Loop(state, in_order).run(steps, learning_rate_after)
     others = [each.data.reports for each in eval_sets.values() if each.data is not loader.held_out]
-    data = DataSummary(loader.reports, [report for reports in others for report in reports], overlap.findings())
+    data = DataSummary(
+        loader.reports,
+        [report for reports in others for report in reports],
+        overlap.findings(),
+        len(loader.held_out or ()),
+    )
     return on_main(lambda: output.finish(reporter.lines, data))
 
 

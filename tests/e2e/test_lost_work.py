@@ -76,6 +76,18 @@ def test_a_failed_evaluation_costs_no_step_and_no_line(tmp_path, evaluated, eval
     assert_same_result(run(tmp_path, ROWS, **keys).output_dir, unbroken)
 
 
+@pytest.mark.parametrize("strategy, saved", [("steps", "checkpoint-2"), ("no", "model-at-step-2")])
+def test_a_later_evaluations_failure_between_saves_costs_no_step(tmp_path, evaluated, strategy, saved):
+    unbroken = run(tmp_path, ROWS, **evaluated, max_steps=2, output_dir=str(tmp_path / "unbroken")).output_dir
+    keys = evaluated | {"eval_steps": 1, "save_strategy": strategy}
+    with faults.in_evaluation(4, fail), pytest.raises(ArithmeticError):
+        run(tmp_path, ROWS, **keys)
+    assert folders(tmp_path / "out") == [saved]
+    if strategy == "steps":
+        run(tmp_path, ROWS, **keys, resume_from_checkpoint=True, max_steps=2)
+    assert_same_weights(tmp_path / "out" / (saved if strategy == "no" else ""), unbroken)
+
+
 def test_a_resume_keeps_the_evaluation_that_followed_its_checkpoint(tmp_path, evaluated):
     (line,) = read_metrics(run(tmp_path, ROWS, **evaluated, **RESUMING, logging_steps=9, max_steps=2).output_dir)
     with faults.in_evaluation(None, fail) as seen:
@@ -139,7 +151,7 @@ def wait_until(condition, process):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
 def test_a_signal_to_the_whole_pipeline_saves_though_it_kills_tee(tmp_path, policy, number):
     write_config(tmp_path, **policy, streaming=True, streaming_buffer_size=12, disable_tqdm=False)
     tee = subprocess.Popen(["tee", tmp_path / "log"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0)
@@ -243,7 +255,7 @@ def test_the_caches_folders_are_checked_before_any_work(tmp_path, policy, monkey
     with pytest.raises(dist_pref.UsageError, match="Set ref_cache_dir"):
         run(tmp_path, ROWS, **policy, precompute_ref_log_probs=True, ref_cache_dir=str(tmp_path / "file/cache"))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "file")
-    monkeypatch.setattr("dist_pref.data.tokenize.workers.RowReader.read", fail)
+    monkeypatch.setattr("dist_pref.data.tokenize.rows.RowReader.read", fail)
     with pytest.raises(dist_pref.UsageError, match="point HF_DATASETS_CACHE elsewhere"):
         run(tmp_path, ROWS, **policy)
     assert not (tmp_path / "out").exists()

@@ -90,3 +90,12 @@ def test_triton_attention(draw, dtype, heads, key_heads, head_dim):
     ours = functools.partial(dispatch.Triton(kind, segments), scale=0.3)
     # The weights and their gradients are rounded too, as in every flash kernel.
     assert_matches(ours, one_by_one, [query, key, value], tolerance=2 * TOLERANCE[dtype])
+
+
+def test_flex_attention_falls_back_to_small_tiles(monkeypatch):
+    monkeypatch.setattr(dispatch.Flex, "why_unusable", staticmethod(lambda *_: None))
+    monkeypatch.setattr(dispatch, "trial_fault", lambda kernel, *_: "out of resource" * (kernel is dispatch.Flex))
+    plan = dispatch.plan_attention(
+        dispatch.AttentionKind(torch.bfloat16, 4, 2, 256, 256, None, 50.0), torch.device("cpu")
+    )
+    assert plan == ((dispatch.FlexInSmallTiles,), ("out of resource",))

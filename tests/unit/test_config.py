@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 import dist_pref
 from dist_pref.cli.flags import parse_flags
@@ -126,3 +127,10 @@ def test_quick_answers_import_no_large_library(words):
     result = subprocess.run([sys.executable, "-c", code, *words.split()], capture_output=True, text=True, check=True)
     imported = set(result.stdout.splitlines()[-1].split())
     assert "dist_pref.training.config" in imported and not imported & {"torch", "transformers", "datasets"}
+
+
+def test_a_resolved_config_opens_with_a_line_deleted(tmp_path):
+    keys = dist_pref.Config(model_name_or_path="model", beta=0.3).resolved()
+    del keys["run_name"]
+    (tmp_path / "dist_pref.yaml").write_text(yaml.safe_dump(keys))
+    assert dist_pref.Config.from_file(tmp_path / "dist_pref.yaml").beta == 0.3

@@ -143,7 +143,8 @@ def test_files_that_a_folders_splits_leave_out_are_refused(read, tmp_path):
     for name in ("data/train-1.jsonl", "data/train-2.JSONL", "more.jsonl"):
         tiny.write_rows(tmp_path / "set" / name, ROWS)
     (tmp_path / "set/statistics.json").write_text('{"rows": 6}')
-    with pytest.raises(dist_pref.UsageError, match=r"no split would have more.jsonl, data/train-2.JSONL. Name one"):
+    (tmp_path / "set/other.csv.bz2").touch()
+    with pytest.raises(dist_pref.UsageError, match=r"would have more.jsonl, other.csv.bz2, data/train-2.JSONL. Name"):
         read(tmp_path / "set")
     (tmp_path / "set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: more.jsonl\n---\n")
     assert read(tmp_path / "set") == PAIRS

@@ -1,5 +1,6 @@
 """What is scored under a chat template: the prompt as at inference, and only what the model would write."""
 
+import itertools
 import json
 
 import pytest
@@ -117,3 +118,22 @@ def test_what_a_template_drops_is_counted(read, log):
         ["lost part of the prompt", "lost part of an answer", "dropped: the chat template"], 1
     ):
         assert any(f"1 {note}" in line and f"row {number})" in line for line in log.text.splitlines())
+
+
+@pytest.mark.parametrize(
+    "prompt, chosen, scored",
+    [
+        ("\n\nHuman: Q\n\nAssistant:", " A\n\nHuman: So?\n\nAssistant: B", " A B</s>"),
+        (TEMPLATED, "A</s>" + rendered(user("So?")) + "B</s>", "A</s>B</s>"),
+        (TEMPLATED.removesuffix("<turn>assistant\n"), "A", "A</s>"),
+    ],
+)
+def test_other_peoples_turns_within_a_text_are_not_scored(read, prompt, chosen, scored):
+    ((_, ids, _, *masks),) = read([{"prompt": prompt, "chosen": chosen, "rejected": " No"}], decode=list)
+    kept = itertools.compress(ids, masks[0] if masks else ids)
+    assert tiny.make_tokenizer().decode(list(kept)) == scored
+
+
+def test_a_lone_answer_may_echo_its_prompt(read):
+    rows = [{"prompt": "It is so.", "completion": "It is so.", "label": True}]
+    assert read(rows, decode=str)[0][1].count(",") == len("It is so.")

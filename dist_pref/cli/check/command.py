@@ -114,7 +114,7 @@ def _observe(batched: BatchedData, indices: np.ndarray, models: Models, backend:
 def _token_scores(
     scorer: Scorer, data: ExampleDataset, indices: np.ndarray, size: int, backend: Backend
 ) -> TokenScores:
-    world, longest = backend.world, int(data.scored[indices].max())
+    world, longest = backend.world, int(data.scored_lengths[indices].max())
     parts = []
     for micro_batch in Batching(size).plan(indices, data.lengths, world.data_size, []):
         batch = RankBatch(data, micro_batch, world, [scorer.plan], may_pad=True)

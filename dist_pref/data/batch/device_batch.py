@@ -1,4 +1,4 @@
-"""A rank's part of a micro-batch, on its device. Everything is laid out and uploaded before any forward starts."""
+"""A rank's part of a micro-batch, on its device. It is laid out and uploaded before its first forward starts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol

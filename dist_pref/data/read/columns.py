@@ -27,19 +27,31 @@ KNOWN_COLUMNS = {*TEXT_COLUMNS, *IMAGE_COLUMNS}
 _SYNONYMS = {
     "chosen_response": "chosen", "rejected_response": "rejected", "rejected_messages": "rejected", "kto_tag": "label",
 }  # fmt: skip
-# Two words, or a script that needs no spaces. An id, a date or a source's tag is neither.
-_PROSE = re.compile(r"[^\W\d]\S{0,40}\s+\S{0,40}[^\W\d]|[^\W\d\x00-\u024f]")
+# Words in the name of a column that only describes a row.
+_METADATA = re.compile(
+    r"(\b|_)(u?u?id|key|source|origin|model|split|lang|language|license|date|time|url|type|category)s?(\b|_)"
+)
+# An id, a number or a time.
+_CODE = re.compile(r"[!-~]*\d[!-~]*|[\d\s:.T+-]*")
 
 
 def is_known(column: str) -> bool:
     return column.strip().lower() in TEXT_COLUMNS or column.strip().lower() in _SYNONYMS or column in IMAGE_COLUMNS
 
 
-def may_be_prompt(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        first = value[0] if isinstance(value, list) and value else value
-        return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
-    return isinstance(value, str) and bool(_PROSE.search(value, 0, 1000))
+def may_be_prompt(column: str, value: Any, depth: int = 3) -> bool:
+    if isinstance(value, list | dict) and depth:
+        return any(
+            may_be_prompt(column, inner, depth - 1) for inner in (value.values() if isinstance(value, dict) else value)
+        )
+    return isinstance(value, str) and not _METADATA.search(column.lower()) and not _CODE.fullmatch(value[:100])
+
+
+def may_be_scores(value: Any, answers: Any) -> bool:
+    if isinstance(value, str):  # as in a CSV
+        return bool(re.fullmatch(r"\[[-+\d.e]+([,\s]+[-+\d.e]+)+\s*\]", value))
+    is_as_long = isinstance(value, list) and isinstance(answers, list) and len(value) == len(answers) > 0
+    return is_as_long and all(type(each) in (int, float) for each in value)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Local files do not go through `datasets`, which infers a type for each column an
 """
 
 import gzip
+import re
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -54,7 +55,7 @@ class File:
             elif "json" in suffix:
                 with opener(self.name, "rt", encoding="utf-8-sig") as stream:
                     yield from json_rows(stream)
-            else:
+            else:  # .csv or .tsv
                 with opener(self.name, "rt", encoding="utf-8-sig", newline="") as stream:
                     yield from csv_rows(stream, "\t,;" if suffix == ".tsv" else ",;\t")
 
@@ -85,7 +86,7 @@ def explaining(name: str) -> Iterator[None]:
 
 
 def _arrow_rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], is_wanted: Wanted) -> Rows:
-    """Images stay undecoded. The first batch also gives its unwanted text, in which a prompt may be found."""
+    """Images stay undecoded. The first batch also gives unwanted texts and lists, which may be prompts or scores."""
     for number, batch in enumerate(batches):
         names = batch.schema.names
         kinds = dict(zip(names, map(str, batch.schema.types), strict=True))
@@ -94,7 +95,7 @@ def _arrow_rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], is_wante
             name
             for name, kind in kinds.items()
             if name not in with_bytes
-            and (is_wanted(name) or (not number and "string" in kind and "binary" not in kind))
+            and (is_wanted(name) or (not number and re.search("string|list", kind) and "binary" not in kind))
         ]
         features = datasets.Features.from_arrow_schema(batch.select(texts).schema)
         for row in batch.select([*texts, *with_bytes]).to_pylist():

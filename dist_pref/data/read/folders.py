@@ -1,5 +1,6 @@
 """Gives a folder's files to splits, as `datasets` does, and refuses a folder whose data would be read only in part."""
 
+import itertools
 import logging
 import os
 import tempfile
@@ -73,10 +74,10 @@ def _files_outside_runs(folder: Path, output_dir: Path) -> tuple[list[Path], boo
 
 
 def _holds_data(file: Path, columns: Columns) -> bool:
-    """By its first row. A folder may also hold statistics or settings."""
-    if suffix_of(file.name) not in SUFFIXES:
-        return False
+    """By its name. A JSON file may instead be one object of statistics or settings."""
+    if file.suffix.lower() != ".json":
+        return any(suffix.lower() in (*SUFFIXES, ".arrow") for suffix in file.suffixes[-2:])
     with suppress(UsageError), closing(File(str(file)).rows(columns.is_read)) as rows:
-        _, row = next(rows, (None, None))
-        return isinstance(row, dict) and any(map(columns.is_read, row))
+        first = [row for _, row in itertools.islice(rows, 2)]
+        return len(first) > 1 or any(isinstance(row, dict) and any(map(columns.is_read, row)) for row in first)
     return True

@@ -5,7 +5,7 @@ Most formats join one way to give the prompt with one way to give the answers.
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,8 +19,8 @@ AnyExample = TextExample | ChatExample | Example
 # Each answer's value in file order, with its column.
 Answers = list[tuple[str, Any]]
 
-_HH_ANSWER = "\n\nAssistant:"
-_MEDIA_COLUMNS = {"video", "videos", "audio", "audios"}
+HH_QUESTION, HH_ANSWER = "\n\nHuman:", "\n\nAssistant:"
+_MEDIA_COLUMNS = {"video", "videos", "audio", "audios", "rejected_images"}
 _LABELS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 
 
@@ -48,34 +48,52 @@ def _by_score(row: Row, example: Example) -> Example:
     return ranked._replace(scores=sorted(map(float, scores), reverse=True)) if count > 2 else ranked
 
 
-class Format(NamedTuple):
+class AnswerColumns(NamedTuple):
+    """One way to give a row's answers."""
+
     name: str
-    prompt_columns: tuple[str, ...]
-    answer_columns: tuple[str, ...]
-    read_with: Callable[[Row, Answers], AnyExample]
-    optional: tuple[str, ...] = CHAT_COLUMNS
-    # Puts the tokenised answers, which are in file order, in their places.
+    columns: tuple[str, ...]
+    # Puts the tokenised answers, which are in file order, in their places. It may read the columns below.
     arrange: Callable[[Row, Example], Example] = _as_pair
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    is_list: bool = False  # one column holds them all
     has_preference: bool = True
+
+
+class Format(NamedTuple):
+    prompt_name: str
+    prompt_columns: tuple[str, ...]
+    read_with: Callable[[Row, Answers], AnyExample]
+    answers: AnswerColumns
+    prompt_optional: tuple[str, ...] = CHAT_COLUMNS
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, [self.prompt_name, self.answers.name]))
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return *self.prompt_columns, *self.answer_columns, *["label"] * (self.arrange is _by_label)
+        return *self.prompt_columns, *self.answers.columns, *self.answers.required
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        return *self.prompt_optional, *self.answers.optional
 
     def unused(self, columns: Collection[str]) -> list[str]:
         return [column for column in columns if column not in (*self.columns, *self.optional, *IMAGE_COLUMNS)]
 
     def read(self, row: Row, *, takes_lone_answers: bool) -> AnyExample:
         row = row | {column: parse_if_messages(row[column], column) for column in self.columns}
-        answers = [(column, row[column]) for column in self.answer_columns]
-        if self.arrange is _by_score:
+        answers = [(column, row[column]) for column in self.answers.columns]
+        if self.answers.is_list:
             ((column, values),) = answers
             if not isinstance(values := parse_json(values, column), list):
                 raise UsageError(f"{column!r} is {describe(values)}; it must be a list of answers.")
             if len(values) < 2:
                 raise UnusableRow(Note.ALL_TIED)
             answers = [(column, parse_if_messages(value, column)) for value in values]
-        elif takes_lone_answers and self.prompt_columns and len(answers) == 2 and answers[1][1] is None:
+        elif takes_lone_answers and len(answers) == 2 and answers[1][1] in (None, []):
             del answers[1]
         return self.read_with(row, answers)
 
@@ -83,16 +101,20 @@ class Format(NamedTuple):
 def refuse_media(columns: Collection[str]) -> None:
     if media := _MEDIA_COLUMNS.intersection(columns):
         raise UsageError(
-            f"the column {media.pop()!r} holds media, but only text and images are supported; remove the column."
+            f"the column {media.pop()!r} holds media, but only text and a prompt's images are supported; remove it."
         )
 
 
-def recognise(columns: Collection[str], mapped: Collection[str], *, takes_lone_answers: bool) -> Format:
+def recognise(columns: Collection[str], mapped: Mapping[str, str | None], *, takes_lone_answers: bool) -> Format:
     """The first format that the columns fit, and that reads all those which the user has `mapped`."""
     refuse_media(columns)
-    fitting = [each for each in _FORMATS if set(each.columns) <= set(columns) and not each.unused(mapped)]
-    if fitting and (fitting[0].has_preference or takes_lone_answers):
-        return fitting[0]
+    wanted, is_implicit = list(filter(mapped.get, mapped)), mapped.get("prompt", "") is None and len(mapped) == 1
+    for each in _FORMATS:
+        fits = (
+            set(each.columns) <= set(columns) and not each.unused(wanted) and not (is_implicit and each.prompt_columns)
+        )
+        if fits and (each.answers.has_preference or takes_lone_answers):
+            return each
     raise UsageError(
         f"the columns {list(columns)} fit no known format. Map them with dataset_columns, as in "
         "{question: problem, chosen: good, rejected: bad}, to one of:"
@@ -108,7 +130,7 @@ def guesses_prompt(row_format: Format, row: Row) -> bool:
     if row_format.prompt_columns:
         return False
     if isinstance(chosen := parse_if_messages(row["chosen"], "chosen"), str):
-        return _HH_ANSWER not in chosen
+        return HH_ANSWER not in chosen
     return all(turn["role"] == "assistant" for turn in as_messages(chosen, "chosen", "assistant")[:1])
 
 
@@ -134,8 +156,10 @@ def _chat(row: Row, prompt: list[Message], answers: list[list[Message]]) -> Chat
     # Turns that open every answer belong to the prompt. Often they repeat it, and go on with more turns.
     first, shared = answers[0], min(shared_length(answers[0][:-1], answer[:-1]) for answer in answers)
     if shared and first[0]["role"] != "assistant" and (not prompt or prompt[-1] in first[:shared]):
-        system = prompt[:1] if prompt and prompt[0]["role"] == "system" and first[0]["role"] != "system" else []
-        prompt, answers = system + first[:shared], [answer[shared:] for answer in answers]
+        repeated = next((count for count in range(shared, 0, -1) if first[:count] == prompt[-count:]), 0)
+        has_own_system = prompt and prompt[0]["role"] == "system" and first[0]["role"] != "system"
+        before = prompt[:-repeated] if repeated else prompt[: bool(has_own_system)]
+        prompt, answers = before + first[:shared], [answer[shared:] for answer in answers]
     if not prompt:
         raise UnusableRow(Note.NO_PROMPT)
     if any(answer[0]["role"] != "assistant" for answer in answers):
@@ -212,13 +236,18 @@ def _read_alpaca(row: Row, answers: Answers) -> ChatExample:
 
 
 def _question_reader(column: str) -> Callable[[Row, Answers], ChatExample]:
-    def read(row: Row, answers: Answers) -> ChatExample:
-        turns, prompt = _turns(answers), as_messages(row[column], column, "user")
-        if column == "query":
-            prompt = [] if _is_label(row[column], turns) else _history(row) + prompt
-        return _chat(row, prompt, turns)
+    return lambda row, answers: _chat(row, as_messages(row[column], column, "user"), _turns(answers))
 
-    return read
+
+def _read_query(row: Row, answers: Answers) -> TextExample | ChatExample:
+    """A query may also be a mere label beside answers that hold their own prompt."""
+    query, turns = row["query"], _turns(answers)
+    is_repeated = isinstance(query, str) and all(
+        isinstance(text, str) and (text.startswith(query) or HH_ANSWER in text) for _, text in answers
+    )
+    if is_repeated and [column for column, _ in answers] == ["chosen", "rejected"]:
+        return _read_implicit(row, answers)
+    return _chat(row, [] if _is_label(query, turns) else _history(row) + as_messages(query, "query", "user"), turns)
 
 
 def _is_label(prompt: Any, answers: list[list[Message]]) -> bool:
@@ -244,8 +273,8 @@ def _read_implicit(row: Row, answers: Answers) -> TextExample | ChatExample:
         raise UsageError(f"{given[0]!r} needs a conversation, but the row is plain text; add a 'prompt' column.")
     chosen, rejected = row["chosen"], _text(row["rejected"], "rejected")
     prompt = chosen[: shared_length(chosen, rejected)]
-    if _HH_ANSWER in prompt:
-        prompt = prompt[: prompt.rindex(_HH_ANSWER) + len(_HH_ANSWER)]
+    if HH_ANSWER in prompt:
+        prompt = prompt[: prompt.rindex(HH_ANSWER) + len(HH_ANSWER)]
     else:
         if any(re.match(r"\w", side[len(prompt) :]) for side in (chosen, rejected)):
             # Step back out of the word, unless that is all there is, as in scripts without spaces.
@@ -256,8 +285,9 @@ def _read_implicit(row: Row, answers: Answers) -> TextExample | ChatExample:
     return TextExample(prompt, [chosen[len(prompt) :], rejected[len(prompt) :]])
 
 
-def _conversation_reader(column: str, *, scores_every_reply: bool = False) -> Callable[[Row, Answers], ChatExample]:
+def _conversation_reader(column: str, answer_is_last_turn: bool) -> Callable[[Row, Answers], ChatExample]:
     """For a conversation that holds its own answer, and beside which there may be a rejected one."""
+    scores_every_reply = not answer_is_last_turn
 
     def read(row: Row, answers: Answers) -> ChatExample:
         whole, others = as_messages(row[column], column, "user"), _turns(answers)
@@ -267,7 +297,8 @@ def _conversation_reader(column: str, *, scores_every_reply: bool = False) -> Ca
         if others and others[0] and others[0][0]["role"] != "assistant":
             return _chat(row, [], [whole, *others])
         if scores_every_reply:
-            start = roles.index("assistant")
+            # A greeting before the first question answers nothing.
+            start = next((at for at in range(start) if roles[at] == "assistant" and "user" in roles[:at]), start)
         elif answers and isinstance(answers[0][1], list):  # turns that replace all since the last question
             with suppress(ValueError):
                 start = len(roles) - roles[::-1].index("user")
@@ -276,58 +307,54 @@ def _conversation_reader(column: str, *, scores_every_reply: bool = False) -> Ca
     return read
 
 
-_PAIR = ("chosen", "rejected")
+_PAIR = AnswerColumns("", ("chosen", "rejected"))
+_RANKED = AnswerColumns("ranked", ("completions",), _by_score, optional=("scores",), is_list=True)
+_LABELLED = AnswerColumns("unpaired", (), _by_label, required=("label",))
+_LONE = AnswerColumns("one answer", (), has_preference=False)
 # The ways to give a prompt: a name, the column, the reader, and the other columns that it reads.
 _PROMPTS: list[tuple[str, str, Callable[[Row, Answers], AnyExample], tuple[str, ...]]] = [
     ("ShareGPT", "conversations", _question_reader("conversations"), ()),
     ("explicit prompt", "prompt", _read_explicit, ()),
     ("Alpaca", "instruction", _read_alpaca, ("input", "history")),
     *(("question", column, _question_reader(column), ()) for column in ("messages", "question", "input")),
-    ("question", "query", _question_reader("query"), ("history",)),
+    ("question", "query", _read_query, ("history",)),
 ]
 
 
-def _with_every_prompt(
-    kind: str, answers: tuple[str, ...], optional: tuple[str, ...] = (), **keys: Any
-) -> list[Format]:
-    ids, masks = (tuple(f"{column}_{part}" for column in answers) for part in ("ids", "mask"))
+def _as_token_ids(answers: AnswerColumns) -> Format:
+    ids, masks = (tuple(f"{column}_{part}" for column in answers.columns) for part in ("ids", "mask"))
+    return Format("token ids", ("prompt_ids",), _read_token_ids, answers._replace(columns=ids), masks)
+
+
+def _after_a_prompt(answers: AnswerColumns, *columns: str) -> list[Format]:
+    """With `columns`, there is one answer, which any of them may hold."""
     return [
-        Format(f"token ids{kind}", ("prompt_ids",), ids, _read_token_ids, (*masks, *optional), **keys),
-        *(
-            Format(name + kind, (column,), answers, read, (*others, *optional, *CHAT_COLUMNS), **keys)
-            for name, column, read, others in _PROMPTS
-        ),
+        Format(name, (prompt,), read, each, (*others, *CHAT_COLUMNS))
+        for each in [answers._replace(columns=(column,)) for column in columns] or [answers]
+        for name, prompt, read, others in _PROMPTS
     ]
 
 
-def _as_conversation(kind: str, answers: tuple[str, ...] = (), **keys: Any) -> list[Format]:
-    whole = not keys.get("has_preference", True)
+def _within_a_conversation(answers: AnswerColumns) -> list[Format]:
     return [
-        Format(
-            f"conversation{kind}", (column,), answers, _conversation_reader(column, scores_every_reply=whole), **keys
-        )
+        Format("conversation", (column,), _conversation_reader(column, answers.has_preference), answers)
         for column in ("messages", "conversations")
     ]
 
 
+# The first that fits is taken.
 _FORMATS = (
-    *_with_every_prompt("", _PAIR)[:1],
-    Format("OpenAI", ("input",), ("preferred_output", "non_preferred_output"), _read_openai),
-    *_with_every_prompt("", _PAIR)[1:],
-    Format("implicit prompt", (), _PAIR, _read_implicit),
-    *_as_conversation(" and rejected answer", ("rejected",)),
-    *_with_every_prompt(", ranked", ("completions",), ("scores",), arrange=_by_score),
-    *_with_every_prompt(", unpaired", ("completion",), arrange=_by_label),
-    *(
-        each
-        for column in ("output", "response")
-        for each in _with_every_prompt(", unpaired", (column,), arrange=_by_label)[1:]
-    ),
-    *_as_conversation(", unpaired", arrange=_by_label),
-    *(
-        each
-        for column in ("completion", "chosen", "output", "response")
-        for each in _with_every_prompt(", one answer", (column,), has_preference=False)
-    ),
-    *_as_conversation(", every reply", has_preference=False),
+    _as_token_ids(_PAIR),
+    Format("OpenAI", ("input",), _read_openai, AnswerColumns("", ("preferred_output", "non_preferred_output"))),
+    *_after_a_prompt(_PAIR),
+    Format("implicit prompt", (), _read_implicit, _PAIR),
+    *_within_a_conversation(AnswerColumns("with a rejected answer", ("rejected",))),
+    _as_token_ids(_RANKED),
+    *_after_a_prompt(_RANKED),
+    _as_token_ids(_LABELLED._replace(columns=("completion",))),
+    *_after_a_prompt(_LABELLED, "completion", "output", "response"),
+    *_within_a_conversation(_LABELLED),
+    *(_as_token_ids(_LONE._replace(columns=(column,))) for column in ("completion", "chosen")),
+    *_after_a_prompt(_LONE, "completion", "chosen", "output", "response"),
+    *_within_a_conversation(_LONE),
 )

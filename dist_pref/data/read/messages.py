@@ -19,7 +19,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "tool_resp
 }
 # LLaMA-Factory's and ms-swift's roles for a turn whose text is a call.
 _CALL_ROLES = ("function_call", "tool_call")
-_TURNS_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{\s*["'](role|content|from|value|messages)["']\s*:""")
+_TURNS_AS_TEXT = re.compile(r"""\s*(\[)?\s*\{(.*?)["'](role|from)["']\s*:""", re.DOTALL)
 # Outside quotes, what NumPy prints differently from a list: no commas between entries, and `array(...)`.
 _NUMPY_REPR = re.compile(
     r"""("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[\]}\d.])(\s+(?=[-"'\d{\[]|array))?|array|,\s*dtype=\w+"""
@@ -63,12 +63,16 @@ def parse_if_messages(value: Any, column: str) -> Any:
             raise UsageError(f"it holds messages that cannot be read: {error}") from None
         return value
     is_request = column == "input" and isinstance(parsed, dict) and "messages" in parsed
-    is_one_turn = _has_role(parsed) and parsed.keys() & {"content", "value", "tool_calls"}
-    return parsed if is_request or is_one_turn or (isinstance(parsed, list) and any(map(_has_role, parsed))) else value
+    return parsed if is_request or all(map(_is_turn, _as_list(parsed))) else value
 
 
-def _has_role(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("role", value.get("from")) in (*_ROLES, *_CALL_ROLES)
+def _is_turn(value: Any) -> bool:
+    """Its role may still be one that is refused."""
+    if not isinstance(value, dict):
+        return False
+    if "role" in value:
+        return bool(value.keys() & {"content", "tool_calls"})
+    return "value" in value and value.get("from") in (*_ROLES, *_CALL_ROLES)
 
 
 def as_tools(value: Any) -> list[Any]:
@@ -109,13 +113,15 @@ def _as_message(turn: Any, column: str) -> Message:
     if not isinstance(turn, dict):
         raise UsageError(f"a turn in {column!r} is {describe(turn)}; it must have 'role' and 'content'.")
     # Templates ask whether a key is there, not whether it is null.
-    message = {key: value for key, value in turn.items() if value is not None}
+    message = {key: value for key, value in turn.items() if value is not None and (value or key != "tool_calls")}
     if "from" in message:
-        message = {"role": message["from"], "content": message.get("value")}
+        message["role"], message["content"] = message.pop("from"), message.pop("value", None)
+    if "function_call" in message:  # OpenAI's earlier form
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     role, content = message.get("role"), message.get("content")
     if role in _CALL_ROLES:
         content, functions = _text_and_calls(content, column)
-        message, role = {"tool_calls": [{"type": "function", "function": each} for each in functions]}, "assistant"
+        message["tool_calls"], role = [{"type": "function", "function": each} for each in functions], "assistant"
     if not isinstance(role, str) or role not in _ROLES:
         raise UsageError(f"unknown role {role!r} in {column!r}.{nearest(role, _ROLES)} Roles: {', '.join(_ROLES)}.")
     if calls := message.get("tool_calls"):

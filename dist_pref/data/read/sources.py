@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import datasets
 
-from dist_pref.data.read.columns import KNOWN_COLUMNS, Columns, Row, as_row, may_be_prompt
+from dist_pref.data.read.columns import KNOWN_COLUMNS, Columns, Row, as_row, may_be_prompt, may_be_scores
 from dist_pref.data.read.files import SUFFIXES, File, Table, explaining, suffix_of
 from dist_pref.data.read.folders import files_by_split
 from dist_pref.data.read.images import IMAGE_COLUMNS
@@ -36,7 +36,9 @@ class Origin(NamedTuple):
     label: str
     folder: Path  # where relative paths of images start
     columns: list[str]
-    prose_columns: list[str]  # those that could hold a prompt
+    # By their first values:
+    possible_prompts: list[str]
+    possible_scores: list[str]
 
     @property
     def has_image_column(self) -> bool:
@@ -60,14 +62,18 @@ class Source:
             self.columns = columns.fitted_to(found)
         except UsageError as error:
             raise UsageError(f"{label}: {error}") from None
-        is_prose: dict[str, bool] = {}
+        names: Row = {}
+        prompts, scores = {}, {}
         for place, row in self._first_rows():
-            row = self._renamed(place, row)
+            names |= (row := self._renamed(place, row))
             for column, value in row.items():
                 is_in_answer = isinstance(value, str) and str(row.get("chosen")).startswith(value)
-                is_prose[column] = is_prose.get(column) or (may_be_prompt(value) and not is_in_answer)
+                if column not in prompts and may_be_prompt(column, value) and not is_in_answer:
+                    prompts[column] = True
+                if may_be_scores(value, row.get("completions")):
+                    scores[column] = True
         folder = Path(name) if Path(name).is_dir() else Path(name).parent
-        self.origin = Origin(label, folder.absolute(), list(is_prose), list(filter(is_prose.get, is_prose)))
+        self.origin = Origin(label, folder.absolute(), list(names), list(prompts), list(scores))
 
     def __iter__(self) -> Iterator[tuple[Place, Row]]:
         """Columns that no format reads lose their values. So does one that pandas has filled with NaN."""

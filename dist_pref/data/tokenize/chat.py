@@ -22,6 +22,7 @@ from dist_pref.errors import UsageError
 
 # Letters and digits, which no template escapes or trims.
 _MARK, _PROBE = "qzx0mark0xzq", "qzx0probe0xzq"
+_FINISHED = re.compile(r"\w[.!?]\Z")
 
 
 class Span(NamedTuple):
@@ -103,7 +104,10 @@ def write_chat(template: ChatTemplate, example: ChatExample, notes: set[Note]) -
     writer = _Writer(template.for_row(example), template.framing.turn_end, notes)
     history, last = example.prompt, example.prompt[-1]
     answers = [[writer.without_end(turn) for turn in answer] for answer in example.answers]
-    if last["role"] == "assistant" and not last.get("tool_calls") and len(history) > 1:
+    is_prefill = last["role"] == "assistant" and not last.get("tool_calls") and len(history) > 1
+    if is_prefill and any(writer.without_end(last)["content"] == answer[0]["content"] for answer in answers):
+        history, is_prefill = history[:-1], False  # it is an answer, but for an end token
+    if is_prefill:
         prompt, written = writer.continue_prefill(history[:-1], last, answers)
     else:
         prompt = writer.template.render(history, for_generation=True)
@@ -140,6 +144,12 @@ class _Writer:
         if all(answer[0]["content"].startswith(start) for answer in answers):
             for answer in answers:
                 answer[0] = answer[0] | {"content": answer[0]["content"].removeprefix(start)}
+        if _FINISHED.search(start) and all(answer[0]["content"][:1].isupper() for answer in answers):
+            raise UsageError(
+                f"the prompt ends with a finished reply, {start[-40:]!r}, that is none of the answers. Remove that "
+                "turn or, if the answers are to continue it, end it with a space or a newline."
+            )
+        self.notes.add(Note.PREFILL)
         for first, *later in answers:
             marked = prefill | first | {"content": start + _MARK + first["content"]}
             prompt, mark, rest = self.template.render([*history, marked]).partition(_MARK)
@@ -165,6 +175,8 @@ class _Writer:
             space = tail if tail.isspace() else ""  # it counts with the reply, as in other trainers
             if following is None:
                 stop = stop or self._missing_stop(before, turn)
+                if stop.strip() not in self.template.stop_tokens:
+                    self.notes.add(Note.UNKNOWN_STOP)
                 return [*spans, Span(text + stop + space, _is_scored(turn))]
             written, prompt = prompt + text, self.template.render([*before, turn, *others], for_generation=True)
             if prompt.startswith(written + stop):
@@ -182,7 +194,11 @@ class _Writer:
 
     def _reply(self, history: list[Message], prompt: str, turn: Message) -> str:
         """What the model writes for `turn` after `prompt`, the text of `history`."""
-        template = self.template
+        template, content = self.template, turn["content"].lstrip()
+        if prompt.rstrip().endswith("<think>") and content.startswith("<think>") and "</think>" not in content:
+            # Reasoning that was cut short, which a template would take for the reply.
+            thought = content.removeprefix("<think>")
+            return (thought.lstrip() if prompt.endswith("\n") else thought) + template.after([*history, turn], [])
         if (whole := template.render([*history, turn])).startswith(prompt):
             return whole[len(prompt) :]
         opened = template.after(history, [], for_generation=True)

@@ -1,5 +1,7 @@
 """Turns text or messages into a prompt and answers of token ids."""
 
+import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from dist_pref.data.example import ChatExample, Example, Note, TextExample
-from dist_pref.data.read.formats import shared_length
+from dist_pref.data.read.formats import HH_ANSWER, HH_QUESTION, shared_length
 from dist_pref.data.tokenize.chat import ChatTemplate, Span, split_end, write_chat
 from dist_pref.data.tokenize.pieces import tool_names
 from dist_pref.errors import UsageError
@@ -44,28 +46,67 @@ class ExampleTokenizer:
         if isinstance(example, TextExample):
             return self._from_text(example, notes), example.prompt
         prompt, answers = write_chat(self.template, example, notes)
-        return self._from_spans(prompt, answers), prompt
+        return self._from_spans(prompt, answers).cut_to(None), prompt
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _from_text(self, example: TextExample, notes: set[Note]) -> Example:
-        prompt, answers = example
-        # A single word that opens every answer may well be an echo.
-        if len(prompt.split()) > 1 and all(answer.startswith(prompt) for answer in answers):
+        prompt, answers = self._with_prompt_once(example, notes)
+        stops = [*self.template.stop_tokens, self.template.framing.turn_end]
+        texts, ends = zip(*(split_end(answer, stops) for answer in answers), strict=True)
+        end_ids = self._tokenizer.convert_tokens_to_ids([end or self._tokenizer.eos_token for end in ends])
+        tokens = self._from_spans(prompt, [self._replies_within(prompt, text) for text in texts])
+        has_opening = (tokens.prompt_ids + tokens.answers[0])[: len(self._opening)] == self._opening
+        return Example(
+            tokens.prompt_ids if has_opening else self._opening + tokens.prompt_ids,
+            [[*answer, end] for answer, end in zip(tokens.answers, end_ids, strict=True)],
+            tokens.masks and [[*mask, 1] for mask in tokens.masks],
+        )
+
+    def _with_prompt_once(self, example: TextExample, notes: set[Note]) -> TextExample:
+        """Answers may repeat the prompt, or the template's opening of a reply."""
+        (prompt, answers), framing = example, self.template.framing
+        header = framing.generation_prompt if framing.generation_prompt.strip() else None
+        # A lone answer that starts with a plain prompt, or a single word that starts them all, may well be an echo.
+        is_unmistakable = self._is_templated(prompt) or (len(answers) > 1 and len(prompt.split()) > 1)
+        if is_unmistakable and all(answer.startswith(prompt) for answer in answers):
             answers = [answer.removeprefix(prompt) for answer in answers]
             notes.add(Note.PROMPT_REPEATED)
-        if (header := self.template.framing.generation_prompt).strip() and prompt.endswith(header):
-            answers = [answer.removeprefix(header) for answer in answers]
-        texts, ends = zip(*(split_end(answer, self.template.stop_tokens) for answer in answers), strict=True)
-        alone, *sides = self.encode([prompt, *(prompt + text for text in texts)])
-        opening = [] if alone[: len(self._opening)] == self._opening else self._opening
-        end_ids = self._tokenizer.convert_tokens_to_ids([end or self._tokenizer.eos_token for end in ends])
-        return _split(opening + alone, [[*opening, *side, end] for side, end in zip(sides, end_ids, strict=True)])
+        if not header:
+            return TextExample(prompt, answers)
+        shared = answers[0][: min(shared_length(answers[0], answer) for answer in answers)]
+        if shared.startswith(header):
+            return TextExample(
+                prompt.removesuffix(header) + header, [answer.removeprefix(header) for answer in answers]
+            )
+        if self._is_templated(shared) and header in shared and prompt.strip() in shared:  # whole conversations
+            prompt = shared[: shared.rindex(header) + len(header)]
+            return TextExample(prompt, [answer.removeprefix(prompt) for answer in answers])
+        closing = framing.after_question.removesuffix(header)
+        return TextExample(
+            prompt + header * (bool(closing) and self._is_templated(prompt) and prompt.endswith(closing)), answers
+        )
+
+    def _replies_within(self, prompt: str, answer: str) -> list[Span]:
+        """A transcript's or a templated answer may go on through other people's turns."""
+        framing = self.template.framing
+        if prompt.endswith(HH_ANSWER):
+            others = f"({HH_QUESTION}.*?{HH_ANSWER})"
+        elif framing.turn_end and framing.generation_prompt.strip() and self._is_templated(prompt):
+            others = f"(?<={re.escape(framing.turn_end)})\\s*+(.*?{re.escape(framing.generation_prompt)})"
+        else:
+            return [Span(answer, True)]
+        edges = [0, *(at for match in re.finditer(others, answer, re.DOTALL) for at in match.span(1)), len(answer)]
+        return [Span(answer[start:end], index % 2 == 0) for index, (start, end) in enumerate(itertools.pairwise(edges))]
+
+    def _is_templated(self, text: str) -> bool:
+        return text.lstrip().startswith(self.template.framing.markers)
 
     def _from_spans(self, prompt: str, answers: list[list[Span]]) -> Example:
         alone, *sides = self.encode([prompt, *(prompt + "".join(span.text for span in spans) for spans in answers)])
-        example = _split(alone, sides)
+        split = min(shared_length(alone, side) for side in sides)
+        example = Example(alone[:split], [side[split:] for side in sides])
         if all(span.is_scored for spans in answers for span in spans):
             return example
         masks = []
@@ -74,33 +115,27 @@ class ExampleTokenizer:
             mask: list[int] = []
             for span, start in zip(spans, self.encode(starts), strict=True):
                 mask += [int(span.is_scored)] * (shared_length(start, ids) - len(mask))
-            masks.append(mask[len(example.prompt_ids) :])
-        return example._replace(masks=masks).cut_to(None)
+            masks.append(mask[split:])
+        return example._replace(masks=masks)
 
     def _without_templating(self, example: ChatExample) -> TextExample | ChatExample:
         """Text that has been through the template once does not go through it again."""
         framing, (*system, question) = self.template.framing, example.prompt
         header, closing, text = framing.generation_prompt, framing.after_question.strip(), question["content"]
-
-        def is_templated(text: str) -> bool:
-            return text.lstrip().startswith(framing.markers)
-
         is_whole = bool(closing) and text.rstrip().endswith(closing)
-        is_unopened = is_templated(text) and text.endswith(framing.after_question.removesuffix(header) or "\0")
-        is_prefilled = is_templated(text) and bool(closing) and closing in text
+        is_unopened = self._is_templated(text) and text.endswith(framing.after_question.removesuffix(header) or "\0")
+        is_prefilled = self._is_templated(text) and bool(closing) and closing in text
         if not (is_whole or is_unopened or is_prefilled) or any(turn["role"] != "system" for turn in system):
             answers = [
                 [first | {"content": first["content"].rpartition(header)[2]}, *rest]
-                if header.strip() and is_templated(first["content"])
+                if header.strip() and self._is_templated(first["content"])
                 else [first, *rest]
                 for first, *rest in example.answers
             ]
             return replace(example, answers=answers)
 
-        if is_unopened and not is_whole:
-            text += header
         for instruction in (turn["content"] for turn in reversed(system) if turn["content"].strip() not in text):
-            if not is_templated(instruction):
+            if not self._is_templated(instruction):
                 raise UsageError(
                     "the prompt is already templated, but lacks the row's system text; remove one of them."
                 )
@@ -114,8 +149,3 @@ class ExampleTokenizer:
                 "be applied to it; give the prompt as messages."
             )
         return TextExample(text, [answer[0]["content"] for answer in example.answers])
-
-
-def _split(prompt: list[int], sides: list[list[int]]) -> Example:
-    split = min(shared_length(prompt, side) for side in sides)
-    return Example(prompt[:split], [side[split:] for side in sides])

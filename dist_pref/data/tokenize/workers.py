@@ -1,176 +1,56 @@
-"""Takes a source's rows to token ids, in order, and notes what happens to each."""
+"""Reads rows in helper processes, and gives the results in order."""
 
 import itertools
-import json
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
-import xxhash
-from PIL.Image import Image
 from torch.utils.data import DataLoader, Dataset
 
 from dist_pref import private
-from dist_pref.data.example import ChatExample, Example, Note, UnusableRow
 from dist_pref.data.read.columns import Row
-from dist_pref.data.read.formats import AnyExample, Format, guesses_prompt, recognise, refuse_media
-from dist_pref.data.read.images import image_entries, read_images
-from dist_pref.data.read.sources import Place, Source
-from dist_pref.data.report import Report
-from dist_pref.data.tokenize.encoding import CausalEncoding
+from dist_pref.data.read.sources import Place
 from dist_pref.errors import UsageError
 
 _ROWS_IN_A_TASK = 64
 # Terminals and launchers send these to the whole process group, and a worker's death would break off the checkpoint.
 _SIGNALS_FOR_THE_PARENT = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
-
-class ReadRow(NamedTuple):
-    place: Place
-    notes: set[Note]
-    # The rest is empty if the row was dropped. See `Example` for these three.
-    lengths: Sequence[int] = ()
-    scored: Sequence[int] = ()
-    scores: Sequence[float] = ()
-    # The prompt's, then each answer's. One that is not scored is stored as its complement, which is negative.
-    tokens: np.ndarray = np.zeros(0, np.int32)
-    # JSON: the text for the processor, where the images are, and the folder that their paths start from.
-    images: bytes = b""
-    hash: int = 0
+T = TypeVar("T")
 
 
-class RowReader:
-    def __init__(
-        self,
-        source: Source,
-        encoding: CausalEncoding,
-        vocab_size: int,
-        *,
-        workers: int | None,
-        takes_lone_answers: bool,
-    ) -> None:
-        """With `takes_lone_answers`, a row needs no rejected answer."""
-        self.source, self.encoding, self.vocab_size = source, encoding, vocab_size
-        self._workers, self.takes_lone_answers = workers, takes_lone_answers
-        self._columns = dict.fromkeys(source.origin.columns)
-        try:
-            self.format = self._recognise(source.origin.columns)
-        except UsageError as error:
-            raise UsageError(f"{source.origin.label}: {error}") from None
-        self._other_prose = [] if "prompt" in source.columns.mapped else self.format.unused(source.origin.prose_columns)
-
-    def new_report(self) -> Report:
-        return Report(self.source.origin.label, self.format.name, self.format.unused(self._columns))
-
-    def rows(self, skipped: int = 0, ahead: int = 0) -> Generator[ReadRow, None, None]:
-        """With `ahead`, other processes work on that many rows before they are asked for."""
-        workers = self._workers or int(ahead > 0)
-        loader = DataLoader(
-            _Tasks(self),
-            batch_size=None,
-            sampler=_in_tasks(itertools.islice(self.source, skipped, None)),
-            num_workers=workers,
-            collate_fn=list,
-            worker_init_fn=_live_as_long_as_the_parent,
-            prefetch_factor=2 + ahead // (_ROWS_IN_A_TASK * workers) if workers else None,
-            generator=torch.Generator(),  # or it would draw from the run's
-        )
-        # Workers inherit the mask, so they are safe from the moment they start.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_FOR_THE_PARENT)
-        try:
-            tasks: Any = iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        try:
-            for result in itertools.chain.from_iterable(tasks):
-                if isinstance(result, UsageError):
-                    raise result
-                yield result
-        finally:
-            if workers:  # a traceback would keep them alive, and Python's exit would wait for them
-                private.shut_down_workers(tasks)
-
-    def read(self, place: Place, row: Row) -> ReadRow | UsageError:
-        try:
-            return self._read(place, row)
-        except UnusableRow as unusable:
-            return ReadRow(place, {unusable.note})
-        except UsageError as error:
-            return UsageError(f"{place}: {error}")
-        except (TypeError, UnicodeError):
-            if not any("\ud800" <= letter <= "\udfff" for letter in json.dumps(row, ensure_ascii=False, default=str)):
-                raise
-            return UsageError(f"{place}: it holds half of a surrogate pair, as when an emoji is cut; remove that.")
-
-    def _recognise(self, columns: list[str]) -> Format:
-        mapped = [ours for ours, theirs in self.source.columns.mapped.items() if theirs]
-        return recognise(columns, mapped, takes_lone_answers=self.takes_lone_answers)
-
-    def _example(self, row: Row, late: list[str]) -> AnyExample:
-        """`late` are the columns that the first rows lack."""
-        if late and (own := self._recognise([*self._columns, *late])) is not self.format:
-            raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
-        if "scores" in late and "scores" in self.format.optional:
-            raise UsageError("it has scores, but the first rows have none; give every row its scores.")
-        if self._other_prose and guesses_prompt(self.format, row):
-            name = self._other_prose[0]
-            raise UsageError(
-                f"no column is known to hold the prompt, but {' or '.join(map(repr, self._other_prose))} may. Set "
-                f"dataset_columns: {{question: {name}}} to put it through the chat template, {{prompt: {name}}} for "
-                "plain text, or {prompt: null} if the prompt is the start that the answers share."
-            )
-        read = partial(self.format.read, takes_lone_answers=self.takes_lone_answers)
-        example = read(row)
-        if late and type(example) is not type(read({column: row[column] for column in self._columns})):
-            raise UsageError(f"{late} make it a conversation, but the first rows are plain text; add them to row 1.")
-        return example
-
-    def _read(self, place: Place, row: Row) -> ReadRow:
-        refuse_media(row)
-        late = [column for column, value in row.items() if value is not None and column not in self._columns]
-        row = {column: row.get(column) for column in (*self._columns, *late)}
-        example, notes, origin = self._example(row, late), set[Note](), self.source.origin
-        if not isinstance(example, Example) and (empty := example.empty_answers):
-            if empty == len(example.answers) and "label" not in self.format.columns:
-                raise UnusableRow(Note.ALL_EMPTY)
-            notes.add(Note.EMPTY)
-        entries = image_entries(row)
-        if entries and not origin.has_image_column:
-            raise UsageError("the row has images, but the first rows have no such column; give every row one.")
-        images = read_images(entries, origin.folder)
-        if self.encoding.settings.template_kwargs and not (images or isinstance(example, ChatExample)):
-            raise UsageError("chat_template_kwargs is set, but the row is not a conversation; remove the key.")
-
-        whole, image_prompt = encoded = self.encoding.encode(example, images, notes)
-        # An image's token is never scored, and Llama 3.2 Vision's head has no row for it.
-        prompt_ids = set(whole.prompt_ids) - {self.encoding.placeholder} if images else whole.prompt_ids
-        if (largest := max(max(ids, default=0) for ids in (prompt_ids, *whole.answers))) >= self.vocab_size:
-            raise UsageError(f"token id {largest} is outside the model's vocabulary of {self.vocab_size}.")
-        if (cut := self.encoding.cut(encoded)) != whole:
-            notes.add(Note.CUT)
-        if len(cut.answers) > 1 and all(answer == cut.answers[0] for answer in cut.answers):
-            notes.add(Note.EQUAL)
-        kept = self.format.arrange(row, cut)
-        tokens = np.array([*kept.prompt_ids, *itertools.chain(*kept.answers)], np.int32)
-        if kept.masks:
-            tokens[len(kept.prompt_ids) :] ^= np.array([*itertools.chain(*kept.masks)], np.int32) - 1
-        stored_images = json.dumps([image_prompt, entries, str(origin.folder)]).encode() if image_prompt else b""
-        return ReadRow(
-            place, notes, kept.lengths, kept.scored_lengths, kept.ranking, tokens, stored_images, _hash(kept, images)
-        )
-
-
-def _hash(example: Example, images: list[Image]) -> int:
-    """Checkpoints and the reference's cache know the data by these, so a pair's must stay as it is."""
-    parts = (example.prompt_ids, *example.answers, *filter(None, [example.masks, example.scores]))
-    pixels = b"".join(str(image.size).encode() + image.tobytes() for image in images)
-    return xxhash.xxh3_64_intdigest(str(parts).encode() + pixels) >> 1
+def in_workers(
+    read: Callable[[Place, Row], T | UsageError], rows: Iterable[tuple[Place, Row]], workers: int, ahead: int
+) -> Generator[T, None, None]:
+    """With no `workers`, this process reads them. With `ahead`, they keep that many rows ready."""
+    loader = DataLoader(
+        _Tasks(read),
+        batch_size=None,
+        sampler=_in_tasks(rows),
+        num_workers=workers,
+        collate_fn=list,
+        worker_init_fn=_live_as_long_as_the_parent,
+        prefetch_factor=2 + ahead // (_ROWS_IN_A_TASK * workers) if workers else None,
+        generator=torch.Generator(),  # or it would draw from the run's
+    )
+    # Workers inherit the mask, so they are safe from the moment they start.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_FOR_THE_PARENT)
+    try:
+        tasks: Any = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        for result in itertools.chain.from_iterable(tasks):
+            if isinstance(result, UsageError):
+                raise result
+            yield result
+    finally:
+        if workers:  # a traceback would keep them alive, and Python's exit would wait for them
+            private.shut_down_workers(tasks)
 
 
 # A fault travels as a value, so that it is raised in its turn, after the rows before it.
@@ -191,11 +71,11 @@ def _in_tasks(rows: Iterable[tuple[Place, Row]]) -> Iterator[_Task]:
 
 
 class _Tasks(Dataset):
-    def __init__(self, reader: RowReader) -> None:
-        self._reader = reader
+    def __init__(self, read: Callable[[Place, Row], Any]) -> None:
+        self._read = read
 
-    def __getitem__(self, task: Any) -> list[ReadRow | UsageError]:
-        return [entry if isinstance(entry, UsageError) else self._reader.read(*entry) for entry in task]
+    def __getitem__(self, task: Any) -> list[Any]:
+        return [entry if isinstance(entry, UsageError) else self._read(*entry) for entry in task]
 
 
 def _live_as_long_as_the_parent(_: int) -> None:

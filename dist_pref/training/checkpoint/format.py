@@ -25,7 +25,8 @@ from dist_pref.training.checkpoint.folders import (
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
 from dist_pref.training.config import Config
-from dist_pref.training.output.reporting import METRICS_FILE, Progress, Reporter
+from dist_pref.training.output.reporting import METRICS_FILE, Reporter
+from dist_pref.training.progress import Progress
 from dist_pref.training.reference.sync import load_reference, save_reference
 from dist_pref.training.setup.models import Models
 

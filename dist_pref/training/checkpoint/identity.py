@@ -56,7 +56,10 @@ class RunIdentity:
                     "the training data, as tokenised and cut, has changed",
                     "Use the same data and data keys, set allow_changed_data to go on with this data",
                 )
-            logger.warning("The training data has changed since the checkpoint; the run goes on with the new data.")
+            logger.warning(
+                "The training data has changed since the checkpoint, and the run goes on with the new data. If it has "
+                "another number of rows it is shuffled anew, so this epoch may repeat some rows and miss others."
+            )
         if state_format != self.state_format:
             raise _refusal(
                 f"it was written by {self.state_format}, and this run is {state_format}", "Launch it as before"

@@ -4,13 +4,9 @@ import json
 import logging
 import math
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
-from typing import Any, TypedDict
+from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from dist_pref.parallel.launcher import launched_rank
@@ -40,61 +36,6 @@ def to_json(record: Mapping[str, float]) -> str:
 
 def progress_bar(title: str, total: int, unit: str, config: Config, **others: Any) -> tqdm:
     return tqdm(desc=title, total=total, unit=unit, disable=config.disable_tqdm or launched_rank() > 0, **others)
-
-
-class StreamPosition(TypedDict):
-    epoch: int
-    rows_before: int  # the window
-    window: str  # its digest
-    steps: int  # taken within it
-
-
-@dataclass
-class Progress:
-    """How far a run has come. A checkpoint stores it, so that a resumed run logs what the unbroken one would."""
-
-    step: int = 0
-    skipped_steps: int = 0
-    skipped_in_a_row: int = 0
-    num_tokens: int = 0
-    train_runtime: float = 0.0
-    stream: StreamPosition | None = None
-    # What a line says of the newest step alone.
-    last_step: dict[str, float] = field(default_factory=dict)
-    # Since the last logged step:
-    step_metrics: list[dict[str, float]] = field(default_factory=list)
-    tokens: int = 0
-    seconds: float = 0.0
-
-    def add_step(self, metrics: dict[str, float], lengths: np.ndarray, seconds: float) -> None:
-        """`lengths` is [examples, 1 + answers]."""
-        self.step += 1
-        # As TRL counts them: the prompt once for each answer.
-        self.num_tokens += int((lengths[:, :1] + lengths[:, 1:])[lengths[:, 1:] > 0].sum())
-        self.train_runtime += seconds
-        self.step_metrics.append(metrics)
-        self.tokens += int(lengths.sum())
-        self.seconds += seconds
-
-    def summarise(self) -> dict[str, float]:
-        """The means of the steps since the last summary, and the totals."""
-        names = dict.fromkeys(name for step in self.step_metrics for name in step)  # unpaired steps may lack a side
-        means = {name: fmean(step[name] for step in self.step_metrics if name in step) for name in names}
-        totals = {name: getattr(self, name) for name in ("num_tokens", "skipped_steps", "train_runtime")}
-        summary = means | totals | {"tokens_per_second": self.tokens / self.seconds} | self.last_step
-        self.step_metrics, self.tokens, self.seconds = [], 0, 0.0
-        return summary
-
-    def own_line(self, file: Path) -> str:
-        """This step's line, if it was still to be logged and `file` has it. The run's time tells it from another's."""
-        with suppress(OSError, ValueError, KeyError):
-            for line in file.read_text().splitlines() if self.step_metrics else ():
-                if (
-                    line.startswith(f'{{"step": {self.step},')
-                    and json.loads(line)["train_runtime"] == self.train_runtime
-                ):
-                    return line + "\n"
-        return ""
 
 
 class Reporter:

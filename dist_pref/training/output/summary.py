@@ -28,6 +28,7 @@ class DataSummary(NamedTuple):
     evaluation: list[Report]
     # For each evaluation set that has rows which were also trained on.
     overlaps: dict[str, str]
+    held_out: int  # of the training data's rows, by `test_split_size`
 
 
 def card_name(output_dir: Path) -> str:
@@ -99,6 +100,7 @@ def _data_text(data: DataSummary) -> str:
             )
             lines.append(f"- {use}, {source}: kept {report.kept} of {report.rows} rows.")
             lines += [f"  - {count} {note.value}." for note, count in report.notes.items()]
+    lines += [f"- {data.held_out} of the training data's rows were held out to evaluate on."] * bool(data.held_out)
     lines += [f"- {f'{code_span(name)}: ' if name else ''}{finding}" for name, finding in data.overlaps.items()]
     return "\n## Data\n\n" + "".join(f"{line}\n" for line in lines)
 

@@ -1,9 +1,12 @@
-"""Which rows a config trains and evaluates on, and whether its loss can learn from them."""
+"""Which rows a config trains and evaluates on, and the checks on them."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from dist_pref.data.batch.plan import Batching
 from dist_pref.data.dataset import ExampleDataset
@@ -13,6 +16,8 @@ from dist_pref.data.read.sources import Source, take_fractions
 from dist_pref.errors import UsageError
 from dist_pref.losses.options import LossOptions
 from dist_pref.training.config import Config
+
+logger = logging.getLogger(__name__)
 
 # Opening a source reads it, so only the ranks that need to call this.
 OpenSources = Callable[[], list[Source]]
@@ -34,14 +39,13 @@ class BatchedData(NamedTuple):
 
 def train_sources(config: Config) -> list[Source]:
     if config.datasets:
-        sources = [_open(config, entry, "train") for entry in config.datasets]
-        sharing = [
-            source for source, entry in zip(sources, config.datasets, strict=True) if entry.dataset_columns is None
-        ]
+        entries = [entry for entry in config.datasets if entry.fraction != 0]
+        sources = [_open(config, entry, "train") for entry in entries]
+        sharing = [source for source, entry in zip(sources, entries, strict=True) if entry.dataset_columns is None]
         for ours, theirs in config.dataset_columns.items():
             if not any(ours in source.columns.mapped for source in sharing):
                 raise UsageError(f"dataset_columns names {theirs!r}, but no entry of datasets takes such a column.")
-        if fractions := [entry.fraction for entry in config.datasets if entry.fraction]:
+        if fractions := [entry.fraction for entry in entries if entry.fraction]:
             take_fractions(sources, fractions)
         return sources
     if config.dataset_name is None:
@@ -90,7 +94,7 @@ def _open(config: Config, entry: DatasetEntry, default_split: str | None) -> Sou
 
 
 def check_loss_fits(data: ExampleDataset, options: LossOptions) -> None:
-    has_chosen, has_rejected = data.scored[:, :2].min(0).tolist()
+    has_chosen, has_rejected = data.scored_lengths[:, :2].min(0).tolist()
     takes = {loss.takes: loss.name for loss in options.losses}
     if not (has_chosen and has_rejected) and (name := takes.get("pairs") or takes.get("ranking")):
         raise UsageError(f"{data.label} has unpaired answers, and {name} compares answers; set loss_type: kto.")
@@ -106,3 +110,26 @@ def check_loss_fits(data: ExampleDataset, options: LossOptions) -> None:
             "Check its columns with `dist-pref inspect`, and raise max_length if rows were cut."
             + "".join(report.details() for report in data.reports)
         )
+
+
+class Overlap:
+    """Counts the evaluation rows that are also trained on."""
+
+    def __init__(self, sets: dict[str, BatchedData]) -> None:
+        self._sets = {name: batched.data for name, batched in sets.items()}
+        self._is_trained = {name: np.zeros(len(data), bool) for name, data in self._sets.items()}
+
+    def add(self, trained: ExampleDataset) -> None:
+        before = self.findings()
+        for name, data in self._sets.items():
+            self._is_trained[name] |= np.isin(data.hashes, trained.hashes)
+        for name, finding in self.findings().items():
+            if finding != before.get(name):
+                logger.warning("%s: %s", self._sets[name].label, finding)
+
+    def findings(self) -> dict[str, str]:
+        return {
+            name: f"{found.sum()} of {len(found)} evaluation rows are also trained on, which flatters the metrics."
+            for name, found in self._is_trained.items()
+            if found.any()
+        }

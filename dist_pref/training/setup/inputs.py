@@ -14,7 +14,7 @@ from dist_pref.data.dataset import Chunks, ExampleDataset, MismatchedDataset
 from dist_pref.data.read.images import ImagePrompt
 from dist_pref.data.read.sources import Origin, Source
 from dist_pref.data.tokenize.encoding import CausalEncoding, EncoderDecoderEncoding, TokenSettings, VisionEncoding
-from dist_pref.data.tokenize.workers import RowReader
+from dist_pref.data.tokenize.rows import RowReader
 from dist_pref.errors import UsageError
 from dist_pref.models.lora import check_adapter, check_settings_agree
 from dist_pref.models.source import ModelSource

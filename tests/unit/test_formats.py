@@ -29,6 +29,12 @@ MESSAGES = {"prompt": QUESTION, "chosen": WHOLE[0][1:], "rejected": WHOLE[1][1:]
         {"query": "A title", "chosen": WHOLE[0], "rejected": WHOLE[1]},
         {column: json.dumps(turns) for column, turns in MESSAGES.items()},
         {column: repr(turns) for column, turns in MESSAGES.items()},
+        {"messages": [*QUESTION, assistant("3")], "chosen": "3</s>", "rejected": "4"},
+        {
+            "prompt": json.dumps([{"id": 1} | QUESTION[0]]),
+            "chosen": [assistant("3") | {"tool_calls": []}],
+            "rejected": "4",
+        },
         {"question": "Why's that?", "completions": ["4", "3"], "scores": [1, 2.5]},
     ],
 )
@@ -49,7 +55,8 @@ def test_a_csv_of_pandas(read, tmp_path, as_arrays):
 
 
 @pytest.mark.parametrize(
-    "text", ['{"role": "admin"}', '[{"value": 3}]', '{"content": "cut', '{"from": "Lima", "value": 1}']
+    "text",
+    ['{"role": "admin"}', '[{"role": "developer", "name": "Bo"}]', '{"content": "cut', '{"from": "Lima", "value": 1}'],
 )
 def test_an_answer_of_other_json_stays_text(read, text):
     assert read([{"prompt": "Q", "chosen": text, "rejected": "4"}])[0][1] == text + "</s>"
@@ -64,6 +71,7 @@ CALL = '{"name": "add", "arguments": {"a": 1}}'
         (said("function_call", CALL), ""),
         (said("function_call", f"<think>\nHm.\n</think>\n\n{CALL}"), "<think>\nHm.\n</think>"),
         (said("function_call", f"Wait.<tool_call>{CALL}</tool_call>"), "Wait."),
+        (said("gpt", "Wait.") | {"function_call": json.loads(CALL)}, "Wait."),
         ([assistant("Wait."), {"role": "tool_call", "content": CALL}], "Wait."),
     ],
 )
@@ -89,6 +97,17 @@ def test_a_prompt_is_not_guessed_beside_unused_text(read, tmp_path, kind):
     assert read(rows, dataset_columns={"prompt": None}) == [("<s>It is", " 3</s>", " 4</s>")]
 
 
+def test_a_query_beside_whole_transcripts_is_only_a_label(read):
+    start = "\n\nHuman: Why?\n\nAssistant:"
+    rows = [{"query": "Why?", "chosen": start + " 3", "rejected": start + " 4"}]
+    assert read(rows) == [("<s>" + start, " 3</s>", " 4</s>")]
+
+
+def test_answers_that_repeat_only_the_last_question_lose_no_history(read):
+    history = [user("a"), assistant("b"), *QUESTION]
+    assert read([{"prompt": history, "chosen": WHOLE[0], "rejected": WHOLE[1]}])[0][0] == rendered(*history)
+
+
 def test_dataset_columns_outranks_the_usual_names(read):
     row = {"conversations": [said("human", "No")], "ask": "Why's that?", "chosen": "4", "rejected": "3"}
     assert read([row], dataset_columns={"question": "ask", "chosen": "rejected", "rejected": "chosen"}) == PAIR
@@ -105,6 +124,10 @@ def test_dataset_columns_outranks_the_usual_names(read):
         ([{"prompt": "Q", "completions": ["3", "4"], "scores": [1, float("nan")]}], {}, "a list of 2 numbers"),
         ([{"prompt": "Q", "completions": ["3", "4"], "scores": [1, 1]}], {}, "no answer scores higher"),
         ([{"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [3], "chosen_mask": [1, 1]}], {}, "2 entries for 1"),
+        ([{"prompt": "Q", "completions": ["3", "4"], "rewards": [0, 1]}], {}, "'rewards' may hold them"),
+        ([{"word": "ubiquitous", "chosen": "It is 3", "rejected": "It is 4"}], {}, "'word' may"),
+        ([{"sum": {"text": "1 + 2 = ?"}, "chosen": "It is 3", "rejected": "It is 4"}], {}, "'sum' may"),
+        ([{"messages": [*QUESTION, assistant("Fine.")], "chosen": "Yes", "rejected": "No"}], {}, "a finished reply"),
         ([{"messages": QUESTION, "rejected_response": "4"}], {}, "must end with the assistant's answer"),
     ],
 )
@@ -128,6 +151,11 @@ A, B, C = ([*tiny.make_tokenizer().encode(text, add_special_tokens=False), 1] fo
         ({"prompt": "Q", "completion": "a", "label": "FALSE"}, {}, {"completion_ids": A, "label": False}),
         ({"messages": [*QUESTION, assistant("a")], "label": 1}, {}, {"completion_ids": A, "label": True}),
         ({"instruction": "Q", "output": "a", "kto_tag": False}, {}, {"completion_ids": A, "label": False}),
+        (
+            {"prompt": "Q", "completions": ["b", "a", "c"], "scores": [1, 2, 0]},
+            {"loss_type": "sft"},
+            {"completion_ids": A, "label": True},
+        ),
         ({"prompt": "Q", "chosen": "a", "rejected": None}, {"loss_type": "sft"}, {"completion_ids": A, "label": True}),
         ({"messages": [*QUESTION, assistant("a")]}, {"loss_type": "sft"}, {"completion_ids": A, "label": True}),
     ],

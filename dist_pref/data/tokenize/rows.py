@@ -1,0 +1,148 @@
+"""Takes a source's rows to token ids, in order, and notes what happens to each."""
+
+import itertools
+import json
+from collections.abc import Generator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from PIL.Image import Image
+
+from dist_pref.data.example import ChatExample, Example, Note, UnusableRow
+from dist_pref.data.read.columns import Row
+from dist_pref.data.read.formats import AnyExample, Format, guesses_prompt, recognise, refuse_media
+from dist_pref.data.read.images import image_entries, read_images
+from dist_pref.data.read.sources import Place, Source
+from dist_pref.data.report import Report
+from dist_pref.data.tokenize.encoding import CausalEncoding
+from dist_pref.data.tokenize.workers import in_workers
+from dist_pref.errors import UsageError
+
+
+class ReadRow(NamedTuple):
+    place: Place
+    notes: set[Note]
+    # The rest is empty if the row was dropped. See `Example` for these three.
+    lengths: Sequence[int] = ()
+    scored: Sequence[int] = ()
+    scores: Sequence[float] = ()
+    # The prompt's, then each answer's. One that is not scored is stored as its complement, which is negative.
+    tokens: np.ndarray = np.zeros(0, np.int32)
+    # JSON: the text for the processor, where the images are, and the folder that their paths start from.
+    images: bytes = b""
+    hash: int = 0
+
+
+class RowReader:
+    def __init__(
+        self,
+        source: Source,
+        encoding: CausalEncoding,
+        vocab_size: int,
+        *,
+        workers: int | None,
+        takes_lone_answers: bool,
+    ) -> None:
+        """With `takes_lone_answers`, a row needs no rejected answer."""
+        self.source, self.encoding, self.vocab_size = source, encoding, vocab_size
+        self._workers, self.takes_lone_answers = workers, takes_lone_answers
+        self._columns = dict.fromkeys(source.origin.columns)
+        try:
+            self.format = self._recognise(source.origin.columns)
+        except UsageError as error:
+            raise UsageError(f"{source.origin.label}: {error}") from None
+        self._other_prompts = self.format.unused(source.origin.possible_prompts)
+        others = self.format.unused(source.origin.possible_scores)
+        if others and "scores" in self.format.optional and "scores" not in (*self._columns, *source.columns.mapped):
+            raise UsageError(
+                f"{source.origin.label} has no column 'scores', but {others[0]!r} may hold them. Set dataset_columns: "
+                f"{{scores: {others[0]}}}, or {{scores: null}} if each row's best answer comes first."
+            )
+
+    def new_report(self) -> Report:
+        return Report(self.source.origin.label, self.format.name, self.format.unused(self._columns))
+
+    def rows(self, skipped: int = 0, ahead: int = 0) -> Generator[ReadRow, None, None]:
+        """With `ahead`, other processes work on that many rows before they are asked for."""
+        return in_workers(
+            self.read, itertools.islice(self.source, skipped, None), self._workers or int(ahead > 0), ahead
+        )
+
+    def read(self, place: Place, row: Row) -> ReadRow | UsageError:
+        try:
+            return self._read(place, row)
+        except UnusableRow as unusable:
+            return ReadRow(place, {unusable.note})
+        except UsageError as error:
+            return UsageError(f"{place}: {error}")
+        except (TypeError, UnicodeError):
+            if not any("\ud800" <= letter <= "\udfff" for letter in json.dumps(row, ensure_ascii=False, default=str)):
+                raise
+            return UsageError(f"{place}: it holds half of a surrogate pair, as when an emoji is cut; remove that.")
+
+    def _recognise(self, columns: list[str]) -> Format:
+        return recognise(columns, self.source.columns.mapped, takes_lone_answers=self.takes_lone_answers)
+
+    def _example(self, row: Row, late: list[str]) -> AnyExample:
+        """`late` are the columns that the first rows lack."""
+        if late and (own := self._recognise([*self._columns, *late])) is not self.format:
+            raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
+        if "scores" in late and "scores" in self.format.optional:
+            raise UsageError("it has scores, but the first rows have none; give every row its scores.")
+        if self._other_prompts and "prompt" not in self.source.columns.mapped and guesses_prompt(self.format, row):
+            name = self._other_prompts[0]
+            raise UsageError(
+                f"no column is known to hold the prompt, but {' or '.join(map(repr, self._other_prompts))} may. Set "
+                f"dataset_columns: {{question: {name}}} to put it through the chat template, {{prompt: {name}}} for "
+                "plain text, or {prompt: null} if the prompt is the start that the answers share."
+            )
+        read = partial(self.format.read, takes_lone_answers=self.takes_lone_answers)
+        example = read(row)
+        if late and type(example) is not type(read({column: row[column] for column in self._columns})):
+            raise UsageError(f"{late} make it a conversation, but the first rows are plain text; add them to row 1.")
+        return example
+
+    def _read(self, place: Place, row: Row) -> ReadRow:
+        refuse_media(row)
+        late = [column for column, value in row.items() if value is not None and column not in self._columns]
+        row = {column: row.get(column) for column in (*self._columns, *late)}
+        example, notes, origin = self._example(row, late), set[Note](), self.source.origin
+        if not isinstance(example, Example) and (empty := example.empty_answers):
+            if empty == len(example.answers) and "label" not in self.format.columns:
+                raise UnusableRow(Note.ALL_EMPTY)
+            notes.add(Note.EMPTY)
+        entries = image_entries(row)
+        if entries and not origin.has_image_column:
+            raise UsageError("the row has images, but the first rows have no such column; give every row one.")
+        images = read_images(entries, origin.folder)
+        if self.encoding.settings.template_kwargs and not (images or isinstance(example, ChatExample)):
+            raise UsageError("chat_template_kwargs is set, but the row is not a conversation; remove the key.")
+
+        whole, image_prompt = encoded = self.encoding.encode(example, images, notes)
+        # An image's token is never scored, and Llama 3.2 Vision's head has no row for it.
+        prompt_ids = set(whole.prompt_ids) - {self.encoding.placeholder} if images else whole.prompt_ids
+        if (largest := max(max(ids, default=0) for ids in (prompt_ids, *whole.answers))) >= self.vocab_size:
+            raise UsageError(f"token id {largest} is outside the model's vocabulary of {self.vocab_size}.")
+        if (cut := self.encoding.cut(encoded)) != whole:
+            notes.add(Note.CUT)
+        if (distinct := len(set(map(tuple, cut.answers)))) < len(cut.answers):
+            notes.add(Note.EQUAL if distinct == 1 else Note.SOME_EQUAL)
+        kept = self.format.answers.arrange(row, cut)
+        if self.takes_lone_answers and self.format.answers.is_list:  # only the best is to be learnt
+            kept = kept.rearranged([0, None]).cut_to(None)
+        tokens = np.array([*kept.prompt_ids, *itertools.chain(*kept.answers)], np.int32)
+        if kept.masks:
+            tokens[len(kept.prompt_ids) :] ^= np.array([*itertools.chain(*kept.masks)], np.int32) - 1
+        stored_images = json.dumps([image_prompt, entries, str(origin.folder)]).encode() if image_prompt else b""
+        return ReadRow(
+            place, notes, kept.lengths, kept.scored_lengths, kept.ranking, tokens, stored_images, _hash(kept, images)
+        )
+
+
+def _hash(example: Example, images: list[Image]) -> int:
+    """Checkpoints and the reference's cache know the data by these, so a pair's must stay as it is."""
+    parts = (example.prompt_ids, *example.answers, *filter(None, [example.masks, example.scores]))
+    pixels = b"".join(str(image.size).encode() + image.tobytes() for image in images)
+    return xxhash.xxh3_64_intdigest(str(parts).encode() + pixels) >> 1
