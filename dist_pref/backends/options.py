@@ -91,7 +91,7 @@ class BackendOptions(Options):
     backend: Literal["auto", "single", "ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"] = "auto"
     """How the launched processes divide the model and the work."""
     sequence_parallel_size: int = Field(default=1, ge=1)
-    """Split each micro-batch's tokens over a group of this many processes. Batch sizes then count a group's pairs."""
+    """Split each micro-batch's tokens over a group of this many processes. Batch sizes then count a group's rows."""
     cpu_offload: Literal["none", "optimizer", "all"] = "none"
     """Keep the optimizer state (ZeRO), or the weights too (`fsdp2`, `zero3`), in host memory."""
     # With groups of one, FSDP stops sharding and no longer averages the gradients across the groups.

@@ -82,6 +82,7 @@ class Note(Enum):
     EQUAL = "kept with equal answers, which teach no preference"
     SOME_EQUAL = "kept with some equal answers in their list"
     EMPTY = "kept with an empty answer"
+    EMPTY_PROMPT = "kept with an empty prompt"
     PREFILL = "have a prompt that ends within a reply, which the answers continue"
     UNKNOWN_STOP = (
         "end with the template's own end token; add that to the model's eos_token_id, or it will not stop there"

@@ -62,7 +62,7 @@ class ReferenceOptions(Options):
     precompute_ref_log_probs: bool = False
     """Score the data with the reference once, before training, and then free it."""
     precompute_ref_batch_size: int | None = Field(default=None, ge=1)
-    """Pairs per process in that pass; as in training or evaluation if unset."""
+    """Rows per process in that pass; as in training or evaluation if unset."""
     ref_cache_dir: str | None = None
     """Where those scores are kept for later runs; `ref_cache` in `output_dir` if unset."""
     sync_ref_model: bool = False

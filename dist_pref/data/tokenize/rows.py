@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from PIL.Image import Image
 
-from dist_pref.data.example import ChatExample, Example, Note, UnusableRow
+from dist_pref.data.example import ChatExample, Example, Note, TextExample, UnusableRow
 from dist_pref.data.read.columns import Row
 from dist_pref.data.read.formats import AnyExample, Format, guesses_prompt, recognise, refuse_media
 from dist_pref.data.read.images import image_entries, read_images
@@ -113,6 +113,8 @@ class RowReader:
             if empty == len(example.answers) and "label" not in self.format.columns:
                 raise UnusableRow(Note.ALL_EMPTY)
             notes.add(Note.EMPTY)
+        if isinstance(example, TextExample) and not example.prompt.strip() and not origin.has_image_column:
+            notes.add(Note.EMPTY_PROMPT)
         entries = image_entries(row)
         if entries and not origin.has_image_column:
             raise UsageError("the row has images, but the first rows have no such column; give every row one.")
