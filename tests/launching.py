@@ -105,7 +105,7 @@ class Ranks(AbstractContextManager):
             if time.monotonic() > deadline or any(launcher.poll() is not None for launcher in self._launchers):
                 log = "".join(finish(kill(launcher)).stderr for launcher in self._launchers)
                 self._launchers = []
-                pytest.fail(f"{function} crashed or hung:\n{log.partition('ChildFailedError')[0][-8000:]}")
+                pytest.fail(f"{function} crashed or hung:\n{log.partition('nanobind: leaked')[0][-16000:]}")
             time.sleep(0.01)
         return [json.loads(file.read_text()) for file in files]
 

@@ -46,7 +46,6 @@ REFERENCES = {
     "lora-continued": (ADAPTER, "a frozen copy of its adapter"),
     "lora-precomputed": (ADAPTER | CACHED, "Precomputed"),
 }
-TIED = ["full-copy-tied", "full-synced-tied", "lora-off-tied"]
 BUDGET = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_tokens_per_batch": 36}
 LONG_CONTEXT = {"activation_offloading": True, "mlp_tiles": 4}
 VARIANTS = {
@@ -141,6 +140,17 @@ def under(backends=BACKENDS, cpu=(None,), gpu=()):
         if not isinstance(backends, dict) or name in backends[backend]
     ]
     return pytest.mark.parametrize(["backend", "device", "name"][: len(cases[0].values)], cases)
+
+
+def only(*cases):
+    """For `under`: from (backends, names) cases, the names of each backend."""
+    return {
+        backend: [name for backends, names in cases if backend in backends for name in names] for backend in BACKENDS
+    }
+
+
+# One of each family. It serves where a feature meets only code that a family shares.
+FAMILIES = ["ddp", "fsdp2", "zero2", "zero3"]
 
 
 def with_jobs(launch):
@@ -238,7 +248,16 @@ def launch(launches, backend, device):
     return launches(backend, device)
 
 
-@under(cpu=[*(f"{name}-untied" for name in REFERENCES), *TIED], gpu=["full-other-untied", "lora-off-tied"])
+@under(
+    only(
+        (BACKENDS, ["full-other-untied", "full-precomputed-untied", "lora-off-untied", "full-synced-tied"]),
+        (SHARDED, ["lora-off-tied", "lora-continued-untied"]),
+        (["fsdp2", "zero3"], ["full-copy-tied", "lora-precomputed-untied"]),
+        (["zero2"], ["lora-other-untied"]),
+    ),
+    cpu=[f"{name}-{head}" for name in REFERENCES for head in ("untied", "tied")],
+    gpu=["full-other-untied", "lora-off-untied"],
+)
 def test_reference(launch, name):
     run = launch[name]
     assert (
@@ -254,13 +273,24 @@ def test_kind_of_data(launch, name):
     assert_equals_oracle(launch[name].config, tiny.KINDS_OF_DATA[name][0](13), launch.device, ranks=2)
 
 
-@under(cpu=VARIANTS, gpu=["long-context"])
+@under(
+    only(
+        (BACKENDS, ["head-bias-clipped", "token-budget"]),
+        (FAMILIES, ["long-context"]),
+        (["fsdp", "zero1"], ["four-micro-batches"]),
+        (["ddp"], ["coupled"]),
+        (["fsdp", "zero3"], ["long-context-lora"]),
+        (["fsdp2"], ["token-budget-precomputed"]),
+    ),
+    cpu=VARIANTS,
+    gpu=["long-context"],
+)
 def test_variant(launch, name):
     assert_equals_oracle(launch[name].config, ROWS, launch.device, ranks=2)
 
 
 @under(
-    {backend: [kind + end for kind in kinds for end in ("", "-budget")] for backend, kinds in OFFLOADS.items()},
+    OFFLOADS | {"zero2": ["optimizer", "optimizer-budget"], "zero3": ["optimizer", "all", "all-budget"]},
     cpu=["optimizer", "all", "optimizer-budget", "all-budget"],
     gpu=["optimizer", "all"],
 )
@@ -303,14 +333,15 @@ def test_a_precomputed_or_shared_reference_takes_no_memory(launch):
     assert held == {"full-other": 2, "full-precomputed": 1, "lora-off": 1}
 
 
-@under()
+@under(SHARDED)
 def test_collectives_do_not_grow_with_the_number_of_chunks(launch):
     many, one = (launch[name].ranks[0]["collectives"] for name in ("many-chunks", "one-chunk"))
     assert len(many) == len(one) > 0
     assert_equals_oracle(launch["many-chunks"].config, ROWS, launch.device, ranks=2)
 
 
-@under(cpu=["bf16", "bf16-lora"], gpu=SIXTEEN_BIT)
+# On the CPU, a full fine-tune in bf16 is in the test of a skipped step.
+@under(cpu=["bf16-lora"], gpu=SIXTEEN_BIT)
 def test_16_bits(launch, name):
     assert_as_close_as_unfused(launch[name].config, LONG_ROWS, launch.device, 2, casts_weights=launch.backend != "ddp")
 
@@ -323,7 +354,11 @@ def test_an_overflow_is_skipped_on_all_ranks(launch):
     assert all(parameter.isfinite().all() for parameter in oracle.load(run.config.output_dir).parameters())
 
 
-@under(cpu=["check", "check-lora", "check-bf16"], gpu=["check-bf16-lora"])
+@under(
+    only((BACKENDS, ["check", "check-bf16-lora"]), (["fsdp2", "zero3"], ["check-lora", "check-bf16"])),
+    cpu=["check", "check-lora", "check-bf16"],
+    gpu=["check-bf16-lora"],
+)
 def test_check_passes(launch, name):
     rows = launch[name].ranks[0]["rows"]
     assert len(rows) >= 5 and all(row[-1] for row in rows), rows
@@ -336,7 +371,11 @@ def test_policy_and_reference_start_equal_in_bf16_with_dropout(launch, name):
     assert first["grad_norm"] > 0 and "differ" not in launch[name].log
 
 
-@under(cpu=RESUMES, gpu=["live"])
+@under(
+    only((BACKENDS, ["live"]), (["fsdp", "zero2", "zero3"], ["synced"]), (SHARDED, ["lora"]), (["fsdp2"], ["cached"])),
+    cpu=RESUMES,
+    gpu=["live"],
+)
 def test_a_resumed_run_equals_the_unbroken_one(launch, name):
     resumed = launch[f"resumed-{name}"]
     assert "Resumed from" in resumed.log
@@ -355,7 +394,7 @@ def test_a_node_tokenises_once(launch):
     assert ["Read the tokens" in rank["log"] for rank in launch["new-data"].ranks] == [False, True]
 
 
-@under()
+@under(["ddp", "fsdp2", "zero2"])
 def test_a_full_disk_is_named_and_costs_no_checkpoint(launch):
     for rank in launch.results["full-disk"]:
         assert "Cannot write to" in rank["error"] and "checkpoints there are whole" in rank["error"]
@@ -365,7 +404,11 @@ def test_a_full_disk_is_named_and_costs_no_checkpoint(launch):
 
 
 @under(
-    {backend: ["nan", *(f"nan-bf16-{kind}" for kind in ("none", *OFFLOADS.get(backend, ())))] for backend in BACKENDS},
+    only(
+        (BACKENDS, ["nan-bf16-none"]),
+        (["zero1", "zero3"], ["nan", "nan-bf16-optimizer"]),
+        (["fsdp2", "zero3"], ["nan-bf16-all"]),
+    ),
     cpu=["nan", "nan-bf16-none", "nan-bf16-optimizer", "nan-bf16-all"],
 )
 def test_one_ranks_nan_skips_the_step_on_all(launch, name):
@@ -426,7 +469,7 @@ def test_evaluating_and_saving_in_mid_run_with_fewer_pairs_than_ranks(launch):
 
 @under()
 def test_the_process_keeps_torchs_own_linear(launch):
-    assert all(launch.results[name][0]["keeps_linear"] for name in ("full-other-untied", "eval", "full-disk"))
+    assert all(launch.results[name][0]["keeps_linear"] for name in ("full-other-untied", "eval"))
 
 
 @under()

@@ -11,7 +11,7 @@ import yaml
 
 import dist_pref
 from tests import oracle, tiny
-from tests.launching import BACKENDS, finish, free_port, run_jobs, start
+from tests.launching import finish, free_port, run_jobs, start
 from tests.parity import PLAIN_SGD, assert_equals_oracle, assert_same_metrics, assert_same_run
 
 ROWS = tiny.random_rows(21)
@@ -81,7 +81,8 @@ def test_nodes_with_separate_working_folders_train_and_resume(tmp_path, keys):
     jobs = {
         "stream": ("train", keys | {"output_dir": "stream", "streaming": True, "num_train_epochs": 3, "max_steps": 3})
     }
-    for backend in BACKENDS:
+    backends = ["ddp", "fsdp2", "zero3"]  # the others write their checkpoints as one of these does
+    for backend in backends:
         run = keys | adam | {"backend": backend, "output_dir": f"{backend}-resumed", "resume_from_checkpoint": True}
         jobs[f"{backend}-unbroken"] = "train", run | {"output_dir": f"{backend}-unbroken"}
         jobs[f"{backend}-begun"] = "train", run | {"max_steps": 2}
@@ -97,7 +98,7 @@ def test_nodes_with_separate_working_folders_train_and_resume(tmp_path, keys):
 
     assert_equals_oracle(config("stream"), ROWS, ranks=4)
     assert ["Read the tokens" in rank["log"] for rank in results["ddp-unbroken"]] == [False, True, False, True]
-    for backend in BACKENDS:
+    for backend in backends:
         assert "Resumed from" in results[f"{backend}-resumed"][0]["log"]
         # DDP regroups its sums after its first step, and on four ranks their order shows in the rounding.
         assert_same_run(config(f"{backend}-resumed"), config(f"{backend}-unbroken"), 1e-4 * (backend == "ddp"))
@@ -116,7 +117,7 @@ def test_a_distributed_backend_needs_no_launcher_for_one_process(tmp_path, keys)
     assert_equals_oracle(dist_pref.Config(**keys), ROWS)
 
 
-def test_hybrid_sharding_and_resuming_on_another_number_of_ranks(tmp_path, keys):
+def test_hybrid_sharding_and_resuming_on_another_number_of_ranks(tmp_path, keys, two_ranks):
     def job(name, **changes):
         return "train", keys | {"output_dir": str(tmp_path / name), "per_device_train_batch_size": 2} | changes
 
@@ -152,7 +153,8 @@ def test_hybrid_sharding_and_resuming_on_another_number_of_ranks(tmp_path, keys)
         "fsdp2": resume("fsdp2", "fsdp2"),
         "another backend": resume("fsdp2", "ddp"),
     }
-    results = run_jobs(resumed | {"zero2": resume("zero2", "zero2")})
+    jobs = resumed | {"zero2": resume("zero2", "zero2")}
+    results = {name: two_ranks["cpu"].run(function, **job_keys) for name, (function, job_keys) in jobs.items()}
     resumed["one process"] = resume("single", "fsdp2")
     dist_pref.train(dist_pref.Config(**resumed["one process"][1]))
     for _, job_keys in resumed.values():

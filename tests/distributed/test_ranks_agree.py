@@ -98,7 +98,7 @@ def test_all_ranks_make_the_same_collectives_in_the_same_order(tmp_path, model_p
 
 
 @pytest.mark.parametrize("when, keys", [("loading", {}), ("training", {}), ("training", LORA)])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["fsdp2", "zero2"])  # the test above has a hook under every backend
 def test_a_hook_on_one_rank_changes_no_update(train, backend, when, keys):
     config, ranks = train(f"{__name__}:train_with_a_hook_on_rank_0", {"when": when}, backend=backend, **keys)
     assert "error" not in ranks[0], ranks[0]["error"]

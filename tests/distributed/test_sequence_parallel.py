@@ -34,9 +34,10 @@ EVERYTHING = {"activation_offloading": True, "mlp_tiles": 3, "max_tokens_per_bat
 CACHED = {"precompute_ref_log_probs": True}
 # Name: (processes, group size, the run's keys, the model's).
 RUNS = {
-    f"{backend}-{ranks // size}x{size}": (ranks, size, {"backend": backend}, {})
-    for backend in BACKENDS
-    for ranks, size in [(2, 2), (4, 2)]  # other runs below have groups of 4
+    f"{backend}-{ranks // 2}x2": (ranks, 2, {"backend": backend}, {})
+    # The other runs below have the rest of the backends on four ranks, and groups of 4.
+    for ranks, backends in {2: BACKENDS, 4: ["fsdp", "zero2", "zero3"]}.items()
+    for backend in backends
 } | {
     "windows-and-caps": (4, 4, {"backend": "fsdp2", "learning_rate": 0.1}, GEMMA),
     "one-key-head": (2, 2, {"backend": "zero2"}, {"num_key_value_heads": 1}),

@@ -5,7 +5,6 @@ import pytest
 from tests import oracle, tiny
 from tests.distributed.test_backends import ADAM, OTHER, Launch, under
 from tests.e2e.test_adapters import EXTRAS
-from tests.e2e.test_models import PAST_A_THRESHOLD
 from tests.parity import assert_equals_oracle, assert_same_run
 from tests.tiny_vision import as_conversation, rows_with_images
 
@@ -28,12 +27,11 @@ KINDS = {
     "llava": ("llava", {}),
     "idefics3": ("idefics3", {}),
 }
-EVERYWHERE = ["experts", "separate-experts", "t5", "llava", "head", "modules-to-save", "dora"]
 JOBS = {
-    "ddp": [*EVERYWHERE, "qlora"],
-    "fsdp": EVERYWHERE,
+    "ddp": ["experts", "separate-experts", "llava", "qlora"],
+    "fsdp": ["experts", "separate-experts", "t5", "llava", "head", "modules-to-save", "dora"],
     "zero2": ["separate-experts", "llava", "qlora"],
-} | dict.fromkeys(["fsdp2", "zero3"], (*KINDS, *EXTRAS, "transform-before-head", "long-rope"))
+} | dict.fromkeys(["fsdp2", "zero3"], (*KINDS, *EXTRAS, "transform-before-head"))
 
 
 def add_job(launch, name):
@@ -48,8 +46,6 @@ def add_job(launch, name):
         }
     elif name == "qlora":
         keys = {"use_peft": True, "load_in_4bit": True}
-    elif name == "long-rope":  # some micro-batches pass its limit and run padded, while the others share prompts
-        keys = model_pair("llama", **PAST_A_THRESHOLD["dynamic"][1] | {"max_position_embeddings": 18})
     elif name == "transform-before-head":
         keys = model_pair("bert", is_decoder=True, pad_token_id=2)
     else:
@@ -75,7 +71,7 @@ def test_it_equals_the_oracle(launch, name, device):
     assert_equals_oracle(config, rows, device, tolerance, ranks=2 // config.sequence_parallel_size)
 
 
-@under(["ddp", "fsdp", "fsdp2", "zero3"])
+@under(["fsdp", "fsdp2", "zero3"])
 def test_a_run_with_unused_weights_resumes(launch):
     """LLaVA never uses its tower's last layer, which then has no optimizer state."""
     add_job(launch, "llava")

@@ -15,17 +15,21 @@ from tests.faults import InStep
 
 def train_with_a_late_gradient(**keys):
     """On rank 1 alone, a hook makes the last norm's gradient come last. It changes no value."""
-    from deepspeed import DeepSpeedEngine, zero
+    from deepspeed import DeepSpeedEngine
 
     real = DeepSpeedEngine.__init__
 
     def init(engine, *args, model, **kwargs):
         real(engine, *args, model=model, **kwargs)
         weight = model.model.norm.weight
-        if engine.zero_optimization_stage() == 3:  # or the hook would find only a shard
-            zero.register_external_parameter(model.get_input_embeddings(), weight)
+
+        def use_weight(_, __, output):
+            held, weight.data = weight.data, torch.zeros(output.shape[-1])  # ZeRO-3 has not gathered it yet
+            output, weight.data = output + 0 * weight.sum(), held
+            return output
+
         if dist.get_rank() == 1 and weight.requires_grad:
-            model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + 0 * weight.sum())
+            model.get_input_embeddings().register_forward_hook(use_weight)
 
     with mock.patch.object(DeepSpeedEngine, "__init__", init), watching_updates() as threads:
         try:
