@@ -1,6 +1,7 @@
 """Jobs that watch the collectives of a run."""
 
 import json
+import os
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import dist_pref
 from dist_pref.training.loop import Hook
-from dist_pref.training.setup.data import train_sources
+from dist_pref.training.setup.data import BatchedData, train_sources
 from dist_pref.training.setup.models import load_models, policy_recipe
 from dist_pref.training.setup.start import started
 from dist_pref.training.step import Pass
@@ -31,7 +32,7 @@ def count_gathers(**keys):
     if "deepspeed" in keys:  # with no prefetching or reuse, each gather is one module's
         values = json.loads(Path(keys["deepspeed"]).read_text())
         values["zero_optimization"] |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
-        keys["deepspeed"] += f".{torch.distributed.get_rank()}"
+        keys["deepspeed"] += f".{os.environ['RANK']}"
         Path(keys["deepspeed"]).write_text(json.dumps(values))
     config = dist_pref.Config(**keys)
     with started(config) as (backend, inputs):
@@ -39,11 +40,11 @@ def count_gathers(**keys):
 
 
 def _count_gathers(config, backend, inputs):
-    data = inputs.prepare(train_sources(inputs.config))
+    batched = BatchedData(inputs.prepare(train_sources(inputs.config)), None, config.train_batching)
     models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [])
 
     def ours():
-        Pass(data, np.arange(8), config.train_batching, models, backend, config, trains=True).run()
+        Pass(batched, np.arange(8), models, backend, config, trains=True).run()
         backend.step(0.0)
 
     def plain():
