@@ -31,6 +31,16 @@ SAVING = {"optim": "adamw", "learning_rate": 1e-3, "save_strategy": "steps", "sa
 RESUMING = SAVING | {"resume_from_checkpoint": True}
 
 
+@pytest.fixture(autouse=True)
+def signals_as_in_a_terminal():
+    """A shell's background job starts with SIGINT ignored, and one under nohup with SIGHUP."""
+    handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 @pytest.fixture
 def evaluated(tmp_path, policy):
     """Each evaluation has three micro-batches."""
@@ -163,7 +173,6 @@ def test_a_signal_to_the_whole_pipeline_saves_though_it_kills_tee(tmp_path, poli
             stdout=tee.stdin,
             stderr=tee.stdin,
             process_group=tee.pid,
-            preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # the tests may run under nohup
         )
     try:
         metrics = tmp_path / "out/metrics.jsonl"
