@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import sys
 import tempfile
 from contextlib import nullcontext
 
@@ -12,6 +13,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 _datasets_cache = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
+if sys.platform == "linux":
+    # The ranks inherit this. They outnumber the cores, and would spend their time preempting each other's gloo threads.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(config, items):
