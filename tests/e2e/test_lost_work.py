@@ -140,12 +140,9 @@ def test_one_ctrl_c_that_comes_twice_still_saves(tmp_path, policy):
 
 
 def test_under_nohup_a_hangup_changes_nothing(tmp_path, policy):
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        config = run(tmp_path, ROWS, hooks=[InStep(2, lambda: signal.raise_signal(signal.SIGHUP))], **policy)
-        assert len(read_metrics(config.output_dir)) == 4
-    finally:
-        signal.signal(signal.SIGHUP, before)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    config = run(tmp_path, ROWS, hooks=[InStep(2, lambda: signal.raise_signal(signal.SIGHUP))], **policy)
+    assert len(read_metrics(config.output_dir)) == 4
 
 
 def write_config(folder, **keys):
