@@ -6,10 +6,11 @@ that is usually absent looks no different. So each name is first looked up in th
 
 import functools
 import inspect
+import math
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,7 +32,9 @@ OWNERS = {
     "_fsdp_wrapped_module": "torch.distributed.fsdp._common_utils",
     "_get_default_store": "torch.distributed.distributed_c10d",
     "_shutdown_workers": "torch.utils.data.dataloader",
+    "early_config_prune": "triton.runtime.autotuner",
     "_attn_implementation_internal": "transformers.configuration_utils",
+    "_experts_implementation_internal": "transformers.configuration_utils",
     "_can_set_attn_implementation": "transformers.modeling_utils",
     "_keys_to_ignore_on_load_unexpected": "transformers.modeling_utils",
     "_no_split_modules": "transformers.modeling_utils",
@@ -123,9 +126,21 @@ def called_without_hooks(module: nn.Module, function: Callable[..., Any]) -> Ite
         del vars(module)[name]
 
 
-def flash_attention_varlen(*args: Any, **kwargs: Any) -> Tensor:
-    """The operator behind `torch.nn.attention.varlen`, whose wrapper has no dropout and changes between releases."""
-    return torch.ops.aten._flash_attention_forward(*args, **kwargs)[0]
+def flash_attention_varlen(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """The operator behind `torch.nn.attention.varlen`, whose wrapper has no dropout and changes between releases.
+
+    It returns the output, each query's log-sum-exp as [heads, tokens], and two tensors of dropout's state.
+    """
+    return torch.ops.aten._flash_attention_forward(*args, **kwargs)[:4]
+
+
+def flash_attention_varlen_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    return torch.ops.aten._flash_attention_backward(*args, **kwargs)
+
+
+def efficient_attention_varlen(*args: Any, **kwargs: Any) -> Tensor:
+    """The operator behind SDPA's memory-efficient backend."""
+    return torch.ops.aten._efficient_attention_forward(*args, **kwargs)[0]
 
 
 def default_store() -> Any:
@@ -150,7 +165,39 @@ def without_fsdp_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != _checked("_fsdp_wrapped_module"))
 
 
+# Triton
+
+
+def skip_autotuning(package: str, wanted: Mapping[str, int]) -> None:
+    """Has each imported kernel of a package take, of the launch settings that it allows, the nearest to `wanted`."""
+    from triton.runtime import Autotuner, KernelInterface
+
+    def distance(config: Any) -> float:
+        return sum(abs(math.log(value / wanted[name])) for name, value in config.all_kwargs().items() if name in wanted)
+
+    def nearest(prune: Callable[..., Any] | None, configs: list[Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        return [min(prune(configs, *args, **kwargs) if prune else configs, key=distance)]
+
+    modules, tuners = [module for name, module in list(sys.modules.items()) if name.startswith(package)], set()
+    for kernel in (value for module in modules for value in vars(module).values()):
+        while isinstance(kernel, KernelInterface) and not isinstance(kernel, Autotuner):
+            kernel = kernel.fn
+        if isinstance(kernel, Autotuner):
+            tuners.add(kernel)
+    for tuner in tuners:
+        setattr(tuner, name := _checked("early_config_prune"), functools.partial(nearest, getattr(tuner, name)))
+
+
 # transformers
+
+
+def plain_function(function: Any) -> Callable[..., Any]:
+    """transformers' own torch code for a function that it hands to another package's kernel when that is installed."""
+    if isinstance(function, nn.Module):  # as the `kernels` package wraps it
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    if not inspect.isfunction(function):
+        raise LibraryChanged("kernels", "a function that its module wrapper calls `func`")
+    return inspect.unwrap(function)
 
 
 def attention_implementation(config: Any) -> str:
@@ -160,6 +207,10 @@ def attention_implementation(config: Any) -> str:
 def set_attention_implementation(config: Any, implementation: str) -> None:
     """Of this config alone. The public setter also changes its sub-configs, such as a vision tower's."""
     setattr(config, _checked("_attn_implementation_internal"), implementation)
+
+
+def set_experts_implementation(config: Any, implementation: str) -> None:
+    setattr(config, _checked("_experts_implementation_internal"), implementation)
 
 
 def can_replace_attention(model: nn.Module) -> bool:

@@ -60,6 +60,7 @@ def starting_model(config, device="cpu"):
             r=config.lora_r,
             lora_alpha=config.lora_alpha,
             target_modules="all-linear" if config.lora_target_modules == ["all-linear"] else config.lora_target_modules,
+            target_parameters=config.lora_target_parameters,
             modules_to_save=config.lora_modules_to_save,
             trainable_token_indices=config.lora_trainable_token_indices,
             use_dora=config.use_dora,

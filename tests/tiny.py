@@ -31,8 +31,11 @@ def make_tokenizer(*, adds="<s> $A", template=CHAT_TEMPLATE, bos="<s>"):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=bos, eos_token="</s>", chat_template=template)
 
 
-def save_model(folder, kind="llama", *, tied=False, drift=0.0, tokenizer=None, **overrides):
-    """A random model with a head large enough to reach a soft cap. `drift` makes a reference that differs from it."""
+def save_model(folder, kind="llama", *, tied=False, drift=0.0, tokenizer=None, is_uneven=False, **overrides):
+    """A random model with a head large enough to reach a soft cap. `drift` makes a reference that differs from it.
+
+    If it `is_uneven`, no norm, bias or scale is left at the constant that it starts from.
+    """
     if kind in ENCODER_DECODERS:
         return save_encoder_decoder(folder, kind, drift)
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": VOCAB}
@@ -42,7 +45,7 @@ def save_model(folder, kind="llama", *, tied=False, drift=0.0, tokenizer=None, *
     config = AutoConfig.for_model(
         kind, **sizes | special | {"tie_word_embeddings": tied, "initializer_range": 0.08} | overrides
     )
-    return save_random(folder, AutoModelForCausalLM, config, tokenizer or make_tokenizer(), drift)
+    return save_random(folder, AutoModelForCausalLM, config, tokenizer or make_tokenizer(), drift, is_uneven)
 
 
 def save_encoder_decoder(folder, kind, drift):
@@ -73,7 +76,7 @@ def save_encoder_decoder(folder, kind, drift):
     return save_random(folder, AutoModelForSeq2SeqLM, config, make_tokenizer(adds="$A </s>", template=None), drift)
 
 
-def save_random(folder, auto_class, config, preprocessor, drift):
+def save_random(folder, auto_class, config, preprocessor, drift, is_uneven=False):
     torch.manual_seed(0)
     model = auto_class.from_config(config, attn_implementation="eager")
     with torch.no_grad():
@@ -82,6 +85,11 @@ def save_random(folder, auto_class, config, preprocessor, drift):
         for bias in (head.bias, getattr(model, "final_logits_bias", None)):
             if bias is not None:
                 bias.normal_()
+        for name, tensor in model.state_dict().items() if is_uneven else ():
+            if (tensor == tensor.flatten()[0]).all():
+                tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("A_log"):  # or a state would be forgotten within a few tokens
+                tensor.uniform_(-5, -2)
         for parameter in model.parameters():
             parameter += drift * torch.randn_like(parameter)
     model.save_pretrained(folder)

@@ -39,7 +39,7 @@ class Fsdp(Sharded):
         )
 
     def why_weights_unreadable(self, module: nn.Module) -> str | None:
-        has_lora = any(isinstance(inner, lora.Linear) for inner in module.modules())
+        has_lora = any(isinstance(inner, lora.LoraLayer) for inner in module.modules())
         return "fsdp gathers a LoRA factor only when it is called" if has_lora else None
 
     def release(self, wrapper: nn.Module) -> None:

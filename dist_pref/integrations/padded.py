@@ -18,7 +18,9 @@ from dist_pref.kernels.head.types import HeadOptions
 from dist_pref.models.plan import ExecutionPlan, plan_kernels
 from dist_pref.models.probe.model import probe
 from dist_pref.models.score.attention import switch_in_recomputation
+from dist_pref.models.score.mixers import keep_fla_where_it_runs
 from dist_pref.models.score.scorer import Scored, score
+from dist_pref.parallel.sequence import SequenceGroup
 from dist_pref.parallel.wrappers import unwrap
 
 logger = logging.getLogger(__name__)
@@ -53,11 +55,12 @@ class PaddedScorer:
     def plan(self, device: torch.device) -> ExecutionPlan:
         """The caller's autocast decides the dtype of the matmuls, and so which kernels can run."""
         if self._probed is None:
+            keep_fla_where_it_runs(self.model)
             self._probed = probe(self.model, device)
             switch_in_recomputation(self.model)
         dtype = matmul_dtype(torch.empty(0, device=device, dtype=self.model.dtype))
         if dtype not in self._plans:
-            self._plans[dtype] = plan_kernels(self._probed, self.model, device, dtype)
+            self._plans[dtype] = plan_kernels(self._probed, self.model, device, dtype, SequenceGroup())
             if len(self._plans) == 1:
                 self._plans[dtype].log("model")
         return self._plans[dtype]

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import copy_context
 from typing import Any
 
 import torch
@@ -25,9 +26,14 @@ def turn_dropout_off(model: nn.Module) -> None:
     modules = list(model.modules())
     configs = [module.config for module in modules if isinstance(getattr(module, "config", None), PreTrainedConfig)]
     for holder in (*modules, *configs):
-        for name, value in list(vars(holder).items()):
-            if isinstance(value, float) and _NOISE_RATE.search(type(holder).__name__.lower() if name == "p" else name):
-                setattr(holder, name, 0.0)
+        for name in noise_rates(holder):
+            setattr(holder, name, 0.0)
+
+
+def noise_rates(holder: object) -> list[str]:
+    """The names of a module's or a config's rates that are not zero."""
+    rates = (name for name, value in vars(holder).items() if isinstance(value, float) and value)
+    return [name for name in rates if _NOISE_RATE.search(type(holder).__name__.lower() if name == "p" else name)]
 
 
 @contextmanager
@@ -66,4 +72,5 @@ def checkpointed(forward: Callable[..., Any], offload: bool, /, *args: Any, **kw
         return forward(*args, **kwargs)
     # A checkpoint saves only its positional tensors, so nothing else is offloaded.
     with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else nullcontext():
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        # The recomputation then sees the same running row.
+        return checkpoint(functools.partial(copy_context().run, forward, **kwargs), *args, use_reentrant=False)

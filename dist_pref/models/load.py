@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dist_pref.models import lora, towers
+from dist_pref.models.score.mixers import keep_fla_where_it_runs
 from dist_pref.models.source import ModelSource
 from dist_pref.parallel.world import World
 
@@ -40,6 +41,7 @@ class Recipe:
     def assemble(self, model: PreTrainedModel, *, has_weights: bool) -> tuple[nn.Module, list[str]]:
         """`model` with its adapters, and the names of its own tensors that they have replaced."""
         root, replaced = model, []
+        keep_fla_where_it_runs(model)
         if adapter := self.source.adapter or self.new_adapter:
             torch.manual_seed(self.seed)
             with nullcontext() if has_weights else init_empty_weights(include_buffers=False):

@@ -23,6 +23,7 @@ _SETTINGS = {
     "lora_r": "r",
     "lora_alpha": "lora_alpha",
     "lora_dropout": "lora_dropout",
+    "lora_target_parameters": "target_parameters",
     "lora_modules_to_save": "modules_to_save",
     "lora_trainable_token_indices": "trainable_token_indices",
     "use_rslora": "use_rslora",

@@ -94,6 +94,8 @@ class LoraOptions(Options):
     """Applies only with `disable_dropout: false`."""
     lora_target_modules: OneOrMore[str] | None = None
     """Names of the layers to adapt, or `all-linear`, which leaves out the head; peft's choice if unset."""
+    lora_target_parameters: OneOrMore[str] | None = None
+    """Names of weights to adapt that are no layers, such as `experts.gate_up_proj` and `experts.down_proj`."""
     lora_modules_to_save: OneOrMore[str] | None = None
     """Names of modules, such as `lm_head`, of which a copy is trained in full and saved with the adapter."""
     lora_trainable_token_indices: OneOrMore[int] | None = None

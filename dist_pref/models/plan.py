@@ -13,16 +13,24 @@ import torch
 from torch import nn
 
 from dist_pref.backends.base import Backend
+from dist_pref.data.batch.layout import ImagePositions
 from dist_pref.data.batch.plan import Layout
 from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, plan_attention
 from dist_pref.kernels.head.autograd import why_plain_head
 from dist_pref.kernels.layer.elementwise import why_plain_elementwise
-from dist_pref.models.fuse.decoder import may_skip_prompt, why_layers_unfused, why_separate_activation
+from dist_pref.kernels.recurrent.conv import why_plain_convolution
+from dist_pref.kernels.recurrent.forks import MixerKind
+from dist_pref.kernels.recurrent.scan import why_plain_scan
+from dist_pref.models.fuse.decoder import FusedLayer
+from dist_pref.models.fuse.families import is_plain_causal_lm
 from dist_pref.models.fuse.linear import can_fuse_lora
 from dist_pref.models.fuse.norm_gate_rope import FusedParts, find_parts
+from dist_pref.models.fuse.twin import why_layers_unfused
 from dist_pref.models.layers import decoder_layers
 from dist_pref.models.options import ModelOptions
 from dist_pref.models.score.head import HeadShape
+from dist_pref.models.score.moe import router_names
+from dist_pref.parallel.sequence import SequenceGroup
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +45,7 @@ class LayerPlan:
     fused: tuple[str, ...]  # layers that run packed rows as one autograd node
     why_not_fused: tuple[str, ...]  # the distinct reasons of the others
     last_skips_prompt: bool
+    routers: tuple[str, ...]  # of all the layers, if any is fused
     # For layers that run module by module:
     parts: FusedParts
     lora: tuple[str, ...]
@@ -52,6 +61,10 @@ class ExecutionPlan:
     longest_with_fixed_rope: int | None
     top_k: int | None  # if the model has the usual balancing loss
     attention_kinds: tuple[AttentionKind, ...] = ()
+    mixer_kinds: tuple[MixerKind, ...] = ()
+    # Whether an image's tokens have positions of their own, and the model's method that gives them.
+    has_image_positions: bool = False
+    image_positions: ImagePositions | None = None
     # None in the drop-ins, which leave a model's layers alone.
     layers: LayerPlan | None = None
     attention: Mapping[AttentionKind, AttentionPlan] = field(default_factory=dict)
@@ -83,11 +96,12 @@ class ExecutionPlan:
         return replace(self, head=replace(self.head, offset=self.head.offset.to(device)))
 
     def log(self, role: str) -> None:
-        """A warning if the layout or the head is slower than the user would expect."""
+        """A warning if the layout, the head or a scan is slower than the user would expect."""
+        lacks_fla = any("pip install" in (reason or "") for reason in self.why_no_kernel.values())
         could_share = self.why_no_sharing != ASKED_FOR_PADDING and not self.is_encoder_decoder
         is_slow = isinstance(self.head, str) or (could_share and (self.why_no_sharing or self.longest_with_fixed_rope))
         lines = [f"Layout: {self._layout()}.", *self._attention(), *self._layers(), f"Head: {self._head()}."]
-        level = logging.WARNING if is_slow else logging.INFO
+        level = logging.WARNING if is_slow or lacks_fla else logging.INFO
         logger.log(level, "Execution plan of the %s, %s:\n  %s", role, self.name, "\n  ".join(lines))
 
     def _layout(self) -> str:
@@ -133,7 +147,9 @@ class ExecutionPlan:
         return f"in plain torch ({reason})" if reason else "in Triton"
 
 
-def plan_layers(model: nn.Module, backend: Backend, options: ModelOptions, tiled_mlps: Sequence[str]) -> LayerPlan:
+def plan_layers(
+    plan: ExecutionPlan, model: nn.Module, backend: Backend, options: ModelOptions, tiled_mlps: Sequence[str]
+) -> LayerPlan:
     layers, names = decoder_layers(model), {module: name for name, module in model.named_modules()}
     dtypes = {parameter.dtype for layer in layers for parameter in layer.parameters()}
     of_options = {
@@ -144,29 +160,38 @@ def plan_layers(model: nn.Module, backend: Backend, options: ModelOptions, tiled
     of_all = next((reason for reason, holds in of_options.items() if holds), None)
     reasons = [
         own or backend.why_weights_unreadable(layer) or of_all
-        for layer, own in zip(layers, why_layers_unfused(layers), strict=True)
+        for layer, own in zip(layers, why_layers_unfused(model, layers), strict=True)
     ]
     lora = (module for layer in layers for module in layer.modules() if can_fuse_lora(module))
     return LayerPlan(
         count=len(layers),
         fused=tuple(names[layer] for layer, reason in zip(layers, reasons, strict=True) if not reason),
         why_not_fused=tuple(dict.fromkeys(filter(None, reasons))),
-        last_skips_prompt=may_skip_prompt(model) and not reasons[-1],
+        # The balancing loss reads every token's routing.
+        last_skips_prompt=is_plain_causal_lm(model) and not reasons[-1] and not plan.top_k,
+        routers=() if all(reasons) else router_names(model),
         parts=find_parts(model, backend.world.device),
         lora=tuple(names[module] for module in lora if not backend.why_weights_unreadable(module)),
         tiled_mlps=tuple(tiled_mlps),
     )
 
 
-def plan_kernels(plan: ExecutionPlan, model: nn.Module, device: torch.device, dtype: torch.dtype) -> ExecutionPlan:
+def plan_kernels(
+    plan: ExecutionPlan, model: nn.Module, device: torch.device, dtype: torch.dtype, sequence: SequenceGroup
+) -> ExecutionPlan:
     """Runs the trial of every kernel that the model may use with matmuls in `dtype`, so that no forward has to."""
     why_no_kernel, layers = {}, plan.layers
     if isinstance(plan.head, HeadShape):
         why_no_kernel["head"] = why_plain_head(device, dtype)
-    if layers and (plan.fused_layers or layers.parts.gates or layers.parts.ropes):
+    if layers and (plan.fused_layers or plan.mixer_kinds or layers.parts.gates or layers.parts.ropes):
         why_no_kernel["elementwise"] = why_plain_elementwise(device, dtype)
-    if layers and plan.fused_layers:
-        why_no_kernel["gated matmul"] = why_separate_activation(model.get_submodule(layers.fused[0]), device, dtype)
+    for name in layers.fused if layers and plan.fused_layers else ():
+        why_no_kernel |= FusedLayer(model.get_submodule(name)).why_no_kernels(device, dtype)
+    for mixer in plan.mixer_kinds:
+        why_no_kernel["convolution"] = why_plain_convolution(device, dtype)
+        if scan := mixer.scan:
+            own = scan._replace(**{key: sequence.heads_per_rank(getattr(scan, key)) for key in ("heads", "key_heads")})
+            why_no_kernel[scan.rule] = why_plain_scan(own, device, dtype)
     # The probe may have upcast the model. A 16-bit dtype that it saw is one that a wrapper may compute in.
     kinds = {
         probed._replace(dtype=each, window=window): None
@@ -175,4 +200,9 @@ def plan_kernels(plan: ExecutionPlan, model: nn.Module, device: torch.device, dt
         for window in (None, probed.window)
     }
     attention = {kind: plan_attention(kind, device) for kind in kinds}
-    return replace(plan.on(device), attention=attention, why_no_kernel=why_no_kernel)
+    positions = image_positions_of(model) if plan.has_image_positions else None
+    return replace(plan.on(device), attention=attention, why_no_kernel=why_no_kernel, image_positions=positions)
+
+
+def image_positions_of(model: nn.Module) -> ImagePositions | None:
+    return next(filter(None, (getattr(module, "get_rope_index", None) for module in model.modules())), None)

@@ -16,8 +16,9 @@ from dist_pref.backends.read_back import LoadedWeights
 from dist_pref.data.read.images import ImagePrompt
 from dist_pref.errors import UsageError
 from dist_pref.kernels import trials
+from dist_pref.kernels.recurrent.forks import MixerKind
 from dist_pref.models import towers
-from dist_pref.models.fuse.decoder import ActivationBudget, fuse_layers, modules_after_skip, repack_weights
+from dist_pref.models.fuse.decoder import ActivationBudget, FusedLayer, fuse_layers, modules_after_skip
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.fuse.linear import fuse_lora
 from dist_pref.models.fuse.norm_gate_rope import fuse_parts
@@ -28,6 +29,7 @@ from dist_pref.models.options import ModelOptions
 from dist_pref.models.plan import ExecutionPlan, plan_kernels, plan_layers
 from dist_pref.models.probe.model import probe, sample_batch
 from dist_pref.models.score.attention import switch_in_recomputation
+from dist_pref.models.score.mixers import teach_packed_rows
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.parallel.broadcast import ParameterEntry, broadcast_buffers, list_parameters, mirror
 from dist_pref.parallel.experts import blocks_of_separate_experts, give_every_expert_a_gradient
@@ -61,16 +63,17 @@ def prepare_model(
     model, layers = loaded.model, decoder_layers(loaded.model)
     if recipe.is_trained and options.disable_dropout:
         turn_dropout_off(loaded.root)
+    mixers = teach_packed_rows(model)
 
     # Plan.
-    found = world.on_main(lambda: _examine(loaded, recipe, backend, options, image_prompts), patient=True)
+    found = world.on_main(lambda: _examine(loaded, recipe, backend, options, image_prompts, mixers), patient=True)
     check_plan(found.plan)
     _match_rank_0(loaded, found, recipe, backend)
     plan = _with_agreed_kernels(found.plan, loaded, backend)
     assert plan.layers
 
     # Apply the plan. Each line wraps the forwards that the lines before it have left, so later ones run outside.
-    fused = [model.get_submodule(name) for name in plan.layers.fused]
+    fusable = [model.get_submodule(name) for name in plan.layers.fused]
     fuse_parts(model, plan.layers.parts)
     fuse_lora(map(model.get_submodule, plan.layers.lora), guard)
     tile_mlps(model, plan.layers.tiled_mlps, options.mlp_tiles)
@@ -80,15 +83,15 @@ def prepare_model(
             give_every_expert_a_gradient(block)
         if options.gradient_checkpointing:
             checkpoint_layers(model, offload=options.activation_offloading)
-    fuse_layers(fused, guard, last_skips_prompt=plan.layers.last_skips_prompt)  # they do their own recomputation
+    fused = fuse_layers(fusable, guard, last_skips_prompt=plan.layers.last_skips_prompt)  # they recompute themselves
     budget = _activation_budget(fused, loaded, backend, options) if fused and recipe.is_trained else None
 
     # Wrap.
     wrapper = _wrap(loaded.root, layers, recipe, backend)
     if plan.layers.last_skips_prompt:
-        guard.watch(modules_after_skip(model, fused[-1]), allow_present_hooks=True)  # FSDP2 has hooked some
+        guard.watch(modules_after_skip(model, fusable[-1]), allow_present_hooks=True)  # FSDP2 has hooked some
     for layer in () if backend.casts_weights else fused:
-        repack_weights(layer, None if recipe.is_synced else backend.compute_dtype)
+        layer.repack_weights(None if recipe.is_synced else backend.compute_dtype)
 
     scorer = Scorer(
         wrapper=wrapper, model=model, plan=plan, backend=backend, guard=guard, budget=budget,
@@ -107,18 +110,24 @@ class _Findings(NamedTuple):
 
 
 def _examine(
-    loaded: LoadedModel, recipe: Recipe, backend: Backend, options: ModelOptions, image_prompts: ImagePrompts
+    loaded: LoadedModel,
+    recipe: Recipe,
+    backend: Backend,
+    options: ModelOptions,
+    image_prompts: ImagePrompts,
+    mixers: tuple[MixerKind, ...],
 ) -> _Findings:
     root, model = loaded.root, loaded.model
     device = torch.device("cpu") if backend.shards_weights else backend.world.device
     # Hooks that the probes left on rank 0 alone would make its backward differ from the other ranks'.
     with torch.no_grad(), _more_threads(), private.removing_new_forward_hooks(root), evaluating(root.to(device)):
-        plan = probe(model, device, try_sharing=options.layout != "padded", prompts=image_prompts, may_upcast=True)
+        shares = options.layout != "padded"
+        plan = probe(model, device, try_sharing=shares, prompts=image_prompts, mixers=mixers, may_upcast=True)
         batch = sample_batch(model, device)
         mlps = find_mlps(model, batch) if options.mlp_tiles > 1 else []
         unused = towers.unused_by_text(model, batch) if recipe.source.sets_towers_aside and recipe.is_trained else []
     # A CUDA tensor would be unpickled on rank 0's GPU by every rank.
-    plan = replace(plan.on(torch.device("cpu")), layers=plan_layers(model, backend, options, mlps))
+    plan = replace(plan.on(torch.device("cpu")), layers=plan_layers(plan, model, backend, options, mlps))
     return _Findings(plan, loaded.fingerprint, list_parameters(root), unused)
 
 
@@ -150,9 +159,9 @@ def _with_agreed_kernels(plan: ExecutionPlan, loaded: LoadedModel, backend: Back
     """Each rank tries the kernels on its own GPU. One that fails on any rank is used on none."""
 
     def planned() -> ExecutionPlan:
-        return plan_kernels(plan, loaded.model, world.device, backend.compute_dtype or loaded.model.dtype)
+        return plan_kernels(plan, loaded.model, world.device, dtype, world.sequence)
 
-    world = backend.world
+    world, dtype = backend.world, backend.compute_dtype or loaded.model.dtype
     world.on_all(planned, patient=True)
     for verdicts in world.gather_objects(trials.verdicts):
         trials.verdicts.update({trial: fault for trial, fault in verdicts.items() if fault})
@@ -160,7 +169,7 @@ def _with_agreed_kernels(plan: ExecutionPlan, loaded: LoadedModel, backend: Back
 
 
 def _activation_budget(
-    fused: list[nn.Module], loaded: LoadedModel, backend: Backend, options: ModelOptions
+    fused: list[FusedLayer], loaded: LoadedModel, backend: Backend, options: ModelOptions
 ) -> ActivationBudget:
     gib = options.layer_memory_gib if options.gradient_checkpointing else math.inf
     if gib is None and backend.world.sequence.size > 1:

@@ -25,20 +25,33 @@ class SequenceGroup:
         """Send consecutive runs of `rows` to the ranks, and join what arrives. Runs are equal unless counted."""
         return rows if self.size == 1 else _Exchange.apply(rows, sent, received, self.group)
 
-    def split_heads(self, states: Tensor) -> Tensor:
-        """This rank's tokens and all heads, [slice, heads, dim], to all tokens and this rank's heads."""
+    def split_heads(self, states: Tensor, tokens: int) -> Tensor:
+        """This rank's tokens and all heads, [slice, heads, ...], to all the row's `tokens` and this rank's heads."""
         if self.size == 1:
             return states
-        # Keys and values may have fewer heads than there are ranks; those ranks then get the same one.
-        if (copies := self.size // math.gcd(states.shape[1], self.size)) > 1:
-            states = states.repeat_interleave(copies, 1)
-        return self.exchange(states.unflatten(1, (self.size, -1)).transpose(0, 1).flatten(0, 1))
+        joined = self.exchange(self._by_rank(states, 1).transpose(0, 1).flatten(0, 1))
+        return joined if len(joined) == tokens else joined[:tokens]  # the rest makes the slices equal
 
     def join_heads(self, states: Tensor) -> Tensor:
         """The inverse of `split_heads`."""
         if self.size == 1:
             return states
+        if padding := -len(states) % self.size:
+            states = torch.cat([states, states.new_zeros(padding, *states.shape[1:])])
         return self.exchange(states).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1, 2)
+
+    def own_heads(self, weight: Tensor) -> Tensor:
+        """From [heads, ...], those that `split_heads` gives this rank."""
+        return weight if self.size == 1 else self._by_rank(weight, 0)[self.rank]
+
+    def heads_per_rank(self, heads: int) -> int:
+        return heads // math.gcd(heads, self.size)
+
+    def _by_rank(self, states: Tensor, dim: int) -> Tensor:
+        # Keys and values may have fewer heads than there are ranks; those ranks then get the same one.
+        if (copies := self.size // math.gcd(states.shape[dim], self.size)) > 1:
+            states = states.repeat_interleave(copies, dim)
+        return states.unflatten(dim, (self.size, -1))
 
     def sum_parts(self, part: Tensor, *, averaged: bool = True) -> Tensor:
         """The sum over the ranks, which all go on to compute the same loss from it.

@@ -151,17 +151,21 @@ class Config(
 
     @property
     def train_batching(self) -> Batching:
-        """A token budget may regroup the whole step."""
-        pooled = self.gradient_accumulation_steps if self.max_tokens_per_batch else 1
-        return Batching(self.per_device_train_batch_size, self.max_tokens_per_batch, pooled, self._splits_long_batches)
+        return self._batching(self.per_device_train_batch_size, self.gradient_accumulation_steps)
 
     @property
     def eval_batching(self) -> Batching:
-        return Batching(self.per_device_eval_batch_size, self.max_tokens_per_batch, 1, self._splits_long_batches)
+        return self._batching(self.per_device_eval_batch_size, 1)
 
-    @property
-    def _splits_long_batches(self) -> bool:
-        return self.max_length == "auto" and not self.couples_pairs
+    def _batching(self, per_device: int, accumulation: int) -> Batching:
+        return Batching(
+            per_device,
+            self.max_tokens_per_batch,
+            accumulation,
+            splits_long=self.max_length == "auto" and not self.couples_pairs,
+            sorts_padded=not self.couples_pairs,
+            may_balance=self.router_aux_loss_coef != 0,
+        )
 
     @property
     def needs_reference(self) -> bool:

@@ -75,7 +75,8 @@ class Pass:
 
     def _plan(self, data: ExampleDataset) -> list[MicroBatch]:
         layouts = [plan.layout_for(data.lengths[self._indices]) for plan in self._models.plans]
-        return self._batched.batching.plan(self._indices, data.lengths, self._backend.world.data_size, layouts)
+        ranks, has_experts = self._backend.world.data_size, bool(self._models.policy.plan.top_k)
+        return self._batched.batching.plan(self._indices, data.lengths, ranks, layouts, has_experts=has_experts)
 
     def _make_ready(self, data: ExampleDataset, micro_batch: MicroBatch) -> _Ready:
         """The reference runs first, so that its activations are gone before the policy's are kept."""

@@ -20,49 +20,20 @@ from dist_pref.kernels.layer.linear import Projection, StackedLinear
 from dist_pref.models.score.backbone import run_model
 from dist_pref.models.score.scorer import arranged_for, score
 from tests import oracle, tiny
+from tests.families import FUSED
 from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle, read_metrics, run
 from tests.unit.test_norm_gate_rope import Calls
 from tests.ways import on
 
 ROWS, LONG_ROWS = tiny.random_rows(6), tiny.random_rows(6, longest=40)
 LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": "all-linear"}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"},
-    "mistral": {"sliding_window": 4},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
-    "qwen3": {"rms_norm_eps": 0.01},
-}
-
-
-@pytest.fixture
-def called():
-    """The modules that have been called with gradients on."""
-    kinds = set()
-    with torch.nn.modules.module.register_module_forward_pre_hook(
-        lambda module, _: kinds.add(type(module).__name__) if torch.is_grad_enabled() else None
-    ):
-        yield kinds
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "keys",
-    [{"layer_memory_gib": 0}, LORA | {"layer_memory_gib": 0}, {"gradient_checkpointing": False}],
-    ids=["full", "lora", "kept"],
-)
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_a_fused_layer_equals_the_oracle(tmp_path, model_pair, log, called, kind, keys, device):
-    config = run(tmp_path, ROWS, device, **model_pair(kind, **FAMILIES[kind]), **keys)
-    assert "Layers: 2 of 2 fused" in log.text
-    assert not [name for name in called if name.endswith(("Attention", "MLP"))]
-    assert_equals_oracle(config, ROWS, device)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layout", ["shared_prompt", "padded"])
 @pytest.mark.parametrize("kind, has_adapter", [("qwen3", False), ("qwen2", True)])
 def test_16_bits(tmp_path, model_pair, kind, has_adapter, layout, device):
-    models = model_pair(kind, **FAMILIES[kind])
+    models = model_pair(kind, **FUSED[kind][1])
     if has_adapter:
         adapter = tiny.save_adapter(tmp_path / "adapter", models["model_name_or_path"])
         models = models | {"model_name_or_path": adapter}
@@ -74,7 +45,7 @@ def test_16_bits(tmp_path, model_pair, kind, has_adapter, layout, device):
 @pytest.mark.parametrize("layout", ["shared_prompt", "padded"])
 @pytest.mark.parametrize("keys", [{}, LORA, LORA | {"dtype": "bfloat16"}], ids=["full", "lora", "bf16-lora"])
 def test_policy_and_reference_start_equal(tmp_path, model_pair, keys, layout, device):
-    policy = model_pair("qwen2", **FAMILIES["qwen2"])["ref_model_name_or_path"]  # its biases are not zero
+    policy = model_pair("qwen2", **FUSED["qwen2"][1])["ref_model_name_or_path"]  # its biases are not zero
     config = run(tmp_path, LONG_ROWS, device, model_name_or_path=policy, layout=layout, bf16=True, **keys)
     assert read_metrics(config.output_dir)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
@@ -131,13 +102,8 @@ def test_frozen_matrices_are_held_as_autocast_would_round_them(tmp_path, policy,
 def test_only_layers_beyond_the_budget_are_recomputed(
     tmp_path, model_pair, monkeypatch, device, layers_worth, recomputed
 ):
-    rows, in_backward, start = ROWS[:3], [], decoder._Pass.__init__
-
-    def noting(*args, **kwargs):
-        in_backward.append(torch._C._current_graph_task_id() >= 0)
-        start(*args, **kwargs)
-
-    monkeypatch.setattr(decoder._Pass, "__init__", noting)
+    rows, in_backward, recompute = ROWS[:3], [], decoder.DecoderLayer.recompute
+    monkeypatch.setattr(decoder.DecoderLayer, "recompute", lambda *args: in_backward.append(1) or recompute(*args))
     # In float32: three hidden states, queries and attention's output, keys and values twice, and three of the MLP's.
     layer_bytes = 4 * (5 * 64 + 4 * 32 + 3 * 96) * sum(len(ids) for row in rows for ids in row.values())
     config = run(tmp_path, rows, device, **model_pair(), layer_memory_gib=layers_worth * layer_bytes / 2**30)

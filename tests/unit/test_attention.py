@@ -48,7 +48,7 @@ def test_attention(device, dtype, tolerance, softcap):
         ]
         kind = dispatch.AttentionKind(dtype, 4, 2, 32, 32, window, softcap)
         plans = {each: dispatch.plan_attention(each, states[0].device) for each in (kind, kind._replace(window=None))}
-        got = dispatch.RowAttention(segments, plans).kernel(kind)(*states, 0.2)
+        got = dispatch.RowAttention(segments, plans).kernel(kind)(*states, scale=0.2)
 
         exact = [tensor.detach().double().requires_grad_() for tensor in states]
         outputs, start = [], 0

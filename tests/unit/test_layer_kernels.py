@@ -7,6 +7,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from dist_pref.kernels.layer import elementwise
 from dist_pref.kernels.layer.linear import Projection, adapted_linear
+from dist_pref.kernels.layer.torch_impl import RmsNorm
 from tests.parity import DEVICES
 from tests.ways import on
 
@@ -36,8 +37,8 @@ def test_norm(kernels, draw, dtype, shape, is_mixed, has_residual):
     stream = torch.float32 if is_mixed else dtype
     states, weight, upstream = draw(*shape, dtype=stream), draw(shape[-1], dtype=stream), draw(*shape)
     branch, residual_grad = (draw(*shape), draw(*shape, dtype=stream)) if has_residual else (None, None)
-    total, normed = kernels.norm(states, weight, 0.1, dtype, branch)
-    gradient, weight_grad = kernels.norm_backward(total, weight, 0.1, upstream, residual_grad, has_residual)
+    total, normed = kernels.norm(states, RmsNorm(weight, 0.1), dtype, branch)
+    gradient, weight_grad = kernels.norm_backward(total, RmsNorm(weight, 0.1), upstream, residual_grad, has_residual)
     assert torch.equal(total, states + branch if has_residual else states)
     assert (normed.dtype, gradient.dtype, weight_grad is None) == (dtype, stream, not has_residual)
 

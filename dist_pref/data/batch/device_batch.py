@@ -1,13 +1,13 @@
 """A rank's part of a micro-batch, on its device. It is laid out and uploaded before its first forward starts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_pref.data.batch.layout import HostBatch, lay_out
+from dist_pref.data.batch.layout import HostBatch, ImagePositions, lay_out
 from dist_pref.data.batch.plan import Layout, MicroBatch
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.data.example import Example
@@ -15,6 +15,7 @@ from dist_pref.errors import UsageError
 from dist_pref.host import to_device
 from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, RowAttention
 from dist_pref.kernels.attention.segments import Segments
+from dist_pref.kernels.recurrent.forks import Forks, MixerKind
 from dist_pref.parallel.sequence import SequenceGroup
 from dist_pref.parallel.world import World
 
@@ -41,6 +42,7 @@ class DeviceBatch:
         attention: Mapping[AttentionKind, AttentionPlan] = {},
         sequence: SequenceGroup | None = None,
         real_examples: int | None = None,
+        mixers: Iterable[MixerKind] = (),
     ) -> None:
         """Examples past the first `real_examples` are dummies."""
         self.host, self.sequence = host, sequence or SequenceGroup()
@@ -68,7 +70,9 @@ class DeviceBatch:
         # Only a packed row has these. The positions include all that `predictors` reads; None is the whole slice.
         self.attention: RowAttention | None = None
         self.needed_positions: Tensor | None = None
+        self.forks: dict[MixerKind, Forks] = {}
         if host.packed_lengths is not None:
+            self.forks = {kind: Forks.of(host.packed_lengths, kind, device) for kind in mixers}
             self.attention = RowAttention(Segments.of(host.packed_lengths, device), attention)
             self.needed_positions = _needed_positions(sources, self.positions, device)
 
@@ -108,6 +112,12 @@ class BatchNeeds(Protocol):
     @property
     def attention(self) -> Mapping[AttentionKind, AttentionPlan]: ...
 
+    @property
+    def mixer_kinds(self) -> Collection[MixerKind]: ...
+
+    @property
+    def image_positions(self) -> ImagePositions | None: ...
+
     def layout_for(self, lengths: np.ndarray) -> Layout: ...
 
 
@@ -129,17 +139,25 @@ class RankBatch:
         lengths = data.lengths[np.concatenate(micro_batch)]
         if data.with_images:
             lengths = np.vstack([lengths, data.dummy[0].lengths])
-        self._layouts = {id(plan): plan.layout_for(lengths) for plan in plans}
 
         attention = {kind: kernels for plan in plans for kind, kernels in plan.attention.items()}
-        self._batches: dict[Layout, DeviceBatch] = {}
-        for layout in dict.fromkeys(self._layouts.values()):
-            pads = may_pad and layout == "shared_prompt" and _pads_rows(world.device) and not data.with_images
-            host = lay_out(examples + _padding(examples), layout) if pads else lay_out(examples, layout, images)
-            self._batches[layout] = DeviceBatch(host, world.device, attention, world.sequence, len(self.indices))
+        mixers = {kind for plan in plans for kind in plan.mixer_kinds}
+        batches: dict[tuple[Layout, bool], DeviceBatch] = {}
+        self._batches: dict[int, DeviceBatch] = {}
+        for plan in plans:
+            layout, positions = plan.layout_for(lengths), plan.image_positions
+            if (key := (layout, positions is None)) not in batches:
+                pads = may_pad and layout == "shared_prompt" and _pads_rows(world.device) and not data.with_images
+                host = (
+                    lay_out(examples + _padding(examples), layout)
+                    if pads
+                    else lay_out(examples, layout, images, positions)
+                )
+                batches[key] = DeviceBatch(host, world.device, attention, world.sequence, len(self.indices), mixers)
+            self._batches[id(plan)] = batches[key]
 
     def for_model(self, plan: BatchNeeds) -> DeviceBatch:
-        return self._batches[self._layouts[id(plan)]]
+        return self._batches[id(plan)]
 
 
 def _pads_rows(device: torch.device) -> bool:

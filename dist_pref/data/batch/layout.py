@@ -1,7 +1,7 @@
 """Lays a micro-batch out for the model."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ from dist_pref.kernels.attention.segments import offsets, ranges
 IGNORED = -100
 # Among an encoder-decoder's inputs: for each row of `labels`, the row of `input_ids` that it answers.
 PROMPT_OF_ROW = "prompt_of_row"
+# A model's `get_rope_index`. From a processor's outputs, it gives [axes, rows, tokens] positions, and one more value.
+ImagePositions = Callable[..., tuple[torch.Tensor, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +43,17 @@ class HostBatch:
         return ranges(np.arange(self.lengths.size) * self.lengths.max(), self.lengths.ravel())
 
 
-def lay_out(examples: Sequence[Example], layout: Layout, images: Sequence[ImagePrompt | None] = ()) -> HostBatch:
+def lay_out(
+    examples: Sequence[Example],
+    layout: Layout,
+    images: Sequence[ImagePrompt | None] = (),
+    image_positions: ImagePositions | None = None,
+) -> HostBatch:
     """`images` is empty, or has an entry for each example."""
     images = images or [None] * len(examples)
     lengths = np.array(list(itertools.zip_longest(*(example.lengths for example in examples), fillvalue=0))).T
     if layout == "shared_prompt":
-        return _share_prompts(examples, lengths, images)
+        return _share_prompts(examples, lengths, images, image_positions)
     is_present = lengths[:, 1:].T > 0
     rows = [(examples[owner], answer) for answer, owner in np.argwhere(is_present)]
     sequences = [(example.prompt_ids, example.answers[answer]) for example, answer in rows]
@@ -92,7 +99,12 @@ def from_rows(
     )
 
 
-def _share_prompts(examples: Sequence[Example], parts: np.ndarray, images: Sequence[ImagePrompt | None]) -> HostBatch:
+def _share_prompts(
+    examples: Sequence[Example],
+    parts: np.ndarray,
+    images: Sequence[ImagePrompt | None],
+    image_positions: ImagePositions | None,
+) -> HostBatch:
     """`parts` has the length of each example's prompt and answers, which follow one another in the row."""
     prompts, lengths = parts[:, :1], parts[:, 1:].T
     starts, is_answer = offsets(parts.ravel())[:-1].reshape(parts.shape), np.arange(parts.shape[1]) > 0
@@ -101,6 +113,10 @@ def _share_prompts(examples: Sequence[Example], parts: np.ndarray, images: Seque
     sequences = [(example.prompt_ids, [*itertools.chain(*example.answers)]) for example in examples]
     inputs = {name: np.concatenate(rows)[None] for name, rows in _token_inputs(sequences, per_token).items()}
     inputs["position_ids"] = ranges((prompts * is_answer).ravel(), parts.ravel())[None]
+    if image_positions and any(images):
+        grids = others["image_grid_thw"].split([len(prompt.images) if prompt else 0 for prompt in images])
+        others["position_ids"] = _on_several_axes(inputs, parts, grids, image_positions)
+        del inputs["position_ids"]
     # A mask of ones keeps transformers from searching the positions for packed sequences.
     inputs["attention_mask"] = np.ones_like(inputs["input_ids"])
 
@@ -124,6 +140,21 @@ def _share_prompts(examples: Sequence[Example], parts: np.ndarray, images: Seque
         targets=inputs["input_ids"][0, places],
         lengths=lengths,
     )
+
+
+def _on_several_axes(
+    inputs: dict[str, np.ndarray], parts: np.ndarray, grids: Sequence[torch.Tensor], image_positions: ImagePositions
+) -> torch.Tensor:
+    """Qwen's M-RoPE positions. The model gives each prompt's, and every answer counts on from the prompt's last."""
+    positions = []
+    for start, (prompt, *answers), grid in zip(offsets(parts.sum(1)), parts.tolist(), grids, strict=False):
+        own = {
+            name: torch.as_tensor(inputs[name][:, start : start + prompt])
+            for name in ("input_ids", "mm_token_type_ids")
+        }
+        of_prompt = image_positions(**own, image_grid_thw=grid)[0]
+        positions += [of_prompt, *(of_prompt[..., -1:] + 1 + torch.arange(length) for length in answers)]
+    return torch.cat(positions, 2)
 
 
 def _token_inputs(

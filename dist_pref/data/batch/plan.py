@@ -16,6 +16,9 @@ Layout = Literal["shared_prompt", "padded", "encoder_decoder"]
 
 # What a micro-batch may take for each of its examples before it is split: a pair of two sequences of 1024 tokens.
 _TOKENS_PER_EXAMPLE = 2048
+# A micro-batch's time, in tokens: launching its kernels takes as long as the first figure, and adding its gradients to
+# the step's as long as the second. Regrouping has to save more than the given fraction.
+_LAUNCH_TOKENS, _ACCUMULATION_TOKENS, _MIN_SAVING = 2048, 256, 0.05
 
 
 def steps_per_epoch(examples: int, per_step: int) -> int:
@@ -39,29 +42,48 @@ def split(indices: np.ndarray, size: int) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class Batching:
-    """A micro-batch has `per_device` examples for each rank, unless it is regrouped by tokens."""
+    """A micro-batch has `per_device` examples for each rank, unless it is regrouped."""
 
     per_device: int
-    # Regroups `pooled` micro-batches into the fewest in which no rank has more tokens than this.
+    # Regroups a step into the fewest micro-batches in which no rank has more tokens than this.
     max_tokens: int | None = None
-    pooled: int = 1
+    accumulation: int = 1  # micro-batches in a step
     # Without `max_tokens`: splits a micro-batch whose examples are long, and leaves the others as they are.
     splits_long: bool = False
+    # Without `max_tokens`: regroups a padded step by length, where that saves time and takes no more memory.
+    sorts_padded: bool = False
+    # Whether a model with experts would add their balancing loss, which depends on who shares a micro-batch.
+    may_balance: bool = True
 
     @property
     def may_pad_rows(self) -> bool:
         return self.max_tokens is None
 
     def plan(
-        self, indices: np.ndarray, lengths: np.ndarray, ranks: int, layouts: Collection[Layout]
+        self,
+        indices: np.ndarray,
+        lengths: np.ndarray,
+        ranks: int,
+        layouts: Collection[Layout],
+        *,
+        has_experts: bool = False,
     ) -> list[MicroBatch]:
         layout: Layout = next((each for each in layouts if each != "shared_prompt"), "shared_prompt")
-        budget, batches = self.per_device * _TOKENS_PER_EXAMPLE, []
-        for pool in split(indices, self.per_device * self.pooled * ranks):
-            even = np.array_split(pool, ranks)
+        sorts = self.sorts_padded and layout != "shared_prompt" and not (has_experts and self.may_balance)
+        batches = []
+        for step in split(indices, self.per_device * self.accumulation * ranks):
             if self.max_tokens:
-                batches += _pack(pool, lengths, ranks, layout, self.max_tokens)
-            elif self.splits_long and any(len(part) > 1 and tokens_of(lengths[part], layout) > budget for part in even):
+                batches += _pack(step, lengths, ranks, layout, self.max_tokens)
+            else:
+                in_order = self._in_order(step, lengths, ranks, layout)
+                batches += _sorted_if_faster(in_order, lengths, layout) if sorts else in_order
+        return batches
+
+    def _in_order(self, step: np.ndarray, lengths: np.ndarray, ranks: int, layout: Layout) -> list[MicroBatch]:
+        budget, batches = self.per_device * _TOKENS_PER_EXAMPLE, []
+        for pool in split(step, self.per_device * ranks):
+            even = np.array_split(pool, ranks)
+            if self.splits_long and any(len(part) > 1 and tokens_of(lengths[part], layout) > budget for part in even):
                 batches += _pack(pool, lengths, ranks, layout, max(budget, _largest(lengths[pool], layout)))
             else:
                 batches.append(even)
@@ -97,6 +119,30 @@ def _shapes(lengths: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarray
     if layout == "padded":
         return count, prompts + longest
     return np.hstack([np.ones_like(count), count]), np.hstack([prompts, longest])
+
+
+def _time(tokens: np.ndarray) -> np.ndarray:
+    return np.maximum(tokens, _LAUNCH_TOKENS) + _ACCUMULATION_TOKENS
+
+
+def _sorted_if_faster(given: list[MicroBatch], lengths: np.ndarray, layout: Layout) -> list[MicroBatch]:
+    """Deals the examples out to the ranks, longest first, and cuts the rounds into the fastest micro-batches."""
+    loads = np.array([max(tokens_of(lengths[part], layout) for part in batch) for batch in given])
+    ranks, step = len(given[0]), np.concatenate([part for batch in given for part in batch])
+    step = step[np.argsort(-_shapes(lengths[step], layout)[1].sum(1), kind="stable")]
+    rows, widths = (np.maximum.reduceat(each, range(0, len(step), ranks)) for each in _shapes(lengths[step], layout))
+    # For each round: the least time of those from it on, and where its micro-batch then ends.
+    times, ends = np.zeros(len(rows) + 1), np.zeros(len(rows), np.int64)
+    for start in reversed(range(len(rows))):
+        tokens = (rows[start:].cumsum(0) * np.maximum.accumulate(widths[start:])).sum(1)
+        choices = np.where(tokens <= loads.max(), _time(tokens) + times[start + 1 :], np.inf)
+        times[start], ends[start] = choices.min(), start + 1 + choices.argmin()
+    if times[0] > (1 - _MIN_SAVING) * _time(loads).sum():
+        return given
+    cuts = [0]
+    while cuts[-1] < len(rows):
+        cuts.append(ends[cuts[-1]])
+    return [[step[rank::ranks][start:end] for rank in range(ranks)] for start, end in itertools.pairwise(cuts)]
 
 
 def _pack(pool: np.ndarray, lengths: np.ndarray, ranks: int, layout: Layout, max_tokens: int) -> list[MicroBatch]:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -22,6 +23,7 @@ from dist_pref.kernels.trials import Draw, Trial
 
 # A trial's examples. Each answer but the first has more keys than queries, and the window hides some of them.
 _TRIAL_LENGTHS, _TRIAL_WINDOW = np.array([[150, 70, 35, 0], [9, 20, 45, 30]]), 100
+_MAX_FLASH_DIM = 256
 
 
 class AttentionKind(NamedTuple):
@@ -34,6 +36,7 @@ class AttentionKind(NamedTuple):
     value_dim: int
     window: int | None = None  # how many keys a query sees, its own included
     softcap: float | None = None
+    has_sinks: bool = False  # a learned score for each head, which takes part in the softmax but has no value
 
 
 class Kernel(ABC):
@@ -56,8 +59,8 @@ class Kernel(ABC):
         return True
 
     @abstractmethod
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
-        """Tensors are [the row's tokens, heads, head_dim]. K and V may have fewer heads."""
+    def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        """Q, K and V are [the row's tokens, heads, head_dim], where K and V may have fewer heads. Sinks follow them."""
 
     def _per_segment(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """K and V with a copy of the prompt's for each segment. Only our own kernel reads them in place."""
@@ -87,8 +90,8 @@ class Triton(Kernel):
     def suits_row(segments: Segments) -> bool:
         return max(segments.key_lengths) <= Triton._MAX_KEYS
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
-        return self.with_scale(scale)(query, key, value)
+    def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        return self.with_scale(scale)(*heads)
 
 
 class Flash(Kernel):
@@ -98,20 +101,69 @@ class Flash(Kernel):
     def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
         if not _has_flash(device) or kind.dtype == torch.float32:
             return "flash attention needs a GPU from Ampere on, and bf16 or fp16"
-        has_usual_heads = kind.head_dim % 8 == 0 and kind.value_dim <= kind.head_dim <= 256
+        has_usual_heads = kind.head_dim % 8 == 0 and kind.value_dim <= kind.head_dim <= _MAX_FLASH_DIM
         return None if has_usual_heads else f"flash attention has no head size {kind.head_dim}"
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
-        segments, window, (key, value) = self.segments, self.kind.window, self._per_segment(key, value)
+    def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        query, (key, value), window = heads[0], self._per_segment(*heads[1:3]), self.kind.window
         missing = query.shape[-1] - value.shape[-1]  # latent attention has narrower values
+        value = functional.pad(value, (0, missing)) if missing else value
         # On ROCm, any window argument aligns the causal mask with the first key, so none is passed without need.
         limits = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-        output = private.flash_attention_varlen(
-            query, key, functional.pad(value, (0, missing)) if missing else value,
-            segments.query_starts, segments.key_starts, max(segments.query_lengths), max(segments.key_lengths),
-            dropout, True, False, scale=scale, **limits,
-        )  # fmt: skip
+        arguments, options = (*self.segments.varlen_arguments, dropout, True), {"scale": scale, **limits}
+        if self.kind.has_sinks:
+            output = _FlashWithSinks.apply(query, key, value, heads[3], arguments, options)
+        else:
+            output = private.flash_attention_varlen(query, key, value, *arguments, False, **options)[0]
         return output[..., :-missing] if missing else output
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """A sink only enlarges the softmax's sum. Given that sum and the shrunk output, flash's own backward is right."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, arguments: Any, options: dict[str, Any]
+    ) -> Tensor:
+        output, own_sums, *noise = private.flash_attention_varlen(query, key, value, *arguments, False, **options)
+        log_sums = torch.logaddexp(own_sums, sinks.float()[:, None])
+        output *= (own_sums - log_sums).exp().T[..., None]
+        ctx.save_for_backward(query, key, value, output, log_sums, sinks, *noise)
+        ctx.arguments, ctx.options = arguments, options
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *heads, output, log_sums, sinks, seed, offset = ctx.saved_tensors
+        gradients = private.flash_attention_varlen_backward(
+            upstream.contiguous(), *heads, output, log_sums, *ctx.arguments, seed, offset, **ctx.options
+        )
+        if not ctx.needs_input_grad[3]:
+            return *gradients, None, None, None
+        means = (upstream.float() * output).sum(2).T
+        return *gradients, -((sinks[:, None] - log_sums).exp() * means).sum(1), None, None
+
+
+class MemoryEfficient(Kernel):
+    """For heads that are wider than the flash kernel takes."""
+
+    name, has_dropout = "memory-efficient", False
+    _CAUSAL_FROM_LAST_KEY = 2
+
+    @staticmethod
+    def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
+        if kind.window or kind.has_sinks or kind.head_dim % 8 or kind.value_dim % 8:
+            return "the memory-efficient kernel has no window, sinks or odd head sizes"
+        return None if device.type == "cuda" else "the memory-efficient kernel needs a GPU"
+
+    def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        query, group = heads[0].contiguous(), heads[0].shape[1] // heads[1].shape[1]
+        key, value = (states.repeat_interleave(group, 1) for states in self._per_segment(*heads[1:]))
+        return private.efficient_attention_varlen(
+            query[None], key[None], value[None], None, *self.segments.varlen_arguments, 0.0,
+            self._CAUSAL_FROM_LAST_KEY, torch.is_grad_enabled(), scale=scale,
+        ).squeeze(0)  # fmt: skip
 
 
 class Flex(Kernel):
@@ -142,15 +194,17 @@ class Flex(Kernel):
 
     @staticmethod
     def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
+        if kind.has_sinks:
+            return "no fast kernel has both a soft cap and sinks"
         return None if device.type == "cuda" and kind.head_dim >= 16 else "FlexAttention needs a GPU and heads of 16"
 
     @staticmethod
     def suits_row(segments: Segments) -> bool:
         return segments.tokens >= Flex._MIN_TOKENS
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+    def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
         output = _compiled(flex_attention)(
-            *(states.transpose(0, 1)[None] for states in (query, *self._per_segment(key, value))),
+            *(states.transpose(0, 1)[None] for states in (heads[0], *self._per_segment(*heads[1:]))),
             score_mod=self._score_mod,
             block_mask=self._mask,
             scale=scale,
@@ -172,27 +226,33 @@ class Plain(Kernel):
 
     name = "plain torch"
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+    def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        query, key, value, *sinks = heads
         queries = query.transpose(0, 1)[None].split(self.segments.query_lengths, 2)
         keys, values = (
             states.repeat_interleave(query.shape[1] // key.shape[1], 1).transpose(0, 1)[None]
             for states in self._per_segment(key, value)
         )
         segments = zip(queries, *(states.split(self.segments.key_lengths, 2) for states in (keys, values)), strict=True)
-        return torch.cat([self._attend(q, k, v, scale, dropout)[0].transpose(0, 1) for q, k, v in segments])
+        return torch.cat([self._attend(*own, scale, dropout, *sinks)[0].transpose(0, 1) for own in segments])
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, sinks: Tensor | None = None
+    ) -> Tensor:
         window, softcap = self.kind.window, self.kind.softcap
         # SDPA's own `is_causal` would align the first query with the first key.
         shift = key.shape[2] - query.shape[2]
         visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril_(shift)
         if window is not None:
             visible.triu_(shift - window + 1)
-        if not softcap:
+        if not softcap and sinks is None:
             return functional.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scale)
-        scores = softcap * torch.tanh((query @ key.mT).float() * (scale / softcap))
-        weights = functional.dropout(scores.masked_fill(~visible, -torch.inf).softmax(-1), dropout)
-        return weights.to(value.dtype) @ value
+        scores = (query @ key.mT).float() * scale
+        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(~visible, -torch.inf)
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[:, None, None])
+        return functional.dropout(weights, dropout).to(value.dtype) @ value
 
 
 class AttentionPlan(NamedTuple):
@@ -210,7 +270,8 @@ class AttentionPlan(NamedTuple):
 def plan_attention(kind: AttentionKind, device: torch.device) -> AttentionPlan:
     kernels: list[type[Kernel]] = []
     reasons = []
-    for kernel in (Flex, FlexInSmallTiles) if kind.softcap else (Triton, Flash):
+    without_cap = (Triton, Flash) if kind.head_dim <= _MAX_FLASH_DIM else (MemoryEfficient,)
+    for kernel in (Flex, FlexInSmallTiles) if kind.softcap else without_cap:
         if kernel is FlexInSmallTiles and kernels:
             break
         if reason := kernel.why_unusable(kind, device) or trial_fault(kernel, kind, device):
@@ -254,9 +315,10 @@ def trial_fault(kernel: type[Kernel], kind: AttentionKind, device: torch.device)
 def _trial_results(kernel: type[Kernel], is_fast: bool, draw: Draw, kind: AttentionKind) -> list[Tensor]:
     segments, dtype = Segments.of(_TRIAL_LENGTHS, draw.device), kind.dtype if is_fast else torch.float32
     shapes = (kind.heads, kind.head_dim), (kind.key_heads, kind.head_dim), (kind.key_heads, kind.value_dim)
-    query, key, value = (draw(segments.tokens, *shape).to(dtype).requires_grad_() for shape in shapes)
-    output = (kernel if is_fast else Plain)(kind, segments)(query, key, value, kind.head_dim**-0.5)
-    return [output, *torch.autograd.grad(output, (query, key, value), draw(*output.shape).to(dtype))]
+    heads = [draw(segments.tokens, *shape) for shape in shapes] + [draw(kind.heads) + 3] * kind.has_sinks
+    leaves = [states.to(dtype).requires_grad_() for states in heads]
+    output = (kernel if is_fast else Plain)(kind, segments)(*leaves, scale=kind.head_dim**-0.5)
+    return [output, *torch.autograd.grad(output, leaves, draw(*output.shape).to(dtype))]
 
 
 def _has_flash(device: torch.device) -> bool:

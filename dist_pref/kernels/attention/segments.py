@@ -48,6 +48,10 @@ class Segments:
     def tokens(self) -> int:
         return sum(self.query_lengths)
 
+    @property
+    def varlen_arguments(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.query_starts, self.key_starts, max(self.query_lengths), max(self.key_lengths)
+
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
     """Where each of several consecutive runs starts, and then where the last ends."""

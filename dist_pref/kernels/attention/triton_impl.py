@@ -69,14 +69,17 @@ def _nth_run(
 
 @triton.jit(do_not_specialize=["tokens"])
 def forward(
-    Query: Pointer, Key: Pointer, Value: Pointer, Output: Pointer, LogSums: Pointer, Blocks: Pointer, tokens: tl.tensor,
-    scale: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    Query: Pointer, Key: Pointer, Value: Pointer, Sinks: Pointer, Output: Pointer, LogSums: Pointer, Blocks: Pointer,
+    tokens: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DIM: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A sink is one more score in the softmax's sum, so the gradients' kernels need not know of it."""
     head, first, start, end, prompt_start, prompt_end, _, _ = _block(Blocks, HEADS)
     key_head, token = head // (HEADS // KEY_HEADS), first + tl.arange(0, ROWS)
     query = _load(Query, first, end, head, ROWS, HEADS, DIM)
     peak, mass = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    if Sinks is not None:
+        peak, mass = mass + tl.load(Sinks + head).to(tl.float32) * LOG2_E, mass + 1
     total = tl.zeros((ROWS, DIM), tl.float32)
     in_prompt = tl.cdiv(prompt_end - prompt_start, STEP)
     for index in range(in_prompt + tl.cdiv(tl.minimum(first + ROWS, end) - start, STEP)):
@@ -199,24 +202,24 @@ class SharedPromptAttention(NamedTuple):
     blocks: Blocks
     scale: float  # positive
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self)
+    def __call__(self, *heads: Tensor) -> Tensor:
+        return _Attention.apply(self, *(states.contiguous() for states in heads))
 
     def forward(self, *heads: Tensor, keeps: bool = True) -> tuple[Tensor, ...]:
-        query = heads[0]
+        query, key, value, *sinks = heads
         output, log_sums = torch.empty_like(query), query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
-        self._launch(forward, 0, *heads, output, log_sums)
+        self._launch(forward, 0, query, key, value, *sinks or [None], output, log_sums)
         return output, log_sums, *heads
 
     def backward(self, saved: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:
-        output, log_sums, *heads = saved
-        query, key, value = map(torch.empty_like, heads)
-        known = log_sums, upstream, torch.empty_like(log_sums)
-        self._launch(query_gradient, 1, *heads, output, *known, query)
-        self._launch(key_gradients, 2, *heads, *known, key, value)
-        return query, key, value
+        (output, log_sums, *heads), sinks = saved[:5], saved[5:]
+        query, key, value, means = map(torch.empty_like, (*heads, log_sums))
+        self._launch(query_gradient, 1, *heads, output, log_sums, upstream, means, query)
+        self._launch(key_gradients, 2, *heads, log_sums, upstream, means, key, value)
+        sink_weights = ((each.float()[:, None] * LOG2_E.value - log_sums).exp2() for each in sinks)
+        return query, key, value, *(-(weights * means).sum(1) for weights in sink_weights)
 
-    def _launch(self, kernel: Any, stage: int, *tensors: Tensor) -> None:
+    def _launch(self, kernel: Any, stage: int, *tensors: Any) -> None:
         (tokens, heads, dim), key_heads = tensors[0].shape, tensors[1].shape[1]
         tiling, is_for_keys = (_NARROW if dim <= 64 else _WIDE)[stage], kernel is key_gradients
         blocks = self.blocks.of_keys if is_for_keys else self.blocks.of_queries
@@ -228,9 +231,9 @@ class SharedPromptAttention(NamedTuple):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: SharedPromptAttention) -> Tensor:
-        with torch.cuda.device_of(query):
-            saved = attention.forward(query, key, value)
+    def forward(ctx: Any, attention: SharedPromptAttention, *heads: Tensor) -> Tensor:
+        with torch.cuda.device_of(heads[0]):
+            saved = attention.forward(*heads)
         ctx.attention = attention
         ctx.save_for_backward(*saved)
         return saved[0]
@@ -238,4 +241,4 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.attention.backward(ctx.saved_tensors, upstream.contiguous()), None
+        return None, *ctx.attention.backward(ctx.saved_tensors, upstream.contiguous())

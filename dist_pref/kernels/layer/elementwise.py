@@ -1,4 +1,4 @@
-"""Chooses the elementwise kernels. Also makes the GLU activation and RoPE differentiable, for unfused layers."""
+"""Chooses the elementwise kernels. Also makes the norm, the GLU activation and RoPE differentiable."""
 
 import functools
 from importlib import import_module
@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from dist_pref.kernels.devices import why_no_triton
 from dist_pref.kernels.layer import torch_impl
+from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
 from dist_pref.kernels.trials import Draw, Trial
 
 
@@ -22,18 +23,30 @@ def _implementation(is_triton: bool) -> ModuleType:
 def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
     (states, other, upstream), weight, (cos, sin) = draw(3, 37, 192), draw(192), draw(2, 37, 32)
     kernels = _implementation(is_fast)
-    heads = kernels.split_rotated(states, 1, cos, sin)
+    heads, rms = kernels.split_rotated(states, 1, cos, sin), RmsNorm(weight, 1e-5)
     return [
-        *kernels.norm(states, weight, 1e-5, draw.dtype, other),
-        *kernels.norm_backward(states, weight, 1e-5, upstream, other, True),
+        *kernels.norm(states, rms, draw.dtype, other),
+        *kernels.norm_backward(states, rms, upstream, other, True),
+        kernels.norm(states, RmsNorm(None, 1e-5, 1.0), draw.dtype)[1],
         kernels.gate(states, other, "silu"),
         *kernels.gate_backward(states, other, "silu", upstream),
         *kernels.rotate(*heads[:2], cos, sin),
+        kernels.rotate(heads[0], heads[1][:, :0], *draw(2, 37, 8))[0],
         kernels.split_rotated_backward(heads, cos, sin),
     ]
 
 
+def _expert_trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
+    kernels, experts = _implementation(is_fast), torch.arange(37, dtype=torch.int32, device=draw.device) // 10
+    both, weights, upstream, results = draw(37, 400), draw(37).float(), draw(37, 200), []
+    for bias, form in ((None, ExpertGate()), (draw(4, 400), ExpertGate(limit=1.5, alpha=1.7))):
+        inputs = both, weights, bias, experts, form
+        results += [kernels.expert_gate(*inputs), *kernels.expert_gate_backward(*inputs, upstream)]
+    return results
+
+
 _TRIAL = Trial("Triton's norm, gate or RoPE", _trial_results)
+_EXPERT_TRIAL = Trial("Triton's gate for experts", _expert_trial_results)
 
 
 def why_plain_elementwise(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -44,6 +57,18 @@ def elementwise_kernels(device: torch.device, dtype: torch.dtype) -> ModuleType:
     return _implementation(not why_plain_elementwise(device, dtype))
 
 
+def why_plain_expert_gate(device: torch.device, dtype: torch.dtype) -> str | None:
+    return why_plain_elementwise(device, dtype) or _EXPERT_TRIAL.fault(device, dtype)
+
+
+def expert_kernels(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    return _implementation(not why_plain_expert_gate(device, dtype))
+
+
+def norm(states: Tensor, rms: RmsNorm) -> Tensor:
+    return _Norm.apply(states.contiguous(), *rms)
+
+
 def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
     return _Gate.apply(gates.contiguous(), values.contiguous(), activation)
 
@@ -52,6 +77,22 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     """Queries and keys are [batch, heads, tokens, head_dim], and the angles [batch or 1, tokens, head_dim]."""
     query, key = _Rotation.apply(query.transpose(1, 2), key.transpose(1, 2), cos.contiguous(), sin.contiguous())
     return query.transpose(1, 2), key.transpose(1, 2)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
+        ctx.save_for_backward(states, weight)
+        ctx.constants = epsilon, offset
+        kernels = elementwise_kernels(states.device, states.dtype)
+        return kernels.norm(states, RmsNorm(weight, epsilon, offset), states.dtype)[1]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (states, weight), kernels = ctx.saved_tensors, elementwise_kernels(upstream.device, upstream.dtype)
+        rms = RmsNorm(weight, *ctx.constants)
+        return *kernels.norm_backward(states, rms, upstream.contiguous(), None, ctx.needs_input_grad[1]), None, None
 
 
 class _Gate(torch.autograd.Function):

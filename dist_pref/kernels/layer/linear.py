@@ -15,7 +15,7 @@ from torch.nn.functional import linear, pad
 # For a projection's weight, bias and two LoRA factors: the dtype of its gradient, or None if it needs none.
 Wanted = Sequence[torch.dtype | None]
 # In bytes and in 16-bit elements, the alignment that fast matmuls need of a matrix's address and rows.
-_ALIGNMENT, _RANK_STEP = 16, 8
+ALIGNMENT, RANK_STEP = 16, 8
 
 
 class Projection(NamedTuple):
@@ -128,10 +128,17 @@ class StackedLinear:
     def __init__(self, parts: Sequence[Projection], dtype: torch.dtype) -> None:
         self._parts, self._dtype = parts, dtype
         self._wanted = [part.wanted() for part in parts]
-        self._bias_and_lora: Any = (_biases(parts, dtype), *_factors(parts, dtype))
+        self._small: Any = None
         self._projection: Projection | None = None
         self._lora_hidden: Tensor | None = None
         self._lora_hidden_grad: Tensor | None = None
+
+    @property
+    def _bias_and_lora(self) -> Any:
+        """Made on first use, within the layer's node, where autograd does not record it."""
+        if self._small is None:
+            self._small = (_biases(self._parts, self._dtype), *_factors(self._parts, self._dtype))
+        return self._small
 
     @property
     def projection(self) -> Projection:
@@ -211,7 +218,7 @@ def _are_adjacent(matrices: Sequence[Tensor]) -> bool:
         end += matrix.nbytes
     # Separate allocations can be adjacent by chance, so check that one storage holds them all.
     storage = first.untyped_storage()
-    return start % _ALIGNMENT == 0 and end <= storage.data_ptr() + storage.nbytes()
+    return start % ALIGNMENT == 0 and end <= storage.data_ptr() + storage.nbytes()
 
 
 def _biases(parts: Sequence[Projection], dtype: torch.dtype) -> Tensor | None:
@@ -235,7 +242,7 @@ def _factors(parts: Sequence[Projection], dtype: torch.dtype) -> tuple[Tensor | 
         for part in parts
     ]
     lora_a, lora_b = torch.cat([part.lora_a for part in adapted]), torch.block_diag(*blocks)
-    if missing := -lora_a.shape[0] % _RANK_STEP:
+    if missing := -lora_a.shape[0] % RANK_STEP:
         lora_a, lora_b = pad(lora_a, (0, 0, 0, missing)), pad(lora_b, (0, missing))
     return lora_a.to(dtype), lora_b.to(dtype), scale
 

@@ -5,6 +5,7 @@ Tensors are contiguous. Each function computes in float32 and rounds once.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,20 +17,40 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def norm(
-    states: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype, branch: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """`states` with `branch` added, and their RMS norm in `dtype`."""
+class RmsNorm(NamedTuple):
+    """states / sqrt(mean(states^2) + epsilon) * (offset + weight). Gemma's offset is 1, and a missing weight is 0."""
+
+    weight: Tensor | None
+    epsilon: float
+    offset: float = 0.0
+
+    def scale(self) -> Tensor | float:
+        return self.offset if self.weight is None else self.weight.float() + self.offset
+
+
+class ExpertGate(NamedTuple):
+    """activation(gate) * up, where an expert's first matmul gives its gates and then its ups.
+
+    With a `limit`, GPT-OSS's: the two are interleaved and clamped, and it is gate * sigmoid(alpha gate) * (up + 1).
+    """
+
+    activation: str = "silu"
+    limit: float | None = None
+    alpha: float = 1.0
+
+
+def norm(states: Tensor, rms: RmsNorm, dtype: torch.dtype, branch: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`states` with `branch` added, and their norm in `dtype`."""
     states = states if branch is None else states + branch
-    return states, functional.rms_norm(states.float(), weight.shape, weight.float(), epsilon).to(dtype)
+    return states, (functional.rms_norm(states.float(), states.shape[-1:], None, rms.epsilon) * rms.scale()).to(dtype)
 
 
 def norm_backward(
-    states: Tensor, weight: Tensor, epsilon: float, upstream: Tensor, residual_grad: Tensor | None, wants_weight: bool
+    states: Tensor, rms: RmsNorm, upstream: Tensor, residual_grad: Tensor | None, wants_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `states`, with that of the residual connection added, and of `weight`."""
-    inverse = (states.float().square().mean(-1, keepdim=True) + epsilon) ** -0.5
-    normed, scaled = states * inverse, upstream.float() * weight
+    """The gradients of `states`, with that of the residual connection added, and of the weight."""
+    inverse = (states.float().square().mean(-1, keepdim=True) + rms.epsilon) ** -0.5
+    normed, scaled = states * inverse, upstream.float() * rms.scale()
     gradient = inverse * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
     weight_grad = (upstream * normed).flatten(0, -2).sum(0) if wants_weight else None
     return (gradient if residual_grad is None else gradient + residual_grad).to(states.dtype), weight_grad
@@ -46,10 +67,30 @@ def gate_backward(gates: Tensor, values: Tensor, activation: str, upstream: Tens
     return gates_grad.to(gates.dtype), (upstream * activated).to(values.dtype)
 
 
+def expert_gate(both: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, form: ExpertGate) -> Tensor:
+    """The gate of `both + bias[experts]`, times each row's routing weight."""
+    total = both.float() if bias is None else both.float() + bias[experts]
+    if form.limit is None:
+        gates, values = total.chunk(2, 1)
+        activated = ACTIVATIONS[form.activation](gates) * values
+    else:
+        gates, values = total[:, ::2].clamp(max=form.limit), total[:, 1::2].clamp(-form.limit, form.limit)
+        activated = gates * torch.sigmoid(form.alpha * gates) * (values + 1)
+    return (activated * weights[:, None]).to(both.dtype)
+
+
+def expert_gate_backward(
+    both: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, form: ExpertGate, upstream: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `both` and `weights`."""
+    gated = partial(expert_gate, bias=bias, experts=experts, form=form)
+    return torch.autograd.functional.vjp(gated, (both, weights), upstream)[1]
+
+
 def rotate(
     query: Tensor,  # [..., tokens, heads, head_dim]
     key: Tensor,  # [..., tokens, key heads, head_dim]
-    cos: Tensor,  # [... or 1, tokens, head_dim]
+    cos: Tensor,  # [... or 1, tokens, rotated]; the rest of a head passes unchanged
     sin: Tensor,
     *,
     backward: bool = False,
@@ -59,21 +100,18 @@ def rotate(
     sin = -sin.roll(sin.shape[-1] // 2, -1) if backward else sin
 
     def apply(states: Tensor) -> Tensor:
-        first, second = states.chunk(2, -1)
-        return (states * cos + torch.cat([-second, first], -1) * sin).to(states.dtype)
+        turned, rest = states.tensor_split([cos.shape[-1]], -1)
+        first, second = turned.chunk(2, -1)
+        return torch.cat([(turned * cos + torch.cat([-second, first], -1) * sin).to(states.dtype), rest], -1)
 
     return apply(query), apply(key)
 
 
-def split_heads(whole: Tensor, key_heads: int, head_dim: int) -> list[Tensor]:
-    """A stacked projection's [tokens, outputs] as queries, keys and values, each [tokens, heads, head_dim]."""
-    heads = whole.unflatten(1, (-1, head_dim))
-    return [part.contiguous() for part in heads.split([heads.shape[1] - 2 * key_heads, key_heads, key_heads], 1)]
-
-
 def split_rotated(whole: Tensor, key_heads: int, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    query, key, value = split_heads(whole, key_heads, cos.shape[1])
-    return [*rotate(query, key, cos, sin), value]
+    """A stacked projection's [tokens, outputs] as queries, keys and values, with whole heads rotated."""
+    heads = whole.unflatten(1, (-1, cos.shape[1]))
+    query, key, value = heads.split([heads.shape[1] - 2 * key_heads, key_heads, key_heads], 1)
+    return [*rotate(query, key, cos, sin), value.contiguous()]
 
 
 def split_rotated_backward(gradients: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
+
 # A pointer, or None for what is not wanted.
 Pointer: TypeAlias = tl.tensor
 
@@ -34,10 +36,18 @@ def _inverse_rms(states: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> 
     return tl.rsqrt(tl.sum(states * states, 1) / WIDTH + epsilon)[:, None]
 
 
+@triton.jit
+def _norm_scale(Weight: Pointer, column: tl.tensor, WIDTH: tl.constexpr, OFFSET: tl.constexpr) -> tl.tensor:
+    scale = tl.zeros(column.shape, tl.float32) if Weight is None else _read(Weight + column, column < WIDTH)
+    if OFFSET != 0:
+        scale += OFFSET
+    return scale
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _norm_forward_kernel(
     States: Pointer, Branch: Pointer, Total: Pointer, Weight: Pointer, Output: Pointer, rows: tl.tensor,
-    epsilon: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    epsilon: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
@@ -47,21 +57,20 @@ def _norm_forward_kernel(
         total = (states + _read(Branch + place, mask)).to(Total.dtype.element_ty)
         tl.store(Total + place, total, mask)
         states = total.to(tl.float32)
-    tl.store(
-        Output + place, states * _inverse_rms(states, epsilon, WIDTH) * _read(Weight + column, column < WIDTH), mask
-    )
+    normed = states * _inverse_rms(states, epsilon, WIDTH)
+    tl.store(Output + place, normed * _norm_scale(Weight, column, WIDTH, OFFSET), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward_kernel(
     States: Pointer, Weight: Pointer, Upstream: Pointer, ResidualGrad: Pointer, StatesGrad: Pointer,
-    WeightGradParts: Pointer, rows: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, ROUNDS: tl.constexpr,
+    WeightGradParts: Pointer, rows: tl.tensor, epsilon: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program writes a partial sum of the weight's gradient, so that the total does not depend on timing."""
     program = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, COLUMNS)[None, :]
-    weight = _read(Weight + column, column < WIDTH)
+    weight = _norm_scale(Weight, column, WIDTH, OFFSET)
     weight_grad_part = tl.zeros((ROWS, COLUMNS), tl.float32)
     for round in range(ROUNDS):
         row = (program * ROUNDS + round) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -124,11 +133,65 @@ def _gate_backward_kernel(
 
 
 @triton.jit
-def _rotate_heads(
-    States: Pointer, Output: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, HALF: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+def _read_pair(
+    Row: Pointer, start: tl.tensor, INNER: tl.constexpr, COLUMNS: tl.constexpr, IS_INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if IS_INTERLEAVED:
+        place = 2 * start + tl.arange(0, 2 * COLUMNS)
+        gates, values = _read(Row + place, place < 2 * INNER).reshape(COLUMNS, 2).split()
+    else:
+        column = start + tl.arange(0, COLUMNS)
+        gates, values = _read(Row + column, column < INNER), _read(Row + INNER + column, column < INNER)
+    return gates, values
+
+
+@triton.jit
+def _expert_gate_kernel(
+    Both: Pointer, Weights: Pointer, Bias: Pointer, Experts: Pointer, Upstream: Pointer, Output: Pointer,
+    WeightsGrad: Pointer, INNER: tl.constexpr, COLUMNS: tl.constexpr, IS_GELU: tl.constexpr, LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Applies RoPE to one token's heads or, without angles, copies them."""
+    """One program per row. Given `Upstream`, its `Output` is the gradient of `Both`."""
+    IS_CLAMPED: tl.constexpr = LIMIT is not None
+    row = tl.program_id(0).to(tl.int64)
+    weight, weight_grad = tl.load(Weights + row).to(tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    for start in range(0, INNER, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)
+        gates, values = _read_pair(Both + row * (2 * INNER), start, INNER, COLUMNS, IS_CLAMPED)
+        if Bias is not None:
+            biases = _read_pair(Bias + tl.load(Experts + row) * (2 * INNER), start, INNER, COLUMNS, IS_CLAMPED)
+            gates, values = gates + biases[0], values + biases[1]
+        if IS_CLAMPED:
+            # Unlike `minimum` and `maximum`, these keep a NaN.
+            is_gate_cut, is_value_cut = gates > LIMIT, tl.abs(values) > LIMIT
+            gates = tl.where(is_gate_cut, LIMIT, gates)
+            values = tl.where(is_value_cut, tl.where(values > 0, LIMIT, -LIMIT), values) + 1
+        sigmoid = gate_sigmoid(ALPHA * gates, IS_GELU)
+        if Upstream is None:
+            tl.store(Output + row * INNER + column, gates * sigmoid * values * weight, column < INNER)
+        else:
+            upstream = _read(Upstream + row * INNER + column, column < INNER)
+            weight_grad += upstream * gates * sigmoid * values
+            gates_grad, values_grad = gate_gradients(ALPHA * gates, values, sigmoid, upstream * weight, IS_GELU)
+            if IS_CLAMPED:
+                pairs = tl.join(
+                    tl.where(is_gate_cut, 0.0, gates_grad), tl.where(is_value_cut, 0.0, values_grad / ALPHA)
+                )
+                place = 2 * start + tl.arange(0, 2 * COLUMNS)
+                tl.store(Output + row * (2 * INNER) + place, pairs.reshape(2 * COLUMNS), place < 2 * INNER)
+            else:
+                tl.store(Output + row * (2 * INNER) + column, gates_grad, column < INNER)
+                tl.store(Output + row * (2 * INNER) + INNER + column, values_grad, column < INNER)
+    if Upstream is not None:
+        tl.store(WeightsGrad + row, tl.sum(weight_grad, 0))
+
+
+@triton.jit
+def _rotate_heads(
+    States: Pointer, Output: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, DIM: tl.constexpr,
+    HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Applies RoPE to the first 2 * HALF columns of one token's heads. It copies the rest, and without angles all."""
     column = tl.arange(0, COLUMNS)[None, :]
     is_column = column < HALF
     if Cos is not None:
@@ -138,26 +201,29 @@ def _rotate_heads(
             first_sin, second_sin = -second_sin, -first_sin
     for start in tl.static_range(0, HEADS, ROWS):
         head = start + tl.arange(0, ROWS)[:, None]
-        place, mask = head * (2 * HALF) + column, (head < HEADS) & is_column
+        place, mask = head * DIM + column, (head < HEADS) & is_column
         first, second = _read(States + place, mask), _read(States + place + HALF, mask)
         if Cos is not None:
             first, second = first * first_cos - second * first_sin, second * second_cos + first * second_sin
         tl.store(Output + place, first, mask)
         tl.store(Output + place + HALF, second, mask)
+        for rest in tl.static_range(2 * HALF, DIM, COLUMNS):
+            mask = (head < HEADS) & (rest + column < DIM)
+            tl.store(Output + place + rest, tl.load(States + place + rest, mask), mask)
 
 
 @triton.jit(do_not_specialize=["positions"])
 def _rotate_kernel(
     Query: Pointer, Key: Pointer, RotatedQuery: Pointer, RotatedKey: Pointer, Cos: Pointer, Sin: Pointer,
-    positions: tl.tensor, QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+    positions: tl.tensor, QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per token. The rows of a batch may share their `positions` angles."""
     angles = (tl.program_id(0) % positions).to(tl.int64) * (2 * HALF)
-    Cos, Sin, start = Cos + angles, Sin + angles, tl.program_id(0).to(tl.int64) * (2 * HALF)
+    Cos, Sin, start = Cos + angles, Sin + angles, tl.program_id(0).to(tl.int64) * DIM
     query, key = start * QUERY_HEADS, start * KEY_HEADS
-    _rotate_heads(Query + query, RotatedQuery + query, Cos, Sin, QUERY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)
-    _rotate_heads(Key + key, RotatedKey + key, Cos, Sin, KEY_HEADS, HALF, ROWS, COLUMNS, BACKWARD)
+    _rotate_heads(Query + query, RotatedQuery + query, Cos, Sin, QUERY_HEADS, DIM, HALF, ROWS, COLUMNS, BACKWARD)
+    _rotate_heads(Key + key, RotatedKey + key, Cos, Sin, KEY_HEADS, DIM, HALF, ROWS, COLUMNS, BACKWARD)
 
 
 @triton.jit
@@ -167,8 +233,9 @@ def _move_heads(
 ) -> None:  # fmt: skip
     Part += tl.program_id(0).to(tl.int64) * (2 * HALF * HEADS)
     _rotate_heads(
-        Part if BACKWARD else Whole, Whole if BACKWARD else Part, Cos, Sin, HEADS, HALF, ROWS, COLUMNS, BACKWARD
-    )
+        Part if BACKWARD else Whole, Whole if BACKWARD else Part, Cos, Sin, HEADS, 2 * HALF, HALF, ROWS, COLUMNS,
+        BACKWARD,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -192,28 +259,27 @@ def _norm_tiling(width: int) -> tuple[int, int, int]:
     return max(1, _NORM_BLOCK // columns), columns, min(max(4, columns // 512), 16)
 
 
-def norm(
-    states: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype, branch: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def norm(states: Tensor, rms: RmsNorm, dtype: torch.dtype, branch: Tensor | None = None) -> tuple[Tensor, Tensor]:
     width = states.shape[-1]
     rows, (together, columns, warps) = states.numel() // width, _norm_tiling(width)
     total, output = states if branch is None else torch.empty_like(states), torch.empty_like(states, dtype=dtype)
     _norm_forward_kernel[(-(-rows // together),)](
-        states, branch, total, weight, output, rows, epsilon, width, together, columns, num_warps=warps
-    )
+        states, branch, total, rms.weight, output, rows, rms.epsilon, rms.offset, width, together, columns,
+        num_warps=warps,
+    )  # fmt: skip
     return total, output
 
 
 def norm_backward(
-    states: Tensor, weight: Tensor, epsilon: float, upstream: Tensor, residual_grad: Tensor | None, wants_weight: bool
+    states: Tensor, rms: RmsNorm, upstream: Tensor, residual_grad: Tensor | None, wants_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
     width, rounds = states.shape[-1], _NORM_ROUNDS if wants_weight else 1
     rows, (together, columns, warps) = states.numel() // width, _norm_tiling(width)
     programs, gradient = -(-rows // (together * rounds)), torch.empty_like(states)
     parts = states.new_empty(programs, width, dtype=torch.float32) if wants_weight else None
     _norm_backward_kernel[(programs,)](
-        states, weight, upstream, residual_grad, gradient, parts, rows, epsilon, width, together, columns, rounds,
-        num_warps=warps,
+        states, rms.weight, upstream, residual_grad, gradient, parts, rows, rms.epsilon, rms.offset, width, together,
+        columns, rounds, num_warps=warps,
     )  # fmt: skip
     return gradient, None if parts is None else parts.sum(0)
 
@@ -251,12 +317,32 @@ def _gate_backward(
     )
 
 
+def expert_gate(both: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, form: ExpertGate) -> Tensor:
+    output = both.new_empty(both.shape[0], both.shape[1] // 2)
+    _launch_expert_gate(form, both, weights, bias, experts, None, output, None)
+    return output
+
+
+def expert_gate_backward(
+    both: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, form: ExpertGate, upstream: Tensor
+) -> tuple[Tensor, Tensor]:
+    gradients = torch.empty_like(both), torch.empty_like(weights)
+    _launch_expert_gate(form, both, weights, bias, experts, upstream, *gradients)
+    return gradients
+
+
+def _launch_expert_gate(form: ExpertGate, both: Tensor, *others: Tensor | None) -> None:
+    inner, is_gelu = both.shape[1] // 2, form.activation == "gelu_tanh"
+    columns = min(_power_of_2(inner), _GATE_BLOCK // 2)
+    _expert_gate_kernel[(len(both),)](both, *others, inner, columns, is_gelu, form.limit, form.alpha)
+
+
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, backward: bool = False) -> tuple[Tensor, Tensor]:
-    *_, heads, head_dim = query.shape
+    (*_, heads, head_dim), half = query.shape, cos.shape[-1] // 2
     rotated = torch.empty_like(query), torch.empty_like(key)
     _rotate_kernel[(query.numel() // (heads * head_dim),)](
-        query, key, *rotated, cos, sin, cos.numel() // head_dim, heads, key.shape[-2], head_dim // 2, _HEADS_AT_ONCE,
-        _power_of_2(head_dim // 2), backward, num_warps=2,
+        query, key, *rotated, cos, sin, cos.numel() // (2 * half), heads, key.shape[-2], head_dim, half, _HEADS_AT_ONCE,
+        _power_of_2(half), backward, num_warps=2,
     )  # fmt: skip
     return rotated
 

@@ -28,7 +28,7 @@ class FallbackGuard:
         self.falls_back = False
         self._tables: dict[int, dict[int, Any]] = {}
         self._allowed_hooks = 0
-        self._lora_layers: set[lora.Linear] = set()
+        self._lora_layers: set[lora.LoraLayer] = set()
 
     def watch(self, modules: Iterable[nn.Module], *, allow_present_hooks: bool = False) -> None:
         for module in modules:
@@ -36,7 +36,7 @@ class FallbackGuard:
             self._tables |= {id(table): table for table in tables}
             if allow_present_hooks:
                 self._allowed_hooks += sum(map(len, tables))
-            if isinstance(module, lora.Linear):
+            if isinstance(module, lora.LoraLayer):
                 self._lora_layers.add(module)
 
     def agree(self, world: World) -> None:

@@ -12,6 +12,9 @@ from dist_pref.kernels.devices import matmul_dtype
 from dist_pref.kernels.layer.linear import Projection, adapted_linear
 from dist_pref.models.fuse.guard import FallbackGuard, has_hooks
 
+# The bare parameters on which fused layers apply LoRA: a router's, and the experts'.
+_ADAPTABLE = ("weight", "gate_up_proj", "down_proj")
+
 
 def is_projection(module: Any) -> bool:
     """Whether its weights determine all that it does: no hook, quantisation, dropout or variant such as DoRA."""
@@ -33,12 +36,36 @@ def as_projection(module: Any) -> Projection:
     """With its active adapter, and the weights that a sharding wrapper shows at this moment."""
     if type(module) is nn.Linear:
         return Projection(module.weight, module.bias)
-    base = module.base_layer
-    for name in module.active_adapters:
-        if name in module.r:
-            down, up = module.lora_A[name].weight, module.lora_B[name].weight
-            return Projection(base.weight, base.bias, down, up, module.scaling[name])
-    return Projection(base.weight, base.bias)
+    return _adapted(Projection(module.base_layer.weight, module.base_layer.bias), module)
+
+
+def _adapted(plain: Projection, layer: Any) -> Projection:
+    for name in layer.active_adapters:
+        if name in layer.r:
+            return Projection(*plain[:2], layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
+    return plain
+
+
+def unwrap_parameter_lora(module: Any) -> nn.Module:
+    """What lies within peft's wrappers of one parameter each, as far as `parameter_projection` can read them."""
+    while type(module) is lora.ParamWrapper and len(module.active_adapters) <= 1:
+        if module.merged or module.disable_adapters or module.parameter_name not in _ADAPTABLE:
+            break
+        module = module.base_layer
+    return module
+
+
+def base_of(module: Any) -> Any:
+    return module.get_base_layer() if isinstance(module, lora.ParamWrapper) else module
+
+
+def parameter_projection(module: Any, weight: str, bias: str) -> Projection:
+    """Of a module that holds its weights as bare parameters, as routers and experts do. The factors are peft's."""
+    base = base_of(module)
+    plain = Projection(getattr(base, weight), getattr(base, bias, None))
+    while module is not base and module.parameter_name != weight:
+        module = module.base_layer
+    return plain if module is base else _adapted(plain, module)
 
 
 def can_fuse_lora(module: nn.Module) -> bool:

@@ -22,8 +22,9 @@ from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, sequence_inputs
 from dist_pref.errors import UsageError
 from dist_pref.kernels.head.types import HeadOptions
+from dist_pref.kernels.recurrent.forks import MixerKind
 from dist_pref.models.layers import evaluating
-from dist_pref.models.plan import ASKED_FOR_PADDING, ExecutionPlan
+from dist_pref.models.plan import ASKED_FOR_PADDING, ExecutionPlan, image_positions_of
 from dist_pref.models.probe.head import find_head_shape
 from dist_pref.models.probe.numerics import computing_in_float32, fixed_routing
 from dist_pref.models.score.attention import ProbeNotes
@@ -45,11 +46,15 @@ def probe(
     *,
     try_sharing: bool = True,
     prompts: Sequence[tuple[list[int], ImagePrompt]] = (),
+    mixers: tuple[MixerKind, ...] = (),
     may_upcast: bool = False,
 ) -> ExecutionPlan:
-    """`prompts` are real ones with images, for the first pairs. `may_upcast` is for a model that is not wrapped."""
+    """`prompts` are real ones with images, for the first pairs. `may_upcast` is for a model that is not wrapped.
+
+    `mixers` are the kinds of its recurrent layers that have been taught packed rows.
+    """
     with evaluating(model), fixed_routing(model):
-        return _Probe(model, device, prompts, may_upcast).plan(try_sharing)
+        return _Probe(model, device, prompts, may_upcast).plan(try_sharing, mixers)
 
 
 def sample_batch(model: PreTrainedModel, device: torch.device) -> DeviceBatch:
@@ -85,10 +90,10 @@ class _Probe:
         self.tolerance = _ROUNDED_LIMIT if rounds_matmuls or (has_16_bits and not upcasts) else _FLOAT32_LIMIT
         self.head_tolerance = (_ROUNDED_LIMIT if rounds_matmuls or has_16_bits else _FLOAT32_LIMIT) / 4
 
-    def batch(self, layout: Layout | None = None) -> DeviceBatch:
-        return DeviceBatch(lay_out(self.pairs, layout or self.padded, self.images), self.device)
+    def batch(self) -> DeviceBatch:
+        return DeviceBatch(lay_out(self.pairs, self.padded, self.images), self.device)
 
-    def plan(self, try_sharing: bool) -> ExecutionPlan:
+    def plan(self, try_sharing: bool, mixers: tuple[MixerKind, ...]) -> ExecutionPlan:
         padded, text = self.batch(), DeviceBatch(lay_out(self.text, self.padded), self.device)
         try:
             with self.precisely():
@@ -120,9 +125,14 @@ class _Probe:
             plan = replace(plan, head=reason)
         if not try_sharing:
             return plan
-        notes = ProbeNotes()
-        reason = self._why_no_sharing(plan, expected, rotary_calls, notes)
-        return replace(plan, why_no_sharing=reason, attention_kinds=() if reason else tuple(dict.fromkeys(notes.kinds)))
+        notes, has_image_positions = (
+            ProbeNotes(),
+            any(self.images) and not all(map(self._counts_plainly, rotary_calls[-1:])),
+        )
+        sharing = replace(plan, why_no_sharing=None, mixer_kinds=mixers, has_image_positions=has_image_positions)
+        if reason := self._why_no_sharing(sharing, expected, notes):
+            return replace(plan, why_no_sharing=reason)
+        return replace(sharing, attention_kinds=tuple(dict.fromkeys(notes.kinds)))
 
     def _explain(self, cause: str) -> str:
         """Why the model's forward failed, told by what it does run on."""
@@ -171,9 +181,7 @@ class _Probe:
         gap = ((score(self.model, plan, batch, HeadOptions()).tokens.logps - expected).norm() / expected.norm()).item()
         return None if gap < self.head_tolerance else f"the fused head's log-probs differ from its own by {gap:.1e}"
 
-    def _why_no_sharing(
-        self, plan: ExecutionPlan, expected: Tensor, rotary_calls: list[RotaryCall], notes: ProbeNotes
-    ) -> str | None:
+    def _why_no_sharing(self, plan: ExecutionPlan, expected: Tensor, notes: ProbeNotes) -> str | None:
         if plan.is_encoder_decoder:
             return "it is an encoder-decoder"
         if not private.can_replace_attention(self.model):
@@ -181,16 +189,18 @@ class _Probe:
         # Llama 4 does this only past thousands of tokens, where no probe reaches.
         if any(map(private.scales_attention_by_position, self.model.modules())):
             return "it scales attention by a token's place in the row"
-        if any(self.images) and not all(map(self._counts_plainly, rotary_calls[-1:])):
+        positions = image_positions_of(self.model) if plan.has_image_positions else None
+        if plan.has_image_positions and not positions:
             return "it gives an image's tokens positions of their own"
-        packed = self.batch("shared_prompt")
-        text = DeviceBatch(lay_out(self.text, "shared_prompt"), self.device)
+        on_device = partial(DeviceBatch, device=self.device, mixers=plan.mixer_kinds)
+        text = on_device(lay_out(self.text, "shared_prompt"))
         first_pair = torch.arange(sum(_LENGTHS[0]), device=self.device)
 
         def poison_first_pair(module: nn.Module, ids: Tensor, embeddings: Tensor) -> Tensor:
             return embeddings.index_fill(1, first_pair, torch.nan)
 
         try:
+            packed = on_device(lay_out(self.pairs, "shared_prompt", self.images, positions))
             with self.precisely(), arranged_for(packed, self.model, plan, notes=notes):
                 logits = self._logits(packed)
             # NaN shows a leak between pairs that would be lost in 16-bit rounding.

@@ -1,6 +1,6 @@
 """Registers our attention with transformers, and switches a model to it while it runs a packed row."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from dist_pref import private
 from dist_pref.errors import UsageError
 from dist_pref.kernels.attention.dispatch import AttentionKind, Kernel, RowAttention
 from dist_pref.kernels.devices import matmul_dtype
+from dist_pref.kernels.recurrent.forks import Forks, MixerKind
 from dist_pref.parallel.sequence import SequenceGroup
 
 _IMPLEMENTATION = "dist_pref_shared_prompt"
@@ -41,15 +42,18 @@ class ProbeNotes:
 
 @dataclass(frozen=True)
 class PackedRow:
-    """What attention and the fused layers need to know about the running forward."""
+    """What attention, recurrent layers and fused layers need to know about the running forward."""
 
     attention: RowAttention
     sequence: SequenceGroup = field(default_factory=SequenceGroup)
+    forks: Mapping[MixerKind, Forks] = field(default_factory=dict)
     notes: ProbeNotes | None = None
     # This rank's positions whose final states will be read. None is all.
     needed_positions: Tensor | None = None
     # How many of the last fused layers keep their activations for backward. The others recompute them.
     kept_layers: int = 0
+    # If given, fused layers add their routers' logits to it.
+    router_logits: list[Tensor] | None = None
 
     def object(self, reason: str) -> None:
         if self.notes is None:
@@ -57,16 +61,14 @@ class PackedRow:
         self.notes.objections.append(reason)
 
     def attend(self, kernel: Kernel, scale: float, dropout: float, *heads: Tensor) -> Tensor:
-        """Q, K, V and the result are [this rank's tokens, heads, head_dim]."""
-        query, key, value = map(self.sequence.split_heads, heads)
-        padding = len(query) - kernel.segments.tokens  # it makes the ranks' slices equal
-        if not padding:
-            return self.sequence.join_heads(kernel(query, key, value, scale, dropout))
-        output = kernel(query[:-padding], key[:-padding], value[:-padding], scale, dropout)
-        return self.sequence.join_heads(nn.functional.pad(output, (0, 0, 0, 0, 0, padding)))
+        """Q, K, V and the result are [this rank's tokens, heads, head_dim]. Any sinks follow V."""
+        split = (self.sequence.split_heads(states, kernel.segments.tokens) for states in heads[:3])
+        sinks = map(self.sequence.own_heads, heads[3:])
+        return self.sequence.join_heads(kernel(*split, *sinks, scale=scale, dropout=dropout))
 
 
-_row: ContextVar[PackedRow] = ContextVar("row")
+# None outside our own forward, and in the padded layout.
+running_row: ContextVar[PackedRow | None] = ContextVar("row", default=None)
 
 
 class PackedMask:
@@ -84,12 +86,12 @@ def running_packed(model: PreTrainedModel, row: PackedRow) -> Iterator[None]:
     """Only the language model is switched, and only meanwhile, so generation and vision towers keep their attention."""
     if "_text_configs" not in vars(model):  # cached: walking a model with adapters takes milliseconds
         vars(model)["_text_configs"] = list({id(each.config): each.config for each in _text_modules(model)}.values())
-    token = _row.set(row)
+    token = running_row.set(row)
     try:
         with _switched(vars(model)["_text_configs"]):
             yield
     finally:
-        _row.reset(token)
+        running_row.reset(token)
 
 
 def switch_in_recomputation(model: PreTrainedModel) -> None:
@@ -132,7 +134,8 @@ def _make_mask(
     use_vmap: bool = False,
     **_: Any,
 ) -> PackedMask:
-    row = _row.get()
+    row = running_row.get()
+    assert row
     # Only custom overlays need vmap.
     is_plain = not use_vmap and (row.notes is None or _is_plain(mask_function, row, local_size, device))
     return PackedMask(row, local_size, is_plain=is_plain)
@@ -165,10 +168,13 @@ def _attend(
     softcap: float | None = None,
     sliding_window: int | None = None,
     is_causal: bool | None = None,
+    s_aux: Tensor | None = None,  # sinks
     **others: Any,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, PackedMask):
-        attention_mask = PackedMask(_row.get(), None, is_plain=False)
+        row = running_row.get()
+        assert row
+        attention_mask = PackedMask(row, None, is_plain=False)
     row = attention_mask.row
     unknown = [name for name, given in others.items() if given is not None and given is not False]
     if unknown := sorted(set(unknown) - _IRRELEVANT_ARGUMENTS):
@@ -184,13 +190,12 @@ def _attend(
     dtype = matmul_dtype(value)
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     # The window is the mask's, not `sliding_window`: the model's own eager attention obeys only the mask.
-    kind = AttentionKind(
-        dtype, query.shape[1], key.shape[1], key.shape[2], value.shape[2], attention_mask.window, softcap or None
-    )
+    sizes, sinks = (query.shape[1], *key.shape[1:], value.shape[2]), [] if s_aux is None else [s_aux]
+    kind = AttentionKind(dtype, *sizes, attention_mask.window, softcap or None, bool(sinks))
     if row.notes:
         row.notes.kinds.append(kind)
     kernel = row.attention.kernel(kind, with_dropout=dropout > 0)
-    return row.attend(kernel, scaling or kind.head_dim**-0.5, dropout, query, key, value)[None], None
+    return row.attend(kernel, scaling or kind.head_dim**-0.5, dropout, query, key, value, *sinks)[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

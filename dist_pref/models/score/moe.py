@@ -42,19 +42,33 @@ def sum_routing(router_logits: Sequence[Tensor], batch: DeviceBatch, top_k: int)
 
 
 @contextmanager
-def recording_routers(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """The router logits that a forward with `output_router_logits` reports, even if it stops at the head."""
+def recording_routers(model: PreTrainedModel, routers: Sequence[str] = ()) -> Iterator[list[Tensor]]:
+    """The logits of the named `routers`, each time that one is called.
+
+    Without names, those that a forward with `output_router_logits` reports, even if it stops at the head. For that,
+    transformers hooks the layers for good, which a fused layer must not have.
+    """
     recorded: list[Tensor] = []
 
-    def note(module: nn.Module, args: Any, output: Any) -> None:
+    def note_report(module: nn.Module, args: Any, output: Any) -> None:
         if logits := getattr(output, "router_logits", None):
             recorded[:] = logits
 
     with ExitStack() as hooks:
-        for module in model.modules():
+        for router in map(model.get_submodule, routers):
+            hooks.enter_context(router.register_forward_hook(lambda _, __, output: recorded.append(output[0])))
+        for module in () if routers else model.modules():
             if isinstance(module, PreTrainedModel):
-                hooks.enter_context(module.register_forward_hook(note))
+                hooks.enter_context(module.register_forward_hook(note_report))
         yield recorded
+
+
+def router_names(model: nn.Module) -> tuple[str, ...]:
+    """For the families whose layers can be fused."""
+    blocks = ((name, dict(module.named_children())) for name, module in model.named_modules())
+    return tuple(
+        f"{name}.{key}" for name, own in blocks for key in ("gate", "router") if {key, "experts"} <= own.keys()
+    )
 
 
 def find_top_k(model: PreTrainedModel, batch: DeviceBatch) -> int | None:

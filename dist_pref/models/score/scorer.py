@@ -75,12 +75,11 @@ def score(
     kept_layers: int = 0,
 ) -> Scored:
     """Call it within the forward of the model's wrapper. With `top_k`, it also sums up the experts' routing."""
-    asked: dict[str, Any] = {"output_router_logits": True} if top_k else {}
-    recording: AbstractContextManager[list[torch.Tensor]] = recording_routers(model) if top_k else nullcontext([])
-    with (
-        arranged_for(batch, model, plan, needed_positions=batch.needed_positions, kept_layers=kept_layers),
-        recording as router_logits,
-    ):
+    routers = plan.layers.routers if plan.layers and plan.top_k else ()
+    asked: dict[str, Any] = {"output_router_logits": not routers} if top_k or routers else {}
+    recording: AbstractContextManager[Any] = recording_routers(model, routers) if top_k else nullcontext()
+    row_fields = {"needed_positions": batch.needed_positions, "kept_layers": kept_layers}
+    with recording as router_logits, arranged_for(batch, model, plan, router_logits=router_logits, **row_fields):
         if isinstance(plan.head, HeadShape):
             hidden = batch.predictors(head_input(model, batch, **asked))
             scores = fused_scores(model.get_output_embeddings(), hidden, batch.targets, plan.head, options)
@@ -96,7 +95,8 @@ def arranged_for(batch: DeviceBatch, model: PreTrainedModel, plan: ExecutionPlan
     with ExitStack() as stack:
         lengths = None
         if batch.attention:
-            stack.enter_context(running_packed(model, PackedRow(batch.attention, batch.sequence, **row_fields)))
+            row = PackedRow(batch.attention, batch.sequence, batch.forks, **row_fields)
+            stack.enter_context(running_packed(model, row))
         else:
             lengths = (batch.host.copies.shape[1] - batch.host.copies[:, ::-1].argmax(1)).tolist()
         if limit := plan.longest_with_fixed_rope:

@@ -87,14 +87,13 @@ def _score(batched: BatchedData, reference: Scorer, backend: Backend, config: Co
     data, world = batched.data, backend.world
     batching = batched.batching
     if size := config.precompute_ref_batch_size:
-        batching = replace(batching, per_device=size, pooled=1)
+        batching = replace(batching, per_device=size, accumulation=1)
     order = epoch_order(len(data), batched.seed, 0)
     answers = data.scores.shape[1]
     logps = torch.zeros(answers * (1 if config.ld_alpha is None else answers - 1), len(data), device=world.device)
+    layouts, has_experts = [reference.plan.layout_for(data.lengths)], bool(reference.plan.top_k)
     with progress_bar("Reference", len(data), "row", config) as progress:
-        for micro_batch in batching.plan(
-            order, data.lengths, world.data_size, [reference.plan.layout_for(data.lengths)]
-        ):
+        for micro_batch in batching.plan(order, data.lengths, world.data_size, layouts, has_experts=has_experts):
             batch = RankBatch(data, micro_batch, world, [reference.plan], may_pad=batching.may_pad_rows)
             logps[:, batch.indices] = reference_logps(reference, batch, config.ld_alpha)
             progress.update(sum(batch.counts))

@@ -167,6 +167,12 @@ def check_settings_fit(plan: ExecutionPlan, config: Config, datasets: Sequence[B
             raise UsageError(f"{reason}. Sequence parallelism needs that layout; remove sequence_parallel_size.")
         if config.layout == "shared_prompt":
             raise UsageError(f"{reason}. Set layout: padded.")
+    for mixer in plan.mixer_kinds:
+        heads, unit = (mixer.scan.heads, "heads") if mixer.scan else (mixer.channels, "channels")
+        if heads % (size := config.sequence_parallel_size):
+            raise UsageError(
+                f"sequence_parallel_size {size} must divide the {heads} {unit} of {plan.name}'s recurrent layers."
+            )
     if isinstance(plan.head, str):
         asked = {
             "sequence_parallel_size": config.sequence_parallel_size > 1,

@@ -1,0 +1,175 @@
+"""A mixture of experts as grouped matmuls. The tokens are sorted by expert on the device, so the CPU never waits."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dist_pref.kernels.layer.elementwise import expert_kernels
+from dist_pref.kernels.layer.linear import ALIGNMENT, RANK_STEP, Projection
+from dist_pref.kernels.layer.ops import Differentiated, Op, Tape
+from dist_pref.kernels.layer.torch_impl import ExpertGate
+from dist_pref.kernels.trials import Draw, Trial
+
+# Among a tape's outputs.
+ROUTER_LOGITS = "router_logits"
+
+
+class TopK(NamedTuple):
+    """Each token goes to the experts with its `k` largest logits, and weighs them by a softmax."""
+
+    k: int
+    normalises: bool  # whether that softmax is over the k alone
+    scales: Tensor | None = None  # [experts], factors of the weights
+
+
+class _Routes(NamedTuple):
+    """A route is one token's way to one expert. Routes are sorted by expert."""
+
+    chosen: Tensor  # [tokens, k]: the experts
+    places: Tensor  # [tokens, k]: the routes
+    order: Tensor  # for each route, its index in the flattened two
+    tokens: Tensor
+    experts: Tensor
+    ends: Tensor  # [experts]: where each one's routes end
+
+    @classmethod
+    def of(cls, logits: Tensor, k: int) -> "_Routes":
+        chosen = logits.topk(k).indices
+        experts, order = chosen.flatten().int().sort(stable=True)
+        index = torch.arange(max(len(order), logits.shape[1]), device=logits.device)
+        ends = torch.searchsorted(experts, index[: logits.shape[1]].int(), right=True, out_int32=True)
+        places = torch.empty_like(order).scatter_(0, order, index).view(chosen.shape)
+        return cls(chosen, places, order, order // k, experts, ends)
+
+    def sum_by_token(self, by_route: Tensor) -> Tensor:
+        """In a fixed order and in float32, which `index_add` is not."""
+        return functional.embedding_bag(self.places, by_route, mode="sum")
+
+
+def _weigh(chosen: Tensor, normalises: bool, logits: Tensor, scales: Tensor | None) -> Tensor:
+    logits = logits.float()
+    weights = logits.gather(1, chosen).softmax(1) if normalises else logits.softmax(1).gather(1, chosen)
+    return weights if scales is None else weights * scales.float().expand_as(logits).gather(1, chosen)
+
+
+class Experts(Op):
+    """From [rows, the router's logits], the weighted sum of down(gate(up(rows))) over each token's experts.
+
+    The projections' tensors have a first axis of experts. A weight may be a transposed view.
+    """
+
+    def __init__(self, tape: Tape, top_k: TopK, up: Projection, gate: ExpertGate, down: Projection) -> None:
+        self._tape, self._top_k, self._up, self._gate, self._down = tape, top_k, up, gate, down
+        self._kernels = expert_kernels(up.weight.device, tape.dtype)
+        tape.watch([top_k.scales, *up[:4], *down[:4]])
+
+    def forward(self, rows: Sequence[Tensor]) -> Tensor:
+        routes, weights, activated = self.recompute(rows)
+        output = routes.sum_by_token(_GroupedLinear(self._tape, self._down, routes)(activated))
+        if (bias := self._down.bias) is not None:
+            output.addmm_(self._by_expert(routes, weights), bias.to(output.dtype))
+        return output
+
+    def recompute(self, rows: Sequence[Tensor]) -> Any:
+        tape, (states, logits) = self._tape, rows
+        tape.outputs[ROUTER_LOGITS], routes = logits, _Routes.of(logits, self._top_k.k)
+        weights = self._weighing(routes).forward(logits)
+        both = _GroupedLinear(tape, self._up, routes)(states.index_select(0, routes.tokens))
+        # The weights are applied before the second matmul, whose output backward then does not need.
+        gate_inputs = both, weights.flatten()[routes.order], self._up.bias, routes.experts, self._gate
+        activated = self._kernels.expert_gate(*gate_inputs)
+        tape.keep((routes, states, weights, gate_inputs, activated))
+        return routes, weights, activated
+
+    def backward(self, upstream: Tensor) -> list[Tensor]:
+        tape, up, down = self._tape, self._up, self._down
+        routes, states, weights, gate_inputs, activated = tape.kept.pop()
+        activated = _GroupedLinear(tape, down, routes).backward(activated, upstream.index_select(0, routes.tokens))
+        both, weights_grad = self._kernels.expert_gate_backward(*gate_inputs, activated)
+        del gate_inputs, activated
+        weights_grad = weights_grad[routes.places]
+        if down.bias is not None:
+            weights_grad += (upstream @ down.bias.to(upstream.dtype).T).gather(1, routes.chosen)
+        if tape.wants(down.bias):
+            tape.add_gradients([down.bias], [self._by_expert(routes, weights).T @ upstream])
+        if tape.wants(up.bias):
+            is_own = routes.experts == torch.arange(len(routes.ends), device=both.device)[:, None]
+            tape.add_gradients([up.bias], [is_own.to(both.dtype) @ both])
+        by_route = _GroupedLinear(tape, up, routes).backward(states.index_select(0, routes.tokens), both)
+        logits_grad = self._weighing(routes).backward(weights_grad) + tape.output_grads[ROUTER_LOGITS]
+        return [routes.sum_by_token(by_route), logits_grad]
+
+    def _weighing(self, routes: _Routes) -> Op:
+        return Differentiated(self._tape, partial(_weigh, routes.chosen, self._top_k.normalises), [self._top_k.scales])
+
+    def _by_expert(self, routes: _Routes, weights: Tensor) -> Tensor:
+        dense = weights.new_zeros(len(weights), len(routes.ends))
+        return dense.scatter_(1, routes.chosen, weights).to(self._tape.dtype)
+
+
+class _GroupedLinear:
+    """A projection without its bias, on rows that are sorted by expert."""
+
+    def __init__(self, tape: Tape, projection: Projection, routes: _Routes) -> None:
+        weight, _, lora_a, lora_b, scale = self._given = projection
+        self._tape, self._weight = tape, weight.to(tape.dtype)
+        self._matmul = partial(_matmul, not why_no_grouped_matmul(weight.device, tape.dtype), routes.ends)
+        if self._weight.data_ptr() % ALIGNMENT:  # as in ZeRO's flat buffer
+            self._weight = self._weight.clone()
+        self._factors = []
+        if lora_a is not None and lora_b is not None:
+            missing = -lora_a.shape[1] % RANK_STEP
+            padded = functional.pad(lora_a * scale, (0, 0, 0, missing)), functional.pad(lora_b, (0, missing))
+            self._factors = [factor.to(tape.dtype).contiguous() for factor in padded]
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        output = self._matmul(rows, self._weight.mT)
+        if self._factors:
+            output += self._matmul(self._matmul(rows, self._factors[0].mT), self._factors[1].mT)
+        return output
+
+    def backward(self, rows: Tensor, upstream: Tensor) -> Tensor:
+        tape, matmul, given = self._tape, self._matmul, self._given
+        gradient = matmul(upstream, self._weight)
+        if tape.wants(given.weight):  # in the weight's own layout, or autograd would copy it
+            is_transposed = given.weight.stride(2) != 1
+            tape.add_gradients(given[:1], [matmul(rows.T, upstream).mT if is_transposed else matmul(upstream.T, rows)])
+        if given.lora_a is not None:
+            (lora_a, lora_b), rank = self._factors, given.lora_a.shape[1]
+            hidden, hidden_grad = matmul(rows, lora_a.mT), matmul(upstream, lora_b)
+            gradient += matmul(hidden_grad, lora_a)
+            factor_grads = matmul(hidden_grad.T, rows)[:, :rank] * given.scale, matmul(upstream.T, hidden)[..., :rank]
+            tape.add_gradients(given[2:4], factor_grads)
+        return gradient
+
+
+def _matmul(is_grouped: bool, ends: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """[routes, k] @ [experts, k, n] gives [routes, n], and [m, routes] @ [routes, n] gives [experts, m, n]."""
+    if is_grouped:
+        return functional.grouped_mm(left, right, offs=ends)
+    cuts = ends[:-1].tolist()
+    if right.ndim == 3:
+        return torch.cat(list(map(torch.mm, left.tensor_split(cuts), right)))
+    return torch.stack(list(map(torch.mm, left.tensor_split(cuts, 1), right.tensor_split(cuts))))
+
+
+def why_no_grouped_matmul(device: torch.device, dtype: torch.dtype) -> str | None:
+    return _TRIAL.fault(device, dtype)
+
+
+def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
+    """The groups have odd sizes, and one is empty. The narrow matrices are like LoRA's."""
+    matmul = partial(_matmul, is_fast, torch.tensor([3, 3, 150, 151], dtype=torch.int32, device=draw.device))
+    results = []
+    for inputs, outputs in ((64, 64), (64, RANK_STEP), (RANK_STEP, 64)):
+        rows, upstream, weight = draw(151, inputs), draw(151, outputs), draw(4, outputs, inputs)
+        torch.full_like(weight, torch.nan)  # its memory goes to the next tensor, where it shows what is left unwritten
+        results += [matmul(upstream.T, rows), matmul(rows, weight.mT), matmul(upstream, weight)]
+    return results
+
+
+_TRIAL = Trial("torch's grouped matmul", _trial_results)

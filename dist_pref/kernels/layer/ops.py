@@ -1,0 +1,231 @@
+"""The operations that a fused layer is made of, each with a forward and a backward, and the ways to combine them.
+
+An op serves one call of a layer. It takes and returns a [tokens, ...] tensor, or a list of those.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dist_pref.kernels.layer.elementwise import elementwise_kernels
+from dist_pref.kernels.layer.linear import Projection, StackedLinear
+from dist_pref.kernels.layer.mlp import mlp_for
+from dist_pref.kernels.layer.torch_impl import RmsNorm
+
+
+class Tape:
+    """What the ops of one call share."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.dtype, self.kernels = dtype, elementwise_kernels(device, dtype)  # the dtype is the matmuls'
+        self.linears: list[StackedLinear] = []
+        # By id: the weights and other inputs that need a gradient, and those gradients.
+        self.inputs: dict[int, Tensor] = {}
+        self.gradients: dict[int, Tensor] = {}
+        # By name: what the layer gives besides its hidden states, and in backward the gradients of that.
+        self.outputs: dict[str, Tensor] = {}
+        self.output_grads: dict[str, Tensor] = {}
+        # If it `keeps`, forward pushes what backward will pop.
+        self.keeps = False
+        self.kept: list[Any] = []
+
+    def watch(self, tensors: Iterable[Tensor | None]) -> None:
+        self.inputs.update({id(each): each for each in tensors if each is not None and each.requires_grad})
+
+    def wants(self, tensor: Tensor | None) -> bool:
+        return id(tensor) in self.inputs
+
+    def add_gradients(self, tensors: Iterable[Tensor | None], gradients: Iterable[Tensor | None]) -> None:
+        for key, gradient in zip(map(id, tensors), gradients, strict=True):
+            if gradient is not None and key in self.inputs:
+                self.gradients[key] = self.gradients[key] + gradient if key in self.gradients else gradient
+
+    def keep(self, tensors: Any) -> Any:
+        if self.keeps:
+            self.kept.append(tensors)
+        return tensors
+
+
+class Op(ABC):
+    @abstractmethod
+    def forward(self, rows: Any) -> Any: ...
+
+    @abstractmethod
+    def backward(self, upstream: Any) -> Any:
+        """Returns the input's gradient, and adds the weights' to the tape."""
+
+    def recompute(self, rows: Any) -> None:
+        """A forward whose result nothing reads. It needs to go only as far as backward does."""
+        self.forward(rows)
+
+
+class Chain(Op):
+    """One after the other, leaving out any None."""
+
+    def __init__(self, *ops: Op | None) -> None:
+        self._ops = [op for op in ops if op]
+
+    def forward(self, rows: Any) -> Any:
+        for op in self._ops:
+            rows = op.forward(rows)
+        return rows
+
+    def recompute(self, rows: Any) -> None:
+        for op in self._ops:
+            rows = op.recompute(rows) if op is self._ops[-1] else op.forward(rows)
+
+    def backward(self, upstream: Any) -> Any:
+        for op in reversed(self._ops):
+            upstream = op.backward(upstream)
+        return upstream
+
+
+class Branches(Op):
+    """Gives all the ops the same input, and lists their results."""
+
+    def __init__(self, *ops: Op) -> None:
+        self._ops = ops
+
+    def forward(self, rows: Tensor) -> list[Tensor]:
+        return [op.forward(rows) for op in self._ops]
+
+    def backward(self, upstream: Sequence[Tensor]) -> Tensor:
+        first, *others = (op.backward(each) for op, each in zip(self._ops[::-1], upstream[::-1], strict=True))
+        return sum(others, first)
+
+
+class Sum(Branches):
+    def forward(self, rows: Tensor) -> Any:
+        first, *others = super().forward(rows)
+        return sum(others, first)
+
+    def recompute(self, rows: Tensor) -> None:
+        for op in self._ops:
+            op.recompute(rows)
+
+    def backward(self, upstream: Any) -> Tensor:
+        return super().backward([upstream] * len(self._ops))
+
+
+class Linear(Op):
+    """The outputs of all the projections, side by side."""
+
+    def __init__(self, tape: Tape, projections: Sequence[Projection]) -> None:
+        self._tape, self._stacked = tape, StackedLinear(projections, tape.dtype)
+        self._tensors = [tensor for projection in projections for tensor in projection[:4]]
+        tape.watch(self._tensors)
+        tape.linears.append(self._stacked)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._stacked(self._tape.keep(rows))
+
+    def recompute(self, rows: Tensor) -> None:
+        self._tape.keep(rows)
+
+    def backward(self, upstream: Tensor) -> Tensor:
+        gradient = self._stacked.input_gradient(upstream)
+        self._tape.add_gradients(self._tensors, self._stacked.parameter_gradients(self._tape.kept.pop(), upstream))
+        return gradient
+
+
+class GatedMlp(Op):
+    def __init__(self, tape: Tape, projections: Sequence[Projection], activation: str) -> None:
+        """The projections are gate, up and down."""
+        self._tape, self._mlp = tape, mlp_for(projections, activation, tape.dtype)
+        self._tensors = [tensor for projection in projections for tensor in projection[:4]]
+        tape.watch(self._tensors)
+        tape.linears += self._mlp.linears
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._mlp(self._tape.keep(rows), keeps=self._tape.keeps)
+
+    def recompute(self, rows: Tensor) -> None:
+        self._tape.keep(rows)
+
+    def backward(self, upstream: Tensor) -> Tensor:
+        gradient, weight_grads = self._mlp.backward(self._tape.kept.pop(), upstream)
+        self._tape.add_gradients(self._tensors, weight_grads)
+        return gradient
+
+
+class Norm(Op):
+    """Over the last axis. The result is in the matmuls' dtype."""
+
+    def __init__(self, tape: Tape, rms: RmsNorm) -> None:
+        self._tape, self.rms = tape, rms
+        tape.watch([rms.weight])
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.of_sum(rows, None)[1]
+
+    def of_sum(self, states: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm, from one kernel."""
+        states, normed = self._tape.kernels.norm(states, self.rms, self._tape.dtype, branch)
+        return self._tape.keep(states), normed
+
+    def recompute(self, rows: Tensor) -> None:
+        self._tape.keep(rows)
+
+    def backward(self, upstream: Tensor, residual_grad: Tensor | None = None) -> Tensor:
+        tape, weight = self._tape, self.rms.weight
+        gradient, weight_grad = tape.kernels.norm_backward(
+            tape.kept.pop(), self.rms, upstream.contiguous(), residual_grad, tape.wants(weight)
+        )
+        tape.add_gradients([weight], [weight_grad])
+        return gradient
+
+
+class SigmoidGate(Op):
+    """From [values, gates], values * sigmoid(gates). A token may have a single gate."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+
+    def forward(self, rows: Sequence[Tensor]) -> Tensor:
+        values, sigmoid = self._tape.keep((rows[0], rows[1].sigmoid()))
+        return values * sigmoid
+
+    def backward(self, upstream: Tensor) -> list[Tensor]:
+        values, sigmoid = self._tape.kept.pop()
+        sigmoid_grad = (upstream * values).sum_to_size(sigmoid.shape)
+        return [upstream * sigmoid, torch.ops.aten.sigmoid_backward(sigmoid_grad, sigmoid)]
+
+
+class Pick(Op):
+    """Only these tokens, which are distinct."""
+
+    def __init__(self, tokens: Tensor) -> None:
+        self._tokens, self._count = tokens, 0
+
+    def forward(self, rows: Tensor) -> Tensor:
+        self._count = len(rows)
+        return rows.index_select(0, self._tokens)
+
+    def backward(self, upstream: Tensor) -> Tensor:
+        return upstream.new_zeros(self._count, upstream.shape[1]).index_copy_(0, self._tokens, upstream)
+
+
+class Differentiated(Op):
+    """`function(rows, *inputs)`, whose backward is left to autograd."""
+
+    def __init__(self, tape: Tape, function: Callable[..., Tensor], inputs: Sequence[Tensor | None]) -> None:
+        self._tape, self._function, self._inputs = tape, function, inputs
+        tape.watch(inputs)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        tape = self._tape
+        if not tape.keeps:
+            return self._function(rows, *self._inputs)
+        inputs = [None if each is None else each.detach().requires_grad_(tape.wants(each)) for each in self._inputs]
+        with torch.enable_grad():
+            output = self._function(rows := rows.detach().requires_grad_(), *inputs)
+        tape.keep((output, [rows, *(each for each in inputs if each is not None and each.requires_grad)]))
+        return output.detach()
+
+    def backward(self, upstream: Tensor) -> Tensor:
+        gradient, *others = torch.autograd.grad(*self._tape.kept.pop(), upstream)
+        self._tape.add_gradients(filter(self._tape.wants, self._inputs), others)
+        return gradient

@@ -1,0 +1,143 @@
+"""Gated linear recurrences over a packed row. The prompts run first, and each answer starts from its prompt's state.
+
+    state = exp(log_decay) * state
+    state += outer(key, beta * (value - key @ state))    the gated delta rule: Yang et al. 2024, arXiv:2412.06464
+    state += outer(key, value)                           Mamba-2: Dao and Gu 2024, arXiv:2405.21060
+    output = query @ state
+
+fla's kernels run them where they can. Otherwise plain torch does, by the same chunked method.
+"""
+
+import functools
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from packaging.version import Version
+from torch import Tensor
+from torch.nn import functional
+
+from dist_pref import private
+from dist_pref.kernels.devices import why_no_triton
+from dist_pref.kernels.recurrent.forks import CHUNK, Forks, MixerKind, ScanKind, Sequences
+from dist_pref.kernels.trials import Draw, Trial
+
+# From the sequences, their initial states or None, and `scan`'s tensors: the outputs, and the final states.
+Implementation = Callable[..., tuple[Tensor, Tensor]]
+# fla would time up to 48 launch settings for each kernel, which takes minutes. It gets the one nearest to these.
+_LAUNCH = {"num_warps": 4, "num_stages": 2, "BK": 64, "BV": 64}
+
+
+def scan(forks: Forks, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
+    """In scan order. The first three are [tokens, heads, dim], and the others [tokens, heads]. Mamba-2 has no beta."""
+    kind = ScanKind("Mamba-2" if beta is None else "gated delta rule", value.shape[1], *key.shape[1:], value.shape[2])
+    implementation = _plain if why_plain_scan(kind, value.device, value.dtype) else _with_fla
+    return _forked(implementation, forks, query, key, value, log_decay, *([] if beta is None else [beta]))
+
+
+def why_plain_scan(kind: ScanKind, device: torch.device, dtype: torch.dtype) -> str | None:
+    return why_no_fla(device, dtype) or _TRIAL.fault(device, dtype, kind)
+
+
+@functools.cache
+def why_no_fla(device: torch.device, dtype: torch.dtype) -> str | None:
+    if why_no_triton(device) or dtype == torch.float32:
+        return "fla's kernels need an NVIDIA GPU from Ampere on, and bf16 or fp16"
+    if not find_spec("fla"):
+        return "fla is missing: pip install fla-core"
+    import triton
+
+    if torch.cuda.get_device_capability(device)[0] == 9 and Version(triton.__version__) < Version("3.7.1"):
+        return f"Triton {triton.__version__} miscompiles fla's kernels on Hopper: pip install 'triton>=3.7.1' -U torch"
+    return None
+
+
+def _forked(implementation: Implementation, forks: Forks, *tensors: Tensor) -> Tensor:
+    sizes = [sum(forks.prompts.lengths), sum(forks.answers.lengths)]
+    of_prompts, of_answers = zip(*(tensor.split(sizes) for tensor in tensors), strict=True)
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        prompts, states = implementation(forks.prompts, None, *of_prompts)
+        answers, _ = implementation(forks.answers, states[forks.prompt_of_answer], *of_answers)
+    return torch.cat([prompts, answers])
+
+
+def _with_fla(
+    sequences: Sequences, states: Tensor | None, query: Tensor, key: Tensor, value: Tensor, *gates: Tensor
+) -> tuple[Tensor, Tensor]:
+    delta_rule, mamba_2 = fla_kernels()
+    if len(gates) == 2:
+        kernel = functools.partial(delta_rule, chunk_indices=sequences.chunks)
+    else:
+        kernel, query, key = mamba_2, _for_each_head(query, value), _for_each_head(key, value)
+    output, states = kernel(
+        *(tensor[None] for tensor in (query, key, value, *gates)), scale=1.0, chunk_size=CHUNK, initial_state=states,
+        output_final_state=states is None, cu_seqlens=sequences.starts, cu_seqlens_cpu=sequences.host_starts,
+    )  # fmt: skip
+    return output.squeeze(0), states
+
+
+@functools.cache
+def fla_kernels() -> tuple[Callable[..., tuple[Tensor, Tensor]], ...]:
+    """After this call, they are not autotuned."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    private.skip_autotuning("fla.ops", _LAUNCH)
+    return chunk_gated_delta_rule, chunk_simple_gla
+
+
+def _for_each_head(states: Tensor, value: Tensor) -> Tensor:
+    return states.repeat_interleave(value.shape[1] // states.shape[1], 1)
+
+
+def _plain(
+    sequences: Sequences, states: Tensor | None, query: Tensor, key: Tensor, value: Tensor, *gates: Tensor
+) -> tuple[Tensor, Tensor]:
+    if states is None:
+        states = value.new_zeros(len(sequences.lengths), value.shape[1], key.shape[2], value.shape[2])
+    tensors = _for_each_head(query, value), _for_each_head(key, value), value, *(gate[..., None] for gate in gates)
+    each = zip(states.float(), *(tensor.float().split(sequences.lengths) for tensor in tensors), strict=True)
+    outputs, finals = zip(*(_one_sequence(*arguments) for arguments in each), strict=True)
+    return torch.cat(outputs).to(value.dtype), torch.stack(finals)
+
+
+def _one_sequence(state: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    length = len(tensors[0])
+    size = min(CHUNK, length)
+    # [chunks, heads, size, dim]. A token of zeros leaves the state as it is.
+    query, key, value, log_decay, *beta = (
+        functional.pad(tensor, (0, 0, 0, 0, 0, -length % size)).unflatten(0, (-1, size)).transpose(1, 2)
+        for tensor in tensors
+    )
+    since_start, index = log_decay.cumsum(2), torch.arange(size, device=state.device)
+    between = (since_start - since_start.mT).masked_fill(index[:, None] < index, -torch.inf).exp()
+    from_start, to_end = since_start.exp(), between[:, :, -1:]
+
+    # Each token writes `value - erased @ state`, where `state` is that at the start of its chunk.
+    erased: list[Tensor | None] = [None] * len(value)
+    if beta:
+        overlaps, wanted = beta[0] * (key @ key.mT) * between, beta[0] * torch.cat([value, key * from_start], 3)
+        solved = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
+        value, erased = solved[..., : value.shape[3]], list(solved[..., value.shape[3] :])
+    starts, writes = [], []
+    for written, erases, keys, decay in zip(value, erased, key.mT * to_end, from_start[:, :, -1:], strict=True):
+        starts.append(state)
+        writes.append(written if erases is None else written - erases @ state)
+        state = decay * state + keys @ writes[-1]
+    output = (query * from_start) @ torch.stack(starts) + (query @ key.mT * between) @ torch.stack(writes)
+    return output.transpose(1, 2).flatten(0, 1)[:length], state
+
+
+def _trial_results(is_fast: bool, draw: Draw, kind: ScanKind) -> list[Tensor]:
+    """With the model's own head sizes and dtypes, so that the steps reuse what it compiles."""
+    forks, tokens = Forks.of(np.array([[150, 70, 1, 0], [3, 64, 0, 130]]), MixerKind(0, 1, kind), draw.device), 418
+    query, key = functional.normalize(draw(2, tokens, kind.key_heads, kind.key_dim), dim=3)
+    log_decay, beta = functional.logsigmoid(draw(tokens, kind.heads).float() + 4), draw(tokens, kind.heads).sigmoid()
+    tensors = [query, key, draw(tokens, kind.heads, kind.value_dim), log_decay, beta][: 4 + (kind.rule != "Mamba-2")]
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    output = _forked(_with_fla if is_fast else _plain, forks, *leaves)
+    return [output, *torch.autograd.grad(output, leaves, draw(*output.shape))]
+
+
+_TRIAL = Trial("fla's scan", _trial_results)

@@ -1,0 +1,261 @@
+"""Reads the modules of a decoder layer as the ops of a fused one.
+
+A part finds its modules once. It looks their weights up in each call, when a sharding wrapper has gathered them.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from dist_pref.kernels.attention.dispatch import AttentionKind, Triton
+from dist_pref.kernels.layer import attention, elementwise, ops
+from dist_pref.kernels.layer.experts import Experts, TopK
+from dist_pref.kernels.layer.linear import Projection
+from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
+from dist_pref.models.fuse.linear import as_projection, base_of, parameter_projection
+from dist_pref.models.fuse.norm_gate_rope import activation_of
+from dist_pref.models.score.attention import PackedRow
+from dist_pref.models.score.mixers import GatedDelta, Mixer
+
+
+class Habits(NamedTuple):
+    """What a family's forward does that its modules do not show."""
+
+    norm_offset: float = 0.0  # 1 if a norm scales by one plus its weight
+    # Whether the angles cover a whole head, may cover only its start, or are given once for each pair of columns.
+    rope: Literal["whole", "partial", "paired"] = "whole"
+    gates_attention: bool = False
+    caps_attention: bool = False
+
+
+class Call(NamedTuple):
+    tape: ops.Tape
+    row: PackedRow
+    arguments: Mapping[str, Any]  # of the layer's forward
+    only: Tensor | None  # as in `DecoderLayer`
+
+
+class Part(ABC):
+    # The linear layers, grouped as they run in one matmul.
+    stacks: Sequence[Sequence[Any]] = ()
+    # For each token, how many values in the matmuls' dtype it keeps for backward, its input aside.
+    kept_values = 0
+
+    @abstractmethod
+    def op(self, call: Call) -> ops.Op: ...
+
+    def matrices(self) -> list[Tensor]:
+        """The base weights that are read in the matmuls' dtype."""
+        return [as_projection(linear).weight for stack in self.stacks for linear in stack]
+
+
+def _linear(call: Call, linears: Sequence[nn.Module]) -> ops.Op:
+    return ops.Linear(call.tape, list(map(as_projection, linears)))
+
+
+def _pick(call: Call) -> ops.Op | None:
+    return None if call.only is None else ops.Pick(call.only)
+
+
+def _children(module: nn.Module, *names: str) -> list[Any]:
+    return [child for name in names if (child := getattr(module, name, None)) is not None]
+
+
+def _rms(norm: Any, offset: float) -> RmsNorm:
+    weight, epsilon = getattr(norm, "weight", None), vars(norm).get("variance_epsilon", vars(norm).get("eps"))
+    return RmsNorm(weight, epsilon, 1.0 if weight is None else offset)
+
+
+class NormPart(Part):
+    def __init__(self, module: nn.Module, habits: Habits) -> None:
+        self._module, self._offset = module, habits.norm_offset
+
+    def op(self, call: Call) -> ops.Norm:
+        return ops.Norm(call.tape, _rms(self._module, self._offset))
+
+
+class AttentionPart(Part):
+    def __init__(self, module: Any, habits: Habits) -> None:
+        self._module, self._habits, settings = module, habits, vars(module)
+        self.stacks = [
+            _children(module, "qkv_proj", "q_proj", "k_proj", "v_proj"),
+            _children(module, "o_proj", "out_proj"),
+        ]
+        norms = (_children(module, f"{name}_norm", f"{name}_layernorm") for name in "qkv")
+        self._norms = [NormPart(found[0], habits) if found else None for found in norms]
+        self._softcap = settings["attn_logit_softcapping"] or None if habits.caps_attention else None
+        self._has_sinks = hasattr(module, "sinks")
+        # Gemma 4's later layers take K and V from the last earlier one of their type.
+        self._reuses, shares = settings.get("is_kv_shared_layer", False), settings.get("store_full_length_kv", False)
+        heads = self.stacks[1][0].in_features // module.head_dim
+        self.form = attention.HeadForm(
+            heads, heads // module.num_key_value_groups, module.head_dim, habits.gates_attention,
+            key_is_value=not self._reuses and len(self.stacks[0]) == 2, shares=shares,
+        )  # fmt: skip
+        # Q and the output; K and V, a prompt's perhaps twice; the norms' inputs; the gates and the gated output.
+        queries, keys = (count * module.head_dim for count in self.form[:2])
+        normed = sum(width for width, norm in zip((queries, keys, keys), self._norms, strict=True) if norm)
+        self.kept_values = 2 * queries + 4 * keys + normed + 2 * queries * habits.gates_attention
+
+    def op(self, call: Call) -> ops.Op:
+        form, tape, row = self.form, call.tape, call.row
+        window, sinks = call.arguments["attention_mask"].window, [self._module.sinks] if self._has_sinks else []
+        kind = AttentionKind(tape.dtype, *form[:3], form.head_dim, window, self._softcap, self._has_sinks)
+        kernel, scale = row.attention.kernel(kind), self._module.scaling
+        attend: attention.Attention = attention.ThroughAutograd(functools.partial(row.attend, kernel, scale, 0.0))
+        if isinstance(kernel, Triton) and row.sequence.size == 1:  # calling its backward directly saves CPU time
+            attend = kernel.with_scale(scale)
+        return ops.Chain(
+            _linear(call, self.stacks[0]),
+            self._heads(call),
+            attention.Attend(tape, attend, sinks),
+            ops.SigmoidGate(tape) if form.has_gate else None,
+            _pick(call),
+            _linear(call, self.stacks[1]),
+        )
+
+    def _heads(self, call: Call) -> ops.Op:
+        form, norms = self.form, [norm and norm.op(call) for norm in self._norms]
+        cos, sin = (
+            angles[0].repeat(1, 2) if self._habits.rope == "paired" else angles[0].contiguous()
+            for angles in call.arguments["position_embeddings"]
+        )
+        if self._reuses and norms[0]:
+            reused = call.arguments["shared_kv_states"][self._module.layer_type]
+            return attention.ReusedHeads(call.tape, norms[0], [x.squeeze(0).transpose(0, 1) for x in reused], cos, sin)
+        if any(norms) or any(form[3:]) or cos.shape[1] != form.head_dim:
+            return attention.Heads(call.tape, form, norms, cos, sin)
+        return attention.PlainHeads(call.tape, form.key_heads, cos, sin)
+
+
+class MixerPart(Part):
+    """A gated delta rule or a short convolution."""
+
+    def __init__(self, mixer: Mixer) -> None:
+        self._mixer, self._norm = mixer, mixer.module.norm if isinstance(mixer, GatedDelta) else None
+        self.stacks = [_children(mixer.module, *mixer.projections), [mixer.module.out_proj]]
+        self._widths = [linear.out_features for linear in self.stacks[0]]
+        # The projections, the convolution's output and its normed copy, and the result at each step of its gating.
+        self.kept_values = sum(self._widths) + 2 * mixer.kind.channels + 4 * self.stacks[1][0].in_features
+
+    def op(self, call: Call) -> ops.Op:
+        weights = [self._norm.weight if self._norm else None, *self._mixer.weights()]
+        mix = ops.Differentiated(call.tape, functools.partial(self._mix, call.row), weights)
+        return ops.Chain(_linear(call, self.stacks[0]), mix, _pick(call), _linear(call, self.stacks[1]))
+
+    def _mix(self, row: PackedRow, projected: Tensor, norm_weight: Tensor | None, *weights: Tensor | None) -> Tensor:
+        inputs, gates = self._mixer.split(*projected.split(self._widths, 1))
+        mixed = self._mixer.mix(row, inputs, weights)
+        if not self._norm:
+            return self._mixer.gated(mixed, gates)
+        normed = elementwise.norm(mixed, RmsNorm(norm_weight, self._norm.variance_epsilon))
+        return elementwise.gate(gates, normed.flatten(1), "silu")
+
+
+class MlpPart(Part):
+    def __init__(self, module: nn.Module) -> None:
+        self.stacks = [
+            _children(module, "gate_up_proj", "gate_proj", "up_proj", "w1", "w3"),
+            _children(module, "down_proj", "w2"),
+        ]
+        activation = _children(module, "act_fn", "activation_fn")
+        self._activation: Any = activation_of(activation[0]) if activation else "silu"
+        self.kept_values = 3 * self.stacks[1][0].in_features  # gate, up and their product
+
+    def projections(self) -> list[Projection]:
+        """Gate, up and down."""
+        *first, down = (as_projection(linear) for stack in self.stacks for linear in stack)
+        if len(first) == 2:
+            return [*first, down]
+        weight, bias, lora_a, lora_b, scale = first[0]
+        halves: Any = ([None, None] if whole is None else whole.chunk(2) for whole in (weight, bias, lora_b))
+        return [*(Projection(*half[:2], lora_a, half[2], scale) for half in zip(*halves, strict=True)), down]
+
+    def op(self, call: Call) -> ops.Op:
+        return ops.GatedMlp(call.tape, self.projections(), self._activation)
+
+
+class ExpertsPart(Part):
+    def __init__(self, module: nn.Module, k: int) -> None:
+        self._module, self._base = module, base_of(module)
+        # GPT-OSS's are stored transposed, have biases, and have a gate of their own.
+        self._is_transposed, settings = self._base.is_transposed, vars(self._base)
+        activation: Any = "silu" if "limit" in settings else activation_of(self._base.act_fn)
+        self._gate = ExpertGate(activation, settings.get("limit"), settings.get("alpha", 1.0))
+        self.sizes = self._base.down_proj.shape[1:]
+        self.kept_values = 3 * k * self.sizes[0 if self._is_transposed else 1]
+
+    def matrices(self) -> list[Tensor]:
+        return [*super().matrices(), self._base.gate_up_proj, self._base.down_proj]
+
+    def _experts(self, call: Call, top_k: TopK) -> ops.Op:
+        return Experts(call.tape, top_k, self._projection("gate_up_proj"), self._gate, self._projection("down_proj"))
+
+    def _projection(self, name: str) -> Projection:
+        weight, bias, lora_a, lora_b, scale = parameter_projection(self._module, name, f"{name}_bias")
+        if lora_a is not None and lora_b is not None:  # peft lays A out by expert, and B by rank
+            lora_a = lora_a.unflatten(0, (len(weight), -1))
+            lora_b = lora_b.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
+        return Projection(weight.mT if self._is_transposed else weight, bias, lora_a, lora_b, scale)
+
+
+class MixturePart(ExpertsPart):
+    """A linear router and its experts, and perhaps a gated expert that every token goes to."""
+
+    def __init__(self, block: Any) -> None:
+        (self._router,) = _children(block, "gate", "router")
+        settings = vars(base_of(self._router))
+        self._top_k = TopK(settings["top_k"], settings.get("norm_topk_prob", True))
+        super().__init__(block.experts, self._top_k.k)
+        self._shared = MlpPart(block.shared_expert) if hasattr(block, "shared_expert") else None
+        if self._shared:
+            self.stacks = [*self._shared.stacks, [block.shared_expert_gate]]
+            self.kept_values += self._shared.kept_values + block.shared_expert_gate.in_features
+
+    def op(self, call: Call) -> ops.Op:
+        router = ops.Linear(call.tape, [parameter_projection(self._router, "weight", "bias")])
+        routed = ops.Chain(ops.Branches(ops.Chain(), router), self._experts(call, self._top_k))
+        if not self._shared:
+            return routed
+        shared = ops.Branches(self._shared.op(call), _linear(call, self.stacks[-1]))
+        return ops.Sum(routed, ops.Chain(shared, ops.SigmoidGate(call.tape)))
+
+
+class GemmaMixturePart(ExpertsPart):
+    """Gemma 4's experts beside a dense MLP. Each of the two has norms of its own, and so has the router."""
+
+    def __init__(self, layer: Any, habits: Habits) -> None:
+        self._router, self._k, self._mlp = layer.router, layer.config.top_k_experts, MlpPart(layer.mlp)
+        super().__init__(layer.experts, self._k)
+        names = "pre_{}", "post_{}_1", "pre_{}_2", "post_{}_2"
+        self._norms = [NormPart(getattr(layer, name.format("feedforward_layernorm")), habits) for name in names]
+        self.stacks = [*self._mlp.stacks, [layer.router.proj]]
+        self.kept_values += self._mlp.kept_values + 5 * layer.hidden_size
+
+    def op(self, call: Call) -> ops.Op:
+        router, (before_mlp, after_mlp, before_experts, after_experts) = self._router, (n.op(call) for n in self._norms)
+        rms = RmsNorm(router.scale.float() * router.scalar_root_size, router.eps)
+        logits = ops.Chain(ops.Norm(call.tape, rms), _linear(call, [router.proj]))
+        experts = self._experts(call, TopK(self._k, True, router.per_expert_scale))
+        return ops.Sum(
+            ops.Chain(before_mlp, self._mlp.op(call), after_mlp),
+            ops.Chain(ops.Branches(before_experts, logits), experts, after_experts),
+        )
+
+
+class PerLayerInputPart(Part):
+    """Gemma 4's: the states gate an embedding that the token has for this layer alone."""
+
+    def __init__(self, layer: Any, habits: Habits) -> None:
+        self.stacks = [[layer.per_layer_input_gate], [layer.per_layer_projection]]
+        self._gate = functools.partial(elementwise.gate, activation=activation_of(layer.act_fn))
+        self.kept_values = 3 * layer.hidden_size_per_layer_input
+
+    def op(self, call: Call) -> ops.Op:
+        embeddings = call.arguments["per_layer_input"].squeeze(0)
+        embeddings = embeddings if call.only is None else embeddings.index_select(0, call.only)
+        gate = ops.Differentiated(call.tape, self._gate, [embeddings])
+        return ops.Chain(_linear(call, self.stacks[0]), gate, _linear(call, self.stacks[1]))

@@ -1,0 +1,229 @@
+"""Runs the layers of hybrid models that mix tokens without attention on a packed row.
+
+Each is `out_proj(gated(mix(projections of the input)))`. The mixing treats each head by itself, so under sequence
+parallelism it takes attention's all-to-all.
+"""
+
+import inspect
+import math
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dist_pref import private
+from dist_pref.kernels.layer import elementwise
+from dist_pref.kernels.layer.torch_impl import RmsNorm
+from dist_pref.kernels.recurrent.conv import convolve
+from dist_pref.kernels.recurrent.forks import MixerKind, ScanKind
+from dist_pref.kernels.recurrent.scan import fla_kernels, scan, why_no_fla
+from dist_pref.models.score.attention import PackedRow, running_row
+from dist_pref.parallel.wrappers import replaced_forward
+
+# transformers hands these to fla whenever that is installed.
+_FLA_FUNCTIONS = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+
+
+class Mixer(ABC):
+    """Reads one of transformers' modules. Tensors are [this rank's tokens, ...]."""
+
+    projections: ClassVar[tuple[str, ...]] = ("in_proj",)
+    conv_name: ClassVar[str] = "conv1d"
+    head_weights: ClassVar[tuple[str, ...]] = ()  # the module's own parameters, each [heads]
+
+    def __init__(self, module: Any, shapes: Sequence[tuple[int, int]], scan: ScanKind | None = None) -> None:
+        """The convolution's channels are parts of these [heads, dim] `shapes`, side by side."""
+        self.module, self._shapes = module, shapes
+        self.kind = MixerKind(sum(map(math.prod, shapes)), module.conv_kernel_size, scan)
+
+    @abstractmethod
+    def split(self, *projected: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        """The inputs of `mix`, and the gates of its output."""
+
+    @abstractmethod
+    def mix(self, row: PackedRow, inputs: Sequence[Tensor], weights: Sequence[Any]) -> Tensor:
+        """`weights` are as that method gives them. The result is [tokens, heads, dim]."""
+
+    @abstractmethod
+    def gated(self, mixed: Tensor, gates: Tensor) -> Tensor:
+        """Through the module's own norm, if it has one."""
+
+    def weights(self) -> list[Tensor | None]:
+        conv = getattr(self.module, self.conv_name)
+        return [conv.weight, conv.bias, *(getattr(self.module, name) for name in self.head_weights)]
+
+    def _convolve(self, row: PackedRow, states: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+        """Each part as [the row's tokens, this rank's heads, dim]."""
+        sequence, weight, shapes = row.sequence, weight.squeeze(1), self._shapes
+        if sequence.size > 1:
+            states = self._by_part(states, 1, partial(sequence.split_heads, tokens=row.attention.segments.tokens))
+            weight = self._by_part(weight, 0, sequence.own_heads)
+            bias = None if bias is None else self._by_part(bias, 0, sequence.own_heads)
+            shapes = [(sequence.heads_per_rank(heads), dim) for heads, dim in shapes]
+        output = convolve(states, weight, bias, row.forks[self.kind], with_silu=self.kind.scan is not None)
+        return _parts(output, 1, shapes)
+
+    def _by_part(self, channels: Tensor, dim: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.cat([function(part).flatten(dim, dim + 1) for part in _parts(channels, dim, self._shapes)], dim)
+
+    def _for_scan(self, row: PackedRow, per_head: Tensor) -> Tensor:
+        return row.forks[self.kind].to_scan_order(row.sequence.split_heads(per_head, row.attention.segments.tokens))
+
+    def _from_scan(self, row: PackedRow, output: Tensor) -> Tensor:
+        return row.sequence.join_heads(row.forks[self.kind].to_row_order(output))
+
+
+def _parts(channels: Tensor, dim: int, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    parts = channels.split(list(map(math.prod, shapes)), dim) if len(shapes) > 1 else [channels]
+    return [part.unflatten(dim, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+class ShortConv(Mixer):
+    """LFM2's: gates * conv(first * second)."""
+
+    conv_name = "conv"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module, [(module.config.hidden_size, 1)])
+
+    def split(self, *projected: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        first, gates, second = projected[0].chunk(3, 1)
+        return [first * second], gates
+
+    def mix(self, row: PackedRow, inputs: Sequence[Tensor], weights: Sequence[Any]) -> Tensor:
+        return row.sequence.join_heads(*self._convolve(row, *inputs, *weights))
+
+    def gated(self, mixed: Tensor, gates: Tensor) -> Tensor:
+        return gates * mixed.flatten(1)
+
+
+class GatedDelta(Mixer):
+    """Qwen3.5's."""
+
+    projections: ClassVar[tuple[str, ...]] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+    head_weights = ("A_log", "dt_bias")
+    _L2_EPSILON = 1e-6
+
+    def __init__(self, module: Any) -> None:
+        keys, values = (module.num_k_heads, module.head_k_dim), (module.num_v_heads, module.head_v_dim)
+        super().__init__(module, [keys, keys, values], ScanKind("gated delta rule", values[0], *keys, values[1]))
+
+    def split(self, *projected: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        channels, gates, beta, step = projected
+        return [channels, beta, step], gates
+
+    def mix(self, row: PackedRow, inputs: Sequence[Tensor], weights: Sequence[Any]) -> Tensor:
+        query, key, value = self._convolve(row, inputs[0], *weights[:2])
+        beta, step = (self._for_scan(row, each) for each in inputs[1:])
+        log_rate, step_bias = (row.sequence.own_heads(each).float() for each in weights[2:])
+        # Both get a length of 1, and the query attention's scale on top.
+        dim = key.shape[2]
+        query = elementwise.norm(query, RmsNorm(None, self._L2_EPSILON / dim, 1 / dim))
+        key = elementwise.norm(key, RmsNorm(None, self._L2_EPSILON / dim, dim**-0.5))
+        log_decay = -log_rate.exp() * functional.softplus(step.float() + step_bias)
+        return self._from_scan(row, scan(row.forks[self.kind], query, key, value, log_decay, beta.sigmoid()))
+
+    def gated(self, mixed: Tensor, gates: Tensor) -> Tensor:
+        return self.module.norm(mixed.flatten(0, 1), gates.reshape(-1, mixed.shape[2])).view(len(mixed), -1)
+
+
+class InterleavedGatedDelta(GatedDelta):
+    """Qwen3-Next's, whose projections give all that belongs to one key head together."""
+
+    projections = ("in_proj_qkvz", "in_proj_ba")
+
+    def split(self, *projected: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        (key_heads, key_dim), _, values = self._shapes
+        wide, narrow = (each.unflatten(1, (key_heads, -1)) for each in projected)
+        *channels, gates = wide.split([key_dim] * 2 + [math.prod(values) // key_heads] * 2, 2)
+        beta, step = (each.flatten(1) for each in narrow.chunk(2, 2))
+        return [torch.cat([each.flatten(1) for each in channels], 1), beta, step], gates.flatten(1)
+
+
+class Mamba2(Mixer):
+    head_weights = ("A_log", "dt_bias", "D")
+
+    def __init__(self, module: Any) -> None:
+        keys, values = (module.n_groups, module.ssm_state_size), (module.num_heads, module.head_dim)
+        super().__init__(module, [values, keys, keys], ScanKind("Mamba-2", values[0], *keys, values[1]))
+
+    def split(self, *projected: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        heads, dim = self._shapes[0]
+        gates, *inputs = projected[0].split([heads * dim, self.kind.channels, heads], 1)
+        return inputs, gates
+
+    def mix(self, row: PackedRow, inputs: Sequence[Tensor], weights: Sequence[Any]) -> Tensor:
+        value, key, query = self._convolve(row, inputs[0], *weights[:2])
+        log_rate, step_bias, skip = (row.sequence.own_heads(each).float() for each in weights[2:])
+        step = functional.softplus(self._for_scan(row, inputs[1]).float() + step_bias)
+        step = step.clamp(*self.module.time_step_limit)
+        written = value * step.to(value.dtype)[..., None]
+        output = scan(row.forks[self.kind], query, key, written, -log_rate.exp() * step, None)
+        return self._from_scan(row, output.addcmul(value, skip.to(value.dtype)[:, None]))
+
+    def gated(self, mixed: Tensor, gates: Tensor) -> Tensor:
+        return self.module.norm(mixed.flatten(1)[None], gates[None]).squeeze(0).to(gates.dtype)
+
+
+# By class name. The layout's probe still compares each model with its own forward.
+_MIXERS: dict[str, Callable[[Any], Mixer]] = {
+    "Qwen3_5GatedDeltaNet": GatedDelta,
+    "Qwen3_5MoeGatedDeltaNet": GatedDelta,
+    "Qwen3NextGatedDeltaNet": InterleavedGatedDelta,
+    "Lfm2ShortConv": ShortConv,
+    "Lfm2MoeShortConv": ShortConv,
+    "NemotronHMamba2Mixer": Mamba2,
+    "BambaMixer": Mamba2,
+    "GraniteMoeHybridMambaLayer": Mamba2,
+    "Zamba2MambaMixer": Mamba2,
+}
+
+
+def mixer_of(module: nn.Module) -> Mixer | None:
+    kind = type(module)
+    is_known = kind.__name__ in _MIXERS and kind.__module__.startswith("transformers.models.")
+    has_silu = vars(module).get("activation", "silu") in ("silu", "swish")
+    return _MIXERS[kind.__name__](module) if is_known and has_silu else None
+
+
+def teach_packed_rows(model: nn.Module) -> tuple[MixerKind, ...]:
+    """Makes each known mixer follow the running packed row, if there is one. Returns their distinct kinds."""
+    mixers = list(filter(None, map(mixer_of, model.modules())))
+    for mixer in mixers:
+        mixer.module.forward = partial(_packed_forward, mixer, mixer.module.forward)
+    return tuple(dict.fromkeys(mixer.kind for mixer in mixers))
+
+
+def _packed_forward(mixer: Mixer, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    if (row := running_row.get()) is None:
+        return forward(*args, **kwargs)
+    module, hidden = mixer.module, args[0] if args else kwargs["hidden_states"]
+    inputs, gates = mixer.split(*(getattr(module, name)(hidden).squeeze(0) for name in mixer.projections))
+    # Within a call of the convolution, ZeRO-3 has gathered its weights.
+    conv = getattr(module, mixer.conv_name)
+    with replaced_forward(conv, lambda *inputs: mixer.mix(row, inputs, mixer.weights())):
+        mixed = conv(*inputs)
+    return module.out_proj(mixer.gated(mixed, gates)[None])
+
+
+def keep_fla_where_it_runs(model: nn.Module) -> None:
+    """In the model's own forward, takes transformers' plain code where fla would fail, or would round float32."""
+    for module in model.modules() if find_spec("fla") else ():
+        code = inspect.unwrap(type(module).forward)
+        names = set(_FLA_FUNCTIONS).intersection(code.__code__.co_names if inspect.isfunction(code) else ())
+        if names and "forward" not in vars(module) and code.__module__.startswith("transformers.models."):
+            choosers = {name: partial(_fla_or_plain, code.__globals__[name]) for name in names}
+            module.forward = types.MethodType(private.with_globals(type(module).forward, **choosers), module)
+
+
+def _fla_or_plain(function: Callable[..., Any], query: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if why_no_fla(query.device, query.dtype):
+        return private.plain_function(function)(query, *args, **kwargs)
+    fla_kernels()
+    return function(query, *args, **kwargs)

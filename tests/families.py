@@ -1,0 +1,80 @@
+"""Tiny models of the families that run fused or have recurrent layers, with every unusual part switched on."""
+
+import random
+
+from tests import tiny
+
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 40}
+_DELTA = {
+    "layer_types": ("linear_attention", "full_attention"),
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8,
+}  # fmt: skip
+_WINDOW = {"layer_types": ("sliding_attention", "full_attention"), "sliding_window": 9}
+_GEMMA_4 = _WINDOW | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": tiny.VOCAB}
+_PARTIAL_ROPE = '{"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}'
+
+# For each: its model type, and what its config changes.
+FUSED = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"}),
+    "mistral": ("mistral", {"sliding_window": 4}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"rms_norm_eps": 0.01}),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"router_aux_loss_coef": 0.1}),
+    "qwen3.5": ("qwen3_5_text", _DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _SHARED_EXPERT | {"router_aux_loss_coef": 0.1}),
+    "qwen3-next": ("qwen3_next", _DELTA | _SHARED_EXPERT | {"mlp_only_layers": (1,), "linear_num_key_heads": 1}),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", _WINDOW | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9}),
+    "gemma3": ("gemma3_text", _WINDOW),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA_4
+        | {"num_hidden_layers": 4, "layer_types": _WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 8, "use_double_wide_mlp": True},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA_4
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 0.8, "router_aux_loss_coef": 0.1},
+    ),
+    "phi3": ("phi3", {"rope_parameters": _PARTIAL_ROPE}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", _WINDOW),
+    "lfm2": ("lfm2", {"layer_types": ("conv", "full_attention"), "conv_bias": True, "block_multiple_of": 8}),
+}
+MODULE_BY_MODULE = {
+    "nemotron-h": (
+        "nemotron_h",
+        {"layers_block_type": ("mamba", "attention", "moe"), "num_hidden_layers": 3, "chunk_size": 16}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 16}
+        | {"n_routed_experts": 4, "moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 24},
+    ),
+}
+FAMILIES = FUSED | MODULE_BY_MODULE
+RECURRENT = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "lfm2", "nemotron-h")
+WITH_EXPERTS = ("qwen3-moe", "qwen3.5-moe", "qwen3-next", "gemma4-moe", "gpt-oss")
+
+
+def models_of(model_pair, family):
+    model_type, overrides = FAMILIES[family]
+    return model_pair(model_type, **overrides, is_uneven=True)
+
+
+def rows_of(*lengths):
+    """Each row is the lengths of a prompt and its answers. Rows of more than two answers make all of them ranked."""
+    rng = random.Random(0)
+    drawn = [[rng.choices(range(tiny.VOCAB), k=length) for length in row] for row in lengths]
+    if all(len(row) == 3 for row in drawn):
+        return [dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), row, strict=True)) for row in drawn]
+    return [{"prompt_ids": ids, "completions_ids": others, "scores": [*range(len(others))]} for ids, *others in drawn]
+
+
+# Prompts that are shorter than a convolution, and parts that end before, on and after the edge of a chunk of 64.
+PAIRS = rows_of((1, 5, 2), (2, 1, 66), (65, 3, 64))
+RANKED = rows_of((2, 4, 1, 3), (63, 2, 65), (1, 1, 2, 5, 1), (7, 3, 3))
