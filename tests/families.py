@@ -66,13 +66,22 @@ def models_of(model_pair, family):
     return model_pair(model_type, **overrides, is_uneven=True)
 
 
+def lora_keys(family):
+    parameters = ["experts.gate_up_proj", "experts.down_proj"] if family in WITH_EXPERTS else None
+    return {"use_peft": True, "lora_r": 3, "lora_target_modules": "all-linear", "lora_target_parameters": parameters}
+
+
 def rows_of(*lengths):
     """Each row is the lengths of a prompt and its answers. Rows of more than two answers make all of them ranked."""
     rng = random.Random(0)
     drawn = [[rng.choices(range(tiny.VOCAB), k=length) for length in row] for row in lengths]
     if all(len(row) == 3 for row in drawn):
         return [dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), row, strict=True)) for row in drawn]
-    return [{"prompt_ids": ids, "completions_ids": others, "scores": [*range(len(others))]} for ids, *others in drawn]
+    return [
+        {"prompt_ids": ids, "completions_ids": answers, "scores": [*range(len(answers))]}
+        | {"completions_mask": [[1] * len(answer) for answer in answers]}
+        for ids, *answers in drawn
+    ]
 
 
 # Prompts that are shorter than a convolution, and parts that end before, on and after the edge of a chunk of 64.

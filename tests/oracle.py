@@ -59,7 +59,7 @@ def load(path, device="cpu", **arguments):
     config = AutoConfig.from_pretrained(path)
     kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else kind
-    model = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", **arguments)
+    model = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", use_kernels=False, **arguments)
     for module in model.modules():
         vars(module)["support_avx512bf16_for_cpu"] = False  # bitsandbytes' path for inference only
     return model.to(device).eval()

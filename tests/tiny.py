@@ -88,6 +88,8 @@ def save_random(folder, auto_class, config, preprocessor, drift, is_uneven=False
         for name, tensor in model.state_dict().items() if is_uneven else ():
             if (tensor == tensor.flatten()[0]).all():
                 tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("q_norm.weight"):  # or Gemma 4's unscaled softmax would magnify rounding
+                tensor *= 0.3
             if name.endswith("A_log"):  # or a state would be forgotten within a few tokens
                 tensor.uniform_(-5, -2)
         for parameter in model.parameters():

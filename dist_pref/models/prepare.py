@@ -91,7 +91,7 @@ def prepare_model(
     if plan.layers.last_skips_prompt:
         guard.watch(modules_after_skip(model, fusable[-1]), allow_present_hooks=True)  # FSDP2 has hooked some
     for layer in () if backend.casts_weights else fused:
-        layer.repack_weights(None if recipe.is_synced else backend.compute_dtype)
+        layer.repack_weights(None if recipe.is_synced else backend.compute_dtype, runs_fused=plan.fused_layers > 0)
 
     scorer = Scorer(
         wrapper=wrapper, model=model, plan=plan, backend=backend, guard=guard, budget=budget,

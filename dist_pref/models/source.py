@@ -253,8 +253,14 @@ class ModelSource:
             config = self._plain_config()
             config.quantization_config = self._stored_quantisation | {"dequantize": True}
         with base._reading():
+            # The hub's kernels would run on this rank alone, and each `train()` or `eval()` would undo our forwards.
             model, report = auto_class.from_pretrained(
-                base.name, config=config, output_loading_info=True, **base._hub_arguments, **arguments
+                base.name,
+                config=config,
+                output_loading_info=True,
+                use_kernels=False,
+                **base._hub_arguments,
+                **arguments,
             )
         if dequantises:  # or it would be saved under the quantised names
             private.forget_weight_conversions(model)

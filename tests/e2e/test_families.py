@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 
-from tests.families import FAMILIES, FUSED, PAIRS, RANKED, RECURRENT, WITH_EXPERTS, models_of
+from tests.families import FAMILIES, FUSED, PAIRS, RANKED, RECURRENT, lora_keys, models_of
 from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle, read_metrics, run
 
-EXPERTS_WEIGHTS = ["experts.gate_up_proj", "experts.down_proj"]
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
@@ -22,11 +21,6 @@ def called():
         yield kinds
 
 
-def lora_keys(family):
-    parameters = EXPERTS_WEIGHTS if family in WITH_EXPERTS else None
-    return {"use_peft": True, "lora_r": 3, "lora_target_modules": "all-linear", "lora_target_parameters": parameters}
-
-
 def assert_ran_fused(called):
     assert not [name for name in called if name.endswith(("Attention", "MLP", "DeltaNet", "Conv", "Experts"))]
 
@@ -36,7 +30,7 @@ def test_full_training(tmp_path, model_pair, log, called, family, device):
     config = run(
         tmp_path, PAIRS, device, **models_of(model_pair, family), **{"layer_memory_gib": 0} if family in FUSED else {}
     )
-    assert "Layout: shared_prompt" in log.text
+    assert "Layout: padded" not in log.text
     if family in FUSED:
         assert_ran_fused(called)
     assert_equals_oracle(config, PAIRS, device)
@@ -55,7 +49,7 @@ def test_lora_without_recomputation(tmp_path, model_pair, called, family, device
 def test_more_than_two_answers_module_by_module(tmp_path, model_pair, log, family, device):
     keys = {"activation_offloading": True, "router_aux_loss_coef": 0, "per_device_train_batch_size": 4}
     config = run(tmp_path, RANKED, device, **models_of(model_pair, family), **keys)
-    assert "Layout: shared_prompt" in log.text and "Layers: 0 of" in log.text
+    assert "Layout: padded" not in log.text and "Layers: 0 of" in log.text
     assert_equals_oracle(config, RANKED, device)
 
 

@@ -5,11 +5,13 @@ import json
 import math
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
 import dist_pref
 from tests import oracle, tiny
+from tests.families import rows_of
 from tests.parity import (
     DEVICES,
     assert_as_close_as_unfused,
@@ -24,6 +26,7 @@ LATENT = {
     "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8,
     "v_head_dim": 16, "first_k_dense_replace": 2,
 }  # fmt: skip
+MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 8}
 KINDS = {
     "window": ("mistral", {"sliding_window": 4}, "shared_prompt"),
     "soft-caps": ("gemma2", GEMMA | {"tied": True}, "shared_prompt"),
@@ -44,10 +47,11 @@ KINDS = {
     "t5": ("t5", {}, "padded; the encoder reads each prompt once"),
     "offset-after-head": ("bart", {}, "padded; the encoder"),
     "decoder-starts-with-last-token": ("mbart", {}, "padded; the encoder"),
-    "convolution": ("lfm2", {"layer_types": ("conv", "full_attention")}, "padded"),
+    "mamba-2": ("bamba", MAMBA_2 | {"attn_layer_indices": (1,)}, "shared_prompt"),
+    "mamba-2-beside-attention": ("falcon_h1", MAMBA_2 | {"mamba_d_ssm": 128}, "padded"),
     "state-space": ("mamba", {}, "padded"),
     "alibi": ("bloom", {}, "padded"),
-    "sinks": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}, "padded"),
+    "sinks": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}, "shared_prompt"),
     "chunked": (
         "llama4_text",
         {"attention_chunk_size": 32, "intermediate_size_mlp": 96, "moe_layers": (), "router_aux_loss_coef": 0.0},
@@ -107,7 +111,7 @@ def test_16_bits_are_as_close_to_the_oracle_as_the_unfused_model(tmp_path, model
 
 
 def test_a_leak_between_pairs_is_found_in_bfloat16(tmp_path, model_pair):
-    model_type, overrides, _ = KINDS["convolution"]
+    model_type, overrides, _ = KINDS["mamba-2-beside-attention"]
     with pytest.raises(dist_pref.UsageError, match=r"mixes tokens outside attention\. Set layout: padded"):
         run(tmp_path, ROWS, **model_pair(model_type, **overrides), layout="shared_prompt", dtype="bfloat16")
 
@@ -183,6 +187,24 @@ def test_the_balancing_loss(tmp_path, model_pair, weight, layout):
     config = run(tmp_path, ROWS[:5], **model_pair("mixtral", num_local_experts=4), **keys, learning_rate=0.1)
     assert ("aux_loss" in read_metrics(config.output_dir)[0]) == bool(weight)
     assert_equals_oracle(config, ROWS[:5])
+
+
+@pytest.mark.parametrize(
+    "kind, keys, is_regrouped",
+    [("llama", {}, True), ("llama", {"loss_type": "aot"}, False), ("mixtral", {"router_aux_loss_coef": 0.1}, False)],
+)
+def test_a_padded_step_is_regrouped_unless_that_would_change_it(tmp_path, model_pair, kind, keys, is_regrouped):
+    rows, shapes = rows_of((400, 30, 5), *[(9, 4, 7), (3, 8, 2)] * 3, (390, 9, 20)), set()
+
+    def note(module, args):
+        if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
+            shapes.add(tuple(args[0].shape))
+
+    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        config = run(tmp_path, rows, **model_pair(kind), **keys, **batch, layout="padded")
+    assert shapes == ({(4, 430), (12, 16)} if is_regrouped else {(8, 430), (8, 410)})
+    assert_equals_oracle(config, rows)
 
 
 def test_a_balancing_loss_that_cannot_be_honoured_is_refused(tmp_path, model_pair, policy):

@@ -33,12 +33,12 @@ def experts_near_a_tie(kind, seed, **keys):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("may_upcast", [True, False], ids=["loaded by us", "wrapped by the user"])
-@pytest.mark.parametrize("kind, shares", [("gpt_oss", False), ("mixtral", True)])
-def test_sound_experts_pass_whatever_rounding_does(kind, shares, may_upcast, device):
+@pytest.mark.parametrize("kind", ["gpt_oss", "mixtral"])
+def test_sound_experts_pass_whatever_rounding_does(kind, may_upcast, device):
     for seed in range(5):
         model = experts_near_a_tie(kind, seed, num_local_experts=16).to(device)
         plan = probe(model, torch.device(device), may_upcast=may_upcast)
-        assert (plan.why_no_sharing is None) == shares and plan.top_k == 2
+        assert plan.why_no_sharing is None and plan.top_k == 2
         assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
 
 

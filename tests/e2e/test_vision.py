@@ -16,7 +16,22 @@ from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, ass
 from tests.tiny_vision import as_conversation, rows_with_images
 from tests.vision_families import FAMILIES, SIZES
 
-SHARE_PROMPTS = ("llava", "llava_next", "llava_onevision", "pixtral", "idefics3", "mistral3", "internvl")
+SHARE_PROMPTS = (
+    "llava",
+    "llava_next",
+    "llava_onevision",
+    "pixtral",
+    "idefics3",
+    "mistral3",
+    "internvl",
+    "lfm2_vl",
+    "glm4v",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+)
 
 
 @pytest.fixture

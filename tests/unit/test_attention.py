@@ -23,19 +23,24 @@ def test_no_padding_and_each_prompt_once():
     assert batch.targets.tolist() == [3, 4, 5, 0, 6, 8, 9] and batch.slots.tolist() == [0, 1, 2, 3, 6, 9, 10]
 
 
-def plain_attention(query, key, value, window, softcap):
+def plain_attention(query, key, value, window, softcap, sinks=None):
     key, value = (states.repeat_interleave(2, 1) for states in (key, value))
     scores = 0.2 * torch.einsum("qhd,khd->hqk", query, key)
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
     distance = (torch.arange(len(query))[:, None] - torch.arange(len(query))).to(query.device)
     scores = scores.masked_fill((distance < 0) | (distance >= (window or len(query))), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
-@pytest.mark.parametrize("softcap", [None, 2.0])
-def test_attention(device, dtype, tolerance, softcap):
+@pytest.mark.parametrize(
+    "head_dim, softcap, has_sinks",
+    [(32, None, False), (32, 2.0, False), (32, None, True), (256, None, False), (512, None, False)],
+)
+def test_attention(device, dtype, tolerance, head_dim, softcap, has_sinks):
     # Several lengths and windows in one process, as a compiled kernel meets them in a run.
     for seed, window in enumerate([None, 7, 150]):
         lengths = np.random.default_rng(seed).integers(1, 200, (4, 4))
@@ -43,10 +48,10 @@ def test_attention(device, dtype, tolerance, softcap):
         segments = Segments.of(lengths, torch.device(device))
         torch.manual_seed(seed)
         states = [
-            torch.randn(sum(segments.query_lengths), heads, 32).to(device, dtype).requires_grad_()
+            torch.randn(sum(segments.query_lengths), heads, head_dim).to(device, dtype).requires_grad_()
             for heads in (4, 2, 2)
-        ]
-        kind = dispatch.AttentionKind(dtype, 4, 2, 32, 32, window, softcap)
+        ] + [(3 + torch.randn(4)).to(device, dtype).requires_grad_()] * has_sinks
+        kind = dispatch.AttentionKind(dtype, 4, 2, head_dim, head_dim, window, softcap, has_sinks)
         plans = {each: dispatch.plan_attention(each, states[0].device) for each in (kind, kind._replace(window=None))}
         got = dispatch.RowAttention(segments, plans).kernel(kind)(*states, scale=0.2)
 
@@ -56,7 +61,7 @@ def test_attention(device, dtype, tolerance, softcap):
             own = list(range(start, start := start + prompt))
             for number, length in enumerate(answers):
                 sequence = own + list(range(start, start := start + length))
-                output = plain_attention(*(tensor[sequence] for tensor in exact), window, softcap)
+                output = plain_attention(*(tensor[sequence] for tensor in exact[:3]), window, softcap, *exact[3:])
                 outputs.append(output[prompt if number else 0 :])
         want = torch.cat(outputs)
 
@@ -90,6 +95,19 @@ def test_triton_attention(draw, dtype, heads, key_heads, head_dim):
     ours = functools.partial(dispatch.Triton(kind, segments), scale=0.3)
     # The weights and their gradients are rounded too, as in every flash kernel.
     assert_matches(ours, one_by_one, [query, key, value], tolerance=2 * TOLERANCE[dtype])
+
+
+@on("interpreter", "hopper", dtypes=[torch.float16])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_triton_attention_with_sinks(draw, dtype):
+    heads = [draw(70, count, 16) for count in (4, 2, 2)] + [draw(4) + 2]
+    segments = Segments.of(np.array([[3, 67]]), heads[0].device)
+    kernel = dispatch.Triton(dispatch.AttentionKind(dtype, 4, 2, 16, 16, has_sinks=True), segments)
+
+    def exact(query, key, value, sinks):
+        return plain_attention(query, key, value, None, None, sinks)
+
+    assert_matches(functools.partial(kernel, scale=0.2), exact, heads, tolerance=3 * TOLERANCE[dtype])
 
 
 def test_flex_attention_falls_back_to_small_tiles(monkeypatch):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from transformers.activations import ACT2FN
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 from dist_pref.kernels.layer import elementwise
 from dist_pref.kernels.layer.linear import Projection, adapted_linear
-from dist_pref.kernels.layer.torch_impl import RmsNorm
+from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
 from tests.parity import DEVICES
 from tests.ways import on
 
@@ -37,13 +37,14 @@ def test_norm(kernels, draw, dtype, shape, is_mixed, has_residual):
     stream = torch.float32 if is_mixed else dtype
     states, weight, upstream = draw(*shape, dtype=stream), draw(shape[-1], dtype=stream), draw(*shape)
     branch, residual_grad = (draw(*shape), draw(*shape, dtype=stream)) if has_residual else (None, None)
-    total, normed = kernels.norm(states, RmsNorm(weight, 0.1), dtype, branch)
-    gradient, weight_grad = kernels.norm_backward(total, RmsNorm(weight, 0.1), upstream, residual_grad, has_residual)
+    rms = RmsNorm(weight, 0.1, offset=float(is_mixed))
+    total, normed = kernels.norm(states, rms, dtype, branch)
+    gradient, weight_grad = kernels.norm_backward(total, rms, upstream, residual_grad, has_residual)
     assert torch.equal(total, states + branch if has_residual else states)
     assert (normed.dtype, gradient.dtype, weight_grad is None) == (dtype, stream, not has_residual)
 
     total, weight = total.double().requires_grad_(), weight.double().requires_grad_()
-    want = weight * total / (total.square().mean(-1, keepdim=True) + 0.1).sqrt()
+    want = (is_mixed + weight) * total / (total.square().mean(-1, keepdim=True) + 0.1).sqrt()
     want.backward(upstream.double())
     pairs = [
         (normed, want),
@@ -69,12 +70,33 @@ def test_gate(kernels, draw, dtype, shape, size, activation, theirs):
 
 
 @on()
-@pytest.mark.parametrize("heads, key_heads, head_dim", [(12, 3, 80), (1, 1, 2), (8, 8, 128)])
+@pytest.mark.parametrize(
+    "heads, key_heads, head_dim, rotated", [(12, 3, 80, 80), (1, 1, 2, 2), (8, 8, 128, 128), (9, 2, 80, 20)]
+)
 @pytest.mark.parametrize("rows_of_angles", [1, 2])
-def test_rotation(kernels, draw, dtype, heads, key_heads, head_dim, rows_of_angles):
+def test_rotation(kernels, draw, dtype, heads, key_heads, head_dim, rotated, rows_of_angles):
     query, key = draw(2, 5, heads, head_dim).transpose(1, 2), draw(2, key_heads, 5, head_dim)
-    cos, sin = draw(2, rows_of_angles, 5, head_dim, dtype=torch.float32)
+    cos, sin = draw(2, rows_of_angles, 5, rotated, dtype=torch.float32)
     assert_matches(elementwise.rotate, apply_rotary_pos_emb, [query, key], cos, sin, tolerance=TOLERANCE[dtype])
+
+
+@on()
+@pytest.mark.parametrize("form", [ExpertGate(), ExpertGate("gelu_tanh"), ExpertGate(limit=1.3, alpha=1.7)], ids=str)
+def test_expert_gate(kernels, draw, dtype, form):
+    both, weights, upstream = draw(7, 2200), draw(7, dtype=torch.float32), draw(7, 1100)
+    bias, experts = draw(3, 2200) if form.limit else None, torch.tensor([0, 0, 2, 2, 2, 2, 2], device=both.device)
+    inputs = both, weights, bias, experts, form
+    got = kernels.expert_gate(*inputs), *kernels.expert_gate_backward(*inputs, upstream)
+
+    both, weights = leaves = both.double().requires_grad_(), weights.double().requires_grad_()
+    if form.limit:
+        gates, values = (both + bias[experts]).view(7, -1, 2).unbind(2)
+        gates = gates.clamp(max=1.3)
+        want = gates * (1.7 * gates).sigmoid() * (values.clamp(-1.3, 1.3) + 1) * weights[:, None]
+    else:
+        want = ACT2FN[form.activation.replace("tanh", "new")](both[:, :1100]) * both[:, 1100:] * weights[:, None]
+    for ours, exact in zip(got, (want, *torch.autograd.grad(want, leaves, upstream.double())), strict=True):
+        assert (ours - exact).norm() <= TOLERANCE[dtype] * exact.norm()
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -162,3 +162,29 @@ def test_a_plan_holds_each_pair_once_within_the_budget(seed, layout):
     # A step takes as long as the fullest rank of each micro-batch.
     assert loads.max(1).sum() < 1.15 * loads.sum() / ranks
     assert len(plan) <= loads.sum() / (2000 * ranks) * 1.25 + 1
+
+
+@pytest.mark.parametrize("layout", ["padded", "encoder_decoder"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_padded_step_is_regrouped_by_length_in_no_more_memory(layout, ranks):
+    rng = np.random.default_rng(0)
+    lengths, indices = rng.lognormal(5.5, 0.8, (200, 3)).astype(int) + 1, rng.permutation(200)[: 61 * ranks]
+
+    def tokens(part):
+        prompts, answers = lengths[part, :1], lengths[part, 1:]
+        if layout == "padded":
+            return answers.size * (prompts + answers).max(initial=0)
+        return len(part) * prompts.max(initial=0) + answers.size * answers.max(initial=0)
+
+    def plan(step, **keys):
+        return Batching(8, accumulation=4, **keys).plan(step, lengths, ranks, [layout])
+
+    steps = np.split(indices, [32 * ranks])
+    for step in steps:
+        plans = plan(step), plan(step, sorts_padded=True)
+        before, after = ([max(map(tokens, batch)) for batch in each] for each in plans)
+        assert sorted(np.concatenate([part for batch in plans[1] for part in batch])) == sorted(step)
+        assert max(after) <= max(before) and sum(after) < 0.8 * sum(before)
+    # The reference's pass over a whole epoch makes the same micro-batches.
+    by_step = [batch for step in steps for batch in plan(step, sorts_padded=True)]
+    assert str(plan(indices, sorts_padded=True)) == str(by_step)

@@ -84,12 +84,13 @@ class FusedLayer:
                 why_no_grouped_matmul(device, dtype)  # its trial warns if it fails
         return reasons
 
-    def repack_weights(self, frozen_dtype: torch.dtype | None) -> None:
+    def repack_weights(self, frozen_dtype: torch.dtype | None, *, runs_fused: bool) -> None:
         """For weights that no backend manages. Frozen matrices go to `frozen_dtype`, to which autocast would round
         them on every use. Matrices that run as one matmul go into one buffer."""
         for part in self.parts:
             for weight in part.matrices() if frozen_dtype else ():
-                if not weight.requires_grad:
+                # Autocast leaves transformers' own grouped matmuls alone.
+                if not weight.requires_grad and (runs_fused or weight.ndim == 2):
                     weight.data = weight.data.to(frozen_dtype)
             for stack in part.stacks:
                 if len(stack) > 1:

@@ -80,6 +80,11 @@ class PackedMask:
     def __init__(self, row: PackedRow, window: int | None, *, is_plain: bool) -> None:
         self.row, self.window, self.is_plain = row, window, is_plain
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
+        """Gemma 4 cuts its masks to the queries whose logits are wanted, which here are all."""
+        is_whole = all(each in (slice(None), slice(0, None)) for each in index)
+        return PackedMask(self.row, self.window, is_plain=self.is_plain and is_whole)
+
 
 @contextmanager
 def running_packed(model: PreTrainedModel, row: PackedRow) -> Iterator[None]:

@@ -1,0 +1,63 @@
+"""The families beyond Llama's on two ranks, against the oracle."""
+
+import pytest
+
+from tests import tiny
+from tests.distributed.test_backends import Launch, under
+from tests.families import PAIRS, RANKED, RECURRENT, lora_keys, models_of
+from tests.parity import assert_equals_oracle
+
+# The others are made of these ones' parts.
+FAMILIES = [*RECURRENT, "qwen3-moe", "gemma3", "gemma4", "gemma4-moe", "gpt-oss", "phi3", "olmo3"]
+ON_GPU = ["qwen3.5", "gpt-oss"]
+
+
+@pytest.fixture
+def launch(tmp_path, backend, device, model_pair, two_ranks):
+    return Launch(tmp_path, backend, device, model_pair, two_ranks[device])
+
+
+def run(launch, family, rows, **keys):
+    data = tiny.write_rows(launch.folder / "family.jsonl", rows)
+    launch.add(family, models_of(launch.model_pair, family) | {"dataset_name": data} | keys)
+    assert "Layout: padded" not in launch[family].log
+    return launch[family]
+
+
+def assert_run_equals_oracle(launch, family, rows, **keys):
+    config, log = (done := run(launch, family, rows, **keys)).config, done.log
+    assert ("Layers: 0 of" in log) == (launch.backend == "zero3" or family == "nemotron-h")
+    assert_equals_oracle(config, rows, launch.device, ranks=2 // config.sequence_parallel_size)
+
+
+@under(["fsdp2", "zero3"], cpu=FAMILIES, gpu=ON_GPU)
+def test_sharded(launch, name):
+    """In the second micro-batch, one rank has nothing."""
+    assert_run_equals_oracle(launch, name, PAIRS, per_device_train_batch_size=1)
+
+
+@under({"fsdp2": FAMILIES, "zero3": ["qwen3.5", "lfm2", "gpt-oss"]}, cpu=FAMILIES, gpu=ON_GPU)
+def test_sequence_parallel_with_more_than_two_answers(launch, name):
+    assert_run_equals_oracle(launch, name, RANKED, sequence_parallel_size=2, router_aux_loss_coef=0)
+
+
+@under({"fsdp": ["gemma4"], "zero2": ["gpt-oss"], "ddp": ["qwen3.5-moe"]}, cpu=FAMILIES)
+def test_the_other_backends_with_a_split_row(launch, name):
+    assert_run_equals_oracle(launch, name, PAIRS, sequence_parallel_size=2)
+
+
+@under(["fsdp2", "zero3"], cpu=["qwen3.5-moe"])
+def test_lora_on_experts(launch, name):
+    keys = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    assert_run_equals_oracle(launch, name, PAIRS, **lora_keys(name), **keys)
+
+
+@under(["ddp"])
+def test_recurrent_heads_that_cannot_be_split_are_refused(launch):
+    heads = {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 3,
+        "layer_types": ("linear_attention", "full_attention"),
+    }
+    launch.add("odd", launch.model_pair("qwen3_5_text", **heads) | {"sequence_parallel_size": 2})
+    assert all("must divide the 3 heads" in rank["error"] for rank in launch.results["odd"])
