@@ -85,12 +85,12 @@ def save_random(folder, auto_class, config, preprocessor, drift, is_uneven=False
         for bias in (head.bias, getattr(model, "final_logits_bias", None)):
             if bias is not None:
                 bias.normal_()
-        for name, tensor in model.state_dict().items() if is_uneven else ():
-            if (tensor == tensor.flatten()[0]).all():
+        for name, tensor in model.state_dict().items():
+            if is_uneven and (tensor == tensor.flatten()[0]).all():
                 tensor += 0.2 * torch.randn_like(tensor)
-            if name.endswith("q_norm.weight"):  # or Gemma 4's unscaled softmax would magnify rounding
+            if is_uneven and name.endswith("q_norm.weight"):  # or Gemma 4's unscaled softmax would magnify rounding
                 tensor *= 0.3
-            if name.endswith("A_log"):  # or a state would be forgotten within a few tokens
+            if name.endswith("A_log"):  # or a recurrent state would be forgotten within a few tokens
                 tensor.uniform_(-5, -2)
         for parameter in model.parameters():
             parameter += drift * torch.randn_like(parameter)

@@ -1,5 +1,7 @@
 """The convolution and the scans on a packed row, against a loop over the tokens of each sequence by itself."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -58,24 +60,24 @@ def token_by_token(query, key, value, log_decay, beta=None):
     return torch.stack(outputs)
 
 
-@on("torch", "cuda", dtypes=[torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("rule", ["gated delta rule", "Mamba-2"])
-def test_scan(draw, way, dtype, rule):
-    device, kind = torch.device(device_of(way)), ScanKind(rule, 4, 2, 64, 32)
+def assert_scan_matches(draw, kind, device, tolerance):
     forks = Forks.of(LENGTHS, MixerKind(0, 1, kind), device)
-    assert scan.why_plain_scan(kind, device, dtype) == scan.why_no_fla(device, dtype), "fla failed its trial"
 
     def ours(*tensors):
         return forks.to_row_order(scan.scan(forks, *[*map(forks.to_scan_order, tensors), None][:5]))
 
-    query, key = torch.nn.functional.normalize(draw(2, TOKENS, 2, 64), dim=3)
-    gates = [-0.05 * draw(TOKENS, 4, dtype=torch.float32).abs(), draw(TOKENS, 4).sigmoid()][: 1 + (rule != "Mamba-2")]
-    assert_matches(
-        ours,
-        lambda *tensors: sequence_by_sequence(token_by_token, *tensors),
-        [query, key, draw(TOKENS, 4, 32), *gates],
-        tolerance=1e-5 if dtype == torch.float32 else 1.5e-2,
-    )
+    query, key = torch.nn.functional.normalize(draw(2, TOKENS, kind.key_heads, kind.key_dim), dim=3)
+    log_decay, beta = -0.05 * draw(TOKENS, kind.heads, dtype=torch.float32).abs(), draw(TOKENS, kind.heads).sigmoid()
+    tensors = [query, key, draw(TOKENS, kind.heads, kind.value_dim), log_decay] + [beta] * (kind.rule != "Mamba-2")
+    assert_matches(ours, functools.partial(sequence_by_sequence, token_by_token), tensors, tolerance=tolerance)
+
+
+@on("torch", "cuda", dtypes=[torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", ["gated delta rule", "Mamba-2"])
+def test_scan(draw, way, dtype, rule):
+    device, kind = torch.device(device_of(way)), ScanKind(rule, 4, 2, 64, 32)
+    assert scan.why_plain_scan(kind, device, dtype) == scan.why_no_fla(device, dtype), "fla failed its trial"
+    assert_scan_matches(draw, kind, device, 1e-5 if dtype == torch.float32 else 1.5e-2)
 
 
 def test_a_triton_that_miscompiles_fla_is_named_with_the_fix(monkeypatch):
