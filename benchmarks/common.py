@@ -7,15 +7,36 @@ from pathlib import Path
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
-_LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "intermediate_size": 8192, "tie_word_embeddings": True}
+_LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192}
+_LLAMA_3 |= {"num_key_value_heads": 8, "intermediate_size": 8192, "tie_word_embeddings": True}
+_GEMMA = {"hidden_size": 2560, "intermediate_size": 10240}
+# As changes to transformers' defaults.
 SHAPES = {
     "1b": _LLAMA_3 | {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32},
     "3b": _LLAMA_3 | {"hidden_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 24},
     "8b": _LLAMA_3
     | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
     | {"intermediate_size": 14336, "tie_word_embeddings": False},
+    "qwen3.5-4b": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "tie_word_embeddings": True,
+    },
+    "qwen3.5-9b": {"model_type": "qwen3_5_text"},
+    "gemma3-4b": _GEMMA | {"model_type": "gemma3_text", "num_hidden_layers": 34, "sliding_window": 1024},
+    "gemma4": _GEMMA | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+    # The first 6 of Qwen3-30B-A3B's 48 layers, and 4 of GPT-OSS-20B's 24.
+    "qwen3-moe": {"model_type": "qwen3_moe", "num_hidden_layers": 6, "head_dim": 128, "norm_topk_prob": True},
+    "gpt-oss": {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 32},
     # To try the scripts without a GPU.
     "tiny": _LLAMA_3
     | {
@@ -50,11 +71,15 @@ def word_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", pad_token="<pad>")
 
 
-def save_random_llama(shape: str, tokenizer: PreTrainedTokenizerBase, folder: Path, **changes: int) -> None:
+def config_of(shape: str, **changes: object) -> PreTrainedConfig:
+    return AutoConfig.for_model(**SHAPES[shape] | changes)
+
+
+def save_random_model(shape: str, tokenizer: PreTrainedTokenizerBase, folder: Path, **changes: int) -> None:
     torch.manual_seed(0)
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     with torch.device(DEVICE):
-        config = LlamaConfig(**SHAPES[shape] | changes, **special, max_position_embeddings=8192)
+        config = config_of(shape, **changes, **special)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

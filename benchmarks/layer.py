@@ -14,12 +14,14 @@ from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, liger_rotary
 from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import LlamaConfig
 from transformers.models.llama import modeling_llama as llama
 
-from benchmarks.common import DEVICE, SHAPES, describe_machine, milliseconds
+from benchmarks.common import DEVICE, config_of, describe_machine, milliseconds
 from benchmarks.step_cases import CASES, Case
-from dist_pref.kernels.layer.decoder import DecoderLayer, ThroughAutograd, run_layer
+from dist_pref.kernels.layer import ops
+from dist_pref.kernels.layer.attention import Attend, PlainHeads, ThroughAutograd
+from dist_pref.kernels.layer.decoder import DecoderLayer, Sublayer
+from dist_pref.kernels.layer.torch_impl import RmsNorm
 from dist_pref.models.fuse.linear import as_projection
 from dist_pref.parallel.wrappers import replaced
 
@@ -36,16 +38,21 @@ def attend(*heads: Tensor) -> Tensor:
 
 
 def fused(layer: nn.Module, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    linears = [getattr(layer.self_attn, f"{name}_proj") for name in "qkvo"] + list(layer.mlp.children())[:3]
-    norms = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
-    projections, attention = list(map(as_projection, linears)), ThroughAutograd(attend)
-    return run_layer(
-        DecoderLayer(projections, norms, 1e-6, "silu", cos, sin, attention, torch.bfloat16), states, recomputes=True
+    tape, attention = ops.Tape(states.device, torch.bfloat16), layer.self_attn
+    *heads, output = (as_projection(getattr(attention, f"{name}_proj")) for name in "qkvo")
+    rotation = PlainHeads(tape, attention.config.num_key_value_heads, cos, sin)
+    mixing = ops.Chain(
+        ops.Linear(tape, heads), rotation, Attend(tape, ThroughAutograd(attend)), ops.Linear(tape, [output])
     )
+    mlp = ops.GatedMlp(tape, [as_projection(linear) for linear in list(layer.mlp.children())[:3]], "silu")
+    norms = (
+        ops.Norm(tape, RmsNorm(norm.weight, 1e-6)) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
+    )
+    return DecoderLayer(tape, list(map(Sublayer, norms, (mixing, mlp)))).run(states, recomputes=True)[0]
 
 
 def build(case: Case) -> dict[str, Callable[[], None]]:
-    config = LlamaConfig(**SHAPES[case.shape], attn_implementation="sdpa")
+    config = config_of(case.shape, attn_implementation="sdpa")
     dtype = getattr(torch, case.dtype)
     with torch.device(DEVICE):
         layers = {way: llama.LlamaDecoderLayer(config, 0) for way in ("transformers", "Liger", "compiled", "dist_pref")}

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks import step_cases as cases
-from benchmarks.common import WORDS, describe_machine, save_random_llama, word_tokenizer
+from benchmarks.common import WORDS, describe_machine, save_random_model, word_tokenizer
 from benchmarks.step_trainers import run_dist_pref
 
 _ANSWERS, _WARM_UP, _TIMED = 4, 2, 5
@@ -53,7 +53,7 @@ def main() -> None:
     print(describe_machine())
     print("| Data | Lists, ms | Pairs, ms | Speed | Fewer tokens | Lists, peak GiB | Pairs, peak GiB |")
     with tempfile.TemporaryDirectory() as scratch:
-        save_random_llama(case.shape, word_tokenizer(), model := Path(scratch))
+        save_random_model(case.shape, word_tokenizer(), model := Path(scratch))
         for mix in arguments.data:
             lists = draw_lists(mix)
             pairs = [[prompt, *two] for prompt, *answers in lists for two in itertools.combinations(answers, 2)]

@@ -6,10 +6,12 @@ python -m benchmarks.step --data chat long-prompt PAIRS.json --chart step.png
 import argparse
 import gc
 import itertools
+import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +20,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import step_cases as cases
-from benchmarks.common import DEVICE, WORDS, describe_machine, save_random_llama, word_tokenizer
+from benchmarks.common import DEVICE, WORDS, describe_machine, save_random_model, word_tokenizer
 from benchmarks.step_trainers import BEST, OURS, TRAINERS, Stamp
 
 
@@ -33,7 +35,7 @@ class Result(NamedTuple):
 def run(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path, **changes: int) -> list[Stamp]:
     model = scratch / "-".join([case.shape, *changes])
     if not model.exists():
-        save_random_llama(case.shape, word_tokenizer(), model, **changes)
+        save_random_model(case.shape, word_tokenizer(), model, **changes)
     gc.collect()
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
@@ -44,10 +46,10 @@ def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], 
     """One run takes each data's largest step to warm up, and then all the data in turn."""
     data = {name: cases.grouped_by_length(pairs) if trainer == BEST else pairs for name, pairs in data.items()}
     timed = [pair for pairs in data.values() for pair in pairs]
-    # A model of two layers goes first, for what a long run pays only once. Padded batches come in few shapes, so it
+    # A model of few layers goes first, for what a long run pays only once. Padded batches come in few shapes, so it
     # meets those that are timed, and cuDNN plans them. Unpadded ones are new at each step, so it meets others.
     shift = 0 if trainer in ("TRL", BEST) else cases.PAIRS // 2
-    run(trainer, case, timed[shift:], scratch, num_hidden_layers=2, vocab_size=WORDS)
+    run(trainer, case, timed[shift:], scratch, num_hidden_layers=case.rehearsed_layers, vocab_size=WORDS)
     stamps = run(
         trainer, case, [pair for pairs in data.values() for pair in cases.largest_step(pairs)] + timed, scratch
     )
@@ -119,11 +121,14 @@ def main() -> None:
     pairs = {Path(data).stem: cases.draw_pairs(data, arguments.tokenizer) for data in arguments.data}
     results: dict[tuple[str, str], dict[str, Result]] = {(case, data): {} for case in arguments.cases for data in pairs}
     with tempfile.TemporaryDirectory() as scratch:
-        for trainer in (name for name in TRAINERS if name in (OURS, *arguments.beside)):
-            for case in arguments.cases:
-                for data, result in measure(trainer, cases.CASES[case], pairs, Path(scratch)).items():
-                    results[case, data][trainer] = result
-                    print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)
+        for trainer in (OURS, *arguments.beside):
+            # Each has its own process, since Liger patches transformers for good, and we turn fla's autotuning off.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                for case in arguments.cases:
+                    measured = process.submit(measure, trainer, cases.CASES[case], pairs, Path(scratch)).result()
+                    for data, result in measured.items():
+                        results[case, data][trainer] = result
+                        print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)
     report(results, arguments.beside[-1], arguments.chart)
 
 

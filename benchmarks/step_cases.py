@@ -3,11 +3,13 @@
 import itertools
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
 
-from benchmarks.common import SHAPES, WORDS
+from benchmarks.common import WORDS, config_of
 from dist_pref import Config
 from dist_pref.training.setup.data import train_sources
 from dist_pref.training.setup.inputs import Inputs
@@ -26,12 +28,20 @@ class Case(NamedTuple):
     shape: str
     dtype: str
     lora: bool = False
+    rehearsed_layers: int = 2  # enough to have one of each type
+    liger_helps: bool = True
 
 
 CASES = {
     "1b": Case("1b", "float32"),
     "3b": Case("3b", "bfloat16"),
     "8b-lora": Case("8b", "bfloat16", lora=True),
+    "qwen3.5-4b": Case("qwen3.5-4b", "bfloat16", rehearsed_layers=4),
+    "qwen3.5-9b-lora": Case("qwen3.5-9b", "bfloat16", lora=True, rehearsed_layers=4),
+    "gemma3-4b": Case("gemma3-4b", "bfloat16", rehearsed_layers=6),
+    "gemma4": Case("gemma4", "bfloat16", rehearsed_layers=6),
+    "qwen3-moe": Case("qwen3-moe", "bfloat16", liger_helps=False),
+    "gpt-oss": Case("gpt-oss", "bfloat16", liger_helps=False),
     "tiny": Case("tiny", "float32"),
     "tiny-lora": Case("tiny", "bfloat16", lora=True),
 }
@@ -83,11 +93,18 @@ def lengths_by_step(pairs: list[Words]) -> np.ndarray:
 
 def matmul_flops(case: Case, lengths: np.ndarray) -> float:
     """Of the matmuls that the real tokens need, each prompt once. Attention and recomputation are left out."""
-    shape: dict[str, Any] = SHAPES[case.shape]
-    width, key_fraction = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]
-    layers = shape["num_hidden_layers"] * width * ((2 + 2 * key_fraction) * width + 3 * shape["intermediate_size"])
-    # Only scored tokens need the last layer's output projection and MLP.
-    ending, scored = width * (width + 3 * shape["intermediate_size"]), lengths[..., 1:].sum()
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config := config_of(case.shape))
+    sizes = {
+        name: weight[0].numel() * config.num_experts_per_tok if weight.ndim == 3 else weight.numel()
+        for name, weight in model.model.layers.named_parameters()
+        if weight.ndim > 1 and "bias" not in name and "conv" not in name
+    }
+    # Only scored tokens need the last layer's output projection and MLP, unless the balancing loss reads its router.
+    endings = () if hasattr(config, "router_aux_loss_coef") else ("mlp.", "self_attn.o_proj.")
+    last = tuple(f"{config.num_hidden_layers - 1}.{ending}" for ending in endings)
+    layers, ending = sum(sizes.values()), sum(size for name, size in sizes.items() if name.startswith(last))
+    scored = lengths[..., 1:].sum()
     # Reference, forward, and the gradient of the inputs and perhaps of the weights.
     passes = 3 + (not case.lora)
-    return 2 * passes * ((layers - ending) * lengths.sum() + (ending + width * shape["vocab_size"]) * scored)
+    return 2 * passes * ((layers - ending) * lengths.sum() + (ending + model.lm_head.weight.numel()) * scored)

@@ -96,7 +96,8 @@ def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: s
             return super().training_step(model, inputs, *others)
 
     loading = {"model_init_kwargs": {"dtype": getattr(torch, case.dtype)}}
-    config = DPOConfig(output_dir, **KEYS, **keys, **loading, logging_strategy="no")
+    without_liger = {} if case.liger_helps else {"use_liger_kernel": False}
+    config = DPOConfig(output_dir, **KEYS, **keys | without_liger, **loading, logging_strategy="no")
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if case.lora else None
     rows = datasets.load_dataset("json", data_files=str(data), split="train")
     trainer = Counting(str(model), args=config, train_dataset=rows, peft_config=lora, callbacks=[Clock()])
@@ -105,7 +106,6 @@ def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: s
     return stamps
 
 
-# Liger patches transformers for the rest of the process, so it comes last.
 TRAINERS: dict[str, Callable[..., list[Stamp]]] = {
     OURS: run_dist_pref,
     "all-recomputed": partial(run_dist_pref, layer_memory_gib=0),

@@ -3,9 +3,13 @@
 It shares no code with dist_pref. Everything after the logits is float64.
 """
 
+import functools
+import inspect
 import math
+import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from peft import PeftConfig, PeftModel
@@ -62,7 +66,18 @@ def load(path, device="cpu", **arguments):
     model = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", use_kernels=False, **arguments)
     for module in model.modules():
         vars(module)["support_avx512bf16_for_cpu"] = False  # bitsandbytes' path for inference only
+        if type(module).__name__.endswith("GatedDeltaNet"):
+            module.forward = functools.partial(without_fla, sys.modules[type(module).__module__], module.forward)
     return model.to(device).eval()
+
+
+def without_fla(source, forward, *args, **kwargs):
+    """transformers would hand the delta rule to fla, which rounds float32 and is what the product is checked on."""
+    rule = source.torch_chunk_gated_delta_rule
+    if isinstance(rule, torch.nn.Module):
+        rule = inspect.getclosurevars(type(rule).forward).nonlocals["func"]
+    with mock.patch.object(source, "torch_chunk_gated_delta_rule", inspect.unwrap(rule)):
+        return forward(*args, **kwargs)
 
 
 def with_images(path, row):

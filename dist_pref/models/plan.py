@@ -190,8 +190,8 @@ def plan_kernels(
     for mixer in plan.mixer_kinds:
         why_no_kernel["convolution"] = why_plain_convolution(device, dtype)
         if scan := mixer.scan:
-            own = scan._replace(**{key: sequence.heads_per_rank(getattr(scan, key)) for key in ("heads", "key_heads")})
-            why_no_kernel[scan.rule] = why_plain_scan(own, device, dtype)
+            heads, key_heads = map(sequence.heads_per_rank, (scan.heads, scan.key_heads))
+            why_no_kernel[scan.rule] = why_plain_scan(scan._replace(heads=heads, key_heads=key_heads), device, dtype)
     # The probe may have upcast the model. A 16-bit dtype that it saw is one that a wrapper may compute in.
     kinds = {
         probed._replace(dtype=each, window=window): None

@@ -234,10 +234,11 @@ class Plain(Kernel):
             for states in self._per_segment(key, value)
         )
         segments = zip(queries, *(states.split(self.segments.key_lengths, 2) for states in (keys, values)), strict=True)
-        return torch.cat([self._attend(*own, scale, dropout, *sinks)[0].transpose(0, 1) for own in segments])
+        attend = functools.partial(self._attend, scale=scale, dropout=dropout, sinks=sinks[0] if sinks else None)
+        return torch.cat([attend(*own)[0].transpose(0, 1) for own in segments])
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, sinks: Tensor | None = None
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, sinks: Tensor | None
     ) -> Tensor:
         window, softcap = self.kind.window, self.kind.softcap
         # SDPA's own `is_causal` would align the first query with the first key.

@@ -208,7 +208,7 @@ class SharedPromptAttention(NamedTuple):
     def forward(self, *heads: Tensor, keeps: bool = True) -> tuple[Tensor, ...]:
         query, key, value, *sinks = heads
         output, log_sums = torch.empty_like(query), query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
-        self._launch(forward, 0, query, key, value, *sinks or [None], output, log_sums)
+        self._launch(forward, 0, query, key, value, sinks[0] if sinks else None, output, log_sums)
         return output, log_sums, *heads
 
     def backward(self, saved: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:

@@ -74,8 +74,9 @@ class Chain(Op):
         return rows
 
     def recompute(self, rows: Any) -> None:
-        for op in self._ops:
-            rows = op.recompute(rows) if op is self._ops[-1] else op.forward(rows)
+        for op in self._ops[:-1]:
+            rows = op.forward(rows)
+        self._ops[-1].recompute(rows)
 
     def backward(self, upstream: Any) -> Any:
         for op in reversed(self._ops):
@@ -226,6 +227,7 @@ class Differentiated(Op):
         return output.detach()
 
     def backward(self, upstream: Tensor) -> Tensor:
-        gradient, *others = torch.autograd.grad(*self._tape.kept.pop(), upstream)
+        output, leaves = self._tape.kept.pop()
+        gradient, *others = torch.autograd.grad(output, leaves, upstream)
         self._tape.add_gradients(filter(self._tape.wants, self._inputs), others)
         return gradient

@@ -31,7 +31,8 @@ _LAUNCH = {"num_warps": 4, "num_stages": 2, "BK": 64, "BV": 64}
 
 def scan(forks: Forks, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
     """In scan order. The first three are [tokens, heads, dim], and the others [tokens, heads]. Mamba-2 has no beta."""
-    kind = ScanKind("Mamba-2" if beta is None else "gated delta rule", value.shape[1], *key.shape[1:], value.shape[2])
+    (_, heads, value_dim), (_, key_heads, key_dim) = value.shape, key.shape
+    kind = ScanKind("Mamba-2" if beta is None else "gated delta rule", heads, key_heads, key_dim, value_dim)
     implementation = _plain if why_plain_scan(kind, value.device, value.dtype) else _with_fla
     return _forked(implementation, forks, query, key, value, log_decay, *([] if beta is None else [beta]))
 
@@ -65,11 +66,11 @@ def _forked(implementation: Implementation, forks: Forks, *tensors: Tensor) -> T
 def _with_fla(
     sequences: Sequences, states: Tensor | None, query: Tensor, key: Tensor, value: Tensor, *gates: Tensor
 ) -> tuple[Tensor, Tensor]:
-    delta_rule, mamba_2 = fla_kernels()
+    delta_rule, kernel = fla_kernels()
     if len(gates) == 2:
         kernel = functools.partial(delta_rule, chunk_indices=sequences.chunks)
     else:
-        kernel, query, key = mamba_2, _for_each_head(query, value), _for_each_head(key, value)
+        query, key = _for_each_head(query, value), _for_each_head(key, value)
     output, states = kernel(
         *(tensor[None] for tensor in (query, key, value, *gates)), scale=1.0, chunk_size=CHUNK, initial_state=states,
         output_final_state=states is None, cu_seqlens=sequences.starts, cu_seqlens_cpu=sequences.host_starts,

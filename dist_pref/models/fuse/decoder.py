@@ -50,7 +50,9 @@ class FusedLayer:
     ) -> Tensor:
         call = Call(Tape(states.device, matmul_dtype(states)), row, arguments, only)
         sublayers = [
-            Sublayer(before and before.op(call), Chain(part.op(call), after.op(call)) if after else part.op(call))
+            Sublayer(
+                before.op(call) if before else None, Chain(part.op(call), after.op(call)) if after else part.op(call)
+            )
             for part, (before, after) in zip(self.parts, self._norms, strict=True)
         ]
         states, outputs = DecoderLayer(call.tape, sublayers, only).run(states, recomputes=recomputes)

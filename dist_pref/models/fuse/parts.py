@@ -118,7 +118,7 @@ class AttentionPart(Part):
         )
 
     def _heads(self, call: Call) -> ops.Op:
-        form, norms = self.form, [norm and norm.op(call) for norm in self._norms]
+        form, norms = self.form, [norm.op(call) if norm else None for norm in self._norms]
         cos, sin = (
             angles[0].repeat(1, 2) if self._habits.rope == "paired" else angles[0].contiguous()
             for angles in call.arguments["position_embeddings"]
@@ -172,7 +172,7 @@ class MlpPart(Part):
             return [*first, down]
         weight, bias, lora_a, lora_b, scale = first[0]
         halves: Any = ([None, None] if whole is None else whole.chunk(2) for whole in (weight, bias, lora_b))
-        return [*(Projection(*half[:2], lora_a, half[2], scale) for half in zip(*halves, strict=True)), down]
+        return [*(Projection(half[0], half[1], lora_a, half[2], scale) for half in zip(*halves, strict=True)), down]
 
     def op(self, call: Call) -> ops.Op:
         return ops.GatedMlp(call.tape, self.projections(), self._activation)
@@ -249,9 +249,10 @@ class GemmaMixturePart(ExpertsPart):
 class PerLayerInputPart(Part):
     """Gemma 4's: the states gate an embedding that the token has for this layer alone."""
 
-    def __init__(self, layer: Any, habits: Habits) -> None:
+    def __init__(self, layer: Any, _: Habits) -> None:
         self.stacks = [[layer.per_layer_input_gate], [layer.per_layer_projection]]
-        self._gate = functools.partial(elementwise.gate, activation=activation_of(layer.act_fn))
+        activation: Any = activation_of(layer.act_fn)
+        self._gate = functools.partial(elementwise.gate, activation=activation)
         self.kept_values = 3 * layer.hidden_size_per_layer_input
 
     def op(self, call: Call) -> ops.Op:

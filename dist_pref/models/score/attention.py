@@ -195,7 +195,7 @@ def _attend(
     dtype = matmul_dtype(value)
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     # The window is the mask's, not `sliding_window`: the model's own eager attention obeys only the mask.
-    sizes, sinks = (query.shape[1], *key.shape[1:], value.shape[2]), [] if s_aux is None else [s_aux]
+    sizes, sinks = (query.shape[1], key.shape[1], key.shape[2], value.shape[2]), [] if s_aux is None else [s_aux]
     kind = AttentionKind(dtype, *sizes, attention_mask.window, softcap or None, bool(sinks))
     if row.notes:
         row.notes.kinds.append(kind)
