@@ -89,7 +89,7 @@ def save_random(folder, auto_class, config, preprocessor, drift, is_uneven=False
             if is_uneven and (tensor == tensor.flatten()[0]).all():
                 tensor += 0.2 * torch.randn_like(tensor)
             if is_uneven and name.endswith("q_norm.weight"):  # or Gemma 4's unscaled softmax would magnify rounding
-                tensor *= 0.3
+                tensor *= 0.2
             if name.endswith("A_log"):  # or a recurrent state would be forgotten within a few tokens
                 tensor.uniform_(-5, -2)
         for parameter in model.parameters():

@@ -99,7 +99,7 @@ def adapt(base: LoadedModel, recipe: Recipe, world: World) -> LoadedModel:
 def _hollow_whole(recipe: Recipe) -> PreTrainedModel | None:
     """If only the language model of a vision-language model is loaded: the whole, with just the other weights."""
     source = recipe.source
-    if source.with_vision or not source.can_see:
+    if source.with_vision or not source.can_see or source.lacks_towers:
         return None
     if source.adapter or recipe.new_adapter:
         return source.skeleton(whole=True)

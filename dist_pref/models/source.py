@@ -122,6 +122,15 @@ class ModelSource:
         kind = type(self.config)
         return MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None) not in (None, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind])
 
+    @cached_property
+    def lacks_towers(self) -> bool:
+        """Whether the config lacks what the whole model needs to be built, as a language model saved alone may."""
+        try:
+            self.skeleton(whole=True)
+        except (AttributeError, TypeError):  # not a missing library, without which the towers would be lost
+            return True
+        return False
+
     @property
     def sets_towers_aside(self) -> bool:
         return self.with_vision and not self.keeps_towers

@@ -39,7 +39,7 @@ def test_full_training(tmp_path, model_pair, log, called, family, device):
 @pytest.mark.parametrize("family", FUSED)
 def test_lora_without_recomputation(tmp_path, model_pair, called, family, device):
     """Two steps, since A has no gradient while B is zero."""
-    keys = {"gradient_checkpointing": False, "per_device_train_batch_size": 2, "learning_rate": 0.01}
+    keys = {"gradient_checkpointing": False, "per_device_train_batch_size": 2}
     config = run(tmp_path, PAIRS, device, **models_of(model_pair, family), **lora_keys(family), **keys)
     assert_ran_fused(called)
     assert_equals_oracle(config, PAIRS, device)

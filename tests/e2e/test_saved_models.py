@@ -13,7 +13,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import dist_pref
 from dist_pref.cli.check.command import check
-from tests import stored, tiny, tiny_vision
+from tests import every_model, stored, tiny, tiny_vision
 from tests.parity import DEVICES, assert_equals_oracle, run
 
 # No id is an image's.
@@ -192,3 +192,7 @@ def test_a_tied_adapters_checkpoint_holds_no_frozen_weight(tmp_path, model_pair)
     run(tmp_path, ROWS[:3], **keys)
     names = torch.distributed.checkpoint.FileSystemReader(tmp_path / "out/checkpoint-1/engine").read_metadata()
     assert all("lora_" in name for name in names.state_dict_metadata if name.startswith("model."))
+
+
+def test_a_language_model_whose_config_cannot_build_its_towers_trains_alone():
+    assert every_model.compare("emu3")[0].startswith("fused")

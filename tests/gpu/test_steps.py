@@ -5,6 +5,7 @@ import torch
 
 from dist_pref.training.loop import Hook
 from tests import tiny
+from tests.families import lora_keys, models_of
 from tests.parity import read_metrics, run
 
 pytestmark = pytest.mark.gpu
@@ -27,15 +28,26 @@ def test_offloading_leaves_no_layer_input_on_the_gpu(tmp_path, model_pair):
     assert growth == {False: pytest.approx(4, abs=0.5), True: pytest.approx(0, abs=0.5)}
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss"])
+def test_experts_never_drain_the_gpu(tmp_path, model_pair, family, has_lora):
+    assert_never_drains(tmp_path, **models_of(model_pair, family), **lora_keys(family) if has_lora else {})
+
+
 @pytest.mark.parametrize("keys", [{}, {"use_peft": True, "lora_target_modules": "all-linear"}], ids=["full", "lora"])
 def test_a_step_never_drains_the_gpu(tmp_path, policy, keys):
+    assert_never_drains(tmp_path, **policy, **keys)
+
+
+def assert_never_drains(tmp_path, **keys):
     class Strict(Hook):
         def before_step(self, state, step):
             torch.cuda.set_sync_debug_mode("error" if 1 < step < state.total_steps else "default")
 
     try:
         keys = keys | {"bf16": True, "optim": "adamw", "max_grad_norm": 1.0, "max_steps": 5}
-        config = run(tmp_path, tiny.random_rows(6), "cuda", [Strict()], **policy, **keys)
+        config = run(tmp_path, tiny.random_rows(6), "cuda", [Strict()], **keys)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert read_metrics(config.output_dir)[-1]["step"] == 5
