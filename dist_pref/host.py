@@ -45,3 +45,12 @@ def frozen_gc(device: torch.device) -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+def collect_garbage() -> None:
+    """Also what `frozen_gc` has hidden."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()

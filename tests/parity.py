@@ -45,7 +45,9 @@ def run(folder, rows, device="cpu", hooks=(), **keys):
 def load(config, path, device="cpu"):
     if not config.load_in_4bit:
         return oracle.load(path, device)
-    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=config.use_bnb_nested_quant
+    )
     return oracle.load(
         path, device, quantization_config=four_bits, device_map={"": "cpu" if config.use_cpu else "cuda"}
     )
@@ -138,7 +140,7 @@ def assert_same_run(config, expected, tolerance=0):
     """The same lines in metrics.jsonl, timings aside, and the same final weights."""
     for got, want in zip(read_metrics(config.output_dir), read_metrics(expected.output_dir), strict=True):
         assert_same_metrics(
-            got, {k: v for k, v in want.items() if k not in ("train_runtime", "tokens_per_second")}, tolerance
+            got, {k: v for k, v in want.items() if not k.endswith(("_runtime", "_per_second"))}, tolerance
         )
     errors = update_errors(starting_model(expected), *(load(each, each.output_dir) for each in (config, expected)))
     assert max(errors.values()) <= 10 * tolerance, errors

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from dist_pref.backends.options import in_steps
 from dist_pref.errors import UsageError
+from dist_pref.host import collect_garbage
 from dist_pref.training.checkpoint.format import CheckpointWriter
 from dist_pref.training.evaluation import score_sets
 from dist_pref.training.loop import Hook, RunState
@@ -74,6 +75,29 @@ class MoveReference(Hook):
         policy, reference = state.models.policy, state.models.reference
         assert reference
         move_reference(policy.wrapper, reference.wrapper, state.config.ref_model_mixup_alpha, state.backend)
+
+
+class FreeReference(Hook):
+    """Once it has scored all the data."""
+
+    needs_models = True
+
+    def start(self, state: RunState) -> None:
+        if self.due(state, state.progress.step):
+            self.run(state)
+
+    def due(self, state: RunState, step: int) -> bool:
+        models = state.models
+        return bool(models.reference and models.remembered and models.remembered.has_all) and step < state.total_steps
+
+    def run(self, state: RunState) -> None:
+        models = state.models
+        assert models.reference
+        logger.info("The reference has scored all the data, and does not run again.")
+        if models.reference.wrapper is not models.policy.wrapper:
+            state.backend.release(models.reference.wrapper)
+        models.reference = None
+        collect_garbage()
 
 
 @dataclass

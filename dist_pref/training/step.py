@@ -82,11 +82,14 @@ class Pass:
         """The reference runs first, so that its activations are gone before the policy's are kept."""
         models, world = self._models, self._backend.world
         batch = RankBatch(data, micro_batch, world, models.plans, may_pad=self._batched.batching.may_pad_rows)
-        if models.precomputed:
+        if models.precomputed and data.digest in models.precomputed:
             stored = models.precomputed[data.digest].numpy()
             return _Ready(batch, to_device(stored[:, batch.indices], world.device))
         if models.reference:
-            return _Ready(batch, reference_logps(models.reference, batch, self._options.ld_alpha))
+            logps = reference_logps(models.reference, batch, self._options.ld_alpha)
+            if models.remembered:
+                models.remembered.add(data.digest, micro_batch, logps)
+            return _Ready(batch, logps)
         return _Ready(batch, None)
 
     def _run_policy(self, ready: _Ready, micro_batch: MicroBatch, metrics: Metrics) -> None:

@@ -25,6 +25,7 @@ from dist_pref.training.output.summary import DataSummary
 from dist_pref.training.output.trackers import Trackers
 from dist_pref.training.progress import Progress
 from dist_pref.training.reference.cache import check_reference_cache
+from dist_pref.training.reference.remembered import RememberedScores
 from dist_pref.training.setup.data import BatchedData, Overlap
 from dist_pref.training.setup.models import check_settings_fit, load_models, policy_recipe
 from dist_pref.training.setup.start import explaining_out_of_memory, started
@@ -92,6 +93,9 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
         return last_line
     saves = count_saves(config, progress.step, epoch_steps, total_steps)
     on_main(lambda: output.check_space(*saved_bytes(models, config, backend), saves))
+    if models.reference and not config.sync_ref_model and not config.streaming:
+        scored = [part.data for batched in (sample, *eval_sets.values()) for part in batched.parts]
+        models.remembered = RememberedScores(scored, models.precomputed, world)
     if checkpoint:
         checkpoint.load(models, backend, output_dir)
     trackers = held.enter_context(closing(Trackers()))
@@ -144,6 +148,7 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
         hooks.SaveModel(lambda: with_model(output.save_model)),
         *([hooks.Evaluate(eval_sets, save_checkpoint)] if eval_sets else []),
         hooks.Log(reporter),
+        hooks.FreeReference(),
         *extra_hooks,
     ]
     Loop(state, in_order).run(steps, learning_rate_after)

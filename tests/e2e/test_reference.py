@@ -1,13 +1,15 @@
 """Adapters and the reference's cache, in one process. Each backend's references are in test_backends."""
 
 import shutil
+import weakref
 
 import pytest
 from peft import AutoPeftModelForCausalLM
 
 import dist_pref
+from dist_pref.training.loop import Hook
 from tests import oracle, tiny
-from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, run
+from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, assert_same_run, run
 
 ROWS = tiny.random_rows(5)
 
@@ -24,6 +26,43 @@ ROWS = tiny.random_rows(5)
 )
 def test_in_one_process(tmp_path, policy, keys, device):
     assert_equals_oracle(run(tmp_path, ROWS, device, **policy, **keys), ROWS, device)
+
+
+class WatchReference(Hook):
+    """Counts its forwards, and notes before each step whether its weights still exist."""
+
+    def start(self, state):
+        self.forwards, self.is_held, reference = [], [], state.models.reference
+        self._weight = weakref.ref(reference.model.lm_head.weight) if reference else lambda: None
+        if reference:
+            reference.model.model.embed_tokens.register_forward_hook(lambda *_: self.forwards.append(1))
+
+    def before_step(self, state, step):
+        self.is_held.append(self._weight() is not None)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["ranked", "kto"])
+def test_a_fixed_reference_scores_each_row_once_and_is_freed(tmp_path, model_pair, kind, device):
+    make_rows, keys = tiny.KINDS_OF_DATA[kind]
+    rows, watch = make_rows(6), WatchReference()
+    config = run(tmp_path, rows, device, [watch], **model_pair(), **keys, num_train_epochs=3)
+    # KTO also scores each micro-batch's mismatched answers.
+    assert len(watch.forwards) == (4 if kind == "kto" else 2) and watch.is_held[:2] == [True] * 2
+    assert watch.is_held[2:] == [False] * 4
+    assert_equals_oracle(config, rows * 3, device)
+
+
+@pytest.mark.parametrize("step, forwards", [(1, 2 + 1), (3, 1), (5, 0)])
+def test_a_checkpoint_carries_the_references_scores(tmp_path, model_pair, step, forwards):
+    """An epoch has three steps. The evaluation, of one batch, first runs after the fourth."""
+    keys = model_pair() | {"num_train_epochs": 3, "per_device_train_batch_size": 2, "train_sampling_strategy": "random"}
+    keys |= {"eval_dataset_name": tiny.write_rows(tmp_path / "eval.jsonl", tiny.random_rows(3, seed=1))}
+    keys |= {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps", "save_steps": 1, "bf16": True}
+    unbroken, watch = run(tmp_path, ROWS, **keys), WatchReference()
+    keys |= {"resume_from_checkpoint": f"{unbroken.output_dir}/checkpoint-{step}", "output_dir": str(tmp_path / "on")}
+    assert_same_run(run(tmp_path, ROWS, hooks=[watch], **keys), unbroken)
+    assert len(watch.forwards) == forwards and not watch.is_held[-1]
 
 
 def test_the_cache_is_reused_only_for_the_same_reference_data_and_arithmetic(tmp_path, model_pair, log):

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 # Format 2 was written after its step's line of metrics, and holds no rounding remainders of bf16 weights.
 FORMAT_VERSION, _OLDEST_FORMAT = 3, 2
 _INDEX_FILE, _ENGINE_FOLDER, _REFERENCE_FILE = "checkpoint.json", "engine", "reference.safetensors"
+_SCORES_FILE = "reference_scores.safetensors"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Checkpoint:
         access.read(self.folder, output_dir, lambda folder: backend.load_state(folder / _ENGINE_FOLDER))
         if self.identity.config["sync_ref_model"] and models.reference:
             load_reference(models.reference.wrapper, self.folder / _REFERENCE_FILE, backend)
+        if models.remembered and _SCORES_FILE in self.checksums:
+            models.remembered.load(self.folder / _SCORES_FILE)
         logger.info("Resumed from %s.", self.folder)
 
     def _access(self, world: World) -> Access:
@@ -142,6 +145,8 @@ class CheckpointWriter:
             self.access.write(staging, write_state)
             if self.config.sync_ref_model and reference:
                 save_reference(reference.wrapper, staging / _REFERENCE_FILE, self.backend)
+            if self.models.remembered:
+                self.models.remembered.save(staging / _SCORES_FILE)
             checksums = self.access.checksums(staging, world.on_main(list_files, patient=True))
             world.on_main(lambda: self._complete(staging, checksums, progress), patient=True)
         finally:

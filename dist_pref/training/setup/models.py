@@ -22,6 +22,7 @@ from dist_pref.models.score.moe import balancing_weight
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.training.config import Config
 from dist_pref.training.reference.cache import cached_reference_logps
+from dist_pref.training.reference.remembered import RememberedScores
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.inputs import Inputs
 
@@ -38,6 +39,8 @@ class Models:
     reference: Scorer | None = None
     # In place of `reference`: each dataset's [answers, examples] log-probs, by its digest.
     precomputed: dict[str, Tensor] = field(default_factory=dict)
+    # In a training run with a fixed reference, it fills `precomputed` as the reference goes through the data.
+    remembered: RememberedScores | None = None
     balancing_weight: float = 0.0
 
     @property

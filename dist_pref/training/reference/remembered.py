@@ -1,0 +1,78 @@
+"""A fixed reference scores each example once: its log-probs are kept for later epochs and evaluations."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from dist_pref.data.batch.plan import MicroBatch
+from dist_pref.data.dataset import ExampleDataset
+from dist_pref.errors import UsageError
+from dist_pref.host import to_device
+from dist_pref.parallel.world import World
+from dist_pref.training.checkpoint.folders import explaining_writes
+
+_LOGPS, _KNOWN = "{}.logps", "{}.known"
+
+
+class RememberedScores:
+    """By a dataset's digest. Every rank makes the same calls."""
+
+    def __init__(self, datasets: Sequence[ExampleDataset], complete: dict[str, Tensor], world: World) -> None:
+        """A dataset's [answers, examples] log-probs go to `complete`, in host memory, once it has them all."""
+        self._complete, self._world = complete, world
+        self._known = {data.digest: np.zeros(len(data), bool) for data in datasets}
+        # On the device, so that no step waits for them. A rank has zeros for the examples that others have scored.
+        self._partial: dict[str, Tensor] = {}
+
+    @property
+    def has_all(self) -> bool:
+        return self._known.keys() <= self._complete.keys()
+
+    def add(self, digest: str, micro_batch: MicroBatch, own_logps: Tensor) -> None:
+        world, known, everyones = self._world, self._known[digest], np.concatenate(micro_batch)
+        if digest not in self._partial:
+            self._partial[digest] = own_logps.new_zeros(len(own_logps), len(known))
+        logps = self._partial[digest]
+        if known[everyones].any():  # scored before, perhaps by another rank
+            logps.index_fill_(1, to_device(everyones, world.device), 0)
+        logps.index_copy_(1, to_device(micro_batch[world.data_rank], world.device), own_logps)
+        known[everyones] = True
+        if known.all():
+            self._complete[digest] = world.sum(self._partial.pop(digest)).cpu()
+
+    def save(self, file: Path) -> None:
+        logps = self._complete | {digest: self._world.sum(own.clone()).cpu() for digest, own in self._partial.items()}
+        tensors = {_LOGPS.format(digest): values for digest, values in logps.items()}
+        tensors |= {_KNOWN.format(digest): torch.from_numpy(self._known[digest]) for digest in logps}
+
+        def write() -> None:
+            with explaining_writes(file.parent.parent):
+                save_file(tensors, file)
+
+        self._world.on_main(write, patient=True)
+
+    def load(self, file: Path) -> None:
+        """The scores of data that has changed since are left out."""
+
+        def read() -> dict[str, Tensor]:
+            try:
+                return load_file(file)
+            except (OSError, SafetensorError) as error:
+                raise UsageError(f"Cannot read {file}: {error}") from error
+
+        world = self._world
+        tensors = world.on_main(read, patient=True)
+        for digest in self._known:
+            if (logps := tensors.get(_LOGPS.format(digest))) is not None:
+                self._known[digest] = known = tensors[_KNOWN.format(digest)].numpy().copy()
+                if known.all():
+                    self._complete[digest] = logps.clone()
+                else:
+                    self._partial[digest] = (torch.zeros_like(logps) if world.data_rank else logps.clone()).to(
+                        world.device
+                    )
