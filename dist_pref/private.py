@@ -26,7 +26,7 @@ backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 OWNERS = {
-    **dict.fromkeys((*_HOOK_TABLES, "_call_impl"), "torch.nn.modules.module"),
+    **dict.fromkeys((*_HOOK_TABLES, "_call_impl", "_parameters"), "torch.nn.modules.module"),
     "_lazy_init_ran": "torch.nn.parallel.distributed",
     "_flat_param": "torch.distributed.fsdp.fully_sharded_data_parallel",
     "_fsdp_wrapped_module": "torch.distributed.fsdp._common_utils",
@@ -124,6 +124,16 @@ def called_without_hooks(module: nn.Module, function: Callable[..., Any]) -> Ite
         yield
     finally:
         del vars(module)[name]
+
+
+@contextmanager
+def keeping_parameter_order(root: nn.Module) -> Iterator[None]:
+    """peft's LoRA on a bare parameter registers that anew in each forward, which moves it behind the others."""
+    tables = [(table := getattr(module, _checked("_parameters")), list(table)) for module in root.modules()]
+    yield
+    for table, names in tables:
+        for name in names:
+            table[name] = table.pop(name)
 
 
 def flash_attention_varlen(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:

@@ -38,6 +38,9 @@ class Backend(ABC):
         """Why fused code could not read the weights within `module`, a decoder layer or a part, once it is wrapped."""
         return None
 
+    def gather_whole(self, layers: list[nn.Module]) -> None:  # noqa: B027
+        """Before wrapping: these layers will read their modules' weights without calling the modules."""
+
     def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
         """Let go of a frozen model, so that its memory can be collected."""
 

@@ -151,13 +151,10 @@ def plan_layers(
     plan: ExecutionPlan, model: nn.Module, backend: Backend, options: ModelOptions, tiled_mlps: Sequence[str]
 ) -> LayerPlan:
     layers, names = decoder_layers(model), {module: name for name, module in model.named_modules()}
-    dtypes = {parameter.dtype for layer in layers for parameter in layer.parameters()}
-    of_options = {
-        "mlp_tiles is set": options.mlp_tiles > 1,
-        "activation_offloading is set": options.activation_offloading,
-        "the weights have several dtypes, and bf16 is off": len(dtypes) > 1 and not backend.compute_dtype,
-    }
-    of_all = next((reason for reason, holds in of_options.items() if holds), None)
+    dtypes = {parameter.dtype for layer in layers for parameter in layer.parameters() if parameter.is_floating_point()}
+    of_all = (
+        "the weights have several dtypes, and bf16 is off" if len(dtypes) > 1 and not backend.compute_dtype else None
+    )
     reasons = [
         own or backend.why_weights_unreadable(layer) or of_all
         for layer, own in zip(layers, why_layers_unfused(model, layers), strict=True)

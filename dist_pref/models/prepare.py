@@ -83,10 +83,12 @@ def prepare_model(
             give_every_expert_a_gradient(block)
         if options.gradient_checkpointing:
             checkpoint_layers(model, offload=options.activation_offloading)
-    fused = fuse_layers(fusable, guard, last_skips_prompt=plan.layers.last_skips_prompt)  # they recompute themselves
+    # These do their own tiling, recomputation and offloading.
+    fused = fuse_layers(fusable, guard, options, last_skips_prompt=plan.layers.last_skips_prompt)
     budget = _activation_budget(fused, loaded, backend, options) if fused and recipe.is_trained else None
 
     # Wrap.
+    backend.gather_whole(fusable)
     wrapper = _wrap(loaded.root, layers, recipe, backend)
     if plan.layers.last_skips_prompt:
         guard.watch(modules_after_skip(model, fusable[-1]), allow_present_hooks=True)  # FSDP2 has hooked some
@@ -119,8 +121,14 @@ def _examine(
 ) -> _Findings:
     root, model = loaded.root, loaded.model
     device = torch.device("cpu") if backend.shards_weights else backend.world.device
-    # Hooks that the probes left on rank 0 alone would make its backward differ from the other ranks'.
-    with torch.no_grad(), _more_threads(), private.removing_new_forward_hooks(root), evaluating(root.to(device)):
+    # Only rank 0 probes, and it must afterwards have the same hooks and order of parameters as the others.
+    with (
+        torch.no_grad(),
+        _more_threads(),
+        private.removing_new_forward_hooks(root),
+        private.keeping_parameter_order(root),
+        evaluating(root.to(device)),
+    ):
         shares = options.layout != "padded"
         plan = probe(model, device, try_sharing=shares, prompts=image_prompts, mixers=mixers, may_upcast=True)
         batch = sample_batch(model, device)
@@ -172,8 +180,9 @@ def _activation_budget(
     fused: list[FusedLayer], loaded: LoadedModel, backend: Backend, options: ModelOptions
 ) -> ActivationBudget:
     gib = options.layer_memory_gib if options.gradient_checkpointing else math.inf
-    if gib is None and backend.world.sequence.size > 1:
-        gib = 0  # the default depends on a rank's free memory, but a sequence group must recompute together
+    # The default depends on a rank's free memory, but a sequence group must recompute together.
+    if gib is None and (backend.world.sequence.size > 1 or options.activation_offloading):
+        gib = 0
     dtype = backend.compute_dtype or loaded.model.dtype
     states = dtype if backend.casts_weights else loaded.model.dtype
     return ActivationBudget.of(gib, backend.world.device, fused, states, dtype)

@@ -436,9 +436,18 @@ def test_the_fused_optimizer_clips_and_skips_by_itself(launch):
 
 @under()
 def test_layers_are_fused_wherever_their_weights_are_whole(launch):
-    unfused = {"full-other-untied": ["zero3"], "lora-off-untied": ["zero3", "fsdp"]}
+    unfused = {"full-other-untied": [], "long-context": [], "lora-off-untied": ["fsdp"]}
     for name, backends in unfused.items():
         assert f"Layers: {0 if launch.backend in backends else 2} of 2 fused" in launch[name].log
+
+
+@under(FAMILIES)
+def test_later_epochs_take_the_scores_that_any_rank_made_in_the_first(launch):
+    keys = OTHER | {"num_train_epochs": 2, "train_sampling_strategy": "random"}
+    launch.add("remembered", keys)
+    launch.add("scored-first", keys | CACHED)
+    assert "does not run again" in launch["remembered"].log
+    assert_same_run(launch["remembered"].config, launch["scored-first"].config, 1e-6)
 
 
 @under(SHARDED, cpu=["gathers-False", "gathers-True"])

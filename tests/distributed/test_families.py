@@ -26,7 +26,7 @@ def run(launch, family, rows, **keys):
 
 def assert_run_equals_oracle(launch, family, rows, **keys):
     config, log = (done := run(launch, family, rows, **keys)).config, done.log
-    assert ("Layers: 0 of" in log) == (launch.backend == "zero3" or family == "nemotron-h")
+    assert ("Layers: 0 of" in log) == (family == "nemotron-h" or "use_dora" in keys)
     assert_equals_oracle(config, rows, launch.device, ranks=2 // config.sequence_parallel_size)
 
 
@@ -50,6 +50,24 @@ def test_the_other_backends_with_a_split_row(launch, name):
 def test_lora_on_experts(launch, name):
     keys = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
     assert_run_equals_oracle(launch, name, PAIRS, **lora_keys(name), **keys)
+
+
+@under(["zero3"], cpu=["qwen3.5", "lfm2"])
+def test_module_by_module(launch, name):
+    """DoRA keeps a layer from being fused, so ZeRO-3 gathers each of its modules apart."""
+    keys = {"use_peft": True, "use_dora": True, "lora_target_modules": ["q_proj", "out_proj"]}
+    assert_run_equals_oracle(launch, name, PAIRS, **keys)
+
+
+@under(["zero3"], cpu=["mixtral", "switch_transformers"])
+def test_an_adapter_on_unfused_experts_whose_input_is_frozen(launch, name):
+    """Stacked experts, and experts that are separate modules."""
+    targets = {"lora_target_parameters": "experts.gate_up_proj", "lora_target_modules": []}
+    keys = {"use_peft": True, "gradient_accumulation_steps": 1, "per_device_train_batch_size": 1, "learning_rate": 0.1}
+    keys |= targets if name == "mixtral" else {"lora_target_modules": [f"expert_{n}.wi" for n in range(24)]}
+    data = tiny.write_rows(launch.folder / "pairs.jsonl", rows := tiny.random_rows(4))
+    launch.add(name, launch.model_pair(name) | keys | {"dataset_name": data})
+    assert_equals_oracle(launch[name].config, rows, ranks=2)
 
 
 @under(["ddp"])

@@ -46,11 +46,32 @@ def test_lora_without_recomputation(tmp_path, model_pair, called, family, device
 
 
 @pytest.mark.parametrize("family", [*RECURRENT, "gpt-oss", "gemma4"])
-def test_more_than_two_answers_module_by_module(tmp_path, model_pair, log, family, device):
-    keys = {"activation_offloading": True, "router_aux_loss_coef": 0, "per_device_train_batch_size": 4}
+def test_more_than_two_answers_module_by_module(tmp_path, model_pair, log, monkeypatch, family, device):
+    monkeypatch.setattr("dist_pref.models.fuse.twin.family_of", lambda layer: None)
+    keys = {"router_aux_loss_coef": 0, "per_device_train_batch_size": 4}
     config = run(tmp_path, RANKED, device, **models_of(model_pair, family), **keys)
     assert "Layout: padded" not in log.text and "Layers: 0 of" in log.text
     assert_equals_oracle(config, RANKED, device)
+
+
+@pytest.mark.parametrize("family, has_lora", [("gemma4", False), ("phi3", True)])
+def test_tiles_and_offloading(tmp_path, model_pair, called, family, has_lora, device):
+    keys = {"mlp_tiles": 3, "activation_offloading": True, "per_device_train_batch_size": 2}
+    config = run(
+        tmp_path, PAIRS, device, **models_of(model_pair, family), **keys, **lora_keys(family) if has_lora else {}
+    )
+    assert_ran_fused(called)
+    assert_equals_oracle(config, PAIRS, device)
+
+
+@pytest.mark.parametrize("family, is_nested", [("llama", False), ("qwen3.5", True)])
+def test_qlora(tmp_path, model_pair, called, family, is_nested, device):
+    keys = {"model_name_or_path": models_of(model_pair, family)["model_name_or_path"], "per_device_train_batch_size": 2}
+    config = run(
+        tmp_path, PAIRS, device, **keys, **lora_keys(family), load_in_4bit=True, use_bnb_nested_quant=is_nested
+    )
+    assert_ran_fused(called)
+    assert_equals_oracle(config, PAIRS, device)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3", "lfm2", "nemotron-h"])

@@ -57,7 +57,7 @@ def test_policy_and_reference_start_equal(tmp_path, model_pair, keys, layout, de
         ({}, LORA | {"use_dora": True}),
         ({}, {"use_peft": True, "lora_modules_to_save": "input_layernorm"}),
         ({}, {"use_peft": True, "lora_modules_to_save": "up_proj"}),
-        ({}, {"activation_offloading": True}),
+        ({}, LORA | {"use_dora": True, "activation_offloading": True, "mlp_tiles": 3}),
     ],
 )
 def test_anything_else_in_a_layer_keeps_the_models_own_code(tmp_path, model_pair, log, overrides, keys):
@@ -111,7 +111,7 @@ def test_only_layers_beyond_the_budget_are_recomputed(
     assert_equals_oracle(config, rows, device)
 
 
-@pytest.mark.parametrize("keys", [{"layout": "padded"}, {"mlp_tiles": 2}, {"gradient_checkpointing": False}])
+@pytest.mark.parametrize("keys", [{"layout": "padded"}, {"gradient_checkpointing": False}])
 def test_a_budget_that_no_layer_can_use_is_refused(tmp_path, policy, keys):
     with pytest.raises(dist_pref.UsageError, match="layer_memory_gib"):
         run(tmp_path, ROWS, **policy, layer_memory_gib=1, **keys)

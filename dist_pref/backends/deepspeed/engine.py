@@ -12,7 +12,8 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime import lr_schedules
-from deepspeed.utils import safe_get_full_fp32_param, set_z3_leaf_module
+from deepspeed.utils import safe_get_full_fp32_param, set_z3_leaf_module, z3_leaf_module
+from peft.tuners import lora
 from torch import Tensor, nn
 
 from dist_pref import private
@@ -73,6 +74,8 @@ class DeepSpeed(Backend):
             for group in optimizer.param_groups:
                 group["params"] = [parameter for rank in range(ranks) for parameter in group["params"][rank::ranks]]
         self._engine = self._held[model] = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        for leaf in _leaves(model) if self.shards_weights else ():
+            leaf.register_forward_pre_hook(_with_input_gradient, prepend=True)
         self._order = GradientOrder(self._engine)
         # Before they are set: a write and a read through the same wrong map would agree.
         if name := check_masters(model, self.world):
@@ -100,6 +103,10 @@ class DeepSpeed(Backend):
         # ZeRO-3 gathers each module as it is called, which ranks that use different experts would do out of step.
         for block in blocks_of_separate_experts(model):
             set_z3_leaf_module(block, True)
+        # peft's wrapper of a bare parameter reads that and its factors without calling their modules.
+        for module in model.modules():
+            if isinstance(module, lora.ParamWrapper):
+                set_z3_leaf_module(module, True)
         for _, parameters in sharding_units(model, layers if self.shards_weights else []):
             broadcast_parameters(parameters, self.world, dtype)
             if self.shards_weights:
@@ -114,7 +121,12 @@ class DeepSpeed(Backend):
         return self.world.from_main(copied.copy_(values) if self.world.is_main else copied)
 
     def why_weights_unreadable(self, module: nn.Module) -> str | None:
-        return "ZeRO-3 gathers a module's weights only when it is called" if self.shards_weights else None
+        is_gathered_apart = self.shards_weights and isinstance(module, lora.LoraLayer)
+        return "ZeRO-3 gathers a LoRA factor only when it is called" if is_gathered_apart else None
+
+    def gather_whole(self, layers: list[nn.Module]) -> None:
+        for layer in layers:
+            set_z3_leaf_module(layer, True)
 
     def release(self, wrapper: nn.Module) -> None:
         model = unwrap(wrapper)
@@ -200,3 +212,20 @@ class DeepSpeed(Backend):
                 f"Cannot resume from {folder}: an earlier dist_pref wrote it with round_robin_gradients, which "
                 "scrambled the weights in 16 bits and under sync_ref_model. Start a new run in another output_dir."
             )
+
+
+def _leaves(module: nn.Module) -> list[nn.Module]:
+    """The outermost of the modules that ZeRO-3 gathers whole."""
+    return [module] if z3_leaf_module(module) else [leaf for child in module.children() for leaf in _leaves(child)]
+
+
+def _with_input_gradient(leaf: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """ZeRO-3 reduces a leaf's gradients once its input has one. If that needs none, it does so before they exist."""
+    if (
+        torch.is_grad_enabled()
+        and args
+        and not args[0].requires_grad
+        and any(p.requires_grad for p in leaf.parameters())
+    ):
+        return args[0].detach().requires_grad_(), *args[1:]
+    return None

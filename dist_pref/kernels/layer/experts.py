@@ -59,17 +59,20 @@ def _weigh(chosen: Tensor, normalises: bool, logits: Tensor, scales: Tensor | No
 class Experts(Op):
     """From [rows, the router's logits], the weighted sum of down(gate(up(rows))) over each token's experts.
 
-    The projections' tensors have a first axis of experts. A weight may be a transposed view.
+    The projections' tensors have a first axis of experts. If `is_transposed`, a weight is [experts, inputs, outputs].
     """
 
-    def __init__(self, tape: Tape, top_k: TopK, up: Projection, gate: ExpertGate, down: Projection) -> None:
+    def __init__(
+        self, tape: Tape, top_k: TopK, up: Projection, gate: ExpertGate, down: Projection, *, is_transposed: bool
+    ) -> None:
+        self._linear = partial(_GroupedLinear, tape, is_transposed)
         self._tape, self._top_k, self._up, self._gate, self._down = tape, top_k, up, gate, down
         self._kernels = expert_kernels(up.weight.device, tape.dtype)
         tape.watch([top_k.scales, *up[:4], *down[:4]])
 
     def forward(self, rows: Sequence[Tensor]) -> Tensor:
         routes, weights, activated = self.recompute(rows)
-        output = routes.sum_by_token(_GroupedLinear(self._tape, self._down, routes)(activated))
+        output = routes.sum_by_token(self._linear(self._down, routes)(activated))
         if (bias := self._down.bias) is not None:
             output.addmm_(self._by_expert(routes, weights), bias.to(output.dtype))
         return output
@@ -78,7 +81,7 @@ class Experts(Op):
         tape, (states, logits) = self._tape, rows
         tape.outputs[ROUTER_LOGITS], routes = logits, _Routes.of(logits, self._top_k.k)
         weights = self._weighing(routes).forward(logits)
-        both = _GroupedLinear(tape, self._up, routes)(states.index_select(0, routes.tokens))
+        both = self._linear(self._up, routes)(states.index_select(0, routes.tokens))
         # The weights are applied before the second matmul, whose output backward then does not need.
         gate_inputs = both, weights.flatten()[routes.order], self._up.bias, routes.experts, self._gate
         activated = self._kernels.expert_gate(*gate_inputs)
@@ -88,7 +91,7 @@ class Experts(Op):
     def backward(self, upstream: Tensor) -> list[Tensor]:
         tape, up, down = self._tape, self._up, self._down
         routes, states, weights, gate_inputs, activated = tape.kept.pop()
-        activated = _GroupedLinear(tape, down, routes).backward(activated, upstream.index_select(0, routes.tokens))
+        activated = self._linear(down, routes).backward(activated, upstream.index_select(0, routes.tokens))
         both, weights_grad = self._kernels.expert_gate_backward(*gate_inputs, activated)
         del gate_inputs, activated
         weights_grad = weights_grad[routes.places]
@@ -99,7 +102,7 @@ class Experts(Op):
         if tape.wants(up.bias):
             is_own = routes.experts == torch.arange(len(routes.ends), device=both.device)[:, None]
             tape.add_gradients([up.bias], [is_own.to(both.dtype) @ both])
-        by_route = _GroupedLinear(tape, up, routes).backward(states.index_select(0, routes.tokens), both)
+        by_route = self._linear(up, routes).backward(states.index_select(0, routes.tokens), both)
         logits_grad = self._weighing(routes).backward(weights_grad) + tape.output_grads[ROUTER_LOGITS]
         return [routes.sum_by_token(by_route), logits_grad]
 
@@ -114,9 +117,10 @@ class Experts(Op):
 class _GroupedLinear:
     """A projection without its bias, on rows that are sorted by expert."""
 
-    def __init__(self, tape: Tape, projection: Projection, routes: _Routes) -> None:
+    def __init__(self, tape: Tape, is_transposed: bool, projection: Projection, routes: _Routes) -> None:
         weight, _, lora_a, lora_b, scale = self._given = projection
-        self._tape, self._weight = tape, weight.to(tape.dtype)
+        self._tape, self._is_transposed = tape, is_transposed
+        self._weight = (weight.mT if is_transposed else weight).to(tape.dtype)
         self._matmul = partial(_matmul, not why_no_grouped_matmul(weight.device, tape.dtype), routes.ends)
         if self._weight.data_ptr() % ALIGNMENT:  # as in ZeRO's flat buffer
             self._weight = self._weight.clone()
@@ -135,9 +139,10 @@ class _GroupedLinear:
     def backward(self, rows: Tensor, upstream: Tensor) -> Tensor:
         tape, matmul, given = self._tape, self._matmul, self._given
         gradient = matmul(upstream, self._weight)
-        if tape.wants(given.weight):  # in the weight's own layout, or autograd would copy it
-            is_transposed = given.weight.stride(2) != 1
-            tape.add_gradients(given[:1], [matmul(rows.T, upstream).mT if is_transposed else matmul(upstream.T, rows)])
+        if tape.wants(given.weight):
+            tape.add_gradients(
+                given[:1], [matmul(rows.T, upstream) if self._is_transposed else matmul(upstream.T, rows)]
+            )
         if given.lora_a is not None:
             (lora_a, lora_b), rank = self._factors, given.lora_a.shape[1]
             hidden, hidden_grad = matmul(rows, lora_a.mT), matmul(upstream, lora_b)

@@ -4,7 +4,7 @@ LoRA's update is written to the output first, and the base matmul accumulates on
 elementwise pass, and keeps an update that is too small to change the base layer's rounded output.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,15 @@ from torch.nn.functional import linear, pad
 Wanted = Sequence[torch.dtype | None]
 # In bytes and in 16-bit elements, the alignment that fast matmuls need of a matrix's address and rows.
 ALIGNMENT, RANK_STEP = 16, 8
+
+
+class PackedWeight(NamedTuple):
+    """A frozen matrix that is stored quantised. `StackedLinear` takes it for a weight, and unpacks it for each pass."""
+
+    shape: torch.Size
+    device: torch.device
+    unpack: Callable[[], Tensor]
+    requires_grad: bool = False
 
 
 class Projection(NamedTuple):
@@ -143,7 +152,8 @@ class StackedLinear:
     @property
     def projection(self) -> Projection:
         if self._projection is None:
-            weight = _stacked([part.weight for part in self._parts], self._dtype)
+            weights: list[Any] = [part.weight for part in self._parts]
+            weight = _stacked([each if isinstance(each, Tensor) else each.unpack() for each in weights], self._dtype)
             self._projection = Projection(weight, *self._bias_and_lora)
         return self._projection
 
@@ -222,9 +232,9 @@ def _are_adjacent(matrices: Sequence[Tensor]) -> bool:
 
 
 def _biases(parts: Sequence[Projection], dtype: torch.dtype) -> Tensor | None:
-    if all(part.bias is None for part in parts):
+    if (first := next((part.bias for part in parts if part.bias is not None), None)) is None:
         return None
-    biases = [part.weight.new_zeros(part.weight.shape[0]) if part.bias is None else part.bias for part in parts]
+    biases = [first.new_zeros(part.weight.shape[0]) if part.bias is None else part.bias for part in parts]
     return (torch.cat(biases) if len(biases) > 1 else biases[0]).to(dtype)
 
 

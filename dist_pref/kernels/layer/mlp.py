@@ -15,28 +15,32 @@ Gradients = tuple[Tensor, list[Tensor | None]]
 
 
 class Mlp:
-    """For one call of a layer. Unless forward `keeps` the activations between the matmuls, backward recomputes them."""
+    """For one call of a layer. Unless forward `keeps` the activations between the matmuls, backward recomputes them.
+
+    The projections are gate, up and down. The first two may be one, as in Phi-3.
+    """
 
     def __init__(self, projections: Sequence[Projection], activation: str, dtype: torch.dtype) -> None:
-        self.linears = [StackedLinear(parts, dtype) for parts in self._grouped(*projections)]
+        self.linears = [StackedLinear(parts, dtype) for parts in self._grouped(projections)]
         self._activation = activation
         self._kept: list[Tensor] = []
 
     @staticmethod
-    def _grouped(gate: Projection, up: Projection, down: Projection) -> list[list[Projection]]:
-        return [[gate], [up], [down]]
+    def _grouped(projections: Sequence[Projection]) -> list[Sequence[Projection]]:
+        return [[projection] for projection in projections]
 
     def __call__(self, rows: Tensor, *, keeps: bool) -> Tensor:
         return self.linears[-1](self._activate(rows, keeps))
 
     def _activate(self, rows: Tensor, keeps: bool) -> Tensor:
-        gates, values = self.linears[0](rows), self.linears[1](rows)
+        outputs = [linear(rows) for linear in self.linears[:-1]]
+        gates, values = outputs if len(outputs) == 2 else (half.contiguous() for half in outputs.pop().chunk(2, 1))
         activated = elementwise_kernels(rows.device, rows.dtype).gate(gates, values, self._activation)
         self._kept = [gates, values, activated] if keeps else []
         return activated
 
     def backward(self, rows: Tensor, upstream: Tensor) -> Gradients:
-        gate, up, down = self.linears
+        *first, down = self.linears
         if not self._kept:
             self._activate(rows, keeps=True)
         activated_grad, down_grads = down.input_gradient(upstream), down.parameter_gradients(self._kept.pop(), upstream)
@@ -44,6 +48,10 @@ class Mlp:
             *self._kept, self._activation, activated_grad
         )
         del activated_grad, self._kept[:]
+        if len(first) == 1:
+            both = torch.cat([gates, values], 1)
+            return first[0].input_gradient(both), first[0].parameter_gradients(rows, both) + down_grads
+        gate, up = first
         input_grad = up.input_gradient(values, gate.input_gradient(gates))
         return input_grad, gate.parameter_gradients(rows, gates) + up.parameter_gradients(rows, values) + down_grads
 
@@ -52,8 +60,8 @@ class _MlpOnHopper(Mlp):
     """Applies the activation inside the gate and up matmul, whose outputs reach memory only if they are kept."""
 
     @staticmethod
-    def _grouped(gate: Projection, up: Projection, down: Projection) -> list[list[Projection]]:
-        return [[gate, up], [down]]
+    def _grouped(projections: Sequence[Projection]) -> list[Sequence[Projection]]:
+        return [projections[:-1], projections[-1:]]
 
     def _gated_matmul(self, rows: Tensor, both: Tensor | None, upstream: Tensor | None = None) -> Tensor:
         from dist_pref.kernels.layer import gated_matmul
@@ -87,14 +95,14 @@ class _MlpOnHopper(Mlp):
 
 
 def mlp_for(projections: Sequence[Projection], activation: str, dtype: torch.dtype) -> Mlp:
-    gate, up, _ = projections
-    is_separate = why_no_gated_matmul(gate, up, gate.weight.device, dtype)
+    is_separate = why_no_gated_matmul(projections, projections[0].weight.device, dtype)
     return (Mlp if is_separate else _MlpOnHopper)(projections, activation, dtype)
 
 
-def why_no_gated_matmul(gate: Projection, up: Projection, device: torch.device, dtype: torch.dtype) -> str | None:
+def why_no_gated_matmul(projections: Sequence[Projection], device: torch.device, dtype: torch.dtype) -> str | None:
     """LoRA does not affect the answer, so that a policy and its reference round alike."""
-    if gate.bias is not None or up.bias is not None or any(size % 8 for size in gate.weight.shape):
+    *first, down = projections
+    if any(projection.bias is not None for projection in first) or any(size % 8 for size in down.weight.shape):
         return "our kernel needs an MLP without biases, whose sizes are multiples of 8"
     return why_no_hopper_kernels(device, dtype) or _TRIAL.fault(device, dtype)
 

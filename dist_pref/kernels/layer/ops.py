@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dist_pref.kernels.layer.elementwise import elementwise_kernels
 from dist_pref.kernels.layer.linear import Projection, StackedLinear
-from dist_pref.kernels.layer.mlp import mlp_for
+from dist_pref.kernels.layer.mlp import Mlp, mlp_for
 from dist_pref.kernels.layer.torch_impl import RmsNorm
 
 
@@ -133,21 +133,42 @@ class Linear(Op):
 
 
 class GatedMlp(Op):
-    def __init__(self, tape: Tape, projections: Sequence[Projection], activation: str) -> None:
-        """The projections are gate, up and down."""
-        self._tape, self._mlp = tape, mlp_for(projections, activation, tape.dtype)
+    """With several `tiles`, it takes that many parts of the tokens in turn, and never keeps its wide activations."""
+
+    def __init__(self, tape: Tape, projections: Sequence[Projection], activation: str, tiles: int = 1) -> None:
+        self._tape, self._mlps = tape, [mlp_for(projections, activation, tape.dtype) for _ in range(tiles)]
         self._tensors = [tensor for projection in projections for tensor in projection[:4]]
         tape.watch(self._tensors)
-        tape.linears += self._mlp.linears
+        tape.linears += [linear for mlp in self._mlps for linear in mlp.linears]
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self._mlp(self._tape.keep(rows), keeps=self._tape.keeps)
+        if len(self._mlps) == 1:
+            return self._mlps[0](self._tape.keep(rows), keeps=self._tape.keeps)
+        output = torch.empty_like(self._tape.keep(rows))
+        for mlp, tile, result in self._tiles(rows, output):
+            result.copy_(mlp(tile, keeps=False))
+            for linear in mlp.linears:
+                linear.release()
+        return output
 
     def recompute(self, rows: Tensor) -> None:
         self._tape.keep(rows)
 
     def backward(self, upstream: Tensor) -> Tensor:
-        gradient, weight_grads = self._mlp.backward(self._tape.kept.pop(), upstream)
+        rows = self._tape.kept.pop()
+        if len(self._mlps) == 1:
+            return self._tile_backward(self._mlps[0], rows, upstream)
+        gradient = torch.empty_like(rows)
+        for mlp, tile, tile_upstream, result in self._tiles(rows, upstream, gradient):
+            result.copy_(self._tile_backward(mlp, tile, tile_upstream))
+        return gradient
+
+    def _tiles(self, *tensors: Tensor) -> Iterable[Any]:
+        size = -(-len(tensors[0]) // len(self._mlps))
+        return zip(self._mlps, *(tensor.split(size) for tensor in tensors), strict=False)
+
+    def _tile_backward(self, mlp: Mlp, rows: Tensor, upstream: Tensor) -> Tensor:
+        gradient, weight_grads = mlp.backward(rows, upstream)
         self._tape.add_gradients(self._tensors, weight_grads)
         return gradient
 

@@ -1,11 +1,12 @@
 """Runs each decoder layer of a known family as one autograd node, on packed rows.
 
-The node reads the layer's weights within the layer's forward, where FSDP has gathered them.
+The node reads the layer's weights within the layer's forward, where a sharding backend has gathered them.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ from dist_pref.models.fuse.families import family_of
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.fuse.linear import as_projection
 from dist_pref.models.fuse.parts import AttentionPart, Call, ExpertsPart, MlpPart, NormPart
+from dist_pref.models.options import ModelOptions
 from dist_pref.models.score.attention import PackedMask, PackedRow, running_row
 
 # The default activation budget: this fraction of the GPU, unless less than this would stay free for backward.
@@ -33,7 +35,8 @@ _GPU_FRACTION, _LEFT_FREE = 0.04, 16 * 2**30
 class FusedLayer:
     """A layer of a known family, read as its parts."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, *, mlp_tiles: int = 1, offloads: bool = False) -> None:
+        self._mlp_tiles, self._offloads = mlp_tiles, offloads
         family = family_of(layer)
         assert family
         self._layer, habits = layer, family.habits
@@ -48,14 +51,16 @@ class FusedLayer:
     def __call__(
         self, row: PackedRow, states: Tensor, arguments: Mapping[str, Any], only: Tensor | None, *, recomputes: bool
     ) -> Tensor:
-        call = Call(Tape(states.device, matmul_dtype(states)), row, arguments, only)
+        call = Call(Tape(states.device, matmul_dtype(states)), row, arguments, only, self._mlp_tiles)
         sublayers = [
             Sublayer(
                 before.op(call) if before else None, Chain(part.op(call), after.op(call)) if after else part.op(call)
             )
             for part, (before, after) in zip(self.parts, self._norms, strict=True)
         ]
-        states, outputs = DecoderLayer(call.tape, sublayers, only).run(states, recomputes=recomputes)
+        # A node that recomputes saves only its input.
+        with torch.autograd.graph.save_on_cpu(pin_memory=True) if self._offloads and recomputes else nullcontext():
+            states, outputs = DecoderLayer(call.tape, sublayers, only).run(states, recomputes=recomputes)
         if KEY in outputs:
             shared = tuple(outputs[name].transpose(0, 1)[None] for name in (KEY, VALUE))
             arguments["shared_kv_states"][self._layer.self_attn.layer_type] = shared
@@ -79,8 +84,7 @@ class FusedLayer:
         reasons = {}
         for part in self.parts:
             if isinstance(part, MlpPart):
-                gate, up, _ = part.projections()
-                reasons["gated matmul"] = why_no_gated_matmul(gate, up, device, dtype)
+                reasons["gated matmul"] = why_no_gated_matmul(part.projections(), device, dtype)
             elif isinstance(part, ExpertsPart):
                 reasons["experts' gate"] = why_plain_expert_gate(device, dtype)
                 why_no_grouped_matmul(device, dtype)  # its trial warns if it fails
@@ -95,8 +99,9 @@ class FusedLayer:
                 if not weight.requires_grad and (runs_fused or weight.ndim == 2):
                     weight.data = weight.data.to(frozen_dtype)
             for stack in part.stacks:
-                if len(stack) > 1:
-                    make_adjacent([as_projection(linear).weight for linear in stack])
+                weights = [as_projection(linear).weight for linear in stack]
+                if len(weights) > 1 and all(isinstance(weight, Tensor) for weight in weights):
+                    make_adjacent(weights)
 
 
 def modules_after_skip(model: Any, last_layer: nn.Module) -> list[nn.Module]:
@@ -105,8 +110,10 @@ def modules_after_skip(model: Any, last_layer: nn.Module) -> list[nn.Module]:
     return [last_layer, *norms, model.model, model.lm_head]
 
 
-def fuse_layers(layers: Sequence[nn.Module], guard: FallbackGuard, *, last_skips_prompt: bool) -> list[FusedLayer]:
-    fused = list(map(FusedLayer, layers))
+def fuse_layers(
+    layers: Sequence[nn.Module], guard: FallbackGuard, options: ModelOptions, *, last_skips_prompt: bool
+) -> list[FusedLayer]:
+    fused = [FusedLayer(layer, mlp_tiles=options.mlp_tiles, offloads=options.activation_offloading) for layer in layers]
     for following, (layer, ours) in enumerate(zip(layers[::-1], fused[::-1], strict=True)):
         guard.watch(module for module in layer.modules() if module is not layer)
         skips = last_skips_prompt and not following

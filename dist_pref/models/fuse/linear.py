@@ -8,8 +8,9 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from dist_pref import private
 from dist_pref.kernels.devices import matmul_dtype
-from dist_pref.kernels.layer.linear import Projection, adapted_linear
+from dist_pref.kernels.layer.linear import PackedWeight, Projection, adapted_linear
 from dist_pref.models.fuse.guard import FallbackGuard, has_hooks
 
 # The bare parameters on which fused layers apply LoRA: a router's, and the experts'.
@@ -17,16 +18,17 @@ _ADAPTABLE = ("weight", "gate_up_proj", "down_proj")
 
 
 def is_projection(module: Any) -> bool:
-    """Whether its weights determine all that it does: no hook, quantisation, dropout or variant such as DoRA."""
+    """Whether its weights determine all that it does: no hook, dropout or variant such as DoRA."""
     if has_hooks(module):
         return False
-    if type(module) is not lora.Linear:
-        return type(module) is nn.Linear
+    if not (type(module) is lora.Linear or private.is_instance(module, "peft.tuners.lora.bnb.Linear4bit")):
+        return type(module) is nn.Linear or _is_4_bit(module)
     factors = [*module.lora_A.values(), *module.lora_B.values()]
     return (
         not (module.lora_variant or module.merged or module.disable_adapters)
         and len(module.active_adapters) <= 1
-        and all(type(part) is nn.Linear and not has_hooks(part) for part in (module.base_layer, *factors))
+        and is_projection(module.base_layer)
+        and all(type(factor) is nn.Linear and not has_hooks(factor) for factor in factors)
         and all(factor.bias is None for factor in factors)
         and not any(dropout.training and getattr(dropout, "p", 0) for dropout in module.lora_dropout.values())
     )
@@ -36,7 +38,18 @@ def as_projection(module: Any) -> Projection:
     """With its active adapter, and the weights that a sharding wrapper shows at this moment."""
     if type(module) is nn.Linear:
         return Projection(module.weight, module.bias)
-    return _adapted(Projection(module.base_layer.weight, module.base_layer.bias), module)
+    if isinstance(module, lora.LoraLayer):
+        return _adapted(as_projection(module.base_layer), module)
+    from bitsandbytes.functional import dequantize_4bit
+
+    weight = module.weight
+    unpack = partial(dequantize_4bit, weight.data, weight.quant_state)
+    packed: Any = PackedWeight(weight.quant_state.shape, weight.device, unpack)
+    return Projection(packed, module.bias)
+
+
+def _is_4_bit(module: nn.Module) -> bool:
+    return private.is_instance(module, "bitsandbytes.nn.Linear4bit")
 
 
 def _adapted(plain: Projection, layer: Any) -> Projection:
@@ -70,7 +83,8 @@ def parameter_projection(module: Any, weight: str, bias: str) -> Projection:
 
 def can_fuse_lora(module: nn.Module) -> bool:
     # With a bias, an adapter at zero would not round as the layer does without it.
-    return isinstance(module, lora.Linear) and is_projection(module) and module.base_layer.bias is None
+    is_plain = isinstance(module, lora.Linear) and type(module.base_layer) is nn.Linear
+    return is_plain and is_projection(module) and as_projection(module).bias is None
 
 
 def fuse_lora(modules: Iterable[nn.Module], guard: FallbackGuard) -> None:

@@ -1,6 +1,7 @@
 """Reads the modules of a decoder layer as the ops of a fused one.
 
 A part finds its modules once. It looks their weights up in each call, when a sharding wrapper has gathered them.
+It gives an op the parameters themselves: a view would keep ZeRO-3's gathered copy alive until backward.
 """
 
 import functools
@@ -36,6 +37,7 @@ class Call(NamedTuple):
     row: PackedRow
     arguments: Mapping[str, Any]  # of the layer's forward
     only: Tensor | None  # as in `DecoderLayer`
+    mlp_tiles: int
 
 
 class Part(ABC):
@@ -49,7 +51,8 @@ class Part(ABC):
 
     def matrices(self) -> list[Tensor]:
         """The base weights that are read in the matmuls' dtype."""
-        return [as_projection(linear).weight for stack in self.stacks for linear in stack]
+        weights = (as_projection(linear).weight for stack in self.stacks for linear in stack)
+        return [weight for weight in weights if isinstance(weight, Tensor)]
 
 
 def _linear(call: Call, linears: Sequence[nn.Module]) -> ops.Op:
@@ -166,16 +169,10 @@ class MlpPart(Part):
         self.kept_values = 3 * self.stacks[1][0].in_features  # gate, up and their product
 
     def projections(self) -> list[Projection]:
-        """Gate, up and down."""
-        *first, down = (as_projection(linear) for stack in self.stacks for linear in stack)
-        if len(first) == 2:
-            return [*first, down]
-        weight, bias, lora_a, lora_b, scale = first[0]
-        halves: Any = ([None, None] if whole is None else whole.chunk(2) for whole in (weight, bias, lora_b))
-        return [*(Projection(half[0], half[1], lora_a, half[2], scale) for half in zip(*halves, strict=True)), down]
+        return [as_projection(linear) for stack in self.stacks for linear in stack]
 
     def op(self, call: Call) -> ops.Op:
-        return ops.GatedMlp(call.tape, self.projections(), self._activation)
+        return ops.GatedMlp(call.tape, self.projections(), self._activation, call.mlp_tiles)
 
 
 class ExpertsPart(Part):
@@ -192,14 +189,15 @@ class ExpertsPart(Part):
         return [*super().matrices(), self._base.gate_up_proj, self._base.down_proj]
 
     def _experts(self, call: Call, top_k: TopK) -> ops.Op:
-        return Experts(call.tape, top_k, self._projection("gate_up_proj"), self._gate, self._projection("down_proj"))
+        up, down = self._projection("gate_up_proj"), self._projection("down_proj")
+        return Experts(call.tape, top_k, up, self._gate, down, is_transposed=self._is_transposed)
 
     def _projection(self, name: str) -> Projection:
         weight, bias, lora_a, lora_b, scale = parameter_projection(self._module, name, f"{name}_bias")
         if lora_a is not None and lora_b is not None:  # peft lays A out by expert, and B by rank
             lora_a = lora_a.unflatten(0, (len(weight), -1))
             lora_b = lora_b.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
-        return Projection(weight.mT if self._is_transposed else weight, bias, lora_a, lora_b, scale)
+        return Projection(weight, bias, lora_a, lora_b, scale)
 
 
 class MixturePart(ExpertsPart):

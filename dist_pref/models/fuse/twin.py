@@ -50,7 +50,7 @@ def why_layers_unfused(model: Any, layers: Sequence[nn.Module]) -> list[str | No
 
 def _why_unlike(module: Any, twin: nn.Module, *, is_layer: bool = True) -> str | None:
     if type(twin) is nn.Linear and not has_hooks(module):
-        return None if is_projection(module) else "a linear layer is quantised or replaced, or has DoRA or dropout"
+        return None if is_projection(module) else "a linear layer is replaced, or has DoRA or dropout"
     if not is_layer and any(map(has_hooks, module.modules())):
         return "a module in the layer has a hook"
     module = unwrap_parameter_lora(module)
