@@ -16,6 +16,8 @@ from dist_pref.parallel.experts import blocks_of_separate_experts
 
 class Fsdp(Sharded):
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
+        if any(isinstance(module, lora.ParamWrapper) for module in unit.modules()):
+            raise UsageError("fsdp cannot run LoRA on stacked experts or other bare weights; use backend: fsdp2.")
         if not all(parameter.requires_grad for parameter in unit.parameters()):
             # A flat vector has one dtype, and a gradient for all of it: give adapters units of their own.
             for factors in _plain_lora_factors(unit):
@@ -39,7 +41,7 @@ class Fsdp(Sharded):
         )
 
     def why_weights_unreadable(self, module: nn.Module) -> str | None:
-        has_lora = any(isinstance(inner, lora.LoraLayer) for inner in module.modules())
+        has_lora = any(isinstance(inner, lora.Linear) for inner in module.modules())
         return "fsdp gathers a LoRA factor only when it is called" if has_lora else None
 
     def release(self, wrapper: nn.Module) -> None:

@@ -23,7 +23,6 @@ _SETTINGS = {
     "lora_r": "r",
     "lora_alpha": "lora_alpha",
     "lora_dropout": "lora_dropout",
-    "lora_target_parameters": "target_parameters",
     "lora_modules_to_save": "modules_to_save",
     "lora_trainable_token_indices": "trainable_token_indices",
     "use_rslora": "use_rslora",
@@ -37,6 +36,7 @@ def new_adapter(options: LoraOptions, revision: str | None, *, is_encoder_decode
         task_type="SEQ_2_SEQ_LM" if is_encoder_decoder else "CAUSAL_LM",
         revision=revision,
         target_modules="all-linear" if targets == ["all-linear"] else targets,
+        target_parameters=options.lora_target_parameters,
         **{name: getattr(options, key) for key, name in _SETTINGS.items()},
     )
 
@@ -62,9 +62,17 @@ def check_settings_agree(adapter: LoraConfig, options: LoraOptions) -> None:
             raise UsageError(
                 f"{key} is {getattr(options, key)}, but the adapter has {getattr(adapter, name)}; remove it."
             )
-    targets = options.lora_target_modules
-    if targets not in (None, ["all-linear"]) and set(targets or ()) != set(adapter.target_modules):
+    modules, own_modules = set(options.lora_target_modules or ()), set(adapter.target_modules or ())
+    weights, own_weights = set(options.lora_target_parameters or ()), set(adapter.target_parameters or ())
+    # peft turns the names of experts' layers into those of their stacked weights.
+    if (
+        modules
+        and modules != {"all-linear"}
+        and not (modules >= own_modules if own_weights else modules == own_modules)
+    ):
         raise UsageError(f"lora_target_modules differs from the adapter's, {adapter.target_modules}; remove it.")
+    if weights and not (weights <= own_weights if modules else weights == own_weights):
+        raise UsageError(f"lora_target_parameters differs from the adapter's, {adapter.target_parameters}; remove it.")
 
 
 def attach(model: PreTrainedModel, adapter: LoraConfig, *, with_frozen_copy: bool) -> PeftModel:
@@ -72,7 +80,11 @@ def attach(model: PreTrainedModel, adapter: LoraConfig, *, with_frozen_copy: boo
     adapter.inference_mode = False
     if Path(model.name_or_path).is_dir():  # so that the saved adapter finds its base from any working folder
         model.name_or_path = str(Path(model.name_or_path).absolute())
-    adapter.base_model_name_or_path = None
+    is_new, adapter.base_model_name_or_path = not adapter.base_model_name_or_path, None
+    names = [f".{name}" for name, _ in model.named_parameters()]
+    for wanted in adapter.target_parameters or () if is_new else ():
+        if not any(name.endswith(f".{wanted}") for name in names):
+            raise UsageError(f"lora_target_parameters names {wanted}, but the model has no such weight.")
     try:
         adapted = get_peft_model(model, adapter, TRAINED)
     except (ValueError, TypeError, IndexError) as error:

@@ -46,7 +46,7 @@ def test_the_other_backends_with_a_split_row(launch, name):
     assert_run_equals_oracle(launch, name, PAIRS, sequence_parallel_size=2)
 
 
-@under(["fsdp2", "zero3"], cpu=["qwen3.5-moe"])
+@under({"fsdp2": ["qwen3.5-moe", "gpt-oss"], "zero3": ["gpt-oss"]}, cpu=FAMILIES)
 def test_lora_on_experts(launch, name):
     keys = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
     assert_run_equals_oracle(launch, name, PAIRS, **lora_keys(name), **keys)
@@ -79,3 +79,9 @@ def test_recurrent_heads_that_cannot_be_split_are_refused(launch):
     }
     launch.add("odd", launch.model_pair("qwen3_5_text", **heads) | {"sequence_parallel_size": 2})
     assert all("must divide the 3 heads" in rank["error"] for rank in launch.results["odd"])
+
+
+@under(["fsdp"])
+def test_lora_on_experts_is_refused_where_it_cannot_run(launch):
+    launch.add("refused", models_of(launch.model_pair, "qwen3-moe") | lora_keys("qwen3-moe"))
+    assert all("use backend: fsdp2" in rank["error"] for rank in launch.results["refused"])

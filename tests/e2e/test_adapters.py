@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import dist_pref
 from tests import tiny
+from tests.families import models_of
 from tests.parity import DEVICES, assert_equals_oracle, run
 
 ROWS = tiny.random_rows(6)
@@ -81,3 +82,25 @@ def test_qlora(tmp_path, policy, log, device):
     config = run(tmp_path, ROWS, device, **policy, **keys, load_in_4bit=True)
     assert "Head: fused" in log.text and "Layout: shared_prompt" in log.text
     assert_equals_oracle(config, ROWS, device)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"lora_target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
+        {"lora_target_modules": "q_proj", "lora_target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ],
+)
+def test_an_adapter_on_experts_trains_on_under_the_same_keys(tmp_path, model_pair, keys):
+    keys, rows = keys | {"use_peft": True}, tiny.random_rows(3)
+    first = run(tmp_path, rows, **models_of(model_pair, "qwen3-moe"), **keys)
+    if "lora_target_parameters" in keys:
+        keys["lora_target_parameters"] = keys["lora_target_parameters"][::-1]
+    keys |= {"ref_model_name_or_path": first.ref_model_name_or_path, "output_dir": str(tmp_path / "on")}
+    assert_equals_oracle(run(tmp_path, rows, model_name_or_path=first.output_dir, **keys), rows)
+
+
+def test_a_target_parameter_that_the_model_lacks_is_refused(tmp_path, model_pair):
+    keys = {"use_peft": True, "lora_target_parameters": ["experts.down_proj", "expert.typo"]}
+    with pytest.raises(dist_pref.UsageError, match=r"names expert\.typo"):
+        run(tmp_path, tiny.random_rows(3), **models_of(model_pair, "qwen3-moe"), **keys)

@@ -194,7 +194,7 @@ def test_the_balancing_loss(tmp_path, model_pair, weight, layout):
     [("llama", {}, True), ("llama", {"loss_type": "aot"}, False), ("mixtral", {"router_aux_loss_coef": 0.1}, False)],
 )
 def test_a_padded_step_is_regrouped_unless_that_would_change_it(tmp_path, model_pair, kind, keys, is_regrouped):
-    rows, shapes = rows_of((400, 30, 5), *[(9, 4, 7), (3, 8, 2)] * 3, (390, 9, 20)), set()
+    rows, shapes = rows_of((400, 30, 5), *[(3, 8, 2)] * 4, (9, 4, 7), (9, 1, 9), (390, 9, 20)), set()
 
     def note(module, args):
         if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
@@ -203,7 +203,7 @@ def test_a_padded_step_is_regrouped_unless_that_would_change_it(tmp_path, model_
     batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         config = run(tmp_path, rows, **model_pair(kind), **keys, **batch, layout="padded")
-    assert shapes == ({(4, 430), (12, 16)} if is_regrouped else {(8, 430), (8, 410)})
+    assert shapes == ({(8, 430), (8, 11)} if is_regrouped else {(8, 430), (8, 410)})
     assert_equals_oracle(config, rows)
 
 

@@ -184,6 +184,7 @@ def test_a_padded_step_is_regrouped_by_length_in_no_more_memory(layout, ranks):
         plans = plan(step), plan(step, sorts_padded=True)
         before, after = ([max(map(tokens, batch)) for batch in each] for each in plans)
         assert sorted(np.concatenate([part for batch in plans[1] for part in batch])) == sorted(step)
+        assert max(len(part) for batch in plans[1] for part in batch) <= 8
         assert max(after) <= max(before) and sum(after) < 0.8 * sum(before)
     # The reference's pass over a whole epoch makes the same micro-batches.
     by_step = [batch for step in steps for batch in plan(step, sorts_padded=True)]

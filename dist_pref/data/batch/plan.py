@@ -76,7 +76,7 @@ class Batching:
                 batches += _pack(step, lengths, ranks, layout, self.max_tokens)
             else:
                 in_order = self._in_order(step, lengths, ranks, layout)
-                batches += _sorted_if_faster(in_order, lengths, layout) if sorts else in_order
+                batches += _sorted_if_faster(in_order, lengths, layout, self.per_device) if sorts else in_order
         return batches
 
     def _in_order(self, step: np.ndarray, lengths: np.ndarray, ranks: int, layout: Layout) -> list[MicroBatch]:
@@ -125,7 +125,9 @@ def _time(tokens: np.ndarray) -> np.ndarray:
     return np.maximum(tokens, _LAUNCH_TOKENS) + _ACCUMULATION_TOKENS
 
 
-def _sorted_if_faster(given: list[MicroBatch], lengths: np.ndarray, layout: Layout) -> list[MicroBatch]:
+def _sorted_if_faster(
+    given: list[MicroBatch], lengths: np.ndarray, layout: Layout, per_device: int
+) -> list[MicroBatch]:
     """Deals the examples out to the ranks, longest first, and cuts the rounds into the fastest micro-batches."""
     loads = np.array([max(tokens_of(lengths[part], layout) for part in batch) for batch in given])
     ranks, step = len(given[0]), np.concatenate([part for batch in given for part in batch])
@@ -134,8 +136,9 @@ def _sorted_if_faster(given: list[MicroBatch], lengths: np.ndarray, layout: Layo
     # For each round: the least time of those from it on, and where its micro-batch then ends.
     times, ends = np.zeros(len(rows) + 1), np.zeros(len(rows), np.int64)
     for start in reversed(range(len(rows))):
-        tokens = (rows[start:].cumsum(0) * np.maximum.accumulate(widths[start:])).sum(1)
-        choices = np.where(tokens <= loads.max(), _time(tokens) + times[start + 1 :], np.inf)
+        taken = slice(start, start + per_device)
+        tokens = (rows[taken].cumsum(0) * np.maximum.accumulate(widths[taken])).sum(1)
+        choices = np.where(tokens <= loads.max(), _time(tokens) + times[1:][taken], np.inf)
         times[start], ends[start] = choices.min(), start + 1 + choices.argmin()
     if times[0] > (1 - _MIN_SAVING) * _time(loads).sum():
         return given

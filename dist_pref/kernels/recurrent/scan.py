@@ -66,7 +66,7 @@ def _forked(implementation: Implementation, forks: Forks, *tensors: Tensor) -> T
 def _with_fla(
     sequences: Sequences, states: Tensor | None, query: Tensor, key: Tensor, value: Tensor, *gates: Tensor
 ) -> tuple[Tensor, Tensor]:
-    delta_rule, kernel = fla_kernels()
+    delta_rule, kernel = _fla_kernels()
     if len(gates) == 2:
         kernel = functools.partial(delta_rule, chunk_indices=sequences.chunks)
     else:
@@ -79,8 +79,7 @@ def _with_fla(
 
 
 @functools.cache
-def fla_kernels() -> tuple[Callable[..., tuple[Tensor, Tensor]], ...]:
-    """After this call, they are not autotuned."""
+def _fla_kernels() -> tuple[Callable[..., tuple[Tensor, Tensor]], ...]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from fla.ops.simple_gla import chunk_simple_gla
 

@@ -22,12 +22,13 @@ from dist_pref.kernels.layer import elementwise
 from dist_pref.kernels.layer.torch_impl import RmsNorm
 from dist_pref.kernels.recurrent.conv import convolve
 from dist_pref.kernels.recurrent.forks import MixerKind, ScanKind
-from dist_pref.kernels.recurrent.scan import fla_kernels, scan, why_no_fla
+from dist_pref.kernels.recurrent.scan import scan, why_no_fla, why_plain_scan
 from dist_pref.models.score.attention import PackedRow, running_row
 from dist_pref.parallel.wrappers import replaced_forward
 
 # transformers hands these to fla whenever that is installed.
-_FLA_FUNCTIONS = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+_DELTA_RULE = "torch_chunk_gated_delta_rule"
+_FLA_FUNCTIONS = (_DELTA_RULE, "chunk_kimi_delta_attention")
 
 
 class Mixer(ABC):
@@ -218,12 +219,14 @@ def keep_fla_where_it_runs(model: nn.Module) -> None:
         code = inspect.unwrap(type(module).forward)
         names = set(_FLA_FUNCTIONS).intersection(code.__code__.co_names if inspect.isfunction(code) else ())
         if names and "forward" not in vars(module) and code.__module__.startswith("transformers.models."):
-            choosers = {name: partial(_fla_or_plain, code.__globals__[name]) for name in names}
+            choosers = {name: partial(_fla_or_plain, name, code.__globals__[name]) for name in names}
             module.forward = types.MethodType(private.with_globals(type(module).forward, **choosers), module)
 
 
-def _fla_or_plain(function: Callable[..., Any], query: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if why_no_fla(query.device, query.dtype):
-        return private.plain_function(function)(query, *args, **kwargs)
-    fla_kernels()
-    return function(query, *args, **kwargs)
+def _fla_or_plain(name: str, function: Callable[..., Any], query: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    is_plain = why_no_fla(query.device, query.dtype)
+    if not is_plain and name == _DELTA_RULE:  # its trial also turns autotuning off
+        (key_heads, key_dim), (heads, value_dim) = query.shape[2:], args[1].shape[2:]
+        kind = ScanKind("gated delta rule", heads, key_heads, key_dim, value_dim)
+        is_plain = why_plain_scan(kind, query.device, query.dtype)
+    return (private.plain_function(function) if is_plain else function)(query, *args, **kwargs)
