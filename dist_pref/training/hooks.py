@@ -78,7 +78,7 @@ class MoveReference(Hook):
 
 
 class FreeReference(Hook):
-    """Once it has scored all the data."""
+    """Once it has scored all the data, unless the run is about to end."""
 
     needs_models = True
 
@@ -88,7 +88,8 @@ class FreeReference(Hook):
 
     def due(self, state: RunState, step: int) -> bool:
         models = state.models
-        return bool(models.reference and models.remembered and models.remembered.has_all) and step < state.total_steps
+        is_done = bool(models.reference and models.remembered and models.remembered.has_all)
+        return is_done and step + 1 < state.total_steps
 
     def run(self, state: RunState) -> None:
         models = state.models
