@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dist_pref
 from tests import tiny
@@ -29,14 +30,18 @@ def test_a_model_without_a_dense_mlp_refuses_tiles(tmp_path):
         run(tmp_path, ROWS, model_name_or_path=tiny.save_model(tmp_path / "model", "mamba"), mlp_tiles=2)
 
 
-def test_a_tiled_mlp_never_sees_the_whole_row(tmp_path, model_pair):
+@pytest.mark.parametrize("kind", ["llama", "granite"], ids=["fused", "module by module"])
+def test_a_tiled_mlp_never_sees_the_whole_row(tmp_path, model_pair, loaded, kind):
     rows, seen = [{"prompt_ids": [3] * 60, "chosen_ids": [4] * 12, "rejected_ids": [5] * 8}], set()
 
-    def note(module, _, output):
-        if torch.is_grad_enabled() and getattr(module, "out_features", None) == 96:
-            seen.add(output.shape[1])
+    class WideMatmuls(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            # `loaded` is empty during the probes.
+            if loaded and function is torch.ops.aten.mm.default and args[1].shape == (64, 96):
+                seen.add(len(args[0]))
+            return function(*args, **kwargs or {})
 
-    with torch.nn.modules.module.register_module_forward_hook(note):
-        config = run(tmp_path, rows, **model_pair(), mlp_tiles=4)
+    with WideMatmuls():
+        config = run(tmp_path, rows, hooks=[loaded], **model_pair(kind), mlp_tiles=4)
     assert max(seen) == 20
     assert_equals_oracle(config, rows)
