@@ -13,9 +13,9 @@ OneOrMore = Annotated[list[T], BeforeValidator(lambda value: value if isinstance
 _MOST_KEYS_BY_HAND = 60
 
 
-def nearest(name: object, names: Iterable[str]) -> str:
+def nearest(name: object, names: Iterable[str], cutoff: float = 0.55) -> str:
     """A sentence that suggests the closest of `names`, with a space before it; empty if none is close."""
-    matches = difflib.get_close_matches(str(name).lower(), list(names), n=1, cutoff=0.55)
+    matches = difflib.get_close_matches(str(name).lower(), list(names), n=1, cutoff=cutoff)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
@@ -29,6 +29,10 @@ class Options(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             raise UsageError("\n".join(self._explain(fault) for fault in error.errors())) from None
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
 
     def is_changed(self, key: str) -> bool:
         return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
@@ -57,10 +61,9 @@ class Options(BaseModel):
             return str(fault["ctx"]["error"])
         key, value = fault["loc"][0], fault["input"]
         match fault["type"]:
-            case "extra_forbidden" if key == "rpo_alpha":
-                return "Unknown key 'rpo_alpha'. Use loss_type: [sigmoid, sft], with loss_weights."
             case "extra_forbidden":
-                return f"Unknown key {key!r}.{nearest(key, cls.model_fields) or ' docs/config.md lists the keys.'}"
+                hint = nearest(key, cls.known_keys(), cutoff=0.7)
+                return f"Unknown key {key!r}.{hint or ' docs/config.md lists the keys.'}"
             case "missing":
                 return f"{key} is required: set it in the config file or with --{key}."
             case "literal_error":

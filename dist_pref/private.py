@@ -45,6 +45,7 @@ OWNERS = {
     "_raise_exceptions_for_connection_errors": "transformers.utils.hub",
     "attn_temperature_tuning": "transformers.models.llama4.modeling_llama4",
     "batch_prioritized_routing": "transformers.models.nllb_moe.modeling_nllb_moe",
+    "_hf_peft_config_loaded": "transformers.integrations.peft",
     "_active_adapter": "peft.tuners.tuners_utils",
     "_cast_input_dtype": "peft.tuners.tuners_utils",
     "support_avx512bf16_for_cpu": "bitsandbytes.nn.modules",
@@ -282,6 +283,12 @@ def save_unwrapped(model: Any, folder: Any, state_dict: dict[str, Tensor]) -> No
 
 
 # peft and bitsandbytes
+
+
+def forget_adapters(model: nn.Module) -> None:
+    """For a model whose adapter layers have been taken out."""
+    for name in ("peft_config", _checked("_hf_peft_config_loaded")):
+        vars(model).pop(name, None)
 
 
 def swap_active_adapter(layer: nn.Module, adapters: Any) -> Any:

@@ -345,7 +345,7 @@ def score(policy, reference, rows, micro_batch=None, **keys):
 def train(policy, reference, steps, learning_rates, *, optimizer=None, max_grad_norm=0, after_step=None, **keys):
     """Update `policy` once for each list of rows in `steps`, by plain SGD unless told. Returns the metrics."""
     trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    optimizer = optimizer or torch.optim.SGD(trained)
+    optimizer = optimizer(policy) if callable(optimizer) else optimizer or torch.optim.SGD(trained)
     history, tokens = [], 0
     for rows, learning_rate in zip(steps, learning_rates, strict=True):
         loss, metrics = score(policy, reference, rows, **keys)

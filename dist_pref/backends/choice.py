@@ -21,12 +21,14 @@ from dist_pref.parallel.launcher import ON_ITS_OWN, launched_processes, refuse_b
 from dist_pref.parallel.world import World
 
 # The rest of a GPU is left to activations and the head.
-_MAX_MEMORY_FOR_WEIGHTS = 0.5
+MAX_MEMORY_FOR_WEIGHTS = 0.5
 
 
 def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) -> Backend:
     """`unsharded_bytes` estimates what weights, gradients and optimizer state would take on each device under DDP."""
     _check_accelerate_settings(options)
+    if options.uses_bitsandbytes and find_spec("bitsandbytes") is None:
+        raise UsageError(f"optim: {options.optim} needs bitsandbytes; run: pip install bitsandbytes")
     if not options.use_cpu:
         refuse_unusable_gpus()
     if not dist.is_initialized():
@@ -45,9 +47,9 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
     world = _join(options)
     if name == "auto":
         name = "ddp"
-        if options.on_gpu and not options.ddp_find_unused_parameters:
+        if options.on_gpu and not (options.ddp_find_unused_parameters or options.uses_bitsandbytes):
             memory = min(world.gather_objects(torch.cuda.get_device_properties(world.device).total_memory))
-            name = "fsdp2" if world.on_main(unsharded_bytes) > _MAX_MEMORY_FOR_WEIGHTS * memory else "ddp"
+            name = "fsdp2" if world.on_main(unsharded_bytes) > MAX_MEMORY_FOR_WEIGHTS * memory else "ddp"
     kinds: dict[str, Callable[[str, EngineOptions, World], Backend]] = {"ddp": Ddp, "fsdp": Fsdp, "fsdp2": Fsdp2}
     return kinds[name](name, options, world)
 

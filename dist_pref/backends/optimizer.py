@@ -35,6 +35,10 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.
     groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
     if options.optim == "sgd":
         return torch.optim.SGD(groups, lr=options.learning_rate)
+    if options.uses_bitsandbytes:
+        from dist_pref.backends.bnb_adamw import BnbAdamW
+
+        return BnbAdamW(groups, model, options, REMAINDER)
     return torch.optim.AdamW(
         groups,
         lr=options.learning_rate,
@@ -42,6 +46,10 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.
         eps=options.adam_epsilon,
         fused=options.optim != "adamw_torch" or None,
     )
+
+
+def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) in (torch.optim.AdamW, torch.optim.SGD)
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -90,7 +98,7 @@ def step(optimizer: torch.optim.Optimizer, divisor: Tensor, is_finite: Tensor) -
 
     Fused AdamW and bfloat16 weights read both tensors on the GPU. In the other cases the host waits for them.
     """
-    for group in optimizer.param_groups:
+    for group in optimizer.param_groups if is_torchs(optimizer) else ():
         by_dtype: dict[torch.dtype, list[Any]] = {}
         for parameter in group["params"]:
             if parameter.grad is not None and (group["fused"] or parameter.dtype == torch.bfloat16):

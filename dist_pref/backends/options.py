@@ -156,8 +156,13 @@ class BackendOptions(Options):
 class OptimizerOptions(Options):
     """Optimizer"""
 
-    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw", "sgd"] = "adamw_torch_fused"
-    """The three AdamW names give the same update; all but `adamw_torch` use a fused kernel."""
+    optim: Literal[
+        "adamw_torch_fused", "adamw_torch", "adamw", "sgd",
+        "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit",
+    ] = "adamw_torch_fused"  # fmt: skip
+    """The first three give the same update; all but `adamw_torch` use a fused kernel. Those that end in `bit` are
+    bitsandbytes', for `single` and `ddp`: 8-bit moments save 6 bytes a parameter, and paged ones move to host memory
+    when the GPU is full."""
     learning_rate: float = Field(default=1e-6, ge=0)
     """The peak learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)
@@ -171,6 +176,10 @@ class OptimizerOptions(Options):
     max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip the gradient to this norm; 0 is off."""
 
+    @property
+    def uses_bitsandbytes(self) -> bool:
+        return self.optim.endswith("bit")
+
     @model_validator(mode="after")
     def _check_optimizer(self) -> Self:
         for key in ("adam_beta1", "adam_beta2", "adam_epsilon"):
@@ -181,3 +190,14 @@ class OptimizerOptions(Options):
 
 class EngineOptions(ScheduleOptions, OptimizerOptions, BackendOptions):
     """All the keys that a backend reads."""
+
+    @model_validator(mode="after")
+    def _check_optimizer_fits(self) -> Self:
+        shards = self.backend not in ("auto", "single", "ddp") or any(
+            map(self.is_changed, ("cpu_offload", "fsdp_shard_size", "deepspeed"))
+        )
+        if self.uses_bitsandbytes and shards:
+            raise UsageError(
+                f"optim: {self.optim} cannot be sharded or offloaded. Use backend single or ddp, or remove optim."
+            )
+        return self

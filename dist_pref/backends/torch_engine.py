@@ -12,12 +12,19 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 
 from dist_pref.backends import optimizer
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
 from dist_pref.host import Pending, read_later
+from dist_pref.parallel.wrappers import unwrap
 
 # As in torch's GradScaler, which cannot serve here: it needs a variant for each way of sharding.
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2000
@@ -88,7 +95,11 @@ class TorchEngine(Backend):
         if not self._optimizer.state:  # or torch would take a step to make it
             for parameter in optimizer.trained_parameters(self._optimizer):
                 optimizer.state_of(self._optimizer, parameter)
-        weights, moments = get_state_dict(self._policy, self._optimizer, options=_TRAINED_ONLY)
+        if optimizer.is_torchs(self._optimizer):
+            weights, moments = get_state_dict(self._policy, self._optimizer, options=_TRAINED_ONLY)
+        else:  # its own tensors, which are then loaded in place, so that they stay 8-bit or paged
+            weights, states = get_model_state_dict(self._policy, options=_TRAINED_ONLY), self._optimizer.state
+            moments = {"state": {name: states[p] for name, p in unwrap(self._policy).named_parameters() if p in states}}
         # torch leaves out a frozen weight under its first name alone.
         for name in self._frozen_names:
             weights.pop(name, None)
@@ -96,23 +107,23 @@ class TorchEngine(Backend):
         return {"model": weights, "optimizer": moments, "loss_scaling": scaling}
 
     def save_state(self, folder: Path) -> None:
-        with _failing_as(OSError):
+        with failing_as(OSError):
             dcp.save(self._state(), checkpoint_id=folder, no_dist=self.name == "single")
 
     def load_state(self, folder: Path) -> None:
         state = self._state()
         planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-        with _failing_as(lambda cause: UsageError(f"Cannot read {folder}: {cause}")):
+        with failing_as(lambda cause: UsageError(f"Cannot read {folder}: {cause}")):
             dcp.load(state, checkpoint_id=folder, planner=planner, no_dist=self.name == "single")
         if fault := self._mismatch(state, planner.metadata.state_dict_metadata if planner.metadata else {}):
             raise UsageError(f"Cannot read {folder}: it {fault}. Resume with the library versions that wrote it.")
-        set_state_dict(
-            self._policy,
-            self._optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-            options=_TRAINED_ONLY,
-        )
+        if optimizer.is_torchs(self._optimizer):
+            weights, moments = state["model"], state["optimizer"]
+            set_state_dict(
+                self._policy, self._optimizer, model_state_dict=weights, optim_state_dict=moments, options=_TRAINED_ONLY
+            )
+        else:
+            set_model_state_dict(self._policy, state["model"], options=_TRAINED_ONLY)
         self._loss_scale, self._finite_steps = state["loss_scaling"].tolist()
 
     def _mismatch(self, state: dict[str, Any], stored: Collection[str]) -> str | None:
@@ -123,7 +134,7 @@ class TorchEngine(Backend):
         moments = [
             {f"optimizer.state.{name}.{part}" for part in parts if has_remainders or part != optimizer.REMAINDER}
             for name, parts in state["optimizer"].get("state", {}).items()
-            if has_remainders or "exp_avg" in parts
+            if has_remainders or parts.keys() & {"exp_avg", "state1"}
         ]
         # A weight that has had no gradient has no state, and starts from zeros.
         needed = needed.union(*[keys for keys in moments if not keys.isdisjoint(stored)] or moments)
@@ -135,7 +146,7 @@ class TorchEngine(Backend):
 
 
 @contextmanager
-def _failing_as(kind: Callable[[str], Exception]) -> Iterator[None]:
+def failing_as(kind: Callable[[str], Exception]) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

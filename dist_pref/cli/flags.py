@@ -11,10 +11,14 @@ from pydantic.fields import FieldInfo
 from dist_pref.errors import UsageError
 from dist_pref.options import Options
 from dist_pref.training.config import Config
+from dist_pref.training.recipes import OTHER_KEYS
 
 
-def parse_flags(words: Sequence[str]) -> dict[str, Any]:
-    """Reads `--key value`, `--key=value`, `--key one two` and a bare `--switch`. The config converts the values."""
+def parse_flags(words: Sequence[str], own: type[Options] = Options) -> dict[str, Any]:
+    """Reads `--key value`, `--key=value`, `--key one two` and a bare `--switch`. The config converts the values.
+
+    `own` has the flags of a command, beside the config's.
+    """
     given: dict[str, list[str]] = {}
     values = None
     for word in words:
@@ -25,7 +29,8 @@ def parse_flags(words: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"Unexpected argument {word!r}; after the config file come flags, as in --beta 0.1.")
         else:
             values.append(word)
-    return {key: _value(key, values) for key, values in given.items()}
+    fields = Config.model_fields | own.model_fields
+    return {key: _value(key, values, fields.get(key)) for key, values in given.items()}
 
 
 def _alternatives(annotation: Any) -> list[Any]:
@@ -36,10 +41,12 @@ def _alternatives(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def _value(key: str, words: list[str]) -> Any:
-    if key not in Config.model_fields:
+def _value(key: str, words: list[str], field: FieldInfo | None) -> Any:
+    if key in OTHER_KEYS:
+        return _parsed(key, " ".join(words) or "true") if len(words) < 2 else words
+    if field is None:
         return words
-    kinds = {get_origin(kind) or kind for kind in _alternatives(Config.model_fields[key].annotation)}
+    kinds = {get_origin(kind) or kind for kind in _alternatives(field.annotation)}
     text = " ".join(words)
     if not words:
         if bool not in kinds:
@@ -48,13 +55,17 @@ def _value(key: str, words: list[str]) -> Any:
     if text.lower() == "null" or (types.NoneType in kinds and text.lower() == "none"):
         return None
     if kinds & {list, dict} and (str not in kinds or text.startswith("{")):
-        try:
-            return yaml.safe_load(text) if text.startswith(("[", "{")) else text.replace(",", " ").split()
-        except yaml.YAMLError as error:
-            raise UsageError(f"--{key} is neither JSON nor YAML: {error}") from error
+        return _parsed(key, text) if text.startswith(("[", "{")) else text.replace(",", " ").split()
     if len(words) > 1:
         raise UsageError(f"--{key} takes one value, but got {words}. A config file goes before the flags.")
     return text
+
+
+def _parsed(key: str, text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise UsageError(f"--{key} is neither JSON nor YAML: {error}") from error
 
 
 def describe_keys() -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
@@ -66,7 +77,7 @@ def describe_keys() -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
 
 
 def _default(field: FieldInfo) -> str:
-    return "required" if field.is_required() else json.dumps(field.default).replace('"', "")
+    return "required" if field.default == "" else json.dumps(field.default).replace('"', "")
 
 
 def _meaning(field: FieldInfo) -> str:

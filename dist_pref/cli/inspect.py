@@ -13,13 +13,14 @@ from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
 from dist_pref.training.loader import training_loader
 from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.setup.start import with_checkpoints_exported
 
 _ROWS_SHOWN = 3
 
 
 def inspect_lines(config: Config, *, as_json: bool) -> Iterator[str]:
     """With `as_json`, the ids of every kept row; else the first rows, token by token, and the mean lengths."""
-    inputs = Inputs(config)
+    inputs = Inputs(config, with_checkpoints_exported(config))
     loader = training_loader(inputs, World.alone(on_gpu=False))
     if as_json:
         yield from (json.dumps(_as_row(example)) for example in loader.examples())

@@ -7,23 +7,27 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from pathlib import Path
 from typing import TextIO
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dist_pref import __version__
+from dist_pref.cli.estimate.options import EstimateOptions
 from dist_pref.cli.flags import describe_keys, parse_flags
 from dist_pref.errors import UsageError
 from dist_pref.log import guarding_log, printable, spell_out_escape_codes
-from dist_pref.options import nearest
+from dist_pref.options import Options, nearest
 from dist_pref.parallel.launcher import launched_processes, launched_rank
-from dist_pref.training.config import Config
+from dist_pref.training.config import Config, ExportOptions
 
 _COMMANDS = {
     "train": "train a model and save it to output_dir",
     "eval": "score eval_dataset_name, else dataset_name, and print the metrics as JSON",
     "inspect": "show the tokens that will be scored; with --json, the ids of every kept row",
     "check": "take one short step and compare it with plain PyTorch; exits with 1 on a mismatch",
+    "estimate": "calculate memory and time for --gpus N of the kind --gpu, and settings with which the run fits",
+    "export": "write RUN_OR_CHECKPOINT, given in place of a config, as a model in --output_dir; --merge_adapter merges",
 }
 
 
@@ -68,13 +72,17 @@ def _aborting_other_ranks() -> AbstractContextManager[None]:
 def _run(command: str, words: list[str], results: TextIO) -> int:
     if command not in _COMMANDS:
         raise UsageError(f"Unknown command {command!r}.{nearest(command, _COMMANDS)} Commands: {', '.join(_COMMANDS)}.")
+    if command == "export":
+        return _export(words)
     as_json = command == "inspect" and "--json" in words
     if as_json:
         words.remove("--json")
-    if words and not words[0].startswith("--"):
-        config = Config.from_file(words[0], **parse_flags(words[1:]))
-    else:
-        config = Config(**parse_flags(words))
+    file = words.pop(0) if words and not words[0].startswith("--") else None
+    own = EstimateOptions if command == "estimate" else Options
+    flags = parse_flags(words, own)
+    machine = EstimateOptions(**{key: flags.pop(key) for key in own.model_fields if key in flags})
+    config = Config.from_file(file, **flags) if file else Config(**flags)
+    config.check_has_model()
 
     # Imported only now, so that a bad config is refused quickly.
     import datasets
@@ -82,6 +90,7 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
 
     from dist_pref.cli.check.command import check
     from dist_pref.cli.check.comparison import as_table
+    from dist_pref.cli.estimate.command import Estimator
     from dist_pref.cli.inspect import inspect_lines
     from dist_pref.training.evaluation import evaluate
     from dist_pref.training.output.reporting import to_json
@@ -98,6 +107,8 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
         case "inspect":
             results.writelines(f"{line}\n" for line in inspect_lines(config, as_json=as_json))
             results.flush()
+        case "estimate":
+            print("\n".join(Estimator(config, machine).report()), file=results, flush=True)
         case "check":
             rows = check(config)
             print(as_table(rows), file=results, flush=True)
@@ -106,9 +117,19 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
     return 0
 
 
+def _export(words: list[str]) -> int:
+    if not words or words[0].startswith("--") or launched_processes() > 1:
+        raise UsageError("Run it in one process, as: dist-pref export RUN_OR_CHECKPOINT --output_dir DIR")
+    options = ExportOptions(**parse_flags(words[1:], ExportOptions))
+    from dist_pref.training.export import export
+
+    export(Path(words[0]), options)
+    return 0
+
+
 def _help(with_keys: bool) -> str:
     lines = ["usage: dist-pref COMMAND [CONFIG.yaml] [--key value ...]", ""]
-    lines += [f"  {command:9}{meaning}" for command, meaning in _COMMANDS.items()]
+    lines += [f"  {command:10}{meaning}" for command, meaning in _COMMANDS.items()]
     lines += ["", "Flags override the file." + ("" if with_keys else " --help lists the keys.")]
     for title, keys in describe_keys() if with_keys else ():
         lines += ["", f"{title}:"]

@@ -64,7 +64,7 @@ def _name(reader: RowReader, tokenizer_hash: str) -> str:
         images.update(repr([folder, *(stamp_of(entry, folder) for entry in image_entries(row))]).encode())
     return hash_json(
         {
-            "rows": [source.origin.label, repr(source.selection), *map(hash_file, source.files), images.hexdigest()],
+            "rows": [source.origin.label, repr(source.selection), *source.hashes(), images.hexdigest()],
             "model": [tokenizer_hash, type(reader.encoding).__name__, reader.vocab_size],
             "keys": repr([reader.encoding.settings, reader.takes_lone_answers]),
             "code": list(map(hash_file, sorted(Path(__file__).parent.rglob("*.py")))),

@@ -28,7 +28,10 @@ def as_chunk(rows: Sequence[ReadRow]) -> dict[str, np.ndarray]:
     def table(values: list[Sequence[float]], filler: float) -> np.ndarray:
         return np.array(list(itertools.zip_longest(*values, fillvalue=filler))).T.copy()
 
+    files = list(dict.fromkeys(row.place.part for row in rows))
     return {
+        "files": np.frombuffer(json.dumps(files).encode(), np.uint8),
+        "places": np.array([(files.index(row.place.part), row.place.row) for row in rows], np.int64),
         "lengths": table([row.lengths for row in rows], 0),
         "scored": table([row.scored for row in rows], 0),
         "scores": table([row.scores for row in rows], math.nan),
@@ -59,9 +62,18 @@ class Chunks:
         return np.concatenate(parts)
 
     def read(self, name: str, row: int) -> np.ndarray:
-        chunk = int(np.searchsorted(self._chunk_ends, row, "right"))
-        ends, within = self._ends[name][chunk], row - (self._chunk_ends[chunk - 1] if chunk else 0)
+        chunk, within = self._locate(row)
+        ends = self._ends[name][chunk]
         return self._chunks[chunk][name][int(ends[within - 1]) if within else 0 : int(ends[within])]
+
+    def place(self, row: int) -> dict[str, Any]:
+        chunk, within = self._locate(row)
+        file, number = self._chunks[chunk]["places"][within : within + 1][0].tolist()
+        return {"file": json.loads(self._chunks[chunk]["files"][:].tobytes())[file], "row": number}
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        chunk = int(np.searchsorted(self._chunk_ends, row, "right"))
+        return chunk, int(row - (self._chunk_ends[chunk - 1] if chunk else 0))
 
 
 class ExampleDataset:
@@ -103,6 +115,10 @@ class ExampleDataset:
 
     def image_prompts(self, indices: Sequence[int]) -> list[ImagePrompt | None]:
         return [self._image_prompt(index) if self.has_image[index] else None for index in indices]
+
+    def place(self, index: int) -> dict[str, Any]:
+        """The example's `file`, and its `row` there, counted from 1."""
+        return self._chunks.place(self._rows[index])
 
     def hold_out(self, size: float) -> tuple["ExampleDataset", "ExampleDataset"]:
         """The rest, and a fraction or number of the examples.

@@ -1,5 +1,6 @@
 """TRL's metrics, kept as sums and counts so that they are divided once per step."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,12 +12,26 @@ from dist_pref.losses.objective import Losses
 from dist_pref.losses.options import LossOptions
 from dist_pref.losses.pairs import PairLogps
 
+LENGTH_CORRELATION = "rewards/length_correlation"
+# Means over pairs of the margin m, the difference in length d, and their products. They add up over steps.
+_MOMENTS = tuple(f"moments/{name}" for name in ("m", "d", "mm", "dd", "md"))
+
+
+def with_length_correlation(means: dict[str, float]) -> dict[str, float]:
+    """Pearson's correlation takes the place of its moments. It is left out if either side does not vary."""
+    others = {name: value for name, value in means.items() if name not in _MOMENTS}
+    m, d, mm, dd, md = (means.get(name, 0.0) for name in _MOMENTS)
+    if mm - m * m <= 1e-5 * mm + 1e-10 or dd - d * d <= 1e-5 * dd:  # any less is rounding
+        return others
+    return others | {LENGTH_CORRELATION: (md - m * d) / math.sqrt((mm - m * m) * (dd - d * d))}
+
 
 class Metrics:
     """Means over all the micro-batches added. Adding never waits for the device."""
 
-    def __init__(self, options: LossOptions) -> None:
-        self._options = options
+    def __init__(self, options: LossOptions, *, with_moments: bool = False, by_example: bool = False) -> None:
+        self._options, self._with_moments = options, with_moments
+        self._examples: list[Tensor] | None = [] if by_example else None
         self._names: list[str] = []
         self._totals = torch.zeros((), dtype=torch.float64)
         self._balancing: list[Tensor] = []
@@ -45,11 +60,23 @@ class Metrics:
                 fractions["nll_loss"] = (-sums.logp[0], sums.length[0])
             if loss.more_metrics:
                 fractions |= {name: (each, has_both) for name, each in loss.more_metrics(pairs).items()}
+        if self._with_moments:
+            m, d = (chosen - rejected) * has_both, (sums.length[0] - sums.length[1]) * has_both
+            moments = zip(_MOMENTS, (m, d, m * m, d * d, m * d), strict=True)
+            fractions |= {name: (each, has_both) for name, each in moments}
+        if self._examples is not None:
+            fractions |= {
+                "lengths/chosen": (sums.length[0], has_chosen),
+                "lengths/rejected": (sums.length[1], has_rejected),
+            }
 
         per_example = {"loss": values} | ({} if kl is None else {"kl": kl})
         self._names = [*per_example, *fractions]
         by_example = torch.stack([part for each in per_example.values() for part in (each, torch.ones_like(values))])
-        by_pair = torch.stack([part for fraction in fractions.values() for part in fraction]) * pairing.weights
+        by_pair = torch.stack([part for fraction in fractions.values() for part in fraction])
+        if self._examples is not None:
+            self._examples.append(torch.cat([by_example, torch.stack(list(map(pairing.mean_by_example, by_pair)))]))
+        by_pair = by_pair * pairing.weights
         self._totals = self._totals + torch.cat([each.sum(1, dtype=torch.float64) for each in (by_example, by_pair)])
 
     def add_balancing(self, part: Tensor, examples: int, weight: float) -> None:
@@ -63,7 +90,7 @@ class Metrics:
 
         def read() -> dict[str, float]:
             totals = zip(self._names, read_totals(), strict=True)
-            means = {name: total / count for name, (total, count) in totals if count}
+            means = {name: total / count for name, (total, count) in totals if count and "lengths/" not in name}
             if "rewards/chosen" in means and "rewards/rejected" in means:  # unpaired answers have only this margin
                 means.setdefault("rewards/margins", means["rewards/chosen"] - means["rewards/rejected"])
             if read_balancing:
@@ -72,6 +99,21 @@ class Metrics:
             return means
 
         return read
+
+    def of_each_example(
+        self, places: Tensor, count: int, sum_over_ranks: Callable[[Tensor], Tensor]
+    ) -> list[dict[str, float]]:
+        """`places` says which of all the ranks' `count` examples were added here, in order."""
+        added = torch.cat(self._examples or [], 1).double()
+        totals = sum_over_ranks(added.new_zeros(len(added), count).index_add(1, places, added))
+        return [
+            {
+                name: total / weight
+                for name, (total, weight) in zip(self._names, example, strict=True)
+                if weight and name not in _MOMENTS
+            }
+            for example in totals.T.reshape(count, -1, 2).tolist()
+        ]
 
     def _rewards(self, pairs: PairLogps) -> tuple[Tensor, Tensor]:
         """The implicit rewards of the first loss."""

@@ -110,6 +110,7 @@ def _hollow_whole(recipe: Recipe) -> PreTrainedModel | None:
 def _shell_of(root: nn.Module, model: PreTrainedModel, source: ModelSource, origin: towers.Origin | None) -> Shell:
     kept = towers.outside_language_model(model) if source.sets_towers_aside else []
     if root is model:
+        kept += [parameter for parameter in model.parameters() if not parameter.requires_grad]
         unloaded = source.unloaded_tensors(origin.whole if origin else model) if source.can_see else {}
         return Shell(copied := _hollow_copy(model, kept), copied, origin, unloaded)
     copied = _hollow_copy(root, [parameter for parameter in kept if parameter.requires_grad])

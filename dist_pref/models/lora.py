@@ -1,6 +1,7 @@
 """LoRA through peft: a new adapter or a saved one, and the reference that shares the policy's base weights."""
 
 import copy
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from dist_pref.models.options import LoraOptions
 from dist_pref.models.source import ModelSource, check_complete
 
 TRAINED, FROZEN_COPY = "default", "reference"
+# Before the name of each of the model's tensors.
+PEFT_PREFIX = "base_model.model."
 # Our keys, and peft's.
 _SETTINGS = {
     "lora_r": "r",
@@ -78,7 +81,7 @@ def check_settings_agree(adapter: LoraConfig, options: LoraOptions) -> None:
 def attach(model: PreTrainedModel, adapter: LoraConfig, *, with_frozen_copy: bool) -> PeftModel:
     adapter = copy.deepcopy(adapter)
     adapter.inference_mode = False
-    if Path(model.name_or_path).is_dir():  # so that the saved adapter finds its base from any working folder
+    if os.path.isdir(model.name_or_path):  # so that the saved adapter finds its base from any working folder
         model.name_or_path = str(Path(model.name_or_path).absolute())
     is_new, adapter.base_model_name_or_path = not adapter.base_model_name_or_path, None
     names = [f".{name}" for name, _ in model.named_parameters()]

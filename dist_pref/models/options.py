@@ -11,8 +11,8 @@ from dist_pref.options import OneOrMore, Options
 class ModelOptions(Options):
     """Model"""
 
-    model_name_or_path: str
-    """The model to train or score: a folder or a hub name, of a whole model or of a LoRA adapter."""
+    model_name_or_path: str = ""
+    """The model to train or score: a folder or a hub name, of a whole model, a LoRA adapter or a checkpoint."""
     model_revision: str | None = None
     """Its branch, tag or commit on the hub."""
     trust_remote_code: bool = False
@@ -45,6 +45,11 @@ class ModelOptions(Options):
     """Run each MLP on this many parts of the tokens in turn, and recompute each part in backward."""
     disable_dropout: bool = True
     """Turn off every dropout, so that policy and reference start out equal."""
+
+    def check_has_model(self) -> None:
+        """Only a caller in Python, who gives a loaded model, may leave the name out."""
+        if not self.model_name_or_path:
+            raise UsageError("model_name_or_path is required: set it in the config file or with --model_name_or_path.")
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

@@ -37,9 +37,10 @@ from dist_pref.errors import UsageError
 from dist_pref.models.options import ModelOptions
 
 _EMBEDDING = re.compile(r"\.(embed_tokens|wte|shared|lm_head)(\.base_layer|\.token_adapter\.base_layer)?\.weight$")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _FILES_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
-# transformers can turn these back into plain weights. Left to itself, it does so only on GPUs that cannot run them.
 _SHORTEST_ROTARY_CONTEXT = 1024
+# transformers can turn these back into plain weights. Left to itself, it does so only on GPUs that cannot run them.
 _DEQUANTISED = ("fp8", "mxfp8", "mxfp4")
 
 
@@ -74,7 +75,9 @@ class ModelSource:
         # Whether a vision-language model's towers are part of the model that runs. Data with images sets it.
         self.keeps_towers = options.keep_vision_tower
         self.with_vision = self.can_see and (
-            self.keeps_towers or not self._has_text_class or (self.adapter is not None and self._adapter_needs_vision())
+            self.keeps_towers
+            or not self._has_text_class
+            or (self.adapter is not None and has_language_model(self.adapter_weights()))
         )
 
     def _check_holds_its_code(self) -> None:
@@ -112,9 +115,6 @@ class ModelSource:
     def needs_processor(self) -> bool:
         """Even for text: the chat template of a model that is for vision alone takes no plain strings."""
         return self.can_see and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-
-    def _adapter_needs_vision(self) -> bool:
-        return any(re.search(r"\.(language|text)_model\.", name) for name in self.adapter_weights())
 
     @property
     def _has_text_class(self) -> bool:
@@ -186,13 +186,17 @@ class ModelSource:
 
     def stop_token_ids(self) -> list[int]:
         """Those at which `generate` would stop, beside the tokenizer's end token."""
+        ids = self._stop_tokens()
+        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+    def _stop_tokens(self) -> int | list[int] | None:
         ids = getattr(self.config.get_text_config(decoder=True), "eos_token_id", None)
         if source := next((each for each in (self, self.base) if each.has_file("generation_config.json")), None):
             with source._reading():
                 ids = json.loads(Path(str(source.path_of("generation_config.json"))).read_bytes()).get(
                     "eos_token_id", ids
                 )
-        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+        return ids
 
     def stored_config(self) -> dict[str, Any]:
         """The model's config as its file has it, without the defaults of this version of transformers."""
@@ -217,7 +221,7 @@ class ModelSource:
         return tokenizer
 
     def processor(self) -> ProcessorMixin:
-        if self.base is not self and not any(map(self.has_file, ("processor_config.json", "preprocessor_config.json"))):
+        if self.base is not self and not any(map(self.has_file, PROCESSOR_FILES[:2])):
             return self.base.processor()
         with self._reading():
             processor = AutoProcessor.from_pretrained(self.name, mistral_format=False, **self._hub_arguments)
@@ -347,6 +351,11 @@ class ModelSource:
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             where = "" if Path(self.name).is_dir() else " (there is no such folder, so it was taken as a hub name)"
             raise UsageError(f"Cannot load {self.name}{where}: {error}") from error
+
+
+def has_language_model(names: Collection[str]) -> bool:
+    """Whether these tensors are of a whole vision-language model, not of its language model alone."""
+    return any(re.search(r"\.(language|text)_model\.", f".{name}") for name in names)
 
 
 def check_complete(name: str, missing: Collection[str]) -> None:

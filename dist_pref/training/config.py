@@ -21,12 +21,19 @@ from dist_pref.limits import LARGEST_CONFIG, TOO_DEEP, check_limits, too_large
 from dist_pref.losses.options import LossOptions
 from dist_pref.models.options import LoraOptions, ModelOptions, ReferenceOptions
 from dist_pref.options import OneOrMore, Options, nearest
+from dist_pref.training.recipes import OTHER_KEYS, in_our_keys
 
 _PATH_KEYS = (
     "model_name_or_path", "ref_model_name_or_path", "chat_template_path", "output_dir",
-    "ref_cache_dir", "deepspeed", "resume_from_checkpoint",
+    "ref_cache_dir", "deepspeed", "resume_from_checkpoint", "scores_path",
 )  # fmt: skip
 _REFERENCE_KEYS = ("ref_model_name_or_path", "precompute_ref_log_probs", "sync_ref_model")
+_METRICS = (
+    "loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies", "rewards/length_correlation",
+    "logps/chosen", "logps/rejected", "logits/chosen", "logits/rejected", "entropy", "mean_token_accuracy",
+    "kl", "aux_loss", "nll_loss", "log_odds_chosen", "log_odds_ratio",
+)  # fmt: skip
+SaveDtype = Literal["float32", "bfloat16", "float16"]
 # YAML reads a bare `no` as false.
 Strategy = Annotated[Literal["no", "steps", "epoch"], BeforeValidator(lambda value: "no" if value is False else value)]
 
@@ -38,7 +45,7 @@ class OutputOptions(Options):
     """Receives the model, its tokenizer, `metrics.jsonl` and the resolved config."""
     overwrite_output_dir: bool = False
     """Replace the model, and delete the checkpoints, of a run that is already in `output_dir`."""
-    save_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    save_dtype: SaveDtype | None = None
     """The dtype of the saved model; `dtype` if unset. Rounding to 16 bits can erase most of a small update."""
     logging_steps: float = Field(default=10, gt=0)
     """Steps between lines of `metrics.jsonl`; below 1, a fraction of the run. The last step is always logged."""
@@ -59,6 +66,12 @@ class OutputOptions(Options):
     """Evaluate before the first step."""
     per_device_eval_batch_size: int = Field(default=8, ge=1)
     """Rows in one evaluation batch of one process."""
+    num_eval_samples: int = Field(default=0, ge=0)
+    """At each evaluation, generate answers to this many prompts of each set, into `samples.jsonl` and the trackers."""
+    eval_max_new_tokens: int = Field(default=128, ge=1)
+    """The most tokens in such an answer."""
+    scores_path: str | None = None
+    """For `eval`: a file that receives each row's lengths and metrics, as JSON lines."""
 
     @property
     def trackers(self) -> list[str]:
@@ -71,6 +84,7 @@ class OutputOptions(Options):
 
     @model_validator(mode="after")
     def _check_output(self) -> Self:
+        self.refuse_without("num_eval_samples", "eval_max_new_tokens")
         check_steps_or_fraction("logging_steps", self.logging_steps)
         check_steps_or_fraction("eval_steps", self.eval_steps)
         if self.eval_steps is not None and self.eval_strategy in ("no", "epoch"):
@@ -94,11 +108,31 @@ class CheckpointOptions(Options):
     save_steps: float = Field(default=500, gt=0)
     """Steps between checkpoints; below 1, a fraction of the run."""
     save_total_limit: int | None = Field(default=None, ge=1)
-    """Keep only this many of the newest."""
+    """Keep only this many: the best, if there is a metric for that, and the newest."""
     resume_from_checkpoint: Annotated[bool | str | None, Field(union_mode="left_to_right")] = None
     """A checkpoint's folder, or `true` for the newest in `output_dir`, if there is one."""
     allow_changed_data: bool = False
     """Resume even if the training data, as tokenised, is no longer the checkpoint's."""
+    load_best_model_at_end: bool = False
+    """Save the model of the best evaluation in `output_dir`, in place of the last step's."""
+    metric_for_best_model: str | None = None
+    """The metric that says which is best, with or without `eval_`; `loss` if unset. The best step gets a checkpoint."""
+    greater_is_better: bool | None = None
+    """Its direction. If unset: true, unless its name ends in `loss`."""
+    early_stopping_patience: int | None = Field(default=None, ge=1)
+    """End the run after this many evaluations in a row that are no better than the best."""
+
+    @property
+    def tracks_best(self) -> bool:
+        return bool(self.load_best_model_at_end or self.metric_for_best_model or self.early_stopping_patience)
+
+    @property
+    def best_metric(self) -> str:
+        return "eval_" + (self.metric_for_best_model or "loss").removeprefix("eval_")
+
+    @property
+    def best_is_greatest(self) -> bool:
+        return not self.best_metric.endswith("loss") if self.greater_is_better is None else self.greater_is_better
 
     def saves_after(self, step: int, epoch_steps: int, total_steps: int) -> bool:
         every = epoch_steps if self.save_strategy == "epoch" else in_steps(self.save_steps, total_steps)
@@ -107,10 +141,29 @@ class CheckpointOptions(Options):
     @model_validator(mode="after")
     def _check_checkpoints(self) -> Self:
         check_steps_or_fraction("save_steps", self.save_steps)
-        for key, strategies in {"save_steps": ("no", "epoch"), "save_total_limit": ("no",)}.items():
+        if self.greater_is_better is not None and not self.tracks_best:
+            raise UsageError("greater_is_better has no effect without metric_for_best_model; set that, or remove it.")
+        for key, strategies in {
+            "save_steps": ("no", "epoch"),
+            "save_total_limit": ("no",),
+            "load_best_model_at_end": ("no",),
+        }.items():
             if self.asks_for(key) and self.save_strategy in strategies:
                 raise UsageError(f"{key} has no effect with save_strategy: {self.save_strategy}; remove one of them.")
         return self
+
+
+class ExportOptions(Options):
+    """The flags of `dist-pref export`."""
+
+    output_dir: str
+    merge_adapter: bool = False
+    save_dtype: SaveDtype | None = None
+    # In place of the run's, if those have moved.
+    model_name_or_path: str | None = None
+    chat_template_path: str | None = None
+    trust_remote_code: bool = False
+    code_revision: str | None = None
 
 
 class Config(
@@ -125,6 +178,13 @@ class Config(
 ):
     """Every setting of a run, as keyword arguments. docs/config.md lists them."""
 
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**in_our_keys(values))
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*cls.model_fields, *OTHER_KEYS]
+
     @classmethod
     def from_file(cls, path: str | Path, **overrides: Any) -> Self:
         """An override of None unsets the file's key, unless None is a value of that key."""
@@ -133,6 +193,10 @@ class Config(
         values = read_config_file(path, [*text_keys, "dataset_name", "eval_dataset_name"])
         if cls.is_resolved(values):  # so that its defaults do not count as asked for
             values = {key: value for key, value in values.items() if key not in fields or value != fields[key].default}
+        # Each is translated by itself, so that an override of `dtype` replaces the file's `torch_dtype`.
+        in_file = values.keys() & overrides.keys() & OTHER_KEYS.keys()
+        values = in_our_keys(values | {key: overrides[key] for key in in_file})
+        overrides = in_our_keys({key: value for key, value in overrides.items() if key not in in_file})
         unset = {
             key
             for key in fields
@@ -144,6 +208,28 @@ class Config(
     @classmethod
     def _expand_home(cls, value: Any) -> Any:
         return os.path.expanduser(value) if isinstance(value, str) else value
+
+    def with_keys(self, keys: dict[str, Any]) -> Self:
+        """A checked copy. A value of None unsets its key."""
+        own = {key: getattr(self, key) for key in self.model_fields_set if self.is_given(key) and key not in keys}
+        return type(self)(**own, **{key: value for key, value in keys.items() if value is not None})
+
+    def check_for_training(self) -> None:
+        if self.streaming and self.max_steps < 0:
+            raise UsageError("A stream's length is unknown; set max_steps in place of num_train_epochs.")
+        if self.scores_path:
+            raise UsageError("scores_path is for `dist-pref eval`; give it there, as a flag.")
+        if not self.tracks_best:
+            return
+        if not (self.eval_steps or self.eval_strategy in ("steps", "epoch")):
+            raise UsageError("There is no best step without evaluations on the way; set eval_steps or eval_strategy.")
+        named = list(self.eval_dataset_name) if isinstance(self.eval_dataset_name, dict) else []
+        prefixes = [f"eval_{name}_" for name in named] + ["eval_"] * bool(self.test_split_size or not named)
+        if self.best_metric not in (known := [prefix + name for prefix in prefixes for name in _METRICS]):
+            raise UsageError(
+                f"No evaluation gives {self.best_metric}.{nearest(self.best_metric, known)} "
+                f"Set metric_for_best_model to one that it does, such as {known[0]}."
+            )
 
     def resolved(self) -> dict[str, Any]:
         """Every key, with the precision that this machine gives."""
@@ -179,6 +265,7 @@ class Config(
             self.test_split_size,
             self.eval_steps,
             self.eval_on_start,
+            self.num_eval_samples,
         )
         return any(asked) or self.eval_strategy in ("steps", "epoch")
 

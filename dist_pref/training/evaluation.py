@@ -1,28 +1,28 @@
 """Scores a dataset without training."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dist_pref.backends.base import Backend
 from dist_pref.log import guarding_log
+from dist_pref.losses.metrics import with_length_correlation
 from dist_pref.models.layers import evaluating
+from dist_pref.training.callbacks import Callbacks
 from dist_pref.training.config import Config
 from dist_pref.training.loader import evaluation_sets
 from dist_pref.training.output.reporting import eval_prefix, progress_bar
+from dist_pref.training.output.scores import check_scores_path, write_scores
+from dist_pref.training.progress import count_tokens
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.models import Models, load_models, policy_recipe
+from dist_pref.training.setup.objects import taking_objects
 from dist_pref.training.setup.start import explaining_out_of_memory, started
 from dist_pref.training.step import Pass
-
-
-def evaluate(config: Config) -> dict[str, float]:
-    """The loss and metrics of the evaluation data, else of the training data, under keys that start with `eval_`."""
-    with guarding_log(), explaining_out_of_memory(config), started(config) as (backend, inputs):
-        sets = evaluation_sets(inputs, backend.world, None)
-        recipe = policy_recipe(config, inputs, is_trained=False)
-        return score_sets(sets, load_models(config, inputs, backend, recipe, list(sets.values())), backend, config)
 
 
 def score_sets(
@@ -31,8 +31,12 @@ def score_sets(
     backend: Backend,
     config: Config,
     check_for_stop: Callable[[], None] = lambda: None,
+    rows: list[dict[str, Any]] | None = None,
 ) -> dict[str, float]:
-    """Every rank calls `check_for_stop` between micro-batches. It ends the evaluation by raising."""
+    """Every rank calls `check_for_stop` between micro-batches. It ends the evaluation by raising.
+
+    If there are `rows`, each example's place and metrics are added to them.
+    """
 
     def after_micro_batch(examples: int) -> None:
         progress.update(examples)
@@ -40,14 +44,60 @@ def score_sets(
 
     scores: dict[str, float] = {}
     for name, batched in sets.items():
-        began, count = time.perf_counter(), len(batched.data)
+        data, began, count = batched.data, time.perf_counter(), len(batched.data)
         with (
             evaluating(models.policy.model),
             progress_bar(f"Evaluating {name}".strip(), count, "row", config, leave=False) as progress,
         ):
-            scoring = Pass(batched, np.arange(count), models, backend, config, trains=False)
-            means = scoring.run(after_micro_batch)()
+            scoring = Pass(
+                batched, np.arange(count), models, backend, config, trains=False, by_example=rows is not None
+            )
+            means = with_length_correlation(scoring.run(after_micro_batch)())
         seconds, batches = time.perf_counter() - began, len(scoring.micro_batches)
-        speed = {"runtime": seconds, "samples_per_second": count / seconds, "steps_per_second": batches / seconds}
-        scores |= {eval_prefix(name) + key: value for key, value in (means | speed).items()}
+        means |= {"num_tokens": count_tokens(data.lengths), "runtime": seconds}
+        means |= {"samples_per_second": count / seconds, "steps_per_second": batches / seconds}
+        scores |= {eval_prefix(name) + key: value for key, value in means.items()}
+        if rows is not None:
+            rows += [
+                data.place(index) | ({"set": name} if name else {}) | _with_lengths(metrics, data.lengths[index, 0])
+                for index, metrics in enumerate(scoring.metrics_by_example())
+            ]
     return scores
+
+
+def _with_lengths(metrics: dict[str, float], prompt: int) -> dict[str, float]:
+    """They come first. Only those of a ranked list, which are means over its pairs, may be fractions."""
+    lengths = {name: round(value, 3) for name, value in metrics.items() if name.startswith("lengths/")}
+    lengths = {name: value if value % 1 else int(value) for name, value in lengths.items()}
+    return {"lengths/prompt": int(prompt)} | lengths | metrics | lengths
+
+
+def evaluate(
+    config: Config,
+    *,
+    model: Any = None,
+    ref_model: Any = None,
+    tokenizer: Any = None,
+    eval_dataset: Any = None,
+    callbacks: Sequence[Any] = (),
+) -> dict[str, float]:
+    """The loss and metrics of the evaluation data, else of the training data, under keys that start with `eval_`.
+
+    The other arguments are those of `train`. Of the callbacks, only `on_evaluate` is called.
+    """
+    with ExitStack() as held:
+        config, objects = held.enter_context(taking_objects(config, model, ref_model, tokenizer, None, eval_dataset))
+        listeners = Callbacks(callbacks, config)
+        held.enter_context(guarding_log())
+        held.enter_context(explaining_out_of_memory(config))
+        backend, inputs = held.enter_context(started(config, objects))
+        world, file = backend.world, Path(config.scores_path or "")
+        if config.scores_path:
+            world.on_main(lambda: check_scores_path(file))
+        sets, rows = evaluation_sets(inputs, world, None), list[dict[str, Any]]()
+        models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), [*sets.values()])
+        scores = score_sets(sets, models, backend, config, rows=rows if config.scores_path else None)
+        if config.scores_path:
+            world.on_main(lambda: write_scores(rows, file), patient=True)
+        listeners.call("on_evaluate", world, metrics=dict(scores))
+        return scores

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -14,7 +15,9 @@ from dist_pref.host import collect_garbage
 from dist_pref.training.checkpoint.format import CheckpointWriter
 from dist_pref.training.evaluation import score_sets
 from dist_pref.training.loop import Hook, RunState
+from dist_pref.training.output.best import best_line, is_out_of_patience
 from dist_pref.training.output.reporting import Reporter
+from dist_pref.training.output.samples import Sampler
 from dist_pref.training.reference.sync import move_reference
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.signals import Stopped
@@ -121,8 +124,12 @@ class SaveCheckpoint(Hook):
         except UsageError as error:  # the model is smaller, and is what the run is for
             logger.warning("The last step has no checkpoint: %s", error)
 
+    def on_early_end(self, state: RunState) -> None:
+        if state.config.save_strategy != "no":
+            self.run(state)
+
     def on_stop(self, state: RunState, cause: str) -> None:
-        if state.is_last:
+        if state.is_last and not state.config.load_best_model_at_end:
             outcome = "the model is saved, but not evaluated"
         elif self.writer:
             self._save(state)
@@ -180,11 +187,15 @@ class SaveModel(Hook):
     def run(self, state: RunState) -> None:
         self.save()
 
+    on_early_end = run
+
 
 @dataclass
 class Evaluate(Hook):
     sets: dict[str, BatchedData]
     checkpoints: SaveCheckpoint
+    reporter: Reporter
+    sampler: Sampler | None
     _has_run: bool = False
 
     needs_models = True
@@ -211,11 +222,18 @@ class Evaluate(Hook):
                     with suppress(Exception):  # the evaluation's error is the one to show
                         self.checkpoints.on_stop(state, "an error in the evaluation")
                 raise
-        state.eval_metrics["eval_num_tokens"] = state.progress.num_tokens  # TRL repeats the training's count
         self._has_run = True
 
+    def on_early_end(self, state: RunState) -> None:
+        if not self.reporter.has_evaluation(state.progress.step):
+            self.run(state)
+
     def _score(self, state: RunState) -> dict[str, float]:
-        return score_sets(self.sets, state.models, state.backend, state.config, lambda: _raise_if_signalled(state))
+        check_for_stop = partial(_raise_if_signalled, state)
+        scores = score_sets(self.sets, state.models, state.backend, state.config, check_for_stop)
+        if self.sampler:
+            self.reporter.write_samples(state.progress.step, self.sampler.generate(state.models.policy, check_for_stop))
+        return scores
 
 
 def _raise_if_signalled(state: RunState) -> None:
@@ -245,3 +263,38 @@ class Log(Hook):
 
     def run(self, state: RunState) -> None:
         self.reporter.write(state.progress.step, state.progress.summarise() | state.eval_metrics)
+
+    def on_early_end(self, state: RunState) -> None:
+        if state.progress.step_metrics:
+            self.run(state)
+        elif state.eval_metrics and not self.reporter.has_evaluation(state.progress.step):
+            self.reporter.write(state.progress.step, state.eval_metrics)
+
+
+@dataclass
+class TrackBest(Hook):
+    """Gives the best evaluation's step a checkpoint, and ends a run whose patience is spent."""
+
+    evaluate: Evaluate
+
+    needs_models = True
+
+    def start(self, state: RunState) -> None:
+        self._check_patience(state)
+
+    def due(self, state: RunState, step: int) -> bool:
+        return self.evaluate.due(state, step)
+
+    def run(self, state: RunState) -> None:
+        config, checkpoints = state.config, self.evaluate.checkpoints
+        best = state.backend.world.on_main(lambda: best_line(self.evaluate.reporter.lines, config))
+        if checkpoints.writer and best and best["step"] == state.progress.step:
+            checkpoints.run(state)
+            checkpoints.writer.keep_to_limit()
+        if not best and config.best_metric not in state.eval_metrics:
+            logger.warning("This evaluation has no %s, so it cannot be the best.", config.best_metric)
+        self._check_patience(state)
+
+    def _check_patience(self, state: RunState) -> None:
+        if state.backend.world.on_main(lambda: is_out_of_patience(self.evaluate.reporter.lines, state.config)):
+            state.end_early("early_stopping_patience")

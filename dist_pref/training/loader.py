@@ -124,7 +124,7 @@ Loader = CachedLoader | StreamLoader
 
 
 def training_loader(inputs: Inputs, world: World) -> Loader:
-    config, sources = inputs.config, partial(train_sources, inputs.config)
+    config, sources = inputs.config, partial(train_sources, inputs.config, inputs.tables)
     if config.streaming:
         return StreamLoader(sources, inputs, world)
     return CachedLoader(sources, inputs, world, config.test_split_size)
@@ -136,6 +136,6 @@ def evaluation_sets(inputs: Inputs, world: World, training: Loader | None) -> di
     sets = {}
     if config.test_split_size and (held_out := (training or training_loader(inputs, world)).held_out):
         sets[""] = held_out
-    for name, sources in eval_sources(config, held_out=training is not None).items():
+    for name, sources in eval_sources(config, inputs.tables, held_out=training is not None).items():
         sets[name] = kind(sources, inputs, world).sample()
     return {name: inputs.batched(data, is_trained=False) for name, data in sets.items()}

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class RunState:
-    """What hooks see. Only the loop and the built-in hooks change it; another hook ends a run by raising."""
+    """What hooks see. Only the loop and the built-in hooks change it; another hook may call `end_early`, or raise."""
 
     config: Config
     backend: Backend
@@ -40,6 +40,11 @@ class RunState:
     # Of the step that has just ended, and of its evaluation once that has run.
     metrics: dict[str, float] = field(default_factory=dict)
     eval_metrics: dict[str, float] = field(default_factory=dict)
+    early_end: str = ""
+
+    def end_early(self, cause: str) -> None:
+        """Makes this step the last, once its hooks have run. Every rank must call it."""
+        self.early_end = cause
 
     @property
     def is_last(self) -> bool:
@@ -65,6 +70,9 @@ class Hook:
     def run(self, state: RunState) -> None:
         """After step `state.progress.step`."""
 
+    def on_early_end(self, state: RunState) -> None:
+        """The step has become the last after its hooks ran. This does what the last step is owed."""
+
     def on_stop(self, state: RunState, cause: str) -> None:
         """When a signal or bad data ends the run early."""
 
@@ -88,6 +96,7 @@ class Loop:
         try:
             for hook in self._hooks:
                 hook.start(self._state)
+            self._end_if_asked()
             self._take(self._stopping_on_bad_data(steps), learning_rate_after)
         except Stopped as stopped:
             self._stop(stopped.cause.name)
@@ -105,6 +114,8 @@ class Loop:
             if self._queued:
                 self._finish_or_stop(data_seconds=began - asked_for_data)
                 began = time.perf_counter()
+            if state.is_last:
+                return
 
             learning_rate = learning_rate_after(step - 1)
             metrics = training_pass.run()
@@ -115,6 +126,8 @@ class Loop:
                 self._finish()
             elif needs_models or state.stop_signal():
                 self._finish_or_stop()
+            if state.is_last:
+                return
             asked_for_data = time.perf_counter()
 
     def _begin(self, step: int, data: StepData) -> Pass:
@@ -160,6 +173,18 @@ class Loop:
         for hook in self._hooks:
             if hook.due(state, state.progress.step):
                 hook.run(state)
+        self._end_if_asked()
+
+    def _end_if_asked(self) -> None:
+        state = self._state
+        if not state.early_end or state.is_last:
+            return
+        if not state.progress.step:
+            raise UsageError(f"The run was ended by {state.early_end} before its first step.")
+        logger.info("The run is ended after step %d by %s.", state.progress.step, state.early_end)
+        state.total_steps = state.progress.step
+        for hook in self._hooks:
+            hook.on_early_end(state)
 
     def _stopping_on_bad_data(self, steps: Iterator[StepData]) -> Iterator[StepData]:
         """A stream's bad rows are only found when they are reached."""

@@ -9,6 +9,13 @@ from typing import TypedDict
 
 import numpy as np
 
+from dist_pref.losses.metrics import with_length_correlation
+
+
+def count_tokens(lengths: np.ndarray) -> int:
+    """Of [examples, 1 + answers] `lengths`, as TRL counts them: the prompt once for each answer."""
+    return int((lengths[:, :1] + lengths[:, 1:])[lengths[:, 1:] > 0].sum())
+
 
 class StreamPosition(TypedDict):
     epoch: int
@@ -37,8 +44,7 @@ class Progress:
     def add_step(self, metrics: dict[str, float], lengths: np.ndarray, seconds: float) -> None:
         """`lengths` is [examples, 1 + answers]."""
         self.step += 1
-        # As TRL counts them: the prompt once for each answer.
-        self.num_tokens += int((lengths[:, :1] + lengths[:, 1:])[lengths[:, 1:] > 0].sum())
+        self.num_tokens += count_tokens(lengths)
         self.train_runtime += seconds
         self.step_metrics.append(metrics)
         self.tokens += int(lengths.sum())
@@ -49,7 +55,9 @@ class Progress:
         names = dict.fromkeys(name for step in self.step_metrics for name in step)  # unpaired steps may lack a side
         means = {name: fmean(step[name] for step in self.step_metrics if name in step) for name in names}
         totals = {name: getattr(self, name) for name in ("num_tokens", "skipped_steps", "train_runtime")}
-        summary = means | totals | {"tokens_per_second": self.tokens / self.seconds} | self.last_step
+        summary = (
+            with_length_correlation(means) | totals | {"tokens_per_second": self.tokens / self.seconds} | self.last_step
+        )
         self.step_metrics, self.tokens, self.seconds = [], 0, 0.0
         return summary
 

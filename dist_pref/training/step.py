@@ -44,7 +44,9 @@ class Pass:
         options: LossOptions,
         *,
         trains: bool,
+        by_example: bool = False,
     ) -> None:
+        self._metrics, self._scored = Metrics(options, with_moments=True, by_example=by_example), list[np.ndarray]()
         self._batched, self._indices, self._trains = batched, indices, trains
         self._models, self._backend, self._options = models, backend, options
         data = batched.data
@@ -62,7 +64,7 @@ class Pass:
 
         `after_micro_batch` is told how many examples all the ranks have finished with each.
         """
-        metrics, backend, data = Metrics(self._options), self._backend, self._batched.data
+        metrics, backend, data = self._metrics, self._backend, self._batched.data
         if mismatched := self._batched.mismatched:
             self.kl = self._estimate_kl(mismatched, after_micro_batch)
         for micro_batch in self.micro_batches:
@@ -72,6 +74,11 @@ class Pass:
                 self._run_policy(ready, micro_batch, metrics)
             after_micro_batch(sum(map(len, micro_batch)))
         return metrics.means(backend.world.sum)
+
+    def metrics_by_example(self) -> list[dict[str, float]]:
+        """For each of `indices`, after a run with `by_example`. Every rank calls it."""
+        places = self._places(np.concatenate(self._scored))
+        return self._metrics.of_each_example(places, len(self._indices), self._backend.world.sum)
 
     def _plan(self, data: ExampleDataset) -> list[MicroBatch]:
         layouts = [plan.layout_for(data.lengths[self._indices]) for plan in self._models.plans]
@@ -113,6 +120,7 @@ class Pass:
         if self._trains:
             self._backend.backward(total * (world.data_size / len(self._indices)))  # backends average over the ranks
         metrics.add(losses, kl)
+        self._scored.append(indices)
 
     def _estimate_kl(self, mismatched: ExampleDataset, after_micro_batch: Callable[[int], None]) -> Tensor:
         """KTO's reference point: the mean log-ratio of a micro-batch's mismatched answers, or 0 if that is negative.

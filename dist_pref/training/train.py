@@ -1,33 +1,40 @@
 """The training run, from config to saved model."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dist_pref.errors import UsageError
 from dist_pref.host import frozen_gc
 from dist_pref.log import guarding_log
+from dist_pref.models.in_memory import write_back
 from dist_pref.training import hooks
+from dist_pref.training.callbacks import Callbacks, RunCallbacks
 from dist_pref.training.checkpoint.disk_space import count_saves, saved_bytes
-from dist_pref.training.checkpoint.format import CheckpointWriter, find_checkpoint
+from dist_pref.training.checkpoint.format import CheckpointWriter, find_checkpoint, read_checkpoint
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
 from dist_pref.training.config import Config
 from dist_pref.training.loader import evaluation_sets, training_loader
 from dist_pref.training.loop import Hook, Loop, RunState
+from dist_pref.training.output.best import best_checkpoint, best_saved_step, check_has_best, is_out_of_patience
 from dist_pref.training.output.directory import OutputDir, holding_output_dir
 from dist_pref.training.output.model import TrainedModel
 from dist_pref.training.output.reporting import Reporter, progress_bar
+from dist_pref.training.output.samples import Sampler
 from dist_pref.training.output.summary import DataSummary
 from dist_pref.training.output.trackers import Trackers
 from dist_pref.training.progress import Progress
 from dist_pref.training.reference.cache import check_reference_cache
 from dist_pref.training.reference.remembered import RememberedScores
 from dist_pref.training.setup.data import BatchedData, Overlap
-from dist_pref.training.setup.models import check_settings_fit, load_models, policy_recipe
+from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.setup.models import Models, check_settings_fit, load_models, policy_recipe
+from dist_pref.training.setup.objects import Objects, taking_objects
 from dist_pref.training.setup.start import explaining_out_of_memory, started
 from dist_pref.training.signals import deferring_signals
 
@@ -36,20 +43,39 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def train(config: Config, extra_hooks: Sequence[Hook] = ()) -> dict[str, float]:
+def train(
+    config: Config,
+    extra_hooks: Sequence[Hook] = (),
+    *,
+    model: Any = None,
+    ref_model: Any = None,
+    tokenizer: Any = None,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    callbacks: Sequence[Any] = (),
+) -> dict[str, float]:
     """Train, and leave the model in `config.output_dir`. Returns the last line of `metrics.jsonl`.
+
+    Loaded models, a tokenizer and `datasets.Dataset`s replace the keys that would name them, and `model` ends up with
+    the trained weights. `callbacks` are transformers' `TrainerCallback`s.
 
     After a signal it ends the step and writes a checkpoint. Then it raises `SystemExit` for SIGTERM or SIGHUP, and
     `KeyboardInterrupt` for Ctrl-C. `extra_hooks` run after the built-in ones; they are not yet a stable interface.
     """
-    if config.streaming and config.max_steps < 0:
-        raise UsageError("A stream's length is unknown; set max_steps in place of num_train_epochs.")
-    with guarding_log(), explaining_out_of_memory(config), ExitStack() as held:
-        return _train(config, extra_hooks, held)
+    with (
+        taking_objects(config, model, ref_model, tokenizer, train_dataset, eval_dataset) as (config, objects),
+        guarding_log(),
+        explaining_out_of_memory(config),
+        ExitStack() as held,
+    ):
+        config.check_for_training()
+        return _train(config, objects, Callbacks(callbacks, config), extra_hooks, held)
 
 
-def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict[str, float]:
-    backend, inputs = held.enter_context(started(config))
+def _train(
+    config: Config, objects: Objects, callbacks: Callbacks, extra_hooks: Sequence[Hook], held: ExitStack
+) -> dict[str, float]:
+    backend, inputs = held.enter_context(started(config, objects))
     world, output_dir = backend.world, Path(config.output_dir)
     on_main = partial(world.on_main, patient=True)  # any work on the disk may take longer than ddp_timeout
     on_main(lambda: held.enter_context(holding_output_dir(config)))
@@ -80,7 +106,12 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
     if progress.step > total_steps:
         raise UsageError(f"The checkpoint is at step {progress.step}, past the run's {total_steps}; raise max_steps.")
     learning_rate_after = backend.learning_rates(total_steps)
-    last_line = on_main(lambda: output.check_resume(total_steps))
+    earlier_lines, resumed_from = (
+        (checkpoint.metric_lines, checkpoint.folder.parent) if checkpoint else ("", output_dir)
+    )
+    on_main(lambda: check_has_best(earlier_lines, config, resumed_from))
+    last_step = progress.step if is_out_of_patience(earlier_lines, config) else total_steps
+    last_line = on_main(lambda: output.check_resume(last_step))
 
     # Load the models. Only then is anything in `output_dir` changed.
     models = load_models(
@@ -88,7 +119,7 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
     )
     if checkpoint:
         checkpoint.identity.check_models(models.policy_fingerprint, models.reference_fingerprint)
-    if last_line:
+    if last_line and objects.model is None:  # a loaded model has yet to get the trained weights
         logger.info("%s holds the finished run, and stays as it is.", output_dir)
         return last_line
     saves = count_saves(config, progress.step, epoch_steps, total_steps)
@@ -110,12 +141,23 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
         policy=models.policy_fingerprint,
         reference=models.reference_fingerprint,
         sets_towers_aside=inputs.policy.sets_towers_aside,
+        working_folder=os.getcwd(),
     )
-    reporter = Reporter(config, trackers, checkpoint.metric_lines if checkpoint else "")
-    writer = CheckpointWriter(config, identity, models, backend, Access.to_write(output_dir, world), reporter)
+    reporter = Reporter(config, trackers, earlier_lines)
+    template = inputs.tokenizer.chat_template if config.chat_template_path or objects.tokenizer else None
+    writer = CheckpointWriter(
+        config, identity, models, backend, Access.to_write(output_dir, world), reporter,
+        template if isinstance(template, str) else None,
+    )  # fmt: skip
 
     def with_model(save: Callable[[TrainedModel], T]) -> T:
-        return on_main(partial(save, TrainedModel(models, backend, inputs)))
+        return on_main(partial(save, TrainedModel.gathered(models, backend, inputs)))
+
+    def save_result() -> None:
+        if on_main(lambda: best_saved_step(reporter.lines, config)) in (None, progress.step):
+            with_model(output.save_model)
+        else:
+            on_main(lambda: output.save_model(_best_model(reporter.lines, resumed_from, models, inputs)))
 
     def check_data(batched: BatchedData) -> None:
         overlap.add(batched.data)
@@ -138,6 +180,10 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
         progress.step,
         lambda: with_model(partial(output.save_unfinished_model, step=progress.step)),
     )
+    evaluate = hooks.Evaluate(
+        eval_sets, save_checkpoint, reporter, Sampler(eval_sets, inputs) if config.num_eval_samples else None
+    )
+    run_callbacks = RunCallbacks(callbacks, reporter)
     in_order = [
         hooks.ShowProgress(bar),
         hooks.CheckEqualStart(),
@@ -145,9 +191,12 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
         hooks.MoveReference(),
         # Saving comes before evaluating and logging, so that their failures cost no work.
         save_checkpoint,
-        hooks.SaveModel(lambda: with_model(output.save_model)),
-        *([hooks.Evaluate(eval_sets, save_checkpoint)] if eval_sets else []),
+        *[hooks.SaveModel(save_result)] * (not config.load_best_model_at_end),
+        *[evaluate] * bool(eval_sets),
         hooks.Log(reporter),
+        *[hooks.TrackBest(evaluate)] * config.tracks_best,
+        *[hooks.SaveModel(save_result)] * config.load_best_model_at_end,
+        *[run_callbacks] * bool(callbacks.callbacks),
         hooks.FreeReference(),
         *extra_hooks,
     ]
@@ -159,7 +208,19 @@ def _train(config: Config, extra_hooks: Sequence[Hook], held: ExitStack) -> dict
         overlap.findings(),
         len(loader.held_out or ()),
     )
-    return on_main(lambda: output.finish(reporter.lines, data))
+    last_line = on_main(lambda: output.finish(reporter.lines, data))
+    if objects.model is not None:
+        write_back(objects.model, models.shell, world)
+    run_callbacks.on_train_end(state)
+    return last_line
+
+
+def _best_model(lines: str, resumed_from: Path, models: Models, inputs: Inputs) -> TrainedModel:
+    """On rank 0."""
+    folder = best_checkpoint(lines, inputs.config, resumed_from)
+    assert folder and models.shell
+    logger.info("%s is the best by %s.", folder, inputs.config.best_metric)
+    return TrainedModel.of_checkpoint(models.shell, read_checkpoint(folder).weights(), inputs)
 
 
 def _warn_of_likely_mistakes(config: Config) -> None:

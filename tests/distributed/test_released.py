@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import dist_pref
+from tests.e2e.test_export import assert_same_tensors, export
 from tests.launching import ROOT, run_jobs
 from tests.parity import assert_same_metrics, read_metrics
 from tests.released.write import RUNS
@@ -26,6 +27,11 @@ def resume(name):
     return {}
 
 
+def save_step_2(name):
+    keys = {"output_dir": f"step-2/{name}", "max_steps": 2, "resume_from_checkpoint": f"{name}/checkpoint-2"}
+    return dist_pref.train(dist_pref.Config.from_file(f"{name}/dist_pref.yaml", **keys))
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("released")
@@ -37,6 +43,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def launched(root):
     jobs = {name: ("tests.distributed.test_released:resume", {"name": name}) for name in RUNS if "single" not in name}
+    jobs |= {f"{name}-saved": (f"{__name__}:save_step_2", {"name": name}) for name in jobs}
     return run_jobs(jobs, nodes=[root])
 
 
@@ -68,3 +75,13 @@ def test_a_released_run_ends_as_it_would_have(root, name, log, request):
         gap = torch.stack([(got[key] - want[key]).norm() for key in want]).norm()
         # Two steps move the weights by about 1; without Adam's moments they end about as far off.
         assert gap < 2 * tolerance
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_checkpoint_exports_as_its_backend_would_save_it(root, name, request, tmp_path):
+    if "single" in name:
+        with contextlib.chdir(root):
+            save_step_2(name)
+    else:
+        request.getfixturevalue("launched")
+    assert_same_tensors(export(root / name / "checkpoint-2", tmp_path), root / "step-2" / name)

@@ -16,12 +16,14 @@ from typing import Any
 import datasets
 import pyarrow
 import pyarrow.parquet
+import xxhash
 from datasets.exceptions import DatasetsError
 
 from dist_pref.data.read.csv_rows import csv_rows
 from dist_pref.data.read.images import IMAGE_COLUMNS
 from dist_pref.data.read.json_rows import json_rows
 from dist_pref.errors import UsageError
+from dist_pref.hashing import hash_file
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _ROWS_AT_ONCE = 64
@@ -40,9 +42,8 @@ def suffix_of(file: str) -> str:
 class File:
     name: str
 
-    @property
-    def files(self) -> list[str]:
-        return [self.name]
+    def hashes(self) -> list[str]:
+        return [hash_file(self.name)]
 
     def rows(self, is_wanted: Wanted) -> Rows:
         opener: Any = gzip.open if self.name.lower().endswith(".gz") else open
@@ -64,10 +65,16 @@ class File:
 class Table:
     name: str
     dataset: datasets.Dataset | datasets.IterableDataset
+    # A caller's dataset may be a selection or a view of its files, or have none.
+    is_as_stored: bool = True
 
-    @property
-    def files(self) -> list[str]:
-        return [file["filename"] for file in self.dataset.cache_files]
+    def hashes(self) -> list[str]:
+        if self.is_as_stored:
+            return [hash_file(file["filename"]) for file in self.dataset.cache_files]
+        digest = xxhash.xxh3_128()
+        for _, row in self.rows(lambda _: True):
+            digest.update(repr(row).encode())
+        return [digest.hexdigest()]
 
     def rows(self, is_wanted: Wanted) -> Rows:
         with explaining(self.name):

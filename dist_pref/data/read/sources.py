@@ -49,11 +49,23 @@ class Source:
     """Without a `split`, it is the only one there is, or else `test`. With `streams`, nothing is written to disk."""
 
     def __init__(
-        self, name: str, subset: str | None, split: str | None, columns: Columns, *, streams: bool, output_dir: Path
+        self,
+        name: str,
+        subset: str | None,
+        split: str | None,
+        columns: Columns,
+        *,
+        streams: bool,
+        output_dir: Path,
+        table: datasets.Dataset | datasets.IterableDataset | None = None,
     ) -> None:
+        """A `table` is the data itself, which `name` then only labels."""
         label = name if split in ("train", None) else f"{name} ({split})"
         self.columns, self._limit = columns, sys.maxsize
-        splits = _open(name, subset, columns, streams, output_dir)
+        if table is None:
+            splits = _open(name, subset, columns, streams, output_dir)
+        else:
+            splits = {"train": [Table(name, table, is_as_stored=False)]}
         self._split = split or (next(iter(splits)) if len(splits) == 1 else "test")
         self._slices = _select(splits, self._split, name, streams)
         if not (found := dict.fromkeys(column for _, row in self._first_rows() for column in row)):
@@ -96,9 +108,8 @@ class Source:
         """What decides, beside the files' content, which rows and columns are read."""
         return self._split, self._limit, self.columns
 
-    @property
-    def files(self) -> list[str]:
-        return [file for parts, _, _ in self._slices for part in parts for file in part.files]
+    def hashes(self) -> list[str]:
+        return [each for parts, _, _ in self._slices for part in parts for each in part.hashes()]
 
     def _first_rows(self) -> Iterator[tuple[Place, Row]]:
         return itertools.islice(self._stored_rows(), _ROWS_THAT_NAME_COLUMNS)
@@ -144,6 +155,8 @@ def _rows(parts: Split, columns: Columns) -> Iterator[tuple[Place, Row]]:
 def _open(name: str, subset: str | None, columns: Columns, streams: bool, output_dir: Path) -> Mapping[str, Split]:
     path, suffix = Path(name), suffix_of(name)
     is_saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+    if re.fullmatch(r"<\w+_dataset.*>", name):
+        raise UsageError(f"{name} stands for a dataset that was given in Python; give it again, or name a file.")
     if subset is not None and (path.is_file() or is_saved):
         raise UsageError(f"{name} has no subsets; remove dataset_config, or the entry's name.")
     if path.is_file():

@@ -171,5 +171,8 @@ class ActivationBudget:
         if self.device.type != "cuda":
             return 0
         total = torch.cuda.get_device_properties(self.device).total_memory
-        free = total - torch.cuda.memory_allocated(self.device) - tokens * self.input_bytes
-        return min(_GPU_FRACTION * total, free - _LEFT_FREE)
+        return default_budget(total, torch.cuda.memory_allocated(self.device) + tokens * self.input_bytes)
+
+
+def default_budget(total_bytes: float, used_bytes: float) -> float:
+    return min(_GPU_FRACTION * total_bytes, total_bytes - used_bytes - _LEFT_FREE)

@@ -19,6 +19,8 @@ def saved_bytes(models: Models, config: Config, backend: Backend) -> tuple[int, 
     for weight in (weight for weight in models.shell.root.parameters() if weight.requires_grad):
         # With AdamW, a weight has two moments, and a 16-bit one its rounding remainder too.
         checkpoint += weight.nbytes if config.optim == "sgd" else weight.numel() * (12 if weight.itemsize == 4 else 8)
+        if config.optim.endswith("8bit"):
+            checkpoint -= 2 * weight.nbytes - 2 * weight.numel()
         if backend.name in ("zero1", "zero2"):  # they store the weights that compute, beside the master weights
             checkpoint += weight.numel() * (backend.compute_dtype or weight.dtype).itemsize
         if config.sync_ref_model:

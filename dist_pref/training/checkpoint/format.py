@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_json
@@ -24,7 +26,9 @@ from dist_pref.training.checkpoint.folders import (
 )
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
+from dist_pref.training.checkpoint.weights import read_weights
 from dist_pref.training.config import Config
+from dist_pref.training.output.best import best_checkpoint
 from dist_pref.training.output.reporting import METRICS_FILE, Reporter
 from dist_pref.training.progress import Progress
 from dist_pref.training.reference.sync import load_reference, save_reference
@@ -35,7 +39,7 @@ logger = logging.getLogger(__name__)
 # Format 2 was written after its step's line of metrics, and holds no rounding remainders of bf16 weights.
 FORMAT_VERSION, _OLDEST_FORMAT = 3, 2
 _INDEX_FILE, _ENGINE_FOLDER, _REFERENCE_FILE = "checkpoint.json", "engine", "reference.safetensors"
-_SCORES_FILE = "reference_scores.safetensors"
+_SCORES_FILE, _TEMPLATE_FILE = "reference_scores.safetensors", "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,15 @@ class Checkpoint:
     @property
     def written_at(self) -> float:
         return (self.folder / _INDEX_FILE).stat().st_mtime
+
+    @property
+    def template_file(self) -> Path | None:
+        return self.folder / _TEMPLATE_FILE if _TEMPLATE_FILE in self.checksums else None
+
+    def weights(self) -> dict[str, Tensor]:
+        """In this process alone."""
+        self.verify(World.alone(on_gpu=False))
+        return read_weights(self.folder / _ENGINE_FOLDER)
 
     def verify(self, world: World) -> None:
         found = self._access(world).checksums(self.folder, list(self.checksums))
@@ -76,10 +89,10 @@ def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     if not config.resume_from_checkpoint:
         return None
     if isinstance(config.resume_from_checkpoint, str):
-        return world.on_main(partial(_read, Path(config.resume_from_checkpoint)), patient=True)
+        return world.on_main(partial(read_checkpoint, Path(config.resume_from_checkpoint)), patient=True)
     seen = world.gather_objects(list_checkpoints(Path(config.output_dir)))
     if seen[0]:
-        return world.on_main(partial(_read, seen[0][-1]), patient=True)
+        return world.on_main(partial(read_checkpoint, seen[0][-1]), patient=True)
     if holders := [rank for rank, folders in enumerate(seen) if folders]:
         raise UsageError(
             f"The checkpoints in {config.output_dir} are on the node of rank {holders[0]}; "
@@ -89,7 +102,11 @@ def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     return None
 
 
-def _read(folder: Path) -> Checkpoint:
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / _INDEX_FILE).is_file() and (folder / _ENGINE_FOLDER).is_dir()
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
     if not (folder / _INDEX_FILE).exists() and not (folder / _ENGINE_FOLDER).exists():
         raise UsageError(f"{folder} has no {_INDEX_FILE}; only a checkpoint-N folder of dist_pref's can be resumed.")
     try:
@@ -125,6 +142,7 @@ class CheckpointWriter:
     backend: Backend
     access: Access
     reporter: Reporter
+    chat_template: str | None  # if it is not the model's own
 
     def save(self, progress: Progress) -> None:
         """If the disk refuses it, all ranks raise `UsageError`, and nothing of it is left."""
@@ -138,6 +156,8 @@ class CheckpointWriter:
         def list_files() -> list[str]:
             with explaining_writes(output_dir):
                 (staging / METRICS_FILE).write_text(self.reporter.lines)
+                if self.chat_template:
+                    (staging / _TEMPLATE_FILE).write_text(self.chat_template, encoding="utf-8")
             return files_in(staging)
 
         staging = output_dir / world.on_main(lambda: new_folder(output_dir, CHECKPOINT_STAGING).name, patient=True)
@@ -154,8 +174,17 @@ class CheckpointWriter:
                 remove(staging)
 
     def keep_to_limit(self) -> None:
-        if limit := self.config.save_total_limit:
-            self._discard(lambda: list_checkpoints(Path(self.config.output_dir))[:-limit])
+        """As in transformers, the best counts towards the limit, but the newest is kept beside it in any case."""
+
+        def surplus() -> list[Path]:
+            folders = list_checkpoints(Path(self.config.output_dir))
+            best = best_checkpoint(self.reporter.lines, self.config)
+            if best in folders[:-limit]:
+                return [folder for folder in folders[: -max(limit - 1, 1)] if folder != best]
+            return folders[:-limit]
+
+        if limit := self.config.save_total_limit or 0:
+            self._discard(surplus)
 
     def withdraw(self, step: int) -> None:
         self._discard(lambda: [self._folder(step)])

@@ -34,6 +34,8 @@ class RunIdentity:
     reference: str
     # Format 2 lacks it: its runs kept the towers of a vision-language model that loads whole.
     sets_towers_aside: bool = False
+    # Where the config's relative paths start. Format 2 lacks it.
+    working_folder: str = ""
 
     def keep_max_length(self, config: Config) -> Config:
         """Unless the config sets another."""

@@ -26,23 +26,24 @@ from dist_pref.training.checkpoint.folders import (
 )
 from dist_pref.training.checkpoint.format import Checkpoint
 from dist_pref.training.config import Config
+from dist_pref.training.output.best import best_saved_step
 from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.output.model import TrainedModel
-from dist_pref.training.output.reporting import METRICS_FILE
+from dist_pref.training.output.reporting import METRICS_FILE, SAMPLES_FILE, samples_up_to
 from dist_pref.training.output.summary import CURVES_FILE, DataSummary, card_name, write_summary
 from dist_pref.training.setup.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "dist_pref.yaml"
-_WEIGHT_FILES = (
+WEIGHT_FILES = (
     "model.safetensors", "model-[0-9]*-of-*[0-9].safetensors", "model.safetensors.index.json",
     "adapter_model.safetensors",
 )  # fmt: skip
 _PICKLED_WEIGHT_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 # All that transformers and peft read from a model's folder. Any of these that an earlier model left would be mixed in.
-_MODEL_FILES = (
-    *_WEIGHT_FILES, *_PICKLED_WEIGHT_FILES, "config.json", "generation_config.json", "adapter_config.json",
+MODEL_FILES = (
+    *WEIGHT_FILES, *_PICKLED_WEIGHT_FILES, "config.json", "generation_config.json", "adapter_config.json",
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json",
     "vocab.json", "vocab.txt", "merges.txt", "audio_tokenizer_config.json",
@@ -107,19 +108,20 @@ class OutputDir:
                 f"{folder} already holds a run's checkpoints. Set resume_from_checkpoint: true to go on with it, "
                 "choose another output_dir, or set overwrite_output_dir."
             )
-        if self._present([*_WEIGHT_FILES, *_PICKLED_WEIGHT_FILES]):
+        if self._present([*WEIGHT_FILES, *_PICKLED_WEIGHT_FILES]):
             raise UsageError(f"{folder} already holds a model. Choose another output_dir, or set overwrite_output_dir.")
-        self._refuse_to_replace([*self._model_files(), *self._reports(), METRICS_FILE, CONFIG_FILE])
+        self._refuse_to_replace([*self._model_files(), *self._reports(), *self._logs, CONFIG_FILE])
 
     def check_resume(self, total_steps: int) -> dict[str, float] | None:
         """Returns the last line of metrics if the folder holds this run's result already."""
         if not (self._checkpoint and self._kept):
             return None
-        finished, weights = self._manifest.finished, self._present(_WEIGHT_FILES)
+        finished, weights = self._manifest.finished, self._present(WEIGHT_FILES)
         if (
             finished
             and finished["last_line"]["step"] == self._checkpoint.progress.step == total_steps
             and finished["save_dtype"] == self._config.save_dtype
+            and finished.get("best_step") == best_saved_step(self._checkpoint.metric_lines, self._config)
             and weights
             and all(name in weights for name in self._manifest.written if name.endswith(".safetensors"))
         ):
@@ -142,14 +144,16 @@ class OutputDir:
                 discard(checkpoint)
         manifest.finished = None
         if self._config.overwrite_output_dir:  # this holds for a later resume too
-            manifest.written |= dict.fromkeys(self._present(_WEIGHT_FILES))
+            manifest.written |= dict.fromkeys(self._present(WEIGHT_FILES))
             manifest.released = self._model_files() + self._reports()
         with self._staging() as staging:
             resolved = yaml.safe_dump(self._config.resolved(), allow_unicode=True)
             (staging / CONFIG_FILE).write_text(resolved, encoding="utf-8")
             (staging / METRICS_FILE).write_text(self._checkpoint.metric_lines if self._checkpoint else "")
+            if SAMPLES_FILE in self._logs:
+                (staging / SAMPLES_FILE).write_text(self._earlier_samples(), encoding="utf-8")
             manifest.install(staging)
-            manifest.written[METRICS_FILE] = None  # it will grow
+            manifest.written |= dict.fromkeys(self._logs)  # they will grow
             manifest.write()
 
     def save_model(self, model: TrainedModel) -> None:
@@ -158,7 +162,7 @@ class OutputDir:
         with self._staging() as staging:
             model.write(staging)
             stale = {*self._model_files(), *self._reports()}
-            others = manifest.written.keys() - stale - {METRICS_FILE, CONFIG_FILE}
+            others = manifest.written.keys() - stale - {*self._logs, CONFIG_FILE, *[SAMPLES_FILE] * bool(self._kept)}
             manifest.install(staging, stale | set(filter(manifest.is_ours, others)))
         logger.info("Saved the %s to %s.", "adapter" if self._inputs.trains_adapter else "model", self._folder)
 
@@ -187,8 +191,21 @@ class OutputDir:
         with self._staging() as staging:
             (staging / METRICS_FILE).write_text(metric_lines)
             manifest.finished = {"last_line": last_line, "save_dtype": config.save_dtype}
+            if step := best_saved_step(metric_lines, config):
+                manifest.finished["best_step"] = step
             manifest.install(staging)
         return last_line
+
+    @property
+    def _logs(self) -> list[str]:
+        return [METRICS_FILE, *[SAMPLES_FILE] * bool(self._config.num_eval_samples)]
+
+    def _earlier_samples(self) -> str:
+        """Without those of an evaluation that will be repeated."""
+        if not (checkpoint := self._checkpoint):
+            return ""
+        last_step = checkpoint.progress.step - bool(checkpoint.progress.step_metrics)
+        return samples_up_to(checkpoint.folder.parent / SAMPLES_FILE, last_step)
 
     @cached_property
     def _kept(self) -> list[Path]:
@@ -222,7 +239,7 @@ class OutputDir:
         with suppress(OSError):
             # A run wrote its last checkpoint, then the weights, then the curves.
             ended = (folder / CURVES_FILE).stat().st_mtime
-            weights = [name for name in self._present(_WEIGHT_FILES) if (folder / name).stat().st_mtime <= ended]
+            weights = [name for name in self._present(WEIGHT_FILES) if (folder / name).stat().st_mtime <= ended]
             manifest.written |= dict.fromkeys([*weights, CURVES_FILE])
             lines = checkpoint.metric_lines
             if ended >= checkpoint.written_at and lines and lines == (folder / METRICS_FILE).read_text():
@@ -234,7 +251,7 @@ class OutputDir:
         return sorted({str(file.relative_to(self._folder)) for name in patterns for file in self._folder.glob(name)})
 
     def _model_files(self) -> list[str]:
-        return self._present([*_MODEL_FILES, *self._inputs.tokenizer.vocab_files_names.values()])
+        return self._present([*MODEL_FILES, *self._inputs.tokenizer.vocab_files_names.values()])
 
     def _reports(self) -> list[str]:
         return self._present([CURVES_FILE, card_name(self._folder)])

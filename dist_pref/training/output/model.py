@@ -13,40 +13,56 @@ from transformers import GenerationConfig
 
 from dist_pref import private
 from dist_pref.backends.base import Backend
+from dist_pref.errors import UsageError
 from dist_pref.models.load import Shell
-from dist_pref.models.lora import TRAINED
-from dist_pref.models.source import ModelSource
+from dist_pref.models.lora import PEFT_PREFIX, TRAINED
+from dist_pref.models.source import PROCESSOR_FILES, ModelSource
 from dist_pref.parallel.broadcast import fill
 from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.models import Models
 
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_PEFT_PREFIX = "base_model.model."
-
 
 class TrainedModel:
-    def __init__(self, models: Models, backend: Backend, inputs: Inputs) -> None:
-        """Gathers the weights on rank 0. Every rank calls it."""
-        config, wrapper = inputs.config, models.policy.wrapper
-        self._shell: Any = models.shell
-        self._inputs, self._dtype = inputs, config.save_dtype and getattr(torch, config.save_dtype)
-        is_exact = self._dtype not in (None, torch.bfloat16)
-        self._weights = backend.weights_on_main(wrapper, only_trained=inputs.trains_adapter, exact=is_exact)
-        self._buffers = {
-            private.without_fsdp_wrappers(name): buffer for name, buffer in models.policy.model.named_buffers()
-        }
+    def __init__(
+        self, shell: Shell | None, weights: dict[str, Tensor], inputs: Inputs, buffers: dict[str, Tensor] | None = None
+    ) -> None:
+        self._shell: Any = shell
+        self._weights, self._buffers, self._inputs = weights, buffers or {}, inputs
+        self._dtype = inputs.config.save_dtype and getattr(torch, inputs.config.save_dtype)
+
+    @classmethod
+    def gathered(cls, models: Models, backend: Backend, inputs: Inputs) -> "TrainedModel":
+        """The policy as it is now, on rank 0. Every rank calls it."""
+        is_exact = inputs.config.save_dtype not in (None, "bfloat16")
+        weights = backend.weights_on_main(models.policy.wrapper, only_trained=inputs.trains_adapter, exact=is_exact)
+        buffers = {private.without_fsdp_wrappers(name): each for name, each in models.policy.model.named_buffers()}
+        return cls(models.shell, weights, inputs, buffers)
+
+    @classmethod
+    def of_checkpoint(cls, shell: Shell, stored: dict[str, Tensor], inputs: Inputs) -> "TrainedModel":
+        weights = {}
+        for name, parameter in shell.root.named_parameters():
+            if parameter.requires_grad and name in stored and stored[name].shape == parameter.shape:
+                weights[name] = stored.pop(name)
+            elif parameter.requires_grad and parameter.is_meta:
+                raise UsageError(f"The checkpoint lacks {name}; use the library versions that wrote it.")
+        return cls(shell, weights, inputs, {name.removeprefix(PEFT_PREFIX): each for name, each in stored.items()})
+
+    @property
+    def is_adapter(self) -> bool:
+        return isinstance(self._shell.root, PeftModel)
 
     def write(self, folder: Path) -> None:
         """On rank 0 alone, once."""
         shell, inputs = self._shell, self._inputs
         self._fill_shell()
-        if isinstance(shell.root, PeftModel):
+        if self.is_adapter:
             _save_adapter(shell, folder, inputs.policy)
         else:
             _save_whole(shell, folder)
         (inputs.processor or inputs.tokenizer).save_pretrained(folder)
         if hasattr(inputs.policy.config, "vision_config") and not inputs.processor:
-            for source in filter(None, map(inputs.policy.base.path_of, _PROCESSOR_FILES)):
+            for source in filter(None, map(inputs.policy.base.path_of, PROCESSOR_FILES)):
                 shutil.copyfile(source, folder / Path(source).name)
 
     def _fill_shell(self) -> None:
@@ -58,7 +74,7 @@ class TrainedModel:
             if not values.is_meta:
                 fill(parameter, values.to(self._dtype or parameter.dtype))
         # Training may change a buffer, such as a batch norm's mean. A backend may also have rounded it.
-        for name in self._buffers.keys() & shell.model.state_dict().keys():
+        for name in self._buffers.keys() & shell.model.state_dict().keys() & dict(shell.model.named_buffers()).keys():
             loaded, live = shell.model.get_buffer(name), self._buffers[name].cpu()
             if not torch.equal(loaded.to("cpu", live.dtype), live):
                 loaded.copy_(live)
@@ -75,7 +91,7 @@ def _save_adapter(shell: Shell, folder: Path, source: ModelSource) -> None:
     if source.saved_embedding_rows:  # the frozen embeddings that the starting adapter brought
         weights = source.adapter_weights() | weights
     if origin := shell.origin:
-        weights = {_PEFT_PREFIX + origin.rename(name.removeprefix(_PEFT_PREFIX)): weights[name] for name in weights}
+        weights = {PEFT_PREFIX + origin.rename(name.removeprefix(PEFT_PREFIX)): weights[name] for name in weights}
         saved = [name for name, module in shell.model.named_modules() if isinstance(module, ModulesToSaveWrapper)]
         written = type(adapted.peft_config[TRAINED]).from_pretrained(str(folder))
         origin.adapter_config(written, adapted.base_model.targeted_module_names, saved).save_pretrained(str(folder))

@@ -11,14 +11,23 @@ from matplotlib.figure import Figure
 from dist_pref import __version__
 from dist_pref.data.report import Report
 from dist_pref.log import printable
+from dist_pref.losses.metrics import LENGTH_CORRELATION
 from dist_pref.training.config import Config
-from dist_pref.training.output.reporting import metric_prefixes
+from dist_pref.training.output.best import best_saved_step
+from dist_pref.training.output.reporting import chosen_declines, metric_prefixes
 
 # Tells a card that a later run may replace from a README of the user's.
 _CARD_MARK = "<!-- Written by dist_pref. Remove this line to keep a later run from replacing the file. -->"
 CURVES_FILE = "curves.png"
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
-_CURVES = {"loss": "Loss", "rewards/margins": "Reward margin", "rewards/accuracies": "Reward accuracy"}
+_CURVES = {
+    "loss": "Loss",
+    "rewards/margins": "Reward margin",
+    "rewards/accuracies": "Reward accuracy",
+    "rewards/chosen": "Chosen reward",
+    "rewards/rejected": "Rejected reward",
+    LENGTH_CORRELATION: "Correlation of margin and length difference",
+}
 
 Lines = list[dict[str, float | None]]
 
@@ -47,15 +56,19 @@ def write_summary(
         base_model=base_model if _HUB_NAME.fullmatch(base_model) and not Path(base_model).exists() else None,
         tags=["dist_pref", "preference-training"],
     )
-    text = _card_text(config, lines[-1], base_model, is_adapter) + _data_text(data)
+    step = best_saved_step(metric_lines, config)
+    saved = next((line for line in lines if line["step"] == step), lines[-1])
+    text = _card_text(config, lines[-1]["step"], saved, base_model, is_adapter)
+    text += "".join(f"\n{warning}\n" for warning in chosen_declines(saved, metric_lines, config).values())
+    text += _data_text(data)
     card = ModelCard(f"---\n{header.to_yaml()}\n---\n\n{text}")
     card.save(folder / card_name(Path(config.output_dir)))
 
 
 def _draw_curves(lines: Lines, prefixes: dict[str, str], file: Path) -> None:
-    figure = Figure(figsize=(12, 3.5))
-    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
-    for axes, (key, title) in zip(figure.subplots(1, len(_CURVES)), _CURVES.items(), strict=True):
+    figure = Figure(figsize=(12, 7))
+    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.08, top=0.94, wspace=0.25, hspace=0.35)
+    for axes, (key, title) in zip(figure.subplots(2, 3).flat, _CURVES.items(), strict=True):
         for prefix, label in prefixes.items():
             if points := [(line["step"], line[prefix + key]) for line in lines if line.get(prefix + key) is not None]:
                 axes.plot(
@@ -68,23 +81,24 @@ def _draw_curves(lines: Lines, prefixes: dict[str, str], file: Path) -> None:
     figure.savefig(file, dpi=110)
 
 
-def _card_text(config: Config, last: dict[str, float | None], base_model: str, is_adapter: bool) -> str:
+def _card_text(config: Config, steps: int, saved: dict[str, float | None], base_model: str, is_adapter: bool) -> str:
     sources = [entry.path for entry in config.datasets] if config.datasets else [str(config.dataset_name)]
     kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
     table = "".join(
-        f"| {title}, {label if prefix in ('', 'eval_') else _cell(code_span(label))} | {last[prefix + key]:.4g} |\n"
+        f"| {title}, {label if prefix in ('', 'eval_') else _cell(code_span(label))} | {saved[prefix + key]:.4g} |\n"
         for prefix, label in metric_prefixes(config).items()
         for key, title in _CURVES.items()
-        if last.get(prefix + key) is not None
+        if saved.get(prefix + key) is not None
     )
+    chosen = f"The model is that of step {saved['step']}, the best by {code_span(config.best_metric)}.\n\n"
     return (
         f"{_CARD_MARK}\n\n# {_short(config.output_dir)}\n\n"
         f"{kind} {_short(base_model)}, trained by dist_pref {__version__} "
-        f"on {', '.join(map(_short, sources))} for {last['step']} steps, "
+        f"on {', '.join(map(_short, sources))} for {steps} steps, "
         f"with the loss {code_span(' + '.join(config.loss_type))}, "
         f"beta {config.beta:g} and a learning rate of {config.learning_rate:g}. `dist_pref.yaml` has every setting.\n\n"
-        f"![Loss, reward margin and reward accuracy by step]({CURVES_FILE})\n\n"
-        f"| At the last step | Value |\n|---|--:|\n{table}"
+        f"{chosen if config.load_best_model_at_end else ''}![Loss and rewards by step]({CURVES_FILE})\n\n"
+        f"| At step {saved['step']} | Value |\n|---|--:|\n{table}"
     )
 
 

@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from accelerate import PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker
@@ -16,6 +18,9 @@ from dist_pref.training.config import Config
 logger = logging.getLogger(__name__)
 
 _DEFAULT_PROJECT = "dist_pref"
+
+# A prompt and its generated completion, with where the prompt comes from.
+Sample = dict[str, Any]
 
 
 class Trackers:
@@ -43,6 +48,21 @@ class Trackers:
         for name, tracker in self._started.items():
             with self._forgiving(name):
                 tracker.log(dict(record), step=step)
+
+    def log_samples(self, samples: list[Sample], step: int) -> None:
+        rows = [[sample["prompt"], sample["completion"]] for sample in samples]
+        # Indented, so that trackers which read Markdown show it as it is.
+        text = textwrap.indent("\n\n".join(f"{prompt}\n=> {completion}" for prompt, completion in rows), " " * 4)
+        for name, tracker in self._started.items():
+            with self._forgiving(name):
+                if hasattr(tracker, "log_table"):
+                    tracker.log_table("eval_samples", ["prompt", "completion"], rows, step=step)
+                elif name == "mlflow":
+                    import mlflow
+
+                    mlflow.log_text(text, f"eval_samples/step-{step}.txt")
+                else:
+                    tracker.log({"eval_samples": text}, step=step)
 
     def close(self) -> None:
         for name, tracker in self._started.items():

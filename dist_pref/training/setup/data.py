@@ -1,7 +1,7 @@
 """Which rows a config trains and evaluates on, and the checks on them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 # Opening a source reads it, so only the ranks that need to call this.
 OpenSources = Callable[[], list[Source]]
+# Datasets that a caller has given, by the names that stand for them in the config.
+Tables = Mapping[str, Any]
+_NO_TABLES: Tables = {}
 
 
 class BatchedData(NamedTuple):
@@ -37,10 +40,10 @@ class BatchedData(NamedTuple):
         return [self._replace(data=data, mismatched=None) for data in (self.data, self.mismatched) if data]
 
 
-def train_sources(config: Config) -> list[Source]:
+def train_sources(config: Config, tables: Tables = _NO_TABLES) -> list[Source]:
     if config.datasets:
         entries = [entry for entry in config.datasets if entry.fraction != 0]
-        sources = [_open(config, entry, "train") for entry in entries]
+        sources = [_open(config, tables, entry, "train") for entry in entries]
         sharing = [source for source, entry in zip(sources, entries, strict=True) if entry.dataset_columns is None]
         for ours, theirs in config.dataset_columns.items():
             if not any(ours in source.columns.mapped for source in sharing):
@@ -51,10 +54,10 @@ def train_sources(config: Config) -> list[Source]:
     if config.dataset_name is None:
         raise UsageError("dataset_name is required: set it in the config file or with --dataset_name.")
     entry = DatasetEntry(path=config.dataset_name, name=config.dataset_config, dataset_columns=config.dataset_columns)
-    return [_open(config, entry, config.dataset_train_split)]
+    return [_open(config, tables, entry, config.dataset_train_split)]
 
 
-def eval_sources(config: Config, *, held_out: bool) -> dict[str, OpenSources]:
+def eval_sources(config: Config, tables: Tables, *, held_out: bool) -> dict[str, OpenSources]:
     """By name, which is empty for the only one. With `held_out`, never the training data.
 
     The rows of `test_split_size` are not among them: the training loader holds those out.
@@ -62,7 +65,7 @@ def eval_sources(config: Config, *, held_out: bool) -> dict[str, OpenSources]:
     split, sets = config.dataset_test_split, config.eval_dataset_name
 
     def opener(entry: DatasetEntry) -> OpenSources:
-        return lambda: [_open(config, entry, split)]
+        return lambda: [_open(config, tables, entry, split)]
 
     if isinstance(sets, dict):
         return {name: opener(entry) for name, entry in sets.items()}
@@ -71,7 +74,7 @@ def eval_sources(config: Config, *, held_out: bool) -> dict[str, OpenSources]:
     if not sets and config.datasets:
         if held_out or split:
             raise UsageError("A mixture has no split to evaluate on; set test_split_size or eval_dataset_name.")
-        return {"": partial(train_sources, config)}
+        return {"": partial(train_sources, config, tables)}
     if (name := sets or config.dataset_name) is None:
         raise UsageError("There is nothing to score: set eval_dataset_name or dataset_name.")
     if split is None and not sets:
@@ -84,12 +87,12 @@ def eval_sources(config: Config, *, held_out: bool) -> dict[str, OpenSources]:
     return {"": opener(DatasetEntry(path=name, **own))}
 
 
-def _open(config: Config, entry: DatasetEntry, default_split: str | None) -> Source:
+def _open(config: Config, tables: Tables, entry: DatasetEntry, default_split: str | None) -> Source:
     is_own = entry.dataset_columns is not None
     columns = Columns((entry.dataset_columns if is_own else config.dataset_columns) or {}, entry.columns, is_own)
     return Source(
         entry.path, entry.name, entry.split or default_split, columns,
-        streams=config.streaming, output_dir=Path(config.output_dir),
+        streams=config.streaming, output_dir=Path(config.output_dir), table=tables.get(entry.path),
     )  # fmt: skip
 
 

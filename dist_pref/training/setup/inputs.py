@@ -1,5 +1,6 @@
 """Everything a run reads before any weights: model configs, the tokenizer and the data."""
 
+import copy
 import itertools
 import logging
 from functools import cache
@@ -16,19 +17,29 @@ from dist_pref.data.read.sources import Origin, Source
 from dist_pref.data.tokenize.encoding import CausalEncoding, EncoderDecoderEncoding, TokenSettings, VisionEncoding
 from dist_pref.data.tokenize.rows import RowReader
 from dist_pref.errors import UsageError
+from dist_pref.models.in_memory import InMemorySource
 from dist_pref.models.lora import check_adapter, check_settings_agree
-from dist_pref.models.source import ModelSource
+from dist_pref.models.source import PROCESSOR_FILES, ModelSource
 from dist_pref.training.config import Config
 from dist_pref.training.setup.data import BatchedData, check_loss_fits
+from dist_pref.training.setup.objects import Objects
 
 logger = logging.getLogger(__name__)
 
 
 class Inputs:
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.policy = ModelSource(config.model_name_or_path, config, config.model_revision, config.code_revision)
-        self.tokenizer = self.policy.tokenizer()
+    def __init__(self, config: Config, objects: Objects | None = None) -> None:
+        objects = objects or Objects()
+        config.check_has_model()
+        self.config, self.tables = config, objects.tables
+        self.policy = _source(
+            objects.model, config.model_name_or_path, config, config.model_revision, config.code_revision
+        )
+        given = copy.deepcopy(objects.tokenizer)
+        self._given_processor = given if isinstance(given, ProcessorMixin) else None
+        self.tokenizer = (
+            self.policy.tokenizer() if given is None else getattr(self._given_processor, "tokenizer", given)
+        )
         if config.chat_template_path:
             try:
                 self.tokenizer.chat_template = Path(config.chat_template_path).read_text(encoding="utf-8-sig")
@@ -45,7 +56,7 @@ class Inputs:
         self.image_prompts: list[tuple[list[int], ImagePrompt]] = []
         self.reference = self.policy
         if config.ref_model_name_or_path:
-            self.reference = ModelSource(config.ref_model_name_or_path, config)
+            self.reference = _source(objects.ref_model, config.ref_model_name_or_path, config)
             self._check_shared_vocabulary()
         if self.reference.config.is_encoder_decoder != self.policy.config.is_encoder_decoder:
             raise UsageError("Only one of the policy and the reference is an encoder-decoder; use two of one kind.")
@@ -145,15 +156,24 @@ class Inputs:
         for source in (self.policy, self.reference):
             source.keeps_towers |= self.policy.with_vision and not were_set_aside
 
+    def use_any_processor(self) -> None:
+        """Without data to say whether a processor is needed: takes it where the model runs with its towers."""
+        source = self.policy
+        has_one = any(each.has_file(file) for each in (source, source.base) for file in PROCESSOR_FILES[:2])
+        if source.needs_processor or (source.with_vision and source.keeps_towers and has_one):
+            self.processor = self._load_processor()
+
     def _load_processor(self) -> ProcessorMixin:
-        processor = self.policy.processor()
+        processor = self._given_processor or self.policy.processor()
         if self.config.chat_template_path or processor.chat_template is None:
             processor.chat_template = self.tokenizer.chat_template
         return processor
 
     @property
     def model_names(self) -> list[str]:
-        return [name for source in (self.policy, self.reference) for name in (source.name, source.base.name)]
+        asked = self.config.model_name_or_path, self.config.ref_model_name_or_path
+        read = (name for source in (self.policy, self.reference) for name in (source.name, source.base.name))
+        return [*filter(None, asked), *read]
 
     @property
     def trains_adapter(self) -> bool:
@@ -190,3 +210,9 @@ class Inputs:
                 f"The reference {self.reference.name} numbers its tokens differently from {self.policy.name}; "
                 "use a reference with the same tokenizer."
             )
+
+
+def _source(given: Any, name: str, config: Config, *revisions: str | None) -> ModelSource:
+    if isinstance(given, str | None):
+        return ModelSource(given or name, config, *revisions)
+    return InMemorySource(given, config)

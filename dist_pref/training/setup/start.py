@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -14,27 +15,39 @@ from dist_pref.errors import UsageError
 from dist_pref.models.source import ModelSource
 from dist_pref.parallel.launcher import launched_processes
 from dist_pref.training.config import Config
+from dist_pref.training.export import as_model_folder
 from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.setup.objects import Objects
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def started(config: Config) -> Iterator[tuple[Backend, Inputs]]:
+def started(config: Config, objects: Objects | None = None) -> Iterator[tuple[Backend, Inputs]]:
     device = "cuda" if config.on_gpu else "cpu"
     # A run depends neither on its caller's grad mode nor on its autocast. Only the outermost autocast empties the cache
     # of cast weights, so with the cache on, every step would see the first step's weights.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False, cache_enabled=False):
-        backend, inputs = _start(config)
+        backend, inputs = _start(config, with_checkpoints_exported(config, objects))
         with closing(backend):
             yield backend, inputs
 
 
-def _start(config: Config) -> tuple[Backend, Inputs]:
-    read_inputs = cache(partial(Inputs, config))
+def with_checkpoints_exported(config: Config, objects: Objects | None = None) -> Objects:
+    objects, reference = objects or Objects(), config.ref_model_name_or_path
+    if objects.model is None:
+        config.check_has_model()
+        objects = replace(objects, model=as_model_folder(config.model_name_or_path, config))
+    if objects.ref_model is None and reference:
+        objects = replace(objects, ref_model=as_model_folder(reference, config))
+    return objects
+
+
+def _start(config: Config, objects: Objects) -> tuple[Backend, Inputs]:
+    read_inputs = cache(partial(Inputs, config, objects))
     if config.sequence_parallel_size > 1:  # before the groups are made
         for source in (read_inputs().policy, read_inputs().reference):
-            _check_sequence_parallel_size(source, config.sequence_parallel_size, launched_processes())
+            check_sequence_parallel_size(source, config.sequence_parallel_size, launched_processes())
     backend = start_backend(config, lambda: _unsharded_bytes(config, read_inputs()))
     world = backend.world
     precision = backend.compute_dtype or config.dtype
@@ -93,7 +106,7 @@ def _remedies(config: Config) -> list[str]:
     return [remedy for remedy, helps in applies.items() if helps]
 
 
-def _check_sequence_parallel_size(source: ModelSource, size: int, processes: int) -> None:
+def check_sequence_parallel_size(source: ModelSource, size: int, processes: int) -> None:
     config = source.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     sizes = [each for each in range(1, processes + 1) if processes % each == heads % each == 0]

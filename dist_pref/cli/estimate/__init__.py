@@ -1,0 +1,1 @@
+"""`dist-pref estimate`: a run's memory and time, calculated without weights or a GPU."""

@@ -1,0 +1,250 @@
+"""A model of a run's peak memory and time on one of its GPUs. docs/benchmarks.md compares it with measurements."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from dist_pref.backends.choice import MAX_MEMORY_FOR_WEIGHTS
+from dist_pref.cli.estimate.options import Gpu
+from dist_pref.data.batch.plan import Layout, MicroBatch, tokens_of
+from dist_pref.models.fuse.decoder import default_budget
+from dist_pref.models.layers import decoder_layers
+from dist_pref.training.config import Config
+
+GIB = 2**30
+# Fractions of the GPU's matmul rate: the layers with their elementwise work, and PyTorch's flash attention.
+_LAYER_RATE, _ATTENTION_RATE, _FLOAT32_RATE = 0.84, 0.44, 0.07
+# The host's seconds to launch one pass through one layer.
+_LAUNCH_SECONDS = 0.9e-3
+_BETWEEN_NODES_GB_PER_SECOND, _HOST_GB_PER_SECOND, _GPUS_PER_NODE = 50, 25, 8
+# On one rank, where nothing is sent, over `single`.
+_BACKEND_SLOWDOWN = {"fsdp": 1.06, "fsdp2": 1.06, "zero1": 1.23, "zero2": 1.23, "zero3": 1.5}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Counts of parameters, and of the values that a layer holds for each token."""
+
+    total: int
+    trained: int
+    layer_matrices: int  # those of the base model
+    active: int  # of them, what one token is multiplied by
+    head: int
+    layers: int
+    width: int
+    vocab: int
+    kept_values: int
+    mlp_values: int  # among `kept_values`
+    attention_width: int
+    windows: list[float]  # of each layer that attends
+
+    @classmethod
+    def of(cls, root: nn.Module, model: Any) -> "Sizes":
+        config, layers = model.config.get_text_config(decoder=True), decoder_layers(model)
+        top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+        matrices = [
+            (name, weight, top_k / len(weight) if weight.ndim == 3 and "conv" not in name else 1)
+            for layer in layers
+            for name, weight in layer.named_parameters()
+            if weight.ndim > 1 and "lora_" not in name
+        ]
+        width = model.get_output_embeddings().weight.shape[1]
+        # A layer keeps about one value for each row of its matrices, and none for the MLP's last.
+        widened = [(name, each.numel() * used / width) for name, each, used in matrices if "down" not in name]
+        values = {
+            in_mlp: sum(count for name, count in widened if in_mlp != ("attn" in name)) / max(len(layers), 1)
+            for in_mlp in (False, True)
+        }
+        heads, window = getattr(config, "num_attention_heads", 1), getattr(config, "sliding_window", None) or np.inf
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
+        return cls(
+            total=sum(each.numel() for each in root.parameters()),
+            trained=sum(each.numel() for each in root.parameters() if each.requires_grad),
+            layer_matrices=sum(each.numel() for _, each, _ in matrices),
+            active=int(sum(each.numel() * used for _, each, used in matrices)),
+            head=model.get_output_embeddings().weight.numel(),
+            layers=max(len(layers), 1),
+            width=width,
+            vocab=len(model.get_output_embeddings().weight),
+            kept_values=int(values[False] + values[True]) + 3 * width,
+            mlp_values=int(values[True]),
+            attention_width=heads * (getattr(config, "head_dim", None) or width // heads),
+            windows=[
+                window if "sliding" in kind else np.inf
+                for kind in kinds
+                if "linear" not in kind and "attention" in kind
+            ],
+        )
+
+    @property
+    def is_lora(self) -> bool:
+        return self.trained < self.layer_matrices
+
+
+class Memory(NamedTuple):
+    """In bytes, at the peak."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    reference: float
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+@dataclass(frozen=True)
+class Costs:
+    config: Config
+    policy: Sizes
+    reference: Sizes | None  # if it has weights of its own
+    gpu: Gpu
+    gpus: int
+    layout: Layout
+    is_quantised: bool
+    zero_stage: int | None = None  # of a DeepSpeed JSON
+
+    @property
+    def backend(self) -> str:
+        config = self.config
+        if self.zero_stage:
+            return f"zero{self.zero_stage}"
+        if config.backend != "auto":
+            return config.backend
+        if config.cpu_offload == "all" or config.fsdp_shard_size:
+            return "fsdp2"
+        may_shard = not (self.is_quantised or config.uses_bitsandbytes or config.ddp_find_unused_parameters)
+        copies = (1 if self.policy.is_lora else 4 + (config.dtype == "bfloat16")) + self._holds_reference
+        is_large = self.policy.total * self._stored * copies > MAX_MEMORY_FOR_WEIGHTS * self.gpu.gib * GIB
+        return "single" if self.gpus == 1 else "fsdp2" if may_shard and is_large else "ddp"
+
+    def memory(self, lengths: np.ndarray, micro_batches: int) -> Memory:
+        """For a rank whose micro-batch has these `lengths`, in a step of several."""
+        config, sizes, state = self.config, self.policy, self._state()
+        tokens, scored = self._tokens(lengths), lengths[:, 1:].sum() / config.sequence_parallel_size
+        values = sizes.kept_values - sizes.mlp_values * (1 - 1 / config.mlp_tiles)
+        # A layer's activations and their gradients, and the buffers of the all-to-all.
+        working = tokens * self._compute * (2 * values + 6 * sizes.width * (config.sequence_parallel_size > 1))
+        head = min(scored * sizes.vocab * self._compute, (0.75 if sizes.is_lora else config.head_memory_gib) * GIB)
+        head_gradient = 0 if sizes.is_lora else sizes.head * self._stored
+        kept = self._kept_layers(tokens) * tokens * sizes.kept_values * self._compute
+        # Backward starts with all the activations, and ends with all the gradients.
+        at_start = state._replace(
+            gradients=state.gradients if micro_batches > 1 else 0,
+            activations=self._inputs(tokens) + kept + max(head, working) + head_gradient,
+        )
+        return max(at_start, state._replace(activations=max(working, head_gradient)), key=lambda each: each.total)
+
+    def seconds(self, step: list[MicroBatch], lengths: np.ndarray, *, runs_reference: bool) -> float:
+        config, sizes = self.config, self.policy
+        total = sum(max(self._compute_seconds(lengths[part], runs_reference) for part in batch) for batch in step)
+        state = self._state()
+        update = 2 * (state.optimizer + 2 * state.gradients) / (self.gpu.memory_tb_per_second * 1e12)
+        if config.cpu_offload != "none":
+            update += 8 * sizes.trained / self.gpus / (_HOST_GB_PER_SECOND * 1e9)
+        sent = 2 * sizes.trained * self._stored
+        if self._shards > 1:  # each pass gathers the weights, and each backward reduces the gradients
+            sent = len(step) * ((2 + runs_reference) * sizes.total * self._compute + 4 * sizes.trained)
+        link = self.gpu.link_gb_per_second
+        link = link if self.gpus <= _GPUS_PER_NODE else min(link, _BETWEEN_NODES_GB_PER_SECOND)
+        return (total + update) * _BACKEND_SLOWDOWN.get(self.backend, 1) + sent * (1 - 1 / self.gpus) / (link * 1e9)
+
+    def _compute_seconds(self, lengths: np.ndarray, runs_reference: bool) -> float:
+        sizes, tokens, group = self.policy, self._tokens(lengths), self.config.sequence_parallel_size
+        recomputed = 1 - self._kept_layers(tokens) / sizes.layers
+        forwards, backward = 1 + runs_reference, 2 - sizes.is_lora
+        # Recomputing a layer skips its last matmul.
+        matmuls = sizes.active * tokens * (forwards + backward + 0.75 * recomputed)
+        matmuls += sizes.head * lengths[:, 1:].sum() / group * (forwards + backward)
+        prompts, answers = lengths[:, :1].astype(float), lengths[:, 1:].astype(float)
+        copies = 1 if self.layout == "shared_prompt" else (answers > 0).sum(1, keepdims=True)
+        attended = sum(
+            (copies * prompts * np.minimum(prompts / 2, window)).sum()
+            + (answers * np.minimum(prompts + answers / 2, window)).sum()
+            for window in sizes.windows
+        )
+        attention = 2 * sizes.attention_width * attended / group * (forwards + recomputed + 2.5)
+        rate = self.gpu.tflops * 1e12 * (1 if self._compute == 2 else _FLOAT32_RATE)
+        on_gpu = 2 * (matmuls / _LAYER_RATE + attention / _ATTENTION_RATE) / rate
+        return max(on_gpu, _LAUNCH_SECONDS * sizes.layers * (forwards + 2))
+
+    def _tokens(self, lengths: np.ndarray) -> float:
+        return tokens_of(lengths, self.layout) / self.config.sequence_parallel_size
+
+    def _inputs(self, tokens: float) -> float:
+        """Those of the layers, which checkpointing keeps."""
+        itemsize = self._stored if self.backend in ("single", "ddp") else self._compute
+        return tokens * self.policy.width * itemsize * (2 if self.config.activation_offloading else self.policy.layers)
+
+    def _kept_layers(self, tokens: float) -> int:
+        config, sizes = self.config, self.policy
+        if not config.gradient_checkpointing:
+            return sizes.layers
+        if config.layer_memory_gib is not None:
+            budget = config.layer_memory_gib * GIB
+        elif config.sequence_parallel_size > 1 or config.activation_offloading or self.layout != "shared_prompt":
+            return 0
+        else:
+            state = self._state()
+            budget = default_budget(self.gpu.gib * GIB, state.total - state.gradients + self._inputs(tokens))
+        return int(np.clip(budget // max(tokens * sizes.kept_values * self._compute, 1), 0, sizes.layers))
+
+    def _state(self) -> Memory:
+        config, sizes, backend, ranks = self.config, self.policy, self.backend, self.gpus
+        # LoRA's factors are float32 beside any base model.
+        itemsize = 4 if sizes.is_lora else self._stored
+        moments = 0 if config.optim == "sgd" else 2 if config.optim.endswith("8bit") else 2 * itemsize
+        # The bytes of a trained parameter: its weight, gradient and optimizer state.
+        trained: list[float] = [itemsize, itemsize, moments + 2 * (itemsize == 2)]
+        if backend.startswith("zero"):  # 16-bit weights and gradients, with float32 masters and their gradients
+            gradients = self._compute / (1 if backend == "zero1" else ranks)
+            trained = [self._compute / self._shards, gradients, (8 + 8 * bool(moments)) / ranks]
+            trained[2] *= config.cpu_offload == "none"
+        else:
+            trained = [each / self._shards for each in trained]
+        weights, gradients, optimizer = (each * sizes.trained for each in trained)
+        weights += self._frozen(sizes, sizes.total - sizes.trained) if sizes.is_lora else 0
+        reference = (
+            self._frozen(self.reference, self.reference.total) if self.reference and self._holds_reference else 0
+        )
+        state = Memory(weights, gradients, optimizer, reference, 0)
+        if backend not in ("fsdp", "fsdp2", "zero3"):
+            return state
+        # What lies outside the layers is gathered whole, as are two layers at a time.
+        gathered = (sizes.total - sizes.layer_matrices * (1 - 2 / sizes.layers)) * self._compute
+        return (
+            Memory(gathered, 0, 0, 0, 0) if config.cpu_offload == "all" else state._replace(weights=weights + gathered)
+        )
+
+    def _frozen(self, sizes: Sizes, count: int) -> float:
+        """The layers' matrices are held as they are multiplied."""
+        narrowest = min(self._stored, self._compute)
+        in_layers = (0.516 if self.config.use_bnb_nested_quant else 0.5625) if self.is_quantised else narrowest
+        if self.backend not in ("single", "ddp"):
+            is_cast = self.backend.startswith("zero") or sizes is self.reference
+            others = narrowest if is_cast else self._stored
+            in_layers = in_layers if self.is_quantised else others
+        else:
+            others = self._stored
+        return (sizes.layer_matrices * in_layers + (count - sizes.layer_matrices) * others) / self._shards
+
+    @property
+    def _holds_reference(self) -> bool:
+        return self.reference is not None and not self.config.precompute_ref_log_probs
+
+    @property
+    def _shards(self) -> int:
+        return (self.config.fsdp_shard_size or self.gpus) if self.backend in ("fsdp", "fsdp2", "zero3") else 1
+
+    @property
+    def _stored(self) -> int:
+        return getattr(torch, self.config.dtype).itemsize
+
+    @property
+    def _compute(self) -> int:
+        return self._stored if self.config.bf16 is False and not self.config.fp16 else 2

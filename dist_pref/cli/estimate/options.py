@@ -1,0 +1,30 @@
+"""The flags of `dist-pref estimate`, and the GPUs that it knows. No torch on import."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from dist_pref.options import Options
+
+
+class Gpu(NamedTuple):
+    gib: float
+    tflops: float  # sustained, on large bf16 matmuls
+    memory_tb_per_second: float
+    link_gb_per_second: float  # within a node
+
+
+# The H100's rate is measured. The others take the same 73% of their data sheets' dense peak.
+GPUS = {
+    "h100": Gpu(79.2, 720, 3.35, 300),
+    "h200": Gpu(139.8, 720, 4.8, 300),
+    "a100": Gpu(79.2, 228, 2.0, 200),
+    "a100-40": Gpu(39.4, 228, 1.55, 200),
+    "l40s": Gpu(44.4, 264, 0.86, 20),
+    "rtx4090": Gpu(23.5, 120, 1.0, 20),
+}
+
+
+class EstimateOptions(Options):
+    gpus: int = Field(default=1, ge=1)
+    gpu: Literal["h100", "h200", "a100", "a100-40", "l40s", "rtx4090"] = "h100"

@@ -1,0 +1,50 @@
+"""Merges a LoRA adapter into its base model, and proves that the result gives the adapter's logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from dist_pref import private
+from dist_pref.errors import UsageError
+from dist_pref.models import lora
+from dist_pref.models.load import Recipe
+from dist_pref.models.source import ModelSource
+
+# Relative to the largest logit. Both sides are float32.
+_TOLERANCE = 1e-3
+
+
+@torch.no_grad()
+def merged(source: ModelSource) -> PreTrainedModel:
+    """In float32, in host memory: a sum in 16 or 4 bits would round a small update away."""
+    model: Any = source.load(torch.device("cpu"))
+    if source.is_quantised:
+        model = model.dequantize(torch.float32)
+        private.forget_weight_conversions(model)
+    adapted: Any = Recipe(source).assemble(model.float(), has_weights=True)[0]
+    expected = _logits(model)
+    _untie_if_adapted(model)
+    model = adapted.merge_and_unload(safe_merge=True)
+    if not (_logits(model) - expected).abs().max() <= _TOLERANCE * expected.abs().max():
+        raise UsageError(f"Merging {source.name} would change its logits; use it as an adapter.")
+    return model
+
+
+def _logits(model: PreTrainedModel) -> Tensor:
+    ids = torch.arange(3, 19)[None]
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return model(input_ids=ids, use_cache=False, **decoder).logits
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """An update to the head alone, or to the embedding alone, must not reach the other."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if not (model.config.get_text_config().tie_word_embeddings and any(map(lora.adapter_layers, ends))):
+        return
+    for module in ends[1].modules():
+        if isinstance(weight := dict(module.named_parameters(recurse=False)).get("weight"), nn.Parameter):
+            module.weight = nn.Parameter(weight.clone(), requires_grad=False)
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False

@@ -1,0 +1,82 @@
+"""Calls transformers' `TrainerCallback`s, which can read the metrics and stop the run."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from dist_pref.errors import UsageError
+from dist_pref.parallel.world import World
+from dist_pref.training.config import Config
+from dist_pref.training.loop import Hook, RunState
+from dist_pref.training.output.best import best_line
+from dist_pref.training.output.reporting import Reporter
+
+_EVENTS = ("on_init_end", "on_train_begin", "on_step_end", "on_evaluate", "on_log", "on_train_end")
+
+
+class Callbacks:
+    """Every rank calls its own. They get the config as `args`."""
+
+    def __init__(self, callbacks: Sequence[Any], config: Config) -> None:
+        self.callbacks = [each() if isinstance(each, type) else each for each in callbacks]
+        self._args = config.model_copy(update={"greater_is_better": config.best_is_greatest})
+        self.state, self.control = TrainerState(), TrainerControl()
+        for callback in self.callbacks:
+            if not isinstance(callback, TrainerCallback):
+                raise UsageError(f"A callback must be a transformers.TrainerCallback, but {callback!r} is not.")
+            for event in (name for name in dir(TrainerCallback) if name.startswith("on_") and name not in _EVENTS):
+                if getattr(type(callback), event) is not getattr(TrainerCallback, event):
+                    raise UsageError(
+                        f"{type(callback).__name__} has {event}, which is never called; use: {', '.join(_EVENTS)}."
+                    )
+
+    def call(self, event: str, world: World, **arguments: Any) -> None:
+        self.state.is_world_process_zero = world.is_main
+        self.state.is_local_process_zero = world.rank == world.first_of_node
+        for callback in self.callbacks:
+            self.control = getattr(callback, event)(self._args, self.state, self.control, **arguments) or self.control
+            for flag in ("should_save", "should_evaluate", "should_log", "should_epoch_stop"):
+                if getattr(self.control, flag):
+                    raise UsageError(f"{type(callback).__name__} has set {flag}; only should_training_stop is read.")
+
+
+class RunCallbacks(Hook):
+    def __init__(self, callbacks: Callbacks, reporter: Reporter) -> None:
+        self._callbacks, self._reporter, self._written = callbacks, reporter, reporter.lines
+        callbacks.state.log_history = list(map(json.loads, reporter.lines.splitlines()))
+
+    def start(self, state: RunState) -> None:
+        self._call(state, "on_init_end")
+        self._call(state, "on_train_begin")
+        self._report(state)
+
+    def run(self, state: RunState) -> None:
+        self._call(state, "on_step_end")
+        self._report(state)
+
+    def on_early_end(self, state: RunState) -> None:
+        self._report(state)
+
+    def on_train_end(self, state: RunState) -> None:
+        self._call(state, "on_train_end")
+
+    def _report(self, state: RunState) -> None:
+        shown, lines = self._callbacks.state, self._reporter.lines
+        if lines != self._written:
+            self._written, line = lines, json.loads(lines.splitlines()[-1])
+            shown.log_history = [*(each for each in shown.log_history if each["step"] != line["step"]), line]
+            self._call(state, "on_log", logs=dict(line))
+            if state.eval_metrics:
+                self._call(state, "on_evaluate", metrics=dict(state.eval_metrics))
+                if state.config.metric_for_best_model and (best := best_line(lines, state.config)):
+                    shown.best_metric, shown.best_global_step = best[state.config.best_metric], best["step"]
+        if state.backend.world.any(self._callbacks.control.should_training_stop):
+            state.end_early("a callback")
+
+    def _call(self, state: RunState, event: str, **arguments: Any) -> None:
+        shown, progress = self._callbacks.state, state.progress
+        shown.global_step, shown.max_steps = progress.step, state.total_steps
+        shown.epoch, shown.num_input_tokens_seen = progress.last_step.get("epoch", 0), progress.num_tokens
+        self._callbacks.call(event, state.backend.world, **arguments)

@@ -1,0 +1,184 @@
+"""Turns a checkpoint or a run into a model that transformers or peft opens. It needs no data, launcher or GPU."""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from torch import Tensor
+
+from dist_pref.errors import UsageError
+from dist_pref.hashing import hash_json
+from dist_pref.models.load import Shell, adapt, load_base_model
+from dist_pref.models.merge import merged
+from dist_pref.models.options import LoraOptions
+from dist_pref.models.source import has_language_model
+from dist_pref.parallel.world import World
+from dist_pref.training.checkpoint.folders import explaining_writes, list_checkpoints, new_folder, publish, remove
+from dist_pref.training.checkpoint.format import Checkpoint, is_checkpoint, read_checkpoint
+from dist_pref.training.checkpoint.identity import RunIdentity
+from dist_pref.training.config import Config, ExportOptions
+from dist_pref.training.output.directory import MODEL_FILES, WEIGHT_FILES
+from dist_pref.training.output.manifest import Manifest
+from dist_pref.training.output.model import TrainedModel
+from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.setup.models import policy_recipe
+
+logger = logging.getLogger(__name__)
+
+# Those that decide which tensors the trained model has. A checkpoint may not ask to run code, or to import a loss.
+_KEYS_OF_THE_RUN = ("model_revision", "dtype", "save_dtype", "seed", "disable_dropout", *LoraOptions.model_fields)
+
+
+def export(source: Path, options: ExportOptions) -> None:
+    folder = Path(options.output_dir).expanduser()
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is not empty; choose another output_dir.")
+    source = _chosen_in(source, options)
+    with _published(folder.resolve()) as staging:
+        if not is_checkpoint(source):
+            _export_saved(source, staging, options)
+        elif not options.merge_adapter:
+            _export_checkpoint(read_checkpoint(source), staging, options)
+        else:
+            with tempfile.TemporaryDirectory(dir=staging.parent) as adapter:
+                _export_checkpoint(read_checkpoint(source), Path(adapter), options, as_exact_adapter=True)
+                _merge(Path(adapter), staging, options)
+    logger.info("Wrote the model of %s to %s.", source, folder)
+
+
+def as_model_folder(name: str, config: Config | ExportOptions) -> str:
+    """A checkpoint is exported beside itself, once. An adapter that is trained on it can then name its base model."""
+    if not is_checkpoint(path := Path(name)):
+        return name
+    checkpoint = read_checkpoint(path)
+    folder = path.absolute().parent / f"model-at-step-{checkpoint.progress.step}-{hash_json(checkpoint.checksums)[:8]}"
+    trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code, "code_revision": config.code_revision}
+    try:
+        if not folder.exists():
+            with FileLock(folder.with_name(f".{folder.name}.lock")):  # every rank comes here
+                if not folder.exists():
+                    export(path, ExportOptions(output_dir=str(folder), save_dtype="float32", **trust))
+    except (OSError, UsageError) as error:
+        raise UsageError(
+            f"Cannot make a model of {name}: {error}\n`dist-pref export {name} --output_dir DIR` takes more settings."
+        ) from error
+    return str(folder)
+
+
+@contextmanager
+def _published(folder: Path) -> Iterator[Path]:
+    staging = new_folder(folder.parent, ".export-partial")
+    try:
+        with explaining_writes(folder.parent):
+            yield staging
+            publish(staging, folder)
+    finally:
+        remove(staging)
+
+
+def _chosen_in(source: Path, options: ExportOptions) -> Path:
+    """Of a run: its result or, if it has not finished, its newest checkpoint."""
+    if is_checkpoint(source):
+        return source
+    checkpoints, manifest = list_checkpoints(source), Manifest.read(source)
+    has_model = any(any(source.glob(pattern)) for pattern in WEIGHT_FILES)
+    if checkpoints and (not has_model or (manifest and not manifest.finished)):
+        return checkpoints[-1]
+    if not has_model:
+        raise UsageError(
+            f"{source} holds no model and no checkpoint; give a run's output_dir, or a checkpoint-N in it."
+        )
+    if options.save_dtype and not options.merge_adapter:  # the saved model may have been rounded
+        finished = manifest.finished if manifest else None
+        step = finished and finished.get("best_step", finished["last_line"]["step"])
+        if not is_checkpoint(checkpoint := source / f"checkpoint-{step}"):
+            raise UsageError(f"{source} has no checkpoint of its model; remove save_dtype, or name a checkpoint.")
+        return checkpoint
+    return source
+
+
+def _export_saved(source: Path, staging: Path, options: ExportOptions) -> None:
+    for key in ("model_name_or_path", "chat_template_path"):
+        if getattr(options, key):
+            raise UsageError(f"{key} is for a checkpoint, and {source} holds a finished model; remove it.")
+    if options.merge_adapter:
+        _merge(source, staging, options)
+        return
+    for file in {file for pattern in MODEL_FILES for file in source.glob(pattern)}:
+        (copy := staging / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _inputs(options: ExportOptions, **keys: object) -> Inputs:
+    trust = {key: getattr(options, key) for key in ("trust_remote_code", "code_revision") if getattr(options, key)}
+    return Inputs(Config(use_cpu=True, reference_free=True, **trust, **keys))
+
+
+def _merge(adapter: Path, staging: Path, options: ExportOptions) -> None:
+    inputs = _inputs(options, model_name_or_path=str(adapter), save_dtype=options.save_dtype)
+    if not (source := inputs.policy).adapter:
+        raise UsageError(f"{adapter} holds a whole model, with no adapter to merge; remove merge_adapter.")
+    inputs.use_any_processor()
+    model = merged(source)
+    shell = Shell(model, model, None, source.unloaded_tensors(model) if source.can_see else {})
+    TrainedModel(shell, {}, inputs).write(staging)
+
+
+def _export_checkpoint(
+    checkpoint: Checkpoint, staging: Path, options: ExportOptions, *, as_exact_adapter: bool = False
+) -> None:
+    identity = checkpoint.identity
+    run, defaults = identity.config, Config.model_fields
+    keys = {key: run[key] for key in _KEYS_OF_THE_RUN if run.get(key, defaults[key].default) != defaults[key].default}
+    if options.save_dtype or as_exact_adapter:
+        keys["save_dtype"] = None if as_exact_adapter else options.save_dtype
+    if base := options.model_name_or_path:
+        keys.pop("model_revision", None)
+    base = os.path.abspath(base) if base and os.path.isdir(base) else base or run["model_name_or_path"]
+    template = options.chat_template_path or checkpoint.template_file
+    keys["chat_template_path"] = os.path.abspath(template) if template else run["chat_template_path"]
+    weights, staging = checkpoint.weights(), staging.absolute()
+    with chdir(_working_folder(checkpoint)):
+        model = _as_loaded_by_the_run(base, keys, identity, weights, options)
+        if as_exact_adapter and not model.is_adapter:
+            raise UsageError(
+                f"{checkpoint.folder} holds a whole model, with no adapter to merge; remove merge_adapter."
+            )
+        model.write(staging)
+
+
+def _as_loaded_by_the_run(
+    base: str, keys: dict[str, Any], identity: RunIdentity, weights: dict[str, Tensor], options: ExportOptions
+) -> TrainedModel:
+    """The model that the run started from gives all that a checkpoint lacks: config, tokenizer and frozen weights."""
+    try:
+        inputs = _inputs(options, model_name_or_path=as_model_folder(base, options), **keys)
+    except UsageError as error:
+        raise UsageError(
+            f"{error}\nIf the model that the run started from has moved, give model_name_or_path."
+        ) from error
+    source, world = inputs.policy, World.alone(on_gpu=False)
+    source.with_vision |= source.can_see and has_language_model(weights)
+    source.keeps_towers = source.with_vision and not identity.sets_towers_aside
+    inputs.use_any_processor()
+    recipe = replace(policy_recipe(inputs.config, inputs, is_trained=True), with_frozen_copy=False)
+    loaded = adapt(load_base_model(recipe, world), recipe, world)
+    # A run that quantised its weights knows them only in 4 bits, which differ from one device to another.
+    if loaded.fingerprint != identity.policy and not identity.config["load_in_4bit"]:
+        raise UsageError(f"{base} is not the model that the run started from; give that one as model_name_or_path.")
+    assert loaded.shell
+    return TrainedModel.of_checkpoint(loaded.shell, weights, inputs)
+
+
+def _working_folder(checkpoint: Checkpoint) -> Path:
+    """Where the run's relative paths start. Format 2 does not say, but it is usually above the checkpoint."""
+    places = [Path(checkpoint.identity.working_folder), Path(), *checkpoint.folder.absolute().parents]
+    model = checkpoint.identity.config["model_name_or_path"]
+    return next(filter(Path.is_dir, [*(place for place in places if (place / model).is_dir()), *places]))

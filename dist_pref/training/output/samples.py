@@ -1,0 +1,82 @@
+"""Answers that the policy generates to a few evaluation prompts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from dist_pref import private
+from dist_pref.data.read.images import ImagePrompt, sequence_inputs
+from dist_pref.models.layers import evaluating
+from dist_pref.models.score.scorer import Scorer
+from dist_pref.parallel.wrappers import redirect_forward, replaced
+from dist_pref.training.output.trackers import Sample
+from dist_pref.training.setup.data import BatchedData
+from dist_pref.training.setup.inputs import Inputs
+
+# Longer prompts come last, since every rank runs a prompt whole.
+_LONG_PROMPT = 2048
+
+
+class _Prompt(NamedTuple):
+    label: Sample  # where it comes from
+    ids: list[int]
+    images: ImagePrompt | None
+
+
+class Sampler:
+    """Decoding is greedy, so that a change in an answer comes from the model alone."""
+
+    def __init__(self, sets: dict[str, BatchedData], inputs: Inputs) -> None:
+        self._config, self._tokenizer = inputs.config, inputs.tokenizer
+        self._positions = inputs.policy.max_positions
+        self._stops = [
+            each for each in {*inputs.policy.stop_token_ids(), self._tokenizer.eos_token_id} if each is not None
+        ]
+        self._prompts = [prompt for name, batched in sets.items() for prompt in self._first_prompts(name, batched)]
+
+    def _first_prompts(self, name: str, batched: BatchedData) -> Iterator[_Prompt]:
+        data, seen = batched.data, set()
+        for index in np.argsort(data.lengths[:, 0].clip(min=_LONG_PROMPT), kind="stable").tolist():
+            ids = data.take([index])[0].prompt_ids
+            if (key := index if data.has_image[index] else tuple(ids)) not in seen:
+                seen.add(key)
+                yield _Prompt(data.place(index) | ({"set": name} if name else {}), ids, *data.image_prompts([index]))
+            if len(seen) == self._config.num_eval_samples:
+                return
+
+    def generate(self, policy: Scorer, check_for_stop: Callable[[], None]) -> list[Sample]:
+        """Every rank generates the same answers, since a sharded model needs them all in each forward."""
+        samples = []
+        for prompt in self._prompts:
+            check_for_stop()
+            texts = {"prompt": self._tokenizer.decode(prompt.ids), "completion": self._answer(policy, prompt)}
+            samples.append(prompt.label | texts)
+        return samples
+
+    def _answer(self, policy: Scorer, prompt: _Prompt) -> str:
+        model: Any = policy.model
+        world, is_seq2seq = policy.backend.world, model.config.is_encoder_decoder
+        inputs = sequence_inputs(prompt.ids, [], prompt.images, world.device, model.dtype)
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        start, tokens = 1 if is_seq2seq else len(prompt.ids), self._config.eval_max_new_tokens
+        settings = GenerationConfig(
+            max_new_tokens=min(tokens, self._positions - start) if self._positions else tokens,
+            do_sample=False,
+            use_cache=True,
+            eos_token_id=self._stops or None,
+            pad_token_id=(self._stops or [0])[0],
+            decoder_start_token_id=model.generation_config.decoder_start_token_id,
+        )
+
+        def run() -> list[int]:
+            # The wrapper's hooks have run once, and must not run again for each token.
+            with private.called_without_hooks(model, model.forward), replaced(model, "generation_config", settings):
+                return model.generate(**inputs, synced_gpus=policy.backend.shards_weights and world.size > 1)[
+                    0
+                ].tolist()
+
+        with torch.no_grad(), evaluating(model), policy.backend.autocast():
+            return self._tokenizer.decode(redirect_forward(policy.wrapper, run)[start:])

@@ -1,0 +1,216 @@
+"""The keys of other trainers' recipes: TRL's, transformers' and the alignment handbook's, past and present.
+
+Each is passed over, translated into ours, or refused. This module imports no torch.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dist_pref.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+Keys = Mapping[str, Any]
+# From a key's value and the whole recipe, our keys. None of them means that it has no effect here.
+Rule = Callable[[Any, Keys], Keys]
+
+
+def _passed_over(value: Any, recipe: Keys) -> Keys:
+    return {}
+
+
+def _synonym(key: str) -> Rule:
+    return lambda value, _: {key: value}
+
+
+def _only(*values: Any, instead: str) -> Rule:
+    """For a key of which `values` ask for what is done anyway."""
+
+    def rule(value: Any, _: Keys) -> Keys:
+        if value not in values:
+            raise UsageError(instead)
+        return {}
+
+    return rule
+
+
+def _lacking(instead: str = "Remove it.") -> Rule:
+    return _only(False, "", [], {}, instead=f"dist_pref does not have this. {instead}")
+
+
+def _dtype(value: Any, _: Keys) -> Keys:
+    if value not in ("float32", "bfloat16"):
+        raise UsageError("Set dtype to float32 or bfloat16 in its place; fp16: true computes in float16.")
+    return {"dtype": value}
+
+
+def _warmup_ratio(value: Any, _: Keys) -> Keys:
+    if not 0 <= float(value) < 1:
+        raise UsageError("Give a fraction of the run, below 1.")
+    return {"warmup_steps": float(value)} if float(value) else {}
+
+
+def _data_seed(value: Any, recipe: Keys) -> Keys:
+    if str(recipe.get("seed", 42)) != str(value):
+        raise UsageError("One seed fixes the data order and all else here; set seed in its place.")
+    return {}
+
+
+def _do_eval(value: Any, recipe: Keys) -> Keys:
+    """It adds an evaluation after the last step. When false, it does not turn the others off."""
+    others = ("eval_dataset_name", "dataset_test_split", "test_split_size", "dataset_mixer", "dataset_mixture")
+    return {"dataset_test_split": "test"} if value and not any(map(recipe.get, others)) else {}
+
+
+def _model_init_kwargs(value: Any, _: Keys) -> Keys:
+    known = {key: key for key in ("trust_remote_code", "torch_dtype", "attn_implementation", "use_cache")}
+    known |= {"dtype": "torch_dtype", "revision": "model_revision"}
+    if others := value.keys() - known.keys():
+        raise UsageError(f"Remove {others.pop()}, or save the model with that setting first.")
+    return _translate({known[key]: each for key, each in value.items()})[0]
+
+
+def _dataset_mixer(value: Any, recipe: Keys) -> Keys:
+    """Each dataset's first rows, from every split whose name holds `train`. Those that hold `test` are taken whole."""
+    splits = recipe.get("dataset_splits") or ["train", "test"]
+    train, test = ("+".join(split for split in splits if use in split) for use in ("train", "test"))
+    if not train or not all("train" in split or "test" in split for split in splits):
+        raise UsageError("Each of dataset_splits must have train or test in its name; or use datasets.")
+    percents = {name: round(100 * float(fraction), 6) for name, fraction in value.items()}
+    if not percents or not all(percent in range(1, 101) for percent in percents.values()):
+        raise UsageError("Give each dataset a fraction from 0.01 to 1, in whole percent; or use datasets.")
+    entries = [
+        {
+            "path": name,
+            "split": "+".join(f"{split}[:{percent:.0f}%]".replace("[:100%]", "") for split in train.split("+")),
+        }
+        for name, percent in percents.items()
+    ]
+    strategy = recipe.get("eval_strategy", recipe.get("evaluation_strategy"))
+    evaluates = test and (recipe.get("do_eval") or strategy in ("steps", "epoch"))
+    if len(entries) == 1:
+        keys = {"dataset_name": entries[0]["path"], "dataset_train_split": entries[0]["split"]}
+        return keys | ({"dataset_test_split": test} if evaluates else {})
+    sets = {name: {"path": name, "split": test} for name in percents}
+    return {"datasets": entries} | ({"eval_dataset_name": sets} if evaluates else {})
+
+
+def _with_dataset_mixer(value: Any, recipe: Keys) -> Keys:
+    if not recipe.get("dataset_mixer"):
+        raise UsageError("It goes with dataset_mixer; otherwise set dataset_train_split and dataset_test_split.")
+    return {}
+
+
+def _dataset_mixture(value: Any, _: Keys) -> Keys:
+    names = {"id": "path", "config": "name"}
+    if any(entry.get("weight") not in (None, 1) for entry in value["datasets"]):
+        raise UsageError(
+            "A weight draws rows at random. Remove it, and take the first rows with a split such as train[:50%]."
+        )
+    entries = [{names.get(key, key): entry[key] for key in entry if key != "weight"} for entry in value["datasets"]]
+    return {"datasets": entries} | {key: value[key] for key in value.keys() - {"datasets", "seed"}}
+
+
+# These only tune another trainer's speed, memory or logging, or serve a feature that is refused below.
+_WITHOUT_EFFECT = """
+    activation_checkpointing_kwargs attn_implementation batch_eval_metrics bf16_full_eval bnb_4bit_quant_storage
+    dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers dataloader_persistent_workers
+    dataloader_pin_memory dataloader_prefetch_factor ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb
+    ddp_static_graph debug do_train enable_jit_checkpoint eval_accumulation_steps eval_do_concat_batches
+    eval_use_gather_object force_use_ref_model fp16_full_eval gradient_checkpointing_kwargs half_precision_backend
+    hub_always_push hub_model_id hub_model_revision hub_private_repo hub_revision hub_strategy hub_token
+    ignore_bias_buffers include_for_metrics include_num_input_tokens_seen include_tokens_per_second label_names
+    length_column_name liger_kernel_config local_rank log_level log_level_replica log_on_each_node logging_dir
+    logging_nan_inf_filter logging_strategy overwrite_hub_revision pad_to_multiple_of pad_token padding_free
+    prediction_loss_only project remove_unused_columns restore_callback_states_from_checkpoint save_on_each_node
+    save_only_model save_safetensors skip_memory_metrics tf32 torch_compile torch_compile_backend torch_compile_mode
+    torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id use_cache use_flash_attention_2
+    use_liger_kernel use_liger_loss use_logits_to_keep
+""".split()  # noqa: SIM905
+_SYNONYMS = {
+    "activation_checkpointing": "gradient_checkpointing",
+    "dataset_streaming": "streaming",
+    "evaluation_strategy": "eval_strategy",
+    "no_cuda": "use_cpu",
+    "preprocessing_num_workers": "dataset_num_proc",
+    "model_code_revision": "code_revision",
+}
+_CUTTING = "Remove it: max_length bounds a prompt plus an answer, and truncation_mode: keep_end cuts the prompt first."
+_BACKEND = "Set backend in its place, such as fsdp2."
+
+# A value of null is always passed over.
+OTHER_KEYS: dict[str, Rule] = {
+    **dict.fromkeys(_WITHOUT_EFFECT, _passed_over),
+    **{theirs: _synonym(ours) for theirs, ours in _SYNONYMS.items()},
+    "torch_dtype": _dtype,
+    "warmup_ratio": _warmup_ratio,
+    "data_seed": _data_seed,
+    "do_eval": _do_eval,
+    "model_init_kwargs": _model_init_kwargs,
+    "dataset_mixer": _dataset_mixer,
+    "dataset_splits": _with_dataset_mixer,
+    "dataset_mixture": _dataset_mixture,
+    "average_tokens_across_devices": _only(True, instead="Means are over all the ranks here; remove it."),
+    "lora_task_type": _only("CAUSAL_LM", "SEQ_2_SEQ_LM", instead="The model decides it here; remove it."),
+    "accelerator_config": _lacking(_BACKEND),
+    "auto_find_batch_size": _lacking("Remove it; `dist-pref estimate` says which batch size fits."),
+    "auto_insert_empty_system_msg": _lacking("Put the system turn in the data, or in the chat template."),
+    "chat_template": _lacking("Put the template in a file, and name that in chat_template_path."),
+    "dataloader_drop_last": _lacking("Remove it; a short last step is weighted by its real rows."),
+    "dataset_configs": _lacking("List the data under datasets, each with its name."),
+    "do_predict": _lacking("Remove it, and run `dist-pref eval --scores_path FILE`."),
+    "eval_delay": _lacking("Remove it, or raise eval_steps."),
+    "fsdp": _lacking(_BACKEND),
+    "fsdp_config": _lacking(_BACKEND),
+    "full_determinism": _lacking("Remove it; seed fixes every random draw, but a GPU may sum in any order."),
+    "generate_during_eval": _lacking("Set num_eval_samples in its place."),
+    "group_by_length": _lacking("Remove it; nothing is padded, so it would only change the order of the rows."),
+    "ignore_data_skip": _lacking("Remove it; a resumed run finds its place in the data at once."),
+    "label_smoothing_factor": _lacking("Remove it; label_smoothing is for flipped preferences."),
+    "load_in_8bit": _lacking("Set load_in_4bit in its place."),
+    "max_completion_length": _lacking(_CUTTING),
+    "max_prompt_length": _lacking(_CUTTING),
+    "max_target_length": _lacking(_CUTTING),
+    "neftune_noise_alpha": _lacking(),
+    "optim_args": _lacking("Set adam_beta1, adam_beta2 or adam_epsilon in its place."),
+    "optim_target_modules": _lacking("Remove it; use_peft trains part of a model."),
+    "parallelism_config": _lacking("Set backend and sequence_parallel_size in its place."),
+    "peft_config": _lacking("Set use_peft and the lora_ keys in its place."),
+    "push_to_hub": _lacking("Remove it, and upload the result with `hf upload`."),
+    "ref_model_init_kwargs": _lacking("Remove it; the reference is loaded as the policy is."),
+    "rpo_alpha": _lacking("Use loss_type: [sigmoid, sft], with loss_weights."),
+    "tokenizer_name_or_path": _lacking("Save that tokenizer in the model's folder."),
+    "truncation_side": _lacking("Set truncation_mode in its place."),
+}
+
+
+def in_our_keys(recipe: Keys) -> dict[str, Any]:
+    """Logs the keys that have no effect. Keys outside the table stay as they are."""
+    ours, passed_over = _translate(recipe)
+    if passed_over:
+        logger.info("These keys of other trainers have no effect here: %s.", ", ".join(passed_over))
+    return ours
+
+
+def _translate(recipe: Keys) -> tuple[dict[str, Any], list[str]]:
+    ours = {key: value for key, value in recipe.items() if key not in OTHER_KEYS}
+    passed_over, faults = [], []
+    for key, value in ((key, value) for key, value in recipe.items() if key in OTHER_KEYS):
+        shown = f"{key} is {'set' if isinstance(value, dict | list) else f'{value!r:.40}'}"
+        try:
+            meant = {} if value is None else OTHER_KEYS[key](value, recipe)
+        except UsageError as error:
+            faults.append(f"{shown}: {error}")
+        except (TypeError, ValueError, AttributeError, KeyError):
+            faults.append(f"{shown}, which is not in the form that its own trainer takes.")
+        else:
+            passed_over += [key] * (not meant and key != "dataset_splits")
+            faults += [
+                f"{key} sets {name}, which has another value too; keep one."
+                for name, each in meant.items()
+                if str(ours.setdefault(name, each)) != str(each)
+            ]
+    if faults:
+        raise UsageError("\n".join(faults))
+    return ours, passed_over

@@ -1,0 +1,69 @@
+"""`dist-pref estimate`, on models that have a config and no weights."""
+
+import re
+
+import pytest
+from transformers import AutoConfig
+
+from dist_pref.cli.main import main
+from tests import tiny
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 2**20,
+}
+PARAMETERS, GIB = 8_030_261_248, 2**30
+
+
+@pytest.fixture
+def estimate(tmp_path, capsys):
+    def estimate(flags="", prompt=100, **settings):
+        for each in (AutoConfig.for_model("llama", **LLAMA_8B | settings), tiny.make_tokenizer()):
+            each.save_pretrained(tmp_path / "model")
+        rows = [{"prompt_ids": [3] * prompt, "chosen_ids": [4] * 100, "rejected_ids": [5] * 100}] * 16
+        paths = f"--model_name_or_path {tmp_path}/model --dataset_name {tiny.write_rows(tmp_path / 'rows.jsonl', rows)}"
+        assert main(["estimate", *f"{paths} {flags}".split()]) == 0
+        return capsys.readouterr().out
+
+    return estimate
+
+
+def figure(name, text):
+    return float(re.search(rf"{name} ([\d.]+)", text)[1])
+
+
+@pytest.mark.parametrize(
+    "flags, optimizer_bytes",
+    [("", 8), ("--dtype bfloat16", 6), ("--optim adamw_8bit", 2), ("--gpus 8", 1), ("--gpus 8 --fsdp_shard_size 4", 2)],
+)
+def test_the_optimizers_state_is_counted_and_sharded(estimate, flags, optimizer_bytes):
+    assert figure("optimizer", estimate(flags)) == pytest.approx(optimizer_bytes * PARAMETERS / GIB, abs=0.06)
+
+
+def test_a_tied_head_counts_once(estimate):
+    tied = figure("weights", estimate(tie_word_embeddings=True))
+    assert tied == pytest.approx(4 * (PARAMETERS - 128256 * 4096) / GIB, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "flags, prompt, needed",
+    [
+        ("--gpu h200", 100, "--precompute_ref_log_probs true"),
+        ("--gpus 8 --backend ddp", 100, "--backend fsdp2"),
+        ("--gpus 8 --max_length null", 500_000, "--sequence_parallel_size"),
+        ("--gpu rtx4090", 8000, "--use_peft true"),
+    ],
+)
+def test_the_settings_that_it_finds_do_fit(estimate, flags, prompt, needed):
+    report = estimate(flags, prompt)
+    found = re.search("It fits with: (.*)", report)[1]
+    assert report.startswith("It does not fit") and needed in found and "Assumptions:" in report
+    assert estimate(f"{flags} {found}", prompt).startswith("It fits on")
+    assert ("would change the result" in report) == bool(re.search("dtype|peft", found))
+
+
+def test_later_epochs_go_without_the_reference(estimate):
+    one, three = (figure("Time:   ", estimate(f"--use_peft --num_train_epochs {n}", 8000)) for n in (1, 3))
+    assert 2 * one < three < 2.8 * one

@@ -1,0 +1,135 @@
+"""Checkpoints as models, and merged adapters."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import dist_pref
+from dist_pref.cli.main import main
+from dist_pref.training.checkpoint.weights import read_weights
+from tests import oracle, tiny
+from tests.e2e.test_saved_models import ADAM, BF16, ROWS, save_bf16_model, save_vision_model, tensors
+from tests.parity import assert_equals_oracle, load, run
+
+SAVING = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "learning_rate": 0.1}
+LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
+IDS = torch.arange(20, 40)[None]
+
+
+def export(source, folder, *flags):
+    assert main(["export", str(source), "--output_dir", str(folder), *map(str, flags)]) == 0
+    return folder
+
+
+def assert_same_tensors(got, want):
+    torch.testing.assert_close(tensors(got), tensors(want), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "save, keys",
+    [
+        (tiny.save_model, {}),
+        (save_bf16_model, ADAM | BF16 | {"max_steps": 2}),
+        (save_bf16_model, ADAM | BF16 | {"max_steps": 2, "optim": "adamw_8bit"}),
+        (lambda folder: tiny.save_model(folder, tied=True), LORA),
+        (lambda folder: tiny.save_adapter(folder, tiny.save_model(folder / "base")), {}),
+        (lambda folder: save_vision_model(folder, "qwen3_5"), {}),
+        (lambda folder: save_vision_model(folder, "gemma3"), LORA),
+        (tiny.save_model, LORA | {"load_in_4bit": True}),
+    ],
+    ids=["full", "bf16", "8bit", "lora", "adapter", "qwen3_5", "gemma3-lora", "qlora"],
+)
+def test_the_last_checkpoint_exports_as_the_saved_model(tmp_path, save, keys):
+    config = run(tmp_path, ROWS, model_name_or_path=save(tmp_path / "model"), **SAVING | keys)
+    os.remove(config.dataset_name)
+    folder = export(tmp_path / "out/checkpoint-2", tmp_path / "exported")
+    assert_same_tensors(folder, config.output_dir)
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        assert all((folder / name).read_text() == file.read_text() for file in Path(config.output_dir).glob(name))
+
+
+@pytest.mark.parametrize("source", ["out", "out/checkpoint-2"])
+@pytest.mark.parametrize(
+    "kind, keys",
+    [
+        ("llama", {}),
+        ("llama", {"use_dora": True, "dtype": "bfloat16"}),
+        ("tied", {"lora_modules_to_save": "lm_head"}),
+        ("tied", {"lora_target_modules": ["q_proj", "embed_tokens"]}),
+        ("tied", {"lora_trainable_token_indices": [20, 21]}),
+        ("qwen3_5", {}),
+    ],
+)
+def test_a_merged_model_gives_the_adapters_logits(tmp_path, kind, keys, source):
+    model = tmp_path / "model"
+    save_vision_model(model, kind) if kind == "qwen3_5" else tiny.save_model(model, tied=kind == "tied")
+    config = run(tmp_path, ROWS, model_name_or_path=str(model), **SAVING | LORA | keys)
+    folder = export(tmp_path / source, tmp_path / "merged", "--merge_adapter")
+    got, want, before = (oracle.load(each)(input_ids=IDS).logits for each in (folder, config.output_dir, model))
+    assert not (folder / "adapter_config.json").exists() and (got - want).norm() < 1e-3 * (want - before).norm()
+    assert tensors(model).keys() <= tensors(folder).keys()
+
+
+def test_an_adapter_is_merged_into_a_4_bit_base_without_rounding(tmp_path, policy):
+    quantised = load(dist_pref.Config(**policy, load_in_4bit=True, use_cpu=True), policy["model_name_or_path"])
+    for each in (quantised, tiny.make_tokenizer()):
+        each.save_pretrained(tmp_path / "base")
+    config = run(tmp_path, ROWS, model_name_or_path=str(tmp_path / "base"), **SAVING | LORA)
+    folder = export(config.output_dir, tmp_path / "merged", "--merge_adapter")
+    assert "quantization_config" not in (folder / "config.json").read_text()
+    got, want = (oracle.load(each)(input_ids=IDS).logits for each in (folder, config.output_dir))
+    assert (got - want).norm() < 1e-3 * (want - quantised(input_ids=IDS).logits).norm()
+
+
+@pytest.mark.parametrize("first", [{}, LORA])
+def test_a_checkpoint_serves_as_a_model_even_after_it_is_deleted(tmp_path, policy, first):
+    config = run(tmp_path, ROWS, **policy, **SAVING | first, output_dir=str(tmp_path / "first"))
+    second = run(
+        tmp_path, ROWS[:6], model_name_or_path=str(tmp_path / "first/checkpoint-2"), use_peft=True, learning_rate=0.1
+    )
+    shutil.rmtree(tmp_path / "first/checkpoint-2")
+    assert_equals_oracle(second.model_copy(update={"model_name_or_path": config.output_dir}), ROWS[:6])
+
+
+def test_a_run_gives_its_result_or_else_its_newest_checkpoint(tmp_path, policy):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages }}")
+    config = run(tmp_path, ROWS, **policy, **SAVING, chat_template_path=str(template))
+    assert_same_tensors(finished := export(config.output_dir, tmp_path / "finished"), config.output_dir)
+    template.unlink(), (tmp_path / "out/model.safetensors").unlink()
+    assert_same_tensors(newest := export(config.output_dir, tmp_path / "newest"), finished)
+    assert AutoTokenizer.from_pretrained(newest).chat_template == "{{ messages }}"
+
+
+def test_an_export_refuses_what_would_be_wrong_or_lost(tmp_path, model_pair, capsys):
+    start, other = model_pair().values()
+    run(tmp_path, ROWS, model_name_or_path=shutil.copytree(start, str(tmp_path / "model")), **SAVING)
+    shutil.rmtree(tmp_path / "model")
+    refusals = {
+        "is not empty": ["--output_dir", start],
+        "has moved, give model_name_or_path": [],
+        "not the model that the run started from": ["--model_name_or_path", other],
+        "no adapter to merge": ["--model_name_or_path", start, "--merge_adapter"],
+    }
+    for message, flags in refusals.items():
+        assert main(["export", str(tmp_path / "out/checkpoint-1"), "--output_dir", str(tmp_path / "new"), *flags]) == 2
+        assert message in capsys.readouterr().err and not [*tmp_path.glob("new"), *tmp_path.glob(".export*")]
+    export(tmp_path / "out/checkpoint-1", tmp_path / "new", "--model_name_or_path", start)
+
+
+@pytest.mark.parametrize("name, dump", [(".metadata", pickle.dump), ("zero/mp_rank_00_model_states.pt", torch.save)])
+def test_reading_weights_runs_no_code(tmp_path, name, dump):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    with (tmp_path / name).open("wb") as file:
+        dump(MakesAFolder(), file)
+    with pytest.raises(dist_pref.UsageError, match="Cannot read the weights"):
+        read_weights(tmp_path)
+    assert not (tmp_path / "made").exists()

@@ -1,0 +1,112 @@
+"""`train` and `evaluate` on loaded models, tokenizers, datasets and callbacks."""
+
+import copy
+import shutil
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoConfig, AutoModelForCausalLM, EarlyStoppingCallback, TrainerCallback
+
+import dist_pref
+from tests import oracle, tiny
+from tests.e2e.test_export import assert_same_tensors, export
+from tests.e2e.test_saved_models import tensors
+from tests.e2e.test_watching import ROWS, TURNING, overfitting
+from tests.parity import DEVICES, PLAIN_SGD, assert_same_metrics, assert_same_run, read_metrics, run
+
+IDS = torch.arange(20, 40)[None]
+
+
+def config_in(folder, **keys):
+    return dist_pref.Config(**PLAIN_SGD | {"output_dir": str(folder / "loaded"), "use_cpu": True} | keys)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["full", "new adapter", "adapter", "llava"])
+def test_objects_train_as_their_files_do_and_the_model_gets_the_result(tmp_path, model_pair, kind, device):
+    name = model_pair("llava" if kind == "llava" else "llama")["model_name_or_path"]
+    name = tiny.save_adapter(tmp_path / "adapter", name, modules_to_save=["lm_head"]) if kind == "adapter" else name
+    keys = {"use_peft": kind == "new adapter", "use_cpu": device == "cpu", "save_strategy": "steps"}
+    rows = [{column: [id % 256 for id in ids] for column, ids in row.items()} for row in ROWS[:6]]
+    want = run(tmp_path, rows, device, model_name_or_path=name, **keys)
+    model, config = oracle.load(name, device), config_in(tmp_path, **keys)
+    dist_pref.train(config, model=model, train_dataset=Dataset.from_list(rows))
+    assert_same_run(want.model_copy(update={"output_dir": config.output_dir}), want, tolerance=1e-4)
+    expected = oracle.load(want.output_dir, device)(input_ids=IDS.to(device)).logits
+    torch.testing.assert_close(model(input_ids=IDS.to(device)).logits, expected, rtol=1e-4, atol=1e-4)
+    if kind != "adapter":
+        assert_same_tensors(export(tmp_path / "loaded/checkpoint-2", tmp_path / "exported"), config.output_dir)
+
+    scores = dist_pref.evaluate(config, model=model, ref_model=oracle.load(name), eval_dataset=Dataset.from_list(rows))
+    assert_same_metrics(scores, oracle.score(oracle.load(want.output_dir), oracle.load(name), rows)[1], prefix="eval_")
+
+
+def test_a_model_without_files_keeps_its_frozen_weights_exactly(tmp_path, policy):
+    settings = AutoConfig.from_pretrained(policy["model_name_or_path"])
+    settings.name_or_path = ""
+    model = AutoModelForCausalLM.from_config(settings)
+    model.model.layers[0].requires_grad_(False)
+    before, data = (
+        copy.deepcopy(model.state_dict()),
+        Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}]),
+    )
+    config = config_in(tmp_path, bf16=True)
+    with pytest.raises(dist_pref.UsageError, match="give tokenizer"):
+        dist_pref.train(config, model=model, train_dataset=data)
+    dist_pref.train(config, model=model, tokenizer=tiny.make_tokenizer(), train_dataset=data)
+    for name, tensor in tensors(config.output_dir).items():
+        assert torch.equal(tensor, model.state_dict()[name]) and torch.equal(tensor, before[name]) == (".0." in name)
+
+
+def test_two_views_of_one_stored_dataset_do_not_share_cached_tokens(tmp_path, model_pair):
+    Dataset.from_list(ROWS).save_to_disk(tmp_path / "data")
+    stored, models = Dataset.load_from_disk(tmp_path / "data"), list(map(oracle.load, model_pair().values()))
+    for rows in ([1, 2], [3, 4]):
+        scores = dist_pref.evaluate(config_in(tmp_path, **model_pair()), eval_dataset={"a": stored.select(rows)})
+        assert_same_metrics(scores, oracle.score(*models, [ROWS[row] for row in rows])[1], prefix="eval_a_")
+
+
+@pytest.mark.parametrize("event, logging_steps", [("on_log", 2), ("on_step_end", 5)])
+def test_a_callback_reads_the_metrics_and_ends_the_run(tmp_path, policy, event, logging_steps):
+    def stop(self, args, state, control, **_):
+        control.should_training_stop = state.global_step >= 2
+
+    class Reading(TrainerCallback):
+        def on_train_end(self, args, state, control, **_):
+            self.history = state.log_history
+
+    keys = policy | {"dataset_name": tiny.write_rows(tmp_path / "data.jsonl", ROWS), "logging_steps": logging_steps}
+    keys |= {"eval_dataset_name": keys["dataset_name"], "save_strategy": "steps"}
+    config, callbacks = config_in(tmp_path, **keys), [type("Stop", (TrainerCallback,), {event: stop}), Reading()]
+    last = dist_pref.train(config, callbacks=callbacks)
+    assert callbacks[1].history == read_metrics(config.output_dir) == [last]
+    assert_same_run(config, run(tmp_path, ROWS, **keys, max_steps=2))
+
+    shutil.rmtree(tmp_path / "out")
+    dist_pref.train(config_in(tmp_path, **keys, resume_from_checkpoint=True))
+    assert_same_tensors(config.output_dir, run(tmp_path, ROWS, **keys).output_dir)
+
+
+def test_transformers_own_early_stopping_works(tmp_path, policy):
+    keys = overfitting(tmp_path) | {"metric_for_best_model": "loss", "load_best_model_at_end": True}
+    model, config = oracle.load(policy["model_name_or_path"]), config_in(tmp_path, **keys)
+    last = dist_pref.train(
+        config, model=model, train_dataset=Dataset.from_list(TURNING), callbacks=[EarlyStoppingCallback(2)]
+    )
+    best = export(tmp_path / "loaded/checkpoint-3", tmp_path / "best")
+    assert last["step"] == 5 and torch.equal(model.lm_head.weight, tensors(best)["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    "objects, message",
+    [
+        ({"model": "a name"}, "this is a str"),
+        ({"train_dataset": ROWS}, "must be a datasets.Dataset"),
+        ({"callbacks": [print]}, "must be a transformers.TrainerCallback"),
+        ({"callbacks": [type("Own", (TrainerCallback,), {"on_substep_end": print})]}, "on_substep_end, which is never"),
+    ],
+)
+def test_an_object_that_cannot_serve_is_refused(tmp_path, policy, objects, message):
+    with pytest.raises(dist_pref.UsageError, match=message):
+        dist_pref.train(config_in(tmp_path, **policy), **objects)

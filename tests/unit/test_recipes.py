@@ -1,0 +1,90 @@
+"""Other trainers' keys are passed over, translated or refused."""
+
+import dataclasses
+
+import pytest
+import trl
+import yaml
+
+from dist_pref import Config, UsageError
+from dist_pref.cli.flags import parse_flags
+from dist_pref.training.recipes import OTHER_KEYS
+
+MODEL = {"model_name_or_path": "any"}
+
+
+@pytest.mark.parametrize("group", [trl.DPOConfig, trl.KTOConfig, trl.ModelConfig, trl.ScriptArguments])
+def test_every_key_of_trl_is_known_and_taken_at_its_default(group):
+    others = [field for field in dataclasses.fields(group) if field.name not in Config.model_fields]
+    defaults = {
+        each.name: each.default_factory() if callable(each.default_factory) else each.default for each in others
+    }
+    assert defaults and Config(**MODEL, **defaults).model_dump() == Config(**MODEL).model_dump()
+
+
+def test_no_key_is_both_ours_and_theirs():
+    assert not OTHER_KEYS.keys() & Config.model_fields.keys()
+
+
+def test_one_line_lists_the_keys_without_effect(log):
+    Config(**MODEL, padding_free=True, push_to_hub=False, torch_dtype="bfloat16", hub_token="secret")
+    assert log.messages == ["These keys of other trainers have no effect here: padding_free, push_to_hub, hub_token."]
+
+
+@pytest.mark.parametrize(
+    "theirs, ours",
+    [
+        ({"torch_dtype": "bfloat16", "warmup_ratio": 0.1}, {"dtype": "bfloat16", "warmup_steps": 0.1}),
+        ({"torch_dtype": None, "warmup_ratio": 0.0, "warmup_steps": 5}, {"warmup_steps": 5}),
+        (
+            {"evaluation_strategy": False, "preprocessing_num_workers": 2},
+            {"eval_strategy": "no", "dataset_num_proc": 2},
+        ),
+        ({"model_init_kwargs": {"dtype": "bfloat16", "revision": "v2"}}, {"dtype": "bfloat16", "model_revision": "v2"}),
+        ({"do_eval": True}, {"dataset_test_split": "test"}),
+        ({"do_eval": False, "eval_steps": 5}, {"eval_steps": 5}),
+        (
+            {"dataset_mixer": {"a": 1.0}, "dataset_splits": ["train_x", "test_x"], "do_eval": True},
+            {"dataset_name": "a", "dataset_train_split": "train_x", "dataset_test_split": "test_x"},
+        ),
+        (
+            {"dataset_mixer": {"a": 0.5, "b": 1}},
+            {"datasets": [{"path": "a", "split": "train[:50%]"}, {"path": "b", "split": "train"}]},
+        ),
+        (
+            {"dataset_mixture": {"datasets": [{"id": "a", "config": "c", "weight": 1.0}], "test_split_size": 9}},
+            {"datasets": [{"path": "a", "name": "c"}], "test_split_size": 9},
+        ),
+    ],
+)
+def test_a_synonym_is_translated(theirs, ours):
+    assert Config(**MODEL, **theirs).model_dump() == Config(**MODEL, **ours).model_dump()
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        ({"max_prompt_length": 512, "push_to_hub": True}, "(?s)truncation_mode: keep_end.*hf upload"),
+        ({"torch_dtype": "float16"}, "fp16: true"),
+        ({"torch_dtype": "bfloat16", "dtype": "float32"}, "keep one"),
+        ({"warmup_ratio": 1}, "below 1"),
+        ({"data_seed": 7}, "set seed"),
+        ({"fsdp": "full_shard"}, "Set backend"),
+        ({"model_init_kwargs": {"rope_theta": 5}}, "Remove rope_theta"),
+        ({"dataset_mixer": "a"}, "not in the form"),
+        ({"dataset_mixture": {"datasets": [{"id": "a", "weight": 0.5}]}}, "at random"),
+        ({"paddin_free": True}, "Did you mean 'padding_free'"),
+        ({"optim": "paged_adamw_8bit", "backend": "zero3"}, "Use backend single or ddp"),
+    ],
+)
+def test_a_key_that_would_change_the_result_is_refused(keys, message):
+    with pytest.raises(UsageError, match=message):
+        Config(**MODEL, **keys)
+
+
+def test_flags_override_a_recipe_under_either_name(tmp_path):
+    recipe = MODEL | {"torch_dtype": "bfloat16", "push_to_hub": True, "max_prompt_length": 512, "warmup_steps": 3}
+    (file := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    flags = "--dtype float32 --push_to_hub false --max_prompt_length null --warmup_ratio 0.2"
+    config = Config.from_file(file, **parse_flags(flags.split()))
+    assert (config.dtype, config.warmup_steps) == ("float32", 0.2)
