@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Trains SmolLM2-135M-Instruct on the bundled sample, and shows its held-out reward accuracy before and after.
+# Trains SmolLM2-135M-Instruct on the bundled sample, and shows an answer and its held-out accuracy before and after.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh" ""
 dist-pref train launch/examples/demo.yaml
 python - <<'PYTHON'
 import json
 
+with open("runs/demo/samples.jsonl") as lines:
+    before, after = map(json.loads, lines)
+print(f"\nA held-out prompt:\n{before['prompt']}\nBefore training:\n{before['completion']}\n\nAfter:\n{after['completion']}\n")
 with open("runs/demo/metrics.jsonl") as lines:
     before, *_, after = (json.loads(line).get("eval_rewards/accuracies") for line in lines)
 print(f"Reward accuracy on held-out pairs: {before:.2f} before, {after:.2f} after.")

@@ -273,7 +273,7 @@ class Log(Hook):
 
 @dataclass
 class TrackBest(Hook):
-    """Gives the best evaluation's step a checkpoint, and ends a run whose patience is spent."""
+    """Gives the best evaluation's step a checkpoint until it is beaten, and ends a run whose patience is spent."""
 
     evaluate: Evaluate
 
@@ -286,10 +286,14 @@ class TrackBest(Hook):
         return self.evaluate.due(state, step)
 
     def run(self, state: RunState) -> None:
-        config, checkpoints = state.config, self.evaluate.checkpoints
-        best = state.backend.world.on_main(lambda: best_line(self.evaluate.reporter.lines, config))
+        config, checkpoints, lines = state.config, self.evaluate.checkpoints, self.evaluate.reporter.lines
+        earlier = lines[: lines.rfind("\n", 0, -1) + 1]
+        best, beaten = state.backend.world.on_main(lambda: [best_line(each, config) for each in (lines, earlier)])
         if checkpoints.writer and best and best["step"] == state.progress.step:
             checkpoints.run(state)
+            is_saved = checkpoints.saved_step == state.progress.step
+            if is_saved and beaten and not config.saves_after(beaten["step"], state.epoch_steps, state.total_steps):
+                checkpoints.writer.withdraw(beaten["step"])
             checkpoints.writer.keep_to_limit()
         if not best and config.best_metric not in state.eval_metrics:
             logger.warning("This evaluation has no %s, so it cannot be the best.", config.best_metric)

@@ -54,7 +54,28 @@ def test_the_quick_start(tmp_path, as_a_user):
         assert oracle.load(folder).lm_head.weight.isfinite().all()
 
 
-COMMANDS = [command for page in PAGES if page.name != "quick-start.md" for command in commands(page)]
+def test_the_walkthrough(tmp_path, as_a_user):
+    page = ROOT / "docs/walkthrough.md"
+    (tmp_path / "recipe.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page.read_text())[1])
+    assert [main(arguments_of(command)) for command in commands(page)] == [0] * 5
+    exec(python_blocks(page.name)[0], names := {})
+    adapted = oracle.load("runs/dpo").generate(**names["inputs"], max_new_tokens=40)
+    assert names["answer"].tolist() == adapted[0, -len(names["answer"]) :].tolist()
+    assert len(Path("runs/scores.jsonl").read_text().splitlines()) == 12
+
+
+@pytest.mark.parametrize("code", python_blocks("python.md")[:2], ids=["names", "objects"])
+def test_the_python_examples_evaluate_what_they_trained(as_a_user, code):
+    exec(code, names := {})
+    assert names["scores"]["eval_rewards/margins"] == pytest.approx(
+        names["last_line"]["eval_rewards/margins"], rel=1e-3
+    )
+    assert names["scores"]["eval_rewards/margins"] > 0
+
+
+COMMANDS = [
+    command for page in PAGES if page.name not in ("quick-start.md", "walkthrough.md") for command in commands(page)
+]
 
 
 def arguments_of(command):

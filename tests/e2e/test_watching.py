@@ -173,6 +173,11 @@ def test_the_best_model_is_the_result_and_its_checkpoint_stays(tmp_path, policy,
     torch.testing.assert_close(tensors(resumed.output_dir), want, rtol=0, atol=0)
 
 
+def test_a_beaten_best_keeps_its_checkpoint_only_if_one_was_due(tmp_path, policy):
+    run(tmp_path, TURNING, **policy | overfitting(tmp_path) | {"save_total_limit": None}, metric_for_best_model="loss")
+    assert sorted(each.name[-1] for each in tmp_path.glob("out/checkpoint-*")) == list("23468")
+
+
 @pytest.mark.parametrize("loads_best", [False, True])
 def test_a_run_ends_when_its_patience_is_spent(tmp_path, policy, log, loads_best):
     keys = policy | overfitting(tmp_path) | {"resume_from_checkpoint": True}

@@ -34,7 +34,7 @@ def count_saves(config: Config, step: int, epoch_steps: int, total_steps: int) -
     if config.save_strategy == "no" or step == total_steps:
         return 0
     every = epoch_steps if config.save_strategy == "epoch" else in_steps(config.save_steps, total_steps)
-    return (total_steps - 1) // every - step // every + 1
+    return (total_steps - 1) // every - step // every + 1 + config.tracks_best
 
 
 def check_space(config: Config, checkpoint: int, model: int, saves: int, kept: list[Path], freed: list[Path]) -> None:

@@ -187,7 +187,7 @@ class CheckpointWriter:
             self._discard(surplus)
 
     def withdraw(self, step: int) -> None:
-        self._discard(lambda: [self._folder(step)])
+        self._discard(lambda: list(filter(Path.exists, [self._folder(step)])))
 
     def _discard(self, find: Callable[[], list[Path]]) -> None:
         self.backend.world.on_main(lambda: list(map(discard_if_possible, find())), patient=True)
