@@ -10,7 +10,7 @@ from benchmarks import step_cases as cases
 from benchmarks.common import config_of, long_pair, word_tokenizer
 from dist_pref import Config
 from dist_pref.cli.estimate.command import Estimator
-from dist_pref.cli.estimate.options import EstimateOptions
+from dist_pref.cli.options import EstimateOptions
 
 LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
 

@@ -274,12 +274,12 @@ def has_expert_capacity(module: nn.Module) -> bool:
     return _checked("batch_prioritized_routing") in vars(module)
 
 
-def save_unwrapped(model: Any, folder: Any, state_dict: dict[str, Tensor]) -> None:
+def save_unwrapped(model: Any, folder: Any, state_dict: dict[str, Tensor], **others: Any) -> None:
     """`save_pretrained`, without its call to accelerate's unwrapping, which imports DeepSpeed and may fail in that."""
     save = type(model).save_pretrained
     if save.__module__ == "transformers.modeling_utils":
         save = with_globals(save, unwrap_model=lambda model, **_: model)
-    save(model, folder, state_dict=state_dict)
+    save(model, folder, state_dict=state_dict, **others)
 
 
 # peft and bitsandbytes

@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from dist_pref.backends.options import EngineOptions
 from dist_pref.host import Pending
 from dist_pref.parallel.world import World
+
+Hold = Callable[[Tensor], Tensor]
+# Writes what has been copied. It may run in another thread, with a gloo group that nothing else uses.
+Write = Callable[[ProcessGroup | None], None]
 
 
 class Backend(ABC):
@@ -75,14 +80,14 @@ class Backend(ABC):
         """
 
     def weights_on_main(
-        self, wrapper: nn.Module, *, only_trained: bool = False, exact: bool = False
+        self, wrapper: nn.Module, *, only_trained: bool = False, exact: bool = False, hold: Hold = lambda copy: copy
     ) -> dict[str, Tensor]:
-        """Copies in rank 0's host memory; empty on the other ranks.
+        """Copies on rank 0's host, as `hold` keeps them; empty on the other ranks.
 
         With `exact`, a trained bfloat16 weight comes in float32, with what its rounding has dropped.
         """
         weights = self.full_parameters(wrapper, only_trained=only_trained)
-        return {name: weight.to("cpu", copy=True) for name, weight in weights if self.world.is_main}
+        return {name: hold(weight.to("cpu", copy=True)) for name, weight in weights if self.world.is_main}
 
     @property
     @abstractmethod
@@ -92,6 +97,10 @@ class Backend(ABC):
     @abstractmethod
     def save_state(self, folder: Path) -> None:
         """Write the trained weights and the optimizer's state, or raise `OSError`. Ranks may differ in `folder`."""
+
+    @abstractmethod
+    def stage_state(self, folder: Path) -> Write:
+        """Copy to host memory what `save_state` would write."""
 
     @abstractmethod
     def load_state(self, folder: Path) -> None: ...

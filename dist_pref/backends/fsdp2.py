@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
 
+from dist_pref import private
 from dist_pref.backends.sharded import Sharded
 from dist_pref.parallel.world import on_own_cores
 
@@ -16,6 +18,7 @@ from dist_pref.parallel.world import on_own_cores
 class Fsdp2(Sharded):
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         offloads = self.options.cpu_offload == "all"
+        packed = _as_plain_parameters(unit, self.compute_dtype or torch.uint8)
         fully_shard(
             unit,
             mesh=self._mesh,
@@ -25,6 +28,8 @@ class Fsdp2(Sharded):
             mp_policy=MixedPrecisionPolicy(self.compute_dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(pin_memory=self.options.on_gpu) if offloads else OffloadPolicy(),
         )
+        if packed:  # after FSDP's own hook, which puts the gathered weights in place
+            unit.register_forward_pre_hook(partial(_attach_scales, packed))
         return unit
 
     def _host_threads(self) -> AbstractContextManager[None]:
@@ -42,3 +47,19 @@ class Fsdp2(Sharded):
                 if write:
                     mine = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
                     shard.to_local().copy_(mine.to_local())
+
+
+def _as_plain_parameters(unit: nn.Module, dtype: torch.dtype) -> list[tuple[nn.Module, Any]]:
+    """The packed bytes of 4-bit weights are viewed as `dtype`, which FSDP does not cast. Their scales stay whole."""
+    packed = []
+    for module in unit.modules():
+        if private.is_instance(module, "bitsandbytes.nn.Linear4bit") and hasattr(module.weight, "quant_state"):
+            weight: Any = module.weight
+            packed.append((module, weight.quant_state))
+            module.weight = nn.Parameter(weight.data.flatten().view(dtype)[:, None], requires_grad=False)
+    return packed
+
+
+def _attach_scales(packed: list[tuple[nn.Module, Any]], *_: Any) -> None:
+    for module, scales in packed:
+        vars(module.weight)["quant_state"] = scales

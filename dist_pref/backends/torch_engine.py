@@ -4,7 +4,7 @@ import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -21,7 +22,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from dist_pref.backends import optimizer
-from dist_pref.backends.base import Backend
+from dist_pref.backends.base import Backend, Hold, Write
 from dist_pref.errors import UsageError
 from dist_pref.host import Pending, read_later
 from dist_pref.parallel.wrappers import unwrap
@@ -81,14 +82,14 @@ class TorchEngine(Backend):
             self._loss_scale *= 2
 
     def weights_on_main(
-        self, wrapper: nn.Module, *, only_trained: bool = False, exact: bool = False
+        self, wrapper: nn.Module, *, only_trained: bool = False, exact: bool = False, hold: Hold = lambda copy: copy
     ) -> dict[str, Tensor]:
-        weights = super().weights_on_main(wrapper, only_trained=only_trained)
+        weights = super().weights_on_main(wrapper, only_trained=only_trained, hold=hold)
         if exact and any(p.dtype == torch.bfloat16 and p.requires_grad for p in wrapper.parameters()):
             with optimizer.remainders_in_place_of_weights(self._optimizer):
                 for name, remainder in self.full_parameters(wrapper, only_trained=True):
                     if self.world.is_main and remainder.dtype == torch.bfloat16:
-                        weights[name] = weights[name].float().add_(remainder.cpu())
+                        weights[name] = hold(weights[name].float().add_(remainder.cpu()))
         return weights
 
     def _state(self) -> dict[str, Any]:
@@ -109,6 +110,16 @@ class TorchEngine(Backend):
     def save_state(self, folder: Path) -> None:
         with failing_as(OSError):
             dcp.save(self._state(), checkpoint_id=folder, no_dist=self.name == "single")
+
+    def stage_state(self, folder: Path) -> Write:
+        stager = DefaultStager(StagingOptions(False, False, False, False))  # in this thread, into plain memory
+        staged: Any = stager.stage(self._state())
+
+        def write(group: dist.ProcessGroup | None) -> None:
+            with failing_as(OSError), closing(stager):
+                dcp.save(staged, checkpoint_id=folder, process_group=group, no_dist=group is None)
+
+        return write
 
     def load_state(self, folder: Path) -> None:
         state = self._state()
@@ -147,10 +158,9 @@ class TorchEngine(Backend):
 
 @contextmanager
 def failing_as(kind: Callable[[str], Exception]) -> Iterator[None]:
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # for good: `catch_warnings` is not thread-safe
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
+        yield
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         raise kind(str(cause.__context__ or cause)) from error

@@ -8,13 +8,13 @@ import textwrap
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dist_pref import __version__
-from dist_pref.cli.estimate.options import EstimateOptions
 from dist_pref.cli.flags import describe_keys, parse_flags
+from dist_pref.cli.options import EstimateOptions, MeasureOptions
 from dist_pref.errors import UsageError
 from dist_pref.log import guarding_log, printable, spell_out_escape_codes
 from dist_pref.options import Options, nearest
@@ -27,8 +27,10 @@ _COMMANDS = {
     "inspect": "show the tokens that will be scored; with --json, the ids of every kept row",
     "check": "take one short step and compare it with plain PyTorch; exits with 1 on a mismatch",
     "estimate": "calculate memory and time for --gpus N of the kind --gpu, and settings with which the run fits",
+    "measure": "time each backend on this node's GPUs, and check its parity; --gpus, --backends and --steps limit it",
     "export": "write RUN_OR_CHECKPOINT, given in place of a config, as a model in --output_dir; --merge_adapter merges",
 }
+_OWN_FLAGS: dict[str, type[Options]] = {"estimate": EstimateOptions, "measure": MeasureOptions}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -78,9 +80,9 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
     if as_json:
         words.remove("--json")
     file = words.pop(0) if words and not words[0].startswith("--") else None
-    own = EstimateOptions if command == "estimate" else Options
+    own = _OWN_FLAGS.get(command, Options)
     flags = parse_flags(words, own)
-    machine = EstimateOptions(**{key: flags.pop(key) for key in own.model_fields if key in flags})
+    options: Any = own(**{key: flags.pop(key) for key in own.model_fields if key in flags})
     config = Config.from_file(file, **flags) if file else Config(**flags)
     config.check_has_model()
 
@@ -88,6 +90,7 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
     import datasets
     import transformers
 
+    from dist_pref.cli import measure
     from dist_pref.cli.check.command import check
     from dist_pref.cli.check.comparison import as_table
     from dist_pref.cli.estimate.command import Estimator
@@ -108,7 +111,14 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
             results.writelines(f"{line}\n" for line in inspect_lines(config, as_json=as_json))
             results.flush()
         case "estimate":
-            print("\n".join(Estimator(config, machine).report()), file=results, flush=True)
+            print("\n".join(Estimator(config, options).report()), file=results, flush=True)
+        case "measure":
+            measured = list(measure.measure(config, options))
+            print(measure.as_table(measured), file=results, flush=True)
+            if {row.result.get("parity", "ok") for row in measured} != {"ok"} or all(
+                "error" in row.result for row in measured
+            ):
+                return 1
         case "check":
             rows = check(config)
             print(as_table(rows), file=results, flush=True)

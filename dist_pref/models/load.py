@@ -84,6 +84,13 @@ def load_base_model(recipe: Recipe, world: World) -> LoadedModel:
     return LoadedModel(model, model, has_weights, identity, whole and towers.Origin.of(model, whole))
 
 
+def twin_of(base: LoadedModel) -> LoadedModel:
+    """A second model on the same host tensors, which nothing writes to: a backend takes copies of them."""
+    shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in base.model.parameters()}
+    model = copy.deepcopy(base.model, memo=shared)
+    return replace(base, root=model, model=model)
+
+
 def adapt(base: LoadedModel, recipe: Recipe, world: World) -> LoadedModel:
     """Adds any adapter, keeps a shell for saving, and takes out vision towers that the run does not need."""
     source, model, identity = recipe.source, base.model, base.fingerprint

@@ -1,11 +1,14 @@
 """The keys that say which models run, and how."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
 from dist_pref.errors import UsageError
 from dist_pref.options import OneOrMore, Options
+
+if TYPE_CHECKING:
+    from dist_pref.host_memory import Spiller
 
 
 class ModelOptions(Options):
@@ -43,8 +46,16 @@ class ModelOptions(Options):
     """Keep what checkpointing saves, each layer's input, in host memory."""
     mlp_tiles: int = Field(default=1, ge=1, le=64)
     """Run each MLP on this many parts of the tokens in turn, and recompute each part in backward."""
+    host_memory_gib: float | None = Field(default=None, ge=0)
+    """What a node may use for a model that it loads or saves, and for a checkpoint that it writes in the background.
+    More goes through temporary files in `output_dir`. If unset: half of what is free."""
     disable_dropout: bool = True
     """Turn off every dropout, so that policy and reference start out equal."""
+
+    def spiller(self) -> "Spiller":
+        from dist_pref.host_memory import Spiller  # it imports torch
+
+        return Spiller(self.host_memory_gib, getattr(self, "output_dir", "."))
 
     def check_has_model(self) -> None:
         """Only a caller in Python, who gives a loaded model, may leave the name out."""

@@ -45,7 +45,15 @@ class PreparedModel(NamedTuple):
     shell: Shell | None  # on rank 0, for a trained model
 
 
+def load_on_all(recipe: Recipe, backend: Backend) -> LoadedModel:
+    if recipe.source.is_quantised and backend.shards_weights and backend.name != "fsdp2":
+        raise UsageError(f"{backend.name} cannot shard 4-bit weights; use backend fsdp2, ddp, zero1 or zero2.")
+    # A large model may take longer than `ddp_timeout`.
+    return backend.world.on_all(lambda: load_base_model(recipe, backend.world), patient=True)
+
+
 def prepare_model(
+    base: LoadedModel,
     recipe: Recipe,
     backend: Backend,
     options: ModelOptions,
@@ -54,12 +62,7 @@ def prepare_model(
 ) -> PreparedModel:
     """Every rank calls it. `check_plan` may refuse the plan before any weight is broadcast."""
     world, guard = backend.world, FallbackGuard()
-    if recipe.source.is_quantised and backend.shards_weights:
-        raise UsageError(f"{backend.name} cannot shard 4-bit weights; use backend ddp, zero1 or zero2.")
-
-    # Load. A large model may take longer than `ddp_timeout`.
-    loaded = world.on_all(lambda: load_base_model(recipe, world), patient=True)
-    loaded = world.on_all(lambda: adapt(loaded, recipe, world), patient=True)
+    loaded = world.on_all(lambda: adapt(base, recipe, world), patient=True)
     model, layers = loaded.model, decoder_layers(loaded.model)
     if recipe.is_trained and options.disable_dropout:
         turn_dropout_off(loaded.root)
@@ -120,7 +123,7 @@ def _examine(
     mixers: tuple[MixerKind, ...],
 ) -> _Findings:
     root, model = loaded.root, loaded.model
-    device = torch.device("cpu") if backend.shards_weights else backend.world.device
+    device = torch.device("cpu") if backend.shards_weights and not recipe.source.is_quantised else backend.world.device
     # Only rank 0 probes, and it must afterwards have the same hooks and order of parameters as the others.
     with (
         torch.no_grad(),

@@ -2,9 +2,10 @@
 
 import copy
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +15,8 @@ import torch
 from accelerate import init_empty_weights
 from peft import PeftConfig, load_peft_weights
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -34,11 +36,13 @@ from transformers.utils import cached_file
 
 from dist_pref import private
 from dist_pref.errors import UsageError
+from dist_pref.host_memory import Spiller
 from dist_pref.models.options import ModelOptions
 
 _EMBEDDING = re.compile(r"\.(embed_tokens|wte|shared|lm_head)(\.base_layer|\.token_adapter\.base_layer)?\.weight$")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _FILES_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 _SHORTEST_ROTARY_CONTEXT = 1024
 # transformers can turn these back into plain weights. Left to itself, it does so only on GPUs that cannot run them.
 _DEQUANTISED = ("fp8", "mxfp8", "mxfp4")
@@ -265,7 +269,8 @@ class ModelSource:
         if dequantises := self._stored_quantisation.get("quant_method") in _DEQUANTISED:
             config = self._plain_config()
             config.quantization_config = self._stored_quantisation | {"dequantize": True}
-        with base._reading():
+        spiller = self._options.spiller()
+        with base._reading(), nullcontext() if self.is_quantised else self._loading_within(spiller):
             # The hub's kernels would run on this rank alone, and each `train()` or `eval()` would undo our forwards.
             model, report = auto_class.from_pretrained(
                 base.name,
@@ -280,8 +285,27 @@ class ModelSource:
         if dequantises and isinstance(dtype := arguments["dtype"], torch.dtype):
             for parameter in model.parameters():  # they come in bfloat16, whatever was asked for
                 if parameter.itemsize < dtype.itemsize:
-                    parameter.data = parameter.data.to(dtype)
+                    parameter.data = spiller.hold(parameter.data.to(dtype))
         return model, report["missing_keys"]
+
+    @contextmanager
+    def _loading_within(self, spiller: Spiller) -> Iterator[None]:
+        """If the model may not fit, transformers reads one weight at a time, and each goes to `spiller`."""
+
+        def hold(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+            if parameter is not None:
+                parameter.data = spiller.hold(parameter.data)
+
+        if 4 * self.skeleton().num_parameters() <= spiller.budget:
+            yield
+            return
+        before = os.environ.get(_ONE_AT_A_TIME, "")
+        os.environ[_ONE_AT_A_TIME] = "1"
+        try:
+            with register_module_parameter_registration_hook(hold):
+                yield
+        finally:
+            os.environ[_ONE_AT_A_TIME] = before
 
     def _plain_config(self) -> PreTrainedConfig:
         config = copy.deepcopy(self.config)

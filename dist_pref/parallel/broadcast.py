@@ -52,7 +52,7 @@ def broadcast_parameters(parameters: list[nn.Parameter], world: World, dtype: to
     for parameter in parameters:
         if not parameter.is_meta:
             kind = dtype if parameter.is_floating_point() else None  # quantised weights are bytes
-            parameter.data = world.from_main(parameter.data.to(world.device, kind).contiguous())
+            parameter.data = world.from_main(parameter.data.to(world.device, kind, copy=parameter.is_cpu).contiguous())
         else:
             values = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=world.device)
             fill(parameter, world.from_main(values))

@@ -29,6 +29,8 @@ class World:
     size: int
     device: torch.device
     sequence: SequenceGroup = field(default_factory=SequenceGroup)
+    # For another thread: a group from `on_hosts` that carries all its objects. It may use no other collective.
+    own_group: dist.ProcessGroup | None = None
 
     @classmethod
     def alone(cls, on_gpu: bool) -> "World":
@@ -91,7 +93,7 @@ class World:
     def gather_objects(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group)
+            dist.all_gather_object(values, value, group or self.own_group)
         return values
 
     def on_all(self, action: Callable[[], T], *, patient: bool = False, group: dist.ProcessGroup | None = None) -> T:
@@ -117,7 +119,7 @@ class World:
         """Run `action` on rank 0, and give every rank its result or its error."""
         result: list[Any] = [self.on_all(lambda: action() if self.is_main else None, patient=patient)]
         if self.size > 1:
-            dist.broadcast_object_list(result, 0)
+            dist.broadcast_object_list(result, 0, self.own_group)
         return result[0]
 
     def once_per_node(self, action: Callable[[], T]) -> T:
@@ -129,8 +131,8 @@ class World:
     @contextmanager
     def on_hosts(self) -> Iterator[dist.ProcessGroup | None]:
         """A group for host tensors that has no deadline. A rank's death still ends its calls."""
-        if self.size == 1:
-            yield None
+        if self.size == 1 or self.own_group:
+            yield self.own_group
             return
         group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
         yield group

@@ -118,7 +118,7 @@ def _export_saved(source: Path, staging: Path, options: ExportOptions) -> None:
 
 def _inputs(options: ExportOptions, **keys: object) -> Inputs:
     trust = {key: getattr(options, key) for key in ("trust_remote_code", "code_revision") if getattr(options, key)}
-    return Inputs(Config(use_cpu=True, reference_free=True, **trust, **keys))
+    return Inputs(Config(output_dir=options.output_dir, use_cpu=True, reference_free=True, **trust, **keys))
 
 
 def _merge(adapter: Path, staging: Path, options: ExportOptions) -> None:

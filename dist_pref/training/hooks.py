@@ -12,7 +12,7 @@ from tqdm import tqdm
 from dist_pref.backends.options import in_steps
 from dist_pref.errors import UsageError
 from dist_pref.host import collect_garbage
-from dist_pref.training.checkpoint.format import CheckpointWriter
+from dist_pref.training.checkpoint.writer import CheckpointWriter
 from dist_pref.training.evaluation import score_sets
 from dist_pref.training.loop import Hook, RunState
 from dist_pref.training.output.best import best_line, is_out_of_patience
@@ -109,15 +109,33 @@ class SaveCheckpoint(Hook):
     writer: CheckpointWriter | None  # None with `save_strategy: no`
     saved_step: int
     save_unfinished_model: Callable[[], Path]
+    # The last one failed in the background, so the next step tries again, and waits for it.
+    _retries: bool = False
 
     needs_models = True
 
+    def before_step(self, state: RunState, step: int) -> None:
+        if self.writer and not self.writer.is_busy():
+            self._wait()
+
     def due(self, state: RunState, step: int) -> bool:
-        return state.is_stopping or state.config.saves_after(step, state.epoch_steps, state.total_steps)
+        return (
+            self._retries or state.is_stopping or state.config.saves_after(step, state.epoch_steps, state.total_steps)
+        )
+
+    def complete(self, state: RunState) -> None:
+        """Waits for a checkpoint that is being written in the background."""
+        self._wait()
+        if self._retries:
+            self.run(state)
+
+    def _wait(self) -> None:
+        if self.writer and not self.writer.wait():
+            self._retries, self.saved_step = True, 0
 
     def run(self, state: RunState) -> None:
         if not state.is_last:
-            self._save(state)
+            self._save(state, may_return_early=not state.is_stopping)
             return
         try:
             self._write(state)
@@ -150,10 +168,10 @@ class SaveCheckpoint(Hook):
             self.writer.withdraw(self.saved_step)
             self.saved_step = saved_step
 
-    def _save(self, state: RunState, *, is_temporary: bool = False) -> None:
+    def _save(self, state: RunState, *, is_temporary: bool = False, may_return_early: bool = False) -> None:
         """Without a checkpoint the run cannot go on safely, but its weights may still fit on the disk."""
         try:
-            self._write(state, is_temporary=is_temporary)
+            self._write(state, is_temporary=is_temporary, may_return_early=may_return_early)
         except UsageError as error:
             try:
                 folder = self.save_unfinished_model()
@@ -161,14 +179,14 @@ class SaveCheckpoint(Hook):
                 raise error from None
             raise UsageError(f"{error} The model as of step {state.progress.step} is in {folder}.") from error
 
-    def _write(self, state: RunState, *, is_temporary: bool = False) -> None:
-        progress = state.progress
+    def _write(self, state: RunState, *, is_temporary: bool = False, may_return_early: bool = False) -> None:
+        self._wait()
+        progress, retries, self._retries = state.progress, self._retries, False
         if self.writer and self.saved_step < progress.step:
-            self.writer.save(progress)
-            self.saved_step = progress.step
             # While steps are skipped the run may have diverged, and an older checkpoint be the last good one.
-            if not is_temporary and not progress.skipped_in_a_row:
-                self.writer.keep_to_limit()
+            keeps_to_limit = not is_temporary and not progress.skipped_in_a_row
+            self.writer.save(progress, keeps_to_limit=keeps_to_limit, may_return_early=may_return_early and not retries)
+            self.saved_step = progress.step
 
 
 @dataclass
@@ -213,6 +231,7 @@ class Evaluate(Hook):
 
     def run(self, state: RunState) -> None:
         _raise_if_signalled(state)
+        self.checkpoints.complete(state)
         # An evaluation that runs out of memory tends to be the first after a step, and ranks cannot save after that.
         with nullcontext() if self._has_run or state.is_last else self.checkpoints.temporary_checkpoint(state):
             try:
@@ -291,6 +310,7 @@ class TrackBest(Hook):
         best, beaten = state.backend.world.on_main(lambda: [best_line(each, config) for each in (lines, earlier)])
         if checkpoints.writer and best and best["step"] == state.progress.step:
             checkpoints.run(state)
+            checkpoints.complete(state)
             is_saved = checkpoints.saved_step == state.progress.step
             if is_saved and beaten and not config.saves_after(beaten["step"], state.epoch_steps, state.total_steps):
                 checkpoints.writer.withdraw(beaten["step"])

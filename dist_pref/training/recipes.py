@@ -205,7 +205,7 @@ def _translate(recipe: Keys) -> tuple[dict[str, Any], list[str]]:
         except (TypeError, ValueError, AttributeError, KeyError):
             faults.append(f"{shown}, which is not in the form that its own trainer takes.")
         else:
-            passed_over += [key] * (not meant and key != "dataset_splits")
+            passed_over += [key] * (not meant and not (value and key in ("dataset_splits", "do_eval")))
             faults += [
                 f"{key} sets {name}, which has another value too; keep one."
                 for name, each in meant.items()

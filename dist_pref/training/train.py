@@ -15,9 +15,10 @@ from dist_pref.models.in_memory import write_back
 from dist_pref.training import hooks
 from dist_pref.training.callbacks import Callbacks, RunCallbacks
 from dist_pref.training.checkpoint.disk_space import count_saves, saved_bytes
-from dist_pref.training.checkpoint.format import CheckpointWriter, find_checkpoint, read_checkpoint
+from dist_pref.training.checkpoint.format import find_checkpoint, read_checkpoint
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
+from dist_pref.training.checkpoint.writer import CheckpointWriter, background_for
 from dist_pref.training.config import Config
 from dist_pref.training.loader import evaluation_sets, training_loader
 from dist_pref.training.loop import Hook, Loop, RunState
@@ -123,7 +124,8 @@ def _train(
         logger.info("%s holds the finished run, and stays as it is.", output_dir)
         return last_line
     saves = count_saves(config, progress.step, epoch_steps, total_steps)
-    on_main(lambda: output.check_space(*saved_bytes(models, config, backend), saves))
+    checkpoint_bytes, model_bytes = on_main(lambda: saved_bytes(models, config, backend))
+    on_main(lambda: output.check_space(checkpoint_bytes, model_bytes, saves))
     if models.reference and not config.sync_ref_model and not config.streaming:
         scored = [part.data for batched in (sample, *eval_sets.values()) for part in batched.parts]
         models.remembered = RememberedScores(scored, models.precomputed, world)
@@ -145,10 +147,12 @@ def _train(
     )
     reporter = Reporter(config, trackers, earlier_lines)
     template = inputs.tokenizer.chat_template if config.chat_template_path or objects.tokenizer else None
+    access = Access.to_write(output_dir, world)
     writer = CheckpointWriter(
-        config, identity, models, backend, Access.to_write(output_dir, world), reporter,
-        template if isinstance(template, str) else None,
+        config, identity, models, backend, access, reporter, template if isinstance(template, str) else None,
+        held.enter_context(background_for(checkpoint_bytes, access, backend, config)),
     )  # fmt: skip
+    held.callback(writer.wait)  # an error in a step does not cost the checkpoint before it
 
     def with_model(save: Callable[[TrainedModel], T]) -> T:
         return on_main(partial(save, TrainedModel.gathered(models, backend, inputs)))

@@ -161,3 +161,16 @@ def test_hybrid_sharding_and_resuming_on_another_number_of_ranks(tmp_path, keys,
         assert_same_run(dist_pref.Config(**job_keys), dist_pref.Config(**unbroken["four-ddp"][1]), tolerance=1e-4)
     assert "A step keeps the checkpoint's 8 pairs" in results["fsdp2"][0]["log"]
     assert "written by zero2 on 4 processes" in results["zero2"][0]["error"]
+
+
+def test_measure_times_and_checks_each_backend(tmp_path, policy):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(9))
+    flags = ["--model_name_or_path", policy["model_name_or_path"], "--dataset_name", data, "--use_cpu", "--steps", 2]
+    flags += ["--optim", "adamw_8bit", "--backends", "ddp", "fsdp2"]
+    result = finish(start([sys.executable, "-m", "dist_pref", "measure", *flags], tmp_path))
+    _, single, ddp, fsdp2 = (line.split() for line in result.stdout.splitlines())
+    assert result.returncode == 0 and [single[:2], ddp[:2]] == [["single", "1"], ["ddp", "2"]], result.stderr[-3000:]
+    speeds = [float(row[2].replace(",", "")) for row in (single, ddp)]
+    assert float(ddp[3][:-1]) == pytest.approx(50 * speeds[1] / speeds[0], abs=1) and single[4] == ddp[4] == "ok"
+    assert "did not run: optim: adamw_8bit cannot be sharded" in " ".join(fsdp2)
+    assert [file.name for file in tmp_path.iterdir()] == ["rows.jsonl"]

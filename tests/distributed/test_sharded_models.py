@@ -32,6 +32,7 @@ JOBS = {
     "fsdp": ["experts", "separate-experts", "t5", "llava", "head", "modules-to-save", "dora"],
     "zero2": ["separate-experts", "llava", "qlora"],
 } | dict.fromkeys(["fsdp2", "zero3"], (*KINDS, *EXTRAS, "transform-before-head"))
+JOBS["fsdp2"] += ("qlora", "qlora-padded")
 
 
 def add_job(launch, name):
@@ -44,8 +45,9 @@ def add_job(launch, name):
                 folder / "adapter", model_pair()["model_name_or_path"], **EXTRAS[name]
             )
         }
-    elif name == "qlora":
+    elif name.startswith("qlora"):
         keys = {"use_peft": True, "load_in_4bit": True}
+        keys |= {"layout": "padded", "use_bnb_nested_quant": True} if "padded" in name else {}
     elif name == "transform-before-head":
         keys = model_pair("bert", is_decoder=True, pad_token_id=2)
     else:

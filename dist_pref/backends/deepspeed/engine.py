@@ -17,10 +17,17 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from dist_pref import private
-from dist_pref.backends.base import Backend
+from dist_pref.backends.base import Backend, Write
 from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.backends.deepspeed.order import GradientOrder
-from dist_pref.backends.deepspeed.state import check_masters, free, load_checkpoint, save_checkpoint, set_master
+from dist_pref.backends.deepspeed.state import (
+    check_masters,
+    free,
+    load_checkpoint,
+    save_checkpoint,
+    set_master,
+    stage_checkpoint,
+)
 from dist_pref.backends.optimizer import build_optimizer
 from dist_pref.backends.options import EngineOptions
 from dist_pref.errors import UsageError
@@ -202,6 +209,9 @@ class DeepSpeed(Backend):
 
     def save_state(self, folder: Path) -> None:
         save_checkpoint(self._engine, folder)
+
+    def stage_state(self, folder: Path) -> Write:
+        return stage_checkpoint(self._engine, folder)
 
     def load_state(self, folder: Path) -> None:
         zero = load_checkpoint(self._engine, folder, self.world)["zero_optimization"]

@@ -1,5 +1,8 @@
 """The tensors that a DeepSpeed engine holds: checking, setting, saving, loading and freeing them."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -12,6 +15,7 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, 
 from torch import Tensor, nn
 
 from dist_pref import private
+from dist_pref.backends.base import Write
 from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World
 from dist_pref.parallel.wrappers import replaced
@@ -47,9 +51,32 @@ def set_master(parameter: Any, values: Tensor, world: World) -> None:
 
 
 def save_checkpoint(engine: Any, folder: Path) -> None:
+    with _failing_as_os_error(), engine.module.register_state_dict_post_hook(_drop_frozen):
+        engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+
+
+def stage_checkpoint(engine: Any, folder: Path) -> Write:
+    """DeepSpeed goes through its save, but each file's content is copied in place of being written."""
+    files: dict[str, Any] = {}
+
+    def copy_out(state_dict: Any, path: str) -> None:
+        tensors = (each for each in private.tree_leaves(state_dict) if isinstance(each, Tensor))
+        files[path] = copy.deepcopy(state_dict, {id(each): each.detach().to("cpu", copy=True) for each in tensors})
+
+    def write(_: object) -> None:
+        with _failing_as_os_error():
+            for path in list(files):
+                torch.save(files.pop(path), path)
+
+    with replaced(engine.checkpoint_engine, "save", copy_out):
+        save_checkpoint(engine, folder)
+    return write
+
+
+@contextmanager
+def _failing_as_os_error() -> Iterator[None]:
     try:
-        with engine.module.register_state_dict_post_hook(_drop_frozen):
-            engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+        yield
     except RuntimeError as error:
         if "inline_container" not in str(error):  # how torch.save reports a failed write
             raise

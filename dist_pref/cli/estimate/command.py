@@ -10,7 +10,7 @@ import numpy as np
 
 from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.cli.estimate.costs import GIB, Costs, Memory, Sizes
-from dist_pref.cli.estimate.options import GPUS, EstimateOptions
+from dist_pref.cli.options import GPUS, EstimateOptions
 from dist_pref.data.batch.plan import Layout, step_indices, steps_per_epoch, tokens_of
 from dist_pref.errors import UsageError
 from dist_pref.models.load import Recipe

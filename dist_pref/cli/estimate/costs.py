@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dist_pref.backends.choice import MAX_MEMORY_FOR_WEIGHTS
-from dist_pref.cli.estimate.options import Gpu
+from dist_pref.cli.options import Gpu
 from dist_pref.data.batch.plan import Layout, MicroBatch, tokens_of
 from dist_pref.models.fuse.decoder import default_budget
 from dist_pref.models.layers import decoder_layers

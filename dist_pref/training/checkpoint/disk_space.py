@@ -8,6 +8,7 @@ import torch
 from dist_pref.backends.base import Backend
 from dist_pref.backends.options import in_steps
 from dist_pref.errors import UsageError
+from dist_pref.host_memory import host_budget
 from dist_pref.training.config import Config
 from dist_pref.training.setup.models import Models
 
@@ -26,7 +27,8 @@ def saved_bytes(models: Models, config: Config, backend: Backend) -> tuple[int, 
         if config.sync_ref_model:
             checkpoint += weight.nbytes
         model += weight.numel() * (getattr(torch, config.save_dtype) if config.save_dtype else weight.dtype).itemsize
-    return checkpoint, model
+    # What host memory cannot hold of the model waits in temporary files while it is saved.
+    return checkpoint, model + int(max(0, model - host_budget(config.host_memory_gib)))
 
 
 def count_saves(config: Config, step: int, epoch_steps: int, total_steps: int) -> int:

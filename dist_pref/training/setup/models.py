@@ -15,9 +15,9 @@ from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
 from dist_pref.models import lora
 from dist_pref.models.layers import evaluating
-from dist_pref.models.load import Recipe, Shell
+from dist_pref.models.load import LoadedModel, Recipe, Shell, twin_of
 from dist_pref.models.plan import ExecutionPlan
-from dist_pref.models.prepare import PreparedModel, prepare_model
+from dist_pref.models.prepare import PreparedModel, load_on_all, prepare_model
 from dist_pref.models.score.moe import balancing_weight
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.training.config import Config
@@ -98,7 +98,11 @@ class _Loader:
             inputs.reference.name,
             f", moved towards the policy every {config.ref_model_sync_steps} steps" if config.sync_ref_model else "",
         )
-        scorer, fingerprint, parameters, _ = self.prepare(Recipe(inputs.reference, is_synced=config.sync_ref_model))
+        # If both start from the same files, those are read and hashed once.
+        base = load_on_all(recipe, self.backend) if inputs.reference is inputs.policy else None
+        scorer, fingerprint, parameters, _ = self.prepare(
+            Recipe(inputs.reference, is_synced=config.sync_ref_model), base and twin_of(base)
+        )
         if inputs.reference is not inputs.policy:
             scorer.plan.log("reference")
         reference, precomputed = None, {}
@@ -111,20 +115,21 @@ class _Loader:
         else:
             reference = scorer
 
-        policy = self.prepare(recipe)
+        policy = self.prepare(recipe, base)
         if config.sync_ref_model and [entry[:2] for entry in policy.parameters] != [entry[:2] for entry in parameters]:
             raise UsageError("sync_ref_model needs a reference with the policy's architecture; remove one of the two.")
         return replace(
             self.as_policy(policy), reference_fingerprint=fingerprint, reference=reference, precomputed=precomputed
         )
 
-    def prepare(self, recipe: Recipe) -> PreparedModel:
+    def prepare(self, recipe: Recipe, base: LoadedModel | None = None) -> PreparedModel:
         def check_plan(plan: ExecutionPlan) -> None:
             check_settings_fit(plan, self.config, self.datasets)
             if recipe.is_trained and self.config.layer_memory_gib and not plan.fused_layers:
                 raise UsageError(f"layer_memory_gib is for fused layers, and {plan.name} has none here; remove it.")
 
-        return prepare_model(recipe, self.backend, self.config, self.inputs.image_prompts, check_plan)
+        base = base or load_on_all(recipe, self.backend)
+        return prepare_model(base, recipe, self.backend, self.config, self.inputs.image_prompts, check_plan)
 
     def as_policy(self, prepared: PreparedModel) -> Models:
         scorer = prepared.scorer

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import dist_pref
 from dist_pref.backends.torch_engine import TorchEngine
 from dist_pref.training.checkpoint import format as checkpoints
-from dist_pref.training.checkpoint import transfer
+from dist_pref.training.checkpoint import transfer, writer
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.output.model import TrainedModel
 from tests import faults
@@ -64,7 +64,7 @@ def slow_disk_on_rank_0(train):
         stack.enter_context(followed_by(checkpoints.Checkpoint, "verify", lambda: stack.enter_context(checksum)))
         stack.enter_context(followed_by(RunIdentity, "check_models", lambda: (dist.barrier(), shorten())))
         checksum = followed_by(transfer, "hash_file", stall)
-        for owner, name in [(TorchEngine, "load_state"), (checkpoints, "publish"), (TrainedModel, "write")]:
+        for owner, name in [(TorchEngine, "load_state"), (writer, "publish"), (TrainedModel, "write")]:
             stack.enter_context(followed_by(owner, name, stall))
         return train()
 

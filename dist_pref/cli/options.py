@@ -1,10 +1,10 @@
-"""The flags of `dist-pref estimate`, and the GPUs that it knows. No torch on import."""
+"""The flags that `estimate` and `measure` take beside the config's, and the GPUs that are known. No torch on import."""
 
 from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from dist_pref.options import Options
+from dist_pref.options import OneOrMore, Options
 
 
 class Gpu(NamedTuple):
@@ -28,3 +28,9 @@ GPUS = {
 class EstimateOptions(Options):
     gpus: int = Field(default=1, ge=1)
     gpu: Literal["h100", "h200", "a100", "a100-40", "l40s", "rtx4090"] = "h100"
+
+
+class MeasureOptions(Options):
+    gpus: int | None = Field(default=None, ge=1)
+    backends: OneOrMore[Literal["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"]] | None = None
+    steps: int = Field(default=10, ge=1)

@@ -1,0 +1,133 @@
+"""`dist-pref measure`: each backend's speed, scaling and parity on this node, from short launches of a config."""
+
+import json
+import logging
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from dist_pref.cli.check.command import check
+from dist_pref.cli.options import MeasureOptions
+from dist_pref.errors import UsageError
+from dist_pref.parallel.abort import aborting_all_on_error
+from dist_pref.parallel.launcher import launched_processes, launched_rank
+from dist_pref.training.config import Config
+from dist_pref.training.loop import Hook, RunState
+from dist_pref.training.train import train
+
+logger = logging.getLogger(__name__)
+
+_WARM_UP_STEPS = 3
+# What a timing has no use for.
+_LEFT_OUT = (
+    "eval_dataset_name", "dataset_test_split", "test_split_size", "eval_steps", "eval_strategy", "eval_on_start",
+    "num_eval_samples", "eval_max_new_tokens", "load_best_model_at_end", "metric_for_best_model", "greater_is_better",
+    "early_stopping_patience", "save_steps", "save_total_limit", "resume_from_checkpoint", "report_to",
+)  # fmt: skip
+
+
+class Row(NamedTuple):
+    backend: str
+    processes: int
+    result: dict[str, Any]
+
+
+def measure(config: Config, options: MeasureOptions) -> Iterator[Row]:
+    if launched_processes() > 1:
+        raise UsageError("measure starts its own processes; run it without a launcher.")
+    gpus = options.gpus or (torch.cuda.device_count() if config.on_gpu else 2)
+    if config.on_gpu and gpus > torch.cuda.device_count():
+        raise UsageError(f"gpus is {gpus}, but this node has {torch.cuda.device_count()}.")
+    usual = ["ddp", "fsdp2", "zero2", "zero3"]
+    backends: list[Any] = [*(options.backends or ())] or [
+        name for name in usual if "zero" not in name or find_spec("deepspeed")
+    ]
+    for backend, processes in [("single", 1), *((name, gpus) for name in backends)]:
+        logger.info("Measuring %s on %d processes.", backend, processes)
+        keys = dict.fromkeys(_LEFT_OUT) | {"backend": backend, "save_strategy": "no", "disable_tqdm": True}
+        try:
+            own = config.with_keys(keys | {"max_steps": _WARM_UP_STEPS + options.steps + 1})
+        except UsageError as error:
+            yield Row(backend, processes, {"error": str(error)})
+        else:
+            yield Row(backend, processes, _launch(own, processes))
+
+
+def as_table(rows: list[Row]) -> str:
+    """Scaling is the speed of each process over that of a single one."""
+    single = rows[0].result.get("tokens_per_second")
+    lines = [f"{'Backend':9}{'Processes':>10}{'Tokens/s':>12}{'Scaling':>9}{'Peak GiB':>10}  Parity"]
+    for backend, processes, result in rows:
+        cells = f"{'':31}"
+        if speed := result.get("tokens_per_second"):
+            scaling = f"{speed / processes / single:.0%}" if single else ""
+            peak = f"{result['peak_gib']:.1f}" if result["peak_gib"] else ""
+            cells = f"{speed:12,.0f}{scaling:>9}{peak:>10}"
+        verdict = f"did not run: {result['error']}" if "error" in result else result["parity"]
+        lines.append(f"{backend:9}{processes:10}{cells}  {verdict}")
+    return "\n".join(lines)
+
+
+def _launch(config: Config, processes: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        keys = config.model_dump(exclude_unset=True) | {"output_dir": f"{folder}/run"}
+        (file := Path(folder, "keys.json")).write_text(json.dumps(keys))
+        torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+        launch = subprocess.run([sys.executable, "-m", *torchrun, "-m", __name__, file], capture_output=True, text=True)
+        with suppress(OSError):
+            return json.loads(file.with_name("result.json").read_text())
+    logger.warning("%s", launch.stderr[-4000:])
+    return {"error": "out of memory" if "OutOfMemoryError" in launch.stderr else "it crashed; the log has its output"}
+
+
+class _Timed(Exception):
+    """Ends the run before its model is saved."""
+
+
+class _Clock(Hook):
+    """The wall clock between steps, which includes waiting for data."""
+
+    def __init__(self) -> None:
+        self.rates: list[float] = []
+        self._last = time.perf_counter(), 0
+
+    def start(self, state: RunState) -> None:
+        state.models.remembered = None  # so that the reference runs in every step, as in a first epoch
+
+    def run(self, state: RunState) -> None:
+        (then, tokens), self._last = self._last, (time.perf_counter(), state.progress.tokens)
+        self.rates.append((self._last[1] - tokens) / (self._last[0] - then))
+        if state.progress.step == state.total_steps - 1:
+            raise _Timed
+
+
+def _run_rank(file: Path) -> None:
+    config, clock = Config(**json.loads(file.read_text())), _Clock()
+    try:
+        with suppress(_Timed):
+            train(config.with_keys({"logging_steps": config.max_steps, "logging_first_step": None}), [clock])
+        peak = torch.cuda.max_memory_allocated() / 2**30 if config.on_gpu else None
+        failed = [row.quantity for row in check(config) if not row.passes]
+        result: dict[str, Any] = {
+            "tokens_per_second": statistics.median(clock.rates[_WARM_UP_STEPS:]),
+            "peak_gib": peak,
+        }
+        result["parity"] = f"MISMATCH in {', '.join(failed)}" if failed else "ok"
+    except UsageError as error:
+        result = {"error": str(error)}
+    if not launched_rank():
+        file.with_name("result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    with aborting_all_on_error():
+        _run_rank(Path(sys.argv[1]))

@@ -1,0 +1,57 @@
+"""Bounds the host memory that a model's weights take on their way to or from the GPUs."""
+
+import logging
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+
+def host_budget(gib: float | None) -> float:
+    """In bytes. If `gib` is unset, half of what is free now."""
+    return _free_bytes() / 2 if gib is None else gib * 2**30
+
+
+def _free_bytes() -> int:
+    """A container or a Slurm job may have less than its machine."""
+    free, root = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    own = Path()
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+    for group in (own, *own.parents):
+        with suppress(OSError, ValueError):  # it has no limit
+            used = int((root / group / "memory.stat").read_text().split()[1])  # `anon`: not the page cache
+            free = min(free, int((root / group / "memory.max").read_text()) - used)
+    return free
+
+
+class Spiller:
+    """Holds tensors in host memory up to a budget, and the rest in nameless files that the system pages in and out."""
+
+    def __init__(self, gib: float | None, folder: str) -> None:
+        self.budget, self._held = host_budget(gib), 0
+        self._folder = next(each for each in (Path(folder).resolve(), *Path(folder).resolve().parents) if each.is_dir())
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        """It takes the tensor over. One that is mapped from a file already stays as it is."""
+        if not tensor.is_cpu or not tensor.numel() or not tensor.untyped_storage().resizable():
+            return tensor
+        if self._held + tensor.nbytes > self.budget:
+            try:
+                return self._mapped(tensor)
+            except OSError as error:
+                logger.warning("Weights stay in host memory, since %s cannot take them: %s", self._folder, error)
+                self.budget = float("inf")
+        self._held += tensor.nbytes
+        return tensor
+
+    def _mapped(self, tensor: Tensor) -> Tensor:
+        with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".weights-") as file:
+            file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            file.flush()
+            return torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)

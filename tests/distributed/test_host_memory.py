@@ -1,0 +1,113 @@
+"""Checkpoints that are written in the background, and models that go through temporary files."""
+
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+import dist_pref
+from dist_pref.models.load import Recipe
+from dist_pref.models.source import ModelSource
+from dist_pref.training.loop import Hook
+from tests.distributed.test_shipping import ROWS, launch  # noqa: F401
+from tests.e2e.test_saved_models import tensors
+from tests.families import models_of
+from tests.launching import BACKENDS
+from tests.parity import assert_equals_oracle, assert_same_run
+
+ADAM = {"optim": "adamw", "learning_rate": 1e-3, "max_steps": 5, "save_strategy": "steps", "save_steps": 3}
+
+
+def train_ahead_of_the_disk(**keys):
+    """A job. No file of checkpoint-3 is written until step 4 has changed the weights."""
+    has_stepped, seen = threading.Event(), {}
+
+    def held_back(write):
+        return lambda *args, **kwargs: has_stepped.wait(60) and write(*args, **kwargs)
+
+    class Release(Hook):
+        needs_models = True
+
+        def run(self, state):
+            if state.progress.step == 4:
+                seen["published"] = Path(state.config.output_dir, "checkpoint-3").exists()
+                has_stepped.set()
+
+    def save(content, file, *args, real=torch.save, **kwargs):
+        return (held_back(real) if isinstance(file, str) else real)(content, file, *args, **kwargs)
+
+    with mock.patch.object(dcp, "save", held_back(dcp.save)), mock.patch.object(torch, "save", save):
+        dist_pref.train(dist_pref.Config(**keys), [Release()])
+    return seen
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, launch, backend):  # noqa: F811
+    whole, ranks = launch(ROWS, f"{__name__}:train_ahead_of_the_disk", **ADAM, backend=backend)
+    assert [rank["published"] for rank in ranks] == [False, False]
+    resuming = {"resume_from_checkpoint": str(tmp_path / "out/checkpoint-3"), "host_memory_gib": 0}
+    resumed, _ = launch(ROWS, name="resumed", **ADAM | resuming, backend=backend)
+    assert_same_run(resumed, whole, tolerance=0 if whole.use_cpu else 1e-3)
+
+
+def test_weights_beyond_the_budget_are_mapped_from_files(tmp_path, model_pair):
+    name = models_of(model_pair, "qwen3-moe")["model_name_or_path"]
+    config = dist_pref.Config(
+        model_name_or_path=name, dtype="bfloat16", host_memory_gib=5e4 / 2**30, output_dir=str(tmp_path)
+    )
+    model = Recipe(ModelSource(name, config)).load(torch.device("cpu"))
+    maps = [
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if ".weights-" in line
+    ]
+    in_memory = [p for p in model.parameters() if not any(int(a, 16) <= p.data_ptr() < int(b, 16) for a, b in maps)]
+    assert 0 < sum(p.nbytes for p in in_memory) <= 5e4 and not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("backend, family", [("fsdp2", "qwen3-moe"), ("zero3", "gemma3"), ("ddp", "qwen3.5")])
+def test_a_run_without_host_memory_saves_the_same_tensors(launch, model_pair, backend, family):  # noqa: F811
+    keys = models_of(model_pair, family) | {"ref_model_name_or_path": None, "learning_rate": 0.1}
+    config, _ = launch(ROWS[:8], **keys, backend=backend, host_memory_gib=0)
+    assert_equals_oracle(config, ROWS[:8], "cpu" if config.use_cpu else "cuda", 1e-3, ranks=2)
+    shards = list(map(load_file, Path(config.output_dir).glob("model-0000?-of-00003.safetensors")))
+    assert sorted(name for shard in shards for name in shard) == sorted(tensors(config.model_name_or_path))
+
+
+def count_loads(**keys):
+    """A job."""
+    with mock.patch.object(ModelSource, "load", autospec=True, side_effect=ModelSource.load) as load:
+        dist_pref.train(dist_pref.Config(**keys))
+    return {"loads": load.call_count}
+
+
+def test_policy_and_reference_share_one_reading_of_their_files(launch):  # noqa: F811
+    config, ranks = launch(ROWS[:8], f"{__name__}:count_loads", backend="fsdp2", ref_model_name_or_path=None)
+    assert [rank["loads"] for rank in ranks] == [1, 0]
+    assert_equals_oracle(config, ROWS[:8], "cpu" if config.use_cpu else "cuda", ranks=2)
+
+
+def packed_bytes(**keys):
+    """A job."""
+    held = {}
+
+    class Count(Hook):
+        def start(self, state):
+            held["bytes"] = state.models.policy.model.model.layers[0].mlp.up_proj.weight.to_local().nbytes
+
+    dist_pref.train(dist_pref.Config(**keys), [Count()])
+    return held
+
+
+def test_fsdp2_shards_4_bit_weights_in_bf16_too(launch):  # noqa: F811
+    keys = {"use_peft": True, "load_in_4bit": True, "ref_model_name_or_path": None, "bf16": True, "learning_rate": 0.1}
+    sharded, ranks = launch(ROWS[:8], f"{__name__}:packed_bytes", **keys, backend="fsdp2")
+    assert ranks[0]["bytes"] == 64 * 96 / 2 / 2
+    exact, _ = launch(ROWS[:8], name="exact", **keys | {"bf16": False}, backend="ddp")
+    got, want = (
+        torch.cat([each.flatten() for name, each in tensors(run.output_dir).items() if "lora_B" in name])
+        for run in (sharded, exact)
+    )
+    assert (got - want).norm() < 0.1 * want.norm()
