@@ -62,7 +62,7 @@ class Options(BaseModel):
         key, value = fault["loc"][0], fault["input"]
         match fault["type"]:
             case "extra_forbidden":
-                hint = nearest(key, cls.known_keys(), cutoff=0.7)
+                hint = nearest(key, cls.known_keys(), cutoff=0.8)
                 return f"Unknown key {key!r}.{hint or ' docs/config.md lists the keys.'}"
             case "missing":
                 return f"{key} is required: set it in the config file or with --{key}."

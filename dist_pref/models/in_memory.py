@@ -1,8 +1,11 @@
 """A model that the caller has loaded. A run trains a copy, which it is free to fuse and shard, and then writes back."""
 
 import copy
+import logging
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,18 +17,21 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel, 
 
 from dist_pref import private
 from dist_pref.errors import UsageError
-from dist_pref.models.load import Shell
+from dist_pref.models.load import Shell, digest
 from dist_pref.models.lora import PEFT_PREFIX, TRAINED
 from dist_pref.models.options import ModelOptions
 from dist_pref.models.source import ModelSource
 from dist_pref.parallel.world import World
+
+logger = logging.getLogger(__name__)
 
 
 class InMemorySource(ModelSource):
     """What the model itself does not hold, such as a tokenizer, comes from the files that it was loaded from."""
 
     def __init__(self, model: Any, options: ModelOptions) -> None:
-        self._model = inner = check_loaded(model)
+        inner = check_loaded(model)
+        self._model = _plain(inner)
         self.name, self._options = inner.name_or_path or type(inner).__name__, options
         self.config, self.adapter, self.base = copy.deepcopy(inner.config), None, self
         self.keeps_towers = options.keep_vision_tower
@@ -39,7 +45,6 @@ class InMemorySource(ModelSource):
             self._adapter_weights = {
                 PEFT_PREFIX + key.removeprefix(PEFT_PREFIX): each.to("cpu", copy=True) for key, each in weights.items()
             }
-            self._model = _without_adapter(inner)
 
     def load(
         self, device: torch.device, *, unquantised: Collection[str] = (), as_oracle: bool = False
@@ -61,11 +66,34 @@ class InMemorySource(ModelSource):
         }
         model = copy.deepcopy(own, memo=copies)
         model.config.dtype = arguments["dtype"]
-        if model.is_gradient_checkpointing:
-            model.gradient_checkpointing_disable()
+        model.name_or_path = self.name if self._files else ""
         if arguments["attn_implementation"] or private.attention_implementation(model.config) not in ("eager", "sdpa"):
             model.set_attn_implementation(arguments["attn_implementation"] or "sdpa")
         return model
+
+    def store_unless_stored(self, parent: Path, tokenizer: Any) -> str:
+        """An adapter names its base model's files, so a model that differs from its own gets new ones in `parent`."""
+        if self._files and self._equals(self._files):
+            return self.name
+        tensors = self._model.state_dict()
+        folder = parent.absolute() / f"base-model-{digest(tensors, _settings(self.config.to_diff_dict()))[:8]}"
+        if not folder.exists():
+            logger.warning("The model differs from any files that it came from, so it is saved to %s.", folder)
+            with tempfile.TemporaryDirectory(dir=parent) as staging:
+                private.save_unwrapped(_sharing_weights(self._model), Path(staging, "model"), tensors)
+                tokenizer.save_pretrained(Path(staging, "model"))
+                Path(staging, "model").rename(folder)
+        self.name, self._files = str(folder), ModelSource(str(folder), self._options)
+        self.config.architectures = self._files.config.architectures
+        return self.name
+
+    def _equals(self, files: ModelSource) -> bool:
+        own = self._model.state_dict()
+        if _settings(files.config.to_diff_dict()) != _settings(self.config.to_diff_dict()) and not files.can_see:
+            return False
+        files.with_vision = self.with_vision
+        stored = files.load(torch.device("cpu")).state_dict()
+        return stored.keys() == own.keys() and all(torch.equal(stored[key], own[key].to(stored[key])) for key in own)
 
     @property
     def can_see(self) -> bool:
@@ -122,7 +150,7 @@ def check_loaded(model: Any) -> PreTrainedModel:
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) > 1 or devices.pop().type == "meta":
         raise UsageError("The model is spread over devices or offloaded; load it without device_map, and set backend.")
-    if any("forward" in vars(module) for module in inner.modules()):
+    if not inner.use_kernels and any("forward" in vars(module) for module in inner.modules()):
         raise UsageError("A module of the model has had its forward replaced, which a copy cannot keep; load it anew.")
     return inner
 
@@ -136,12 +164,16 @@ def _adapter_name(model: Any) -> str | None:
     return next(iter(model.peft_config))
 
 
-def _without_adapter(model: Any) -> PreTrainedModel:
-    """It shares the base weights."""
-    plain = copy.deepcopy(model, memo={id(parameter): parameter for parameter in model.parameters()})
+def _sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, memo={id(parameter): parameter for parameter in model.parameters()})
+
+
+def _plain(model: Any) -> PreTrainedModel:
+    """On the same weights, without its adapter, its checkpointing or the hub's kernels."""
+    plain = _sharing_weights(model)
 
     def strip(parent: nn.Module) -> None:
-        for name, child in parent.named_children():
+        for name, child in list(parent.named_children()):
             if isinstance(child, AuxiliaryTrainingWrapper):
                 child = child.original_module
             setattr(parent, name, child := child.get_base_layer() if isinstance(child, BaseTunerLayer) else child)
@@ -149,6 +181,13 @@ def _without_adapter(model: Any) -> PreTrainedModel:
 
     strip(plain)
     private.forget_adapters(plain)
+    if plain.use_kernels:
+        plain.use_kernels = False
+        for module in plain.modules():
+            vars(module).pop("forward", None)
+    kind = "activation" if hasattr(plain, "activation_checkpointing_disable") else "gradient"  # the older name
+    if getattr(plain, f"is_{kind}_checkpointing"):
+        getattr(plain, f"{kind}_checkpointing_disable")()
     return plain
 
 

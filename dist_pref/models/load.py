@@ -133,7 +133,12 @@ def _hollow_copy(model: nn.Module, kept: Sequence[nn.Parameter]) -> Any:
 
 def _fingerprint(model: nn.Module, config: dict[str, Any]) -> str:
     """Identifies a model by its content, so that its files may move."""
-    return _digest(model.state_dict(), {key: value for key, value in config.items() if key not in _INCIDENTAL})
+    return digest(model.state_dict(), {key: value for key, value in config.items() if key not in _INCIDENTAL})
+
+
+def base_fingerprint(fingerprint: str) -> str:
+    """Without the part that stands for an adapter."""
+    return fingerprint[:32]
 
 
 def _adapter_fingerprint(model: nn.Module, adapter: str, others: Collection[str]) -> str:
@@ -142,12 +147,12 @@ def _adapter_fingerprint(model: nn.Module, adapter: str, others: Collection[str]
         name: tensor for name, tensor in model.state_dict().items() if adapter in name.split(".") or name in others
     }
     scales = [vars(module).get("scaling") for module in model.modules()]
-    return _digest(weights, [scale.get(adapter) for scale in scales if isinstance(scale, dict)])
+    return digest(weights, [scale.get(adapter) for scale in scales if isinstance(scale, dict)])
 
 
-def _digest(tensors: Mapping[str, Tensor], settings: object) -> str:
-    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+def digest(tensors: Mapping[str, Tensor], settings: object) -> str:
+    state = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
     for name, tensor in tensors.items():
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
-    return digest.hexdigest()
+        state.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        state.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
+    return state.hexdigest()

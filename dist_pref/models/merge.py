@@ -1,5 +1,6 @@
 """Merges a LoRA adapter into its base model, and proves that the result gives the adapter's logits."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -40,11 +41,17 @@ def _logits(model: PreTrainedModel) -> Tensor:
 
 def _untie_if_adapted(model: Any) -> None:
     """An update to the head alone, or to the embedding alone, must not reach the other."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if not (model.config.get_text_config().tie_word_embeddings and any(map(lora.adapter_layers, ends))):
+    slots = [
+        (module, name, weight)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    uses = Counter(id(weight) for *_, weight in slots)
+    if not any(uses[id(weight)] > 1 for layer in lora.adapter_layers(model) for weight in layer.parameters()):
         return
-    for module in ends[1].modules():
-        if isinstance(weight := dict(module.named_parameters(recurse=False)).get("weight"), nn.Parameter):
-            module.weight = nn.Parameter(weight.clone(), requires_grad=False)
+    # The config can only untie all, so each name needs a tensor of its own.
+    for module, name, weight in slots:
+        if uses[id(weight)] > 1:
+            setattr(module, name, nn.Parameter(weight.clone(), requires_grad=False))
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = False

@@ -296,7 +296,9 @@ class ModelSource:
             if parameter is not None:
                 parameter.data = spiller.hold(parameter.data)
 
-        if 4 * self.skeleton().num_parameters() <= spiller.budget:
+        with torch.device("meta"):
+            parameters = self.skeleton().num_parameters()
+        if 4 * parameters <= spiller.budget:
             yield
             return
         before = os.environ.get(_ONE_AT_A_TIME, "")

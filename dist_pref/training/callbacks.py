@@ -20,8 +20,11 @@ class Callbacks:
     """Every rank calls its own. They get the config as `args`."""
 
     def __init__(self, callbacks: Sequence[Any], config: Config) -> None:
-        self.callbacks = [each() if isinstance(each, type) else each for each in callbacks]
-        self._args = config.model_copy(update={"greater_is_better": config.best_is_greatest})
+        self.callbacks = [each() if isinstance(each, type) else each for each in callbacks or ()]
+        metric = config.metric_for_best_model or ("loss" if config.tracks_best else None)
+        self._args = config.model_copy(
+            update={"metric_for_best_model": metric, "greater_is_better": config.best_is_greatest}
+        )
         self.state, self.control = TrainerState(), TrainerControl()
         for callback in self.callbacks:
             if not isinstance(callback, TrainerCallback):
@@ -70,7 +73,7 @@ class RunCallbacks(Hook):
             self._call(state, "on_log", logs=dict(line))
             if state.eval_metrics:
                 self._call(state, "on_evaluate", metrics=dict(state.eval_metrics))
-                if state.config.metric_for_best_model and (best := best_line(lines, state.config)):
+                if state.config.tracks_best and (best := best_line(lines, state.config)):
                     shown.best_metric, shown.best_global_step = best[state.config.best_metric], best["step"]
         if state.backend.world.any(self._callbacks.control.should_training_stop):
             state.end_early("a callback")

@@ -193,16 +193,13 @@ class Config(
         values = read_config_file(path, [*text_keys, "dataset_name", "eval_dataset_name"])
         if cls.is_resolved(values):  # so that its defaults do not count as asked for
             values = {key: value for key, value in values.items() if key not in fields or value != fields[key].default}
-        # Each is translated by itself, so that an override of `dtype` replaces the file's `torch_dtype`.
-        in_file = values.keys() & overrides.keys() & OTHER_KEYS.keys()
-        values = in_our_keys(values | {key: overrides[key] for key in in_file})
-        overrides = in_our_keys({key: value for key, value in overrides.items() if key not in in_file})
         unset = {
             key
             for key in fields
             if overrides.get(key, ...) is None and NoneType not in get_args(fields[key].annotation)
         }
-        return cls(**{key: value for key, value in (values | overrides).items() if key not in unset})
+        keys = in_our_keys(values | overrides, overrides)
+        return cls(**{key: value for key, value in keys.items() if key not in unset})
 
     @field_validator(*_PATH_KEYS)
     @classmethod

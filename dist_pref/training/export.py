@@ -1,5 +1,6 @@
 """Turns a checkpoint or a run into a model that transformers or peft opens. It needs no data, launcher or GPU."""
 
+import json
 import logging
 import os
 import shutil
@@ -10,15 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 from torch import Tensor
 
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_json
-from dist_pref.models.load import Shell, adapt, load_base_model
+from dist_pref.models.load import Recipe, Shell, adapt, load_base_model
 from dist_pref.models.merge import merged
 from dist_pref.models.options import LoraOptions
-from dist_pref.models.source import has_language_model
+from dist_pref.models.source import ModelSource, has_language_model
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint.folders import explaining_writes, list_checkpoints, new_folder, publish, remove
 from dist_pref.training.checkpoint.format import Checkpoint, is_checkpoint, read_checkpoint
@@ -32,6 +34,7 @@ from dist_pref.training.setup.models import policy_recipe
 
 logger = logging.getLogger(__name__)
 
+_ADAPTER_CONFIG = "adapter_config.json"
 # Those that decide which tensors the trained model has. A checkpoint may not ask to run code, or to import a loss.
 _KEYS_OF_THE_RUN = ("model_revision", "dtype", "save_dtype", "seed", "disable_dropout", *LoraOptions.model_fields)
 
@@ -56,7 +59,9 @@ def export(source: Path, options: ExportOptions) -> None:
 def as_model_folder(name: str, config: Config | ExportOptions) -> str:
     """A checkpoint is exported beside itself, once. An adapter that is trained on it can then name its base model."""
     if not is_checkpoint(path := Path(name)):
-        return name
+        step = path.name.removeprefix("checkpoint-")
+        exported = list(path.absolute().parent.glob(f"model-at-step-{step}-*")) if step.isdigit() else []
+        return str(exported[0]) if len(exported) == 1 and not path.exists() else name  # it has been deleted since
     checkpoint = read_checkpoint(path)
     folder = path.absolute().parent / f"model-at-step-{checkpoint.progress.step}-{hash_json(checkpoint.checksums)[:8]}"
     trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code, "code_revision": config.code_revision}
@@ -78,7 +83,10 @@ def _published(folder: Path) -> Iterator[Path]:
     try:
         with explaining_writes(folder.parent):
             yield staging
-            publish(staging, folder)
+            if folder.exists():  # it may be someone's working folder
+                shutil.copytree(staging, folder, copy_function=shutil.move, dirs_exist_ok=True)
+            else:
+                publish(staging, folder)
     finally:
         remove(staging)
 
@@ -91,6 +99,8 @@ def _chosen_in(source: Path, options: ExportOptions) -> Path:
     has_model = any(any(source.glob(pattern)) for pattern in WEIGHT_FILES)
     if checkpoints and (not has_model or (manifest and not manifest.finished)):
         return checkpoints[-1]
+    if has_model and manifest and not manifest.finished:
+        raise UsageError(f"The last run in {source} did not finish, so the model there may be an earlier run's.")
     if not has_model:
         raise UsageError(
             f"{source} holds no model and no checkpoint; give a run's output_dir, or a checkpoint-N in it."
@@ -105,12 +115,38 @@ def _chosen_in(source: Path, options: ExportOptions) -> Path:
 
 
 def _export_saved(source: Path, staging: Path, options: ExportOptions) -> None:
-    for key in ("model_name_or_path", "chat_template_path"):
+    for key in ("chat_template_path", *["model_name_or_path"] * (not options.merge_adapter)):
         if getattr(options, key):
             raise UsageError(f"{key} is for a checkpoint, and {source} holds a finished model; remove it.")
-    if options.merge_adapter:
-        _merge(source, staging, options)
+    if not options.merge_adapter:
+        _copy_model(source, staging)
         return
+    if not (source / _ADAPTER_CONFIG).exists():
+        raise UsageError(f"{source} holds a whole model, with no adapter to merge; remove merge_adapter.")
+    with tempfile.TemporaryDirectory(dir=staging.parent) as folder:
+        _copy_model(source, adapter := Path(folder))
+        if base := options.model_name_or_path:
+            moved = {"base_model_name_or_path": as_model_folder(base, options), "revision": None}
+            (adapter / _ADAPTER_CONFIG).write_text(
+                json.dumps(json.loads((source / _ADAPTER_CONFIG).read_bytes()) | moved)
+            )
+        if (manifest := Manifest.read(source)) and manifest.finished and manifest.finished.get("base"):
+            _check_base(adapter, options, **manifest.finished["base"])
+        _merge(adapter, staging, options)
+
+
+def _check_base(adapter: Path, options: ExportOptions, fingerprint: str, dtype: str, with_vision: bool) -> None:
+    source = _inputs(options, model_name_or_path=str(adapter), dtype=dtype).policy
+    source.with_vision = with_vision
+    if load_base_model(Recipe(source), World.alone(on_gpu=False)).fingerprint != fingerprint:
+        raise _other_model(source.base.name)
+
+
+def _other_model(name: str) -> UsageError:
+    return UsageError(f"{name} is not the model that the run started from; give that one as model_name_or_path.")
+
+
+def _copy_model(source: Path, staging: Path) -> None:
     for file in {file for pattern in MODEL_FILES for file in source.glob(pattern)}:
         (copy := staging / file.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
@@ -123,12 +159,13 @@ def _inputs(options: ExportOptions, **keys: object) -> Inputs:
 
 def _merge(adapter: Path, staging: Path, options: ExportOptions) -> None:
     inputs = _inputs(options, model_name_or_path=str(adapter), save_dtype=options.save_dtype)
-    if not (source := inputs.policy).adapter:
-        raise UsageError(f"{adapter} holds a whole model, with no adapter to merge; remove merge_adapter.")
+    source = inputs.policy
     inputs.use_any_processor()
     model = merged(source)
     shell = Shell(model, model, None, source.unloaded_tensors(model) if source.can_see else {})
     TrainedModel(shell, {}, inputs).write(staging)
+    del model, shell
+    ModelSource(str(staging), inputs.config).load(torch.device("cpu"))  # it refuses files that lack a tensor
 
 
 def _export_checkpoint(
@@ -142,8 +179,10 @@ def _export_checkpoint(
     if base := options.model_name_or_path:
         keys.pop("model_revision", None)
     base = os.path.abspath(base) if base and os.path.isdir(base) else base or run["model_name_or_path"]
-    template = options.chat_template_path or checkpoint.template_file
-    keys["chat_template_path"] = os.path.abspath(template) if template else run["chat_template_path"]
+    template, own_tokenizer = options.chat_template_path, checkpoint.tokenizer_folder
+    keys["chat_template_path"] = (
+        os.path.abspath(template) if template else None if own_tokenizer else run["chat_template_path"]
+    )
     weights, staging = checkpoint.weights(), staging.absolute()
     with chdir(_working_folder(checkpoint)):
         model = _as_loaded_by_the_run(base, keys, identity, weights, options)
@@ -152,6 +191,13 @@ def _export_checkpoint(
                 f"{checkpoint.folder} holds a whole model, with no adapter to merge; remove merge_adapter."
             )
         model.write(staging)
+    if own_tokenizer:
+        shutil.copytree(
+            own_tokenizer,
+            staging,
+            ignore=shutil.ignore_patterns(*["chat_template.*"] * bool(template)),
+            dirs_exist_ok=True,
+        )
 
 
 def _as_loaded_by_the_run(
@@ -172,7 +218,7 @@ def _as_loaded_by_the_run(
     loaded = adapt(load_base_model(recipe, world), recipe, world)
     # A run that quantised its weights knows them only in 4 bits, which differ from one device to another.
     if loaded.fingerprint != identity.policy and not identity.config["load_in_4bit"]:
-        raise UsageError(f"{base} is not the model that the run started from; give that one as model_name_or_path.")
+        raise _other_model(base)
     assert loaded.shell
     return TrainedModel.of_checkpoint(loaded.shell, weights, inputs)
 

@@ -295,6 +295,7 @@ class TrackBest(Hook):
     """Gives the best evaluation's step a checkpoint until it is beaten, and ends a run whose patience is spent."""
 
     evaluate: Evaluate
+    _extra_step: int = 0  # whose checkpoint was written only because it was the best
 
     needs_models = True
 
@@ -306,14 +307,14 @@ class TrackBest(Hook):
 
     def run(self, state: RunState) -> None:
         config, checkpoints, lines = state.config, self.evaluate.checkpoints, self.evaluate.reporter.lines
-        earlier = lines[: lines.rfind("\n", 0, -1) + 1]
-        best, beaten = state.backend.world.on_main(lambda: [best_line(each, config) for each in (lines, earlier)])
-        if checkpoints.writer and best and best["step"] == state.progress.step:
+        best, step = state.backend.world.on_main(lambda: best_line(lines, config)), state.progress.step
+        if checkpoints.writer and best and best["step"] == step:
+            is_extra = checkpoints.saved_step != step
             checkpoints.run(state)
             checkpoints.complete(state)
-            is_saved = checkpoints.saved_step == state.progress.step
-            if is_saved and beaten and not config.saves_after(beaten["step"], state.epoch_steps, state.total_steps):
-                checkpoints.writer.withdraw(beaten["step"])
+            if checkpoints.saved_step == step:
+                checkpoints.writer.withdraw(self._extra_step)
+                self._extra_step = step if is_extra else 0
             checkpoints.writer.keep_to_limit()
         if not best and config.best_metric not in state.eval_metrics:
             logger.warning("This evaluation has no %s, so it cannot be the best.", config.best_metric)

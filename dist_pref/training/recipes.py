@@ -4,7 +4,7 @@ Each is passed over, translated into ours, or refused. This module imports no to
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from dist_pref.errors import UsageError
@@ -88,7 +88,10 @@ def _dataset_mixer(value: Any, recipe: Keys) -> Keys:
         for name, percent in percents.items()
     ]
     strategy = recipe.get("eval_strategy", recipe.get("evaluation_strategy"))
-    evaluates = test and (recipe.get("do_eval") or strategy in ("steps", "epoch"))
+    asks = strategy in ("steps", "epoch") or any(
+        map(recipe.get, ("do_eval", "eval_steps", "eval_on_start", "num_eval_samples"))
+    )
+    evaluates = test and asks and not any(map(recipe.get, ("eval_dataset_name", "test_split_size")))
     if len(entries) == 1:
         keys = {"dataset_name": entries[0]["path"], "dataset_train_split": entries[0]["split"]}
         return keys | ({"dataset_test_split": test} if evaluates else {})
@@ -126,7 +129,8 @@ _WITHOUT_EFFECT = """
     prediction_loss_only project remove_unused_columns restore_callback_states_from_checkpoint save_on_each_node
     save_only_model save_safetensors skip_memory_metrics tf32 torch_compile torch_compile_backend torch_compile_mode
     torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id use_cache use_flash_attention_2
-    use_liger_kernel use_liger_loss use_logits_to_keep
+    use_liger_kernel use_liger_loss use_logits_to_keep dataset_batch_size is_encoder_decoder
+    label_pad_token_id model_adapter_name padding_value ref_adapter_name use_ipex use_num_logits_to_keep
 """.split()  # noqa: SIM905
 _SYNONYMS = {
     "activation_checkpointing": "gradient_checkpointing",
@@ -159,6 +163,7 @@ OTHER_KEYS: dict[str, Rule] = {
     "chat_template": _lacking("Put the template in a file, and name that in chat_template_path."),
     "dataloader_drop_last": _lacking("Remove it; a short last step is weighted by its real rows."),
     "dataset_configs": _lacking("List the data under datasets, each with its name."),
+    "dataset_text_field": _lacking("Remove it; dataset_columns names the prompt and the answers."),
     "do_predict": _lacking("Remove it, and run `dist-pref eval --scores_path FILE`."),
     "eval_delay": _lacking("Remove it, or raise eval_steps."),
     "fsdp": _lacking(_BACKEND),
@@ -185,15 +190,15 @@ OTHER_KEYS: dict[str, Rule] = {
 }
 
 
-def in_our_keys(recipe: Keys) -> dict[str, Any]:
-    """Logs the keys that have no effect. Keys outside the table stay as they are."""
-    ours, passed_over = _translate(recipe)
+def in_our_keys(recipe: Keys, overriding: Collection[str] = ()) -> dict[str, Any]:
+    """Logs the keys that have no effect. Where two mean the same, one that is `overriding` wins."""
+    ours, passed_over = _translate(recipe, overriding)
     if passed_over:
         logger.info("These keys of other trainers have no effect here: %s.", ", ".join(passed_over))
     return ours
 
 
-def _translate(recipe: Keys) -> tuple[dict[str, Any], list[str]]:
+def _translate(recipe: Keys, overriding: Collection[str] = ()) -> tuple[dict[str, Any], list[str]]:
     ours = {key: value for key, value in recipe.items() if key not in OTHER_KEYS}
     passed_over, faults = [], []
     for key, value in ((key, value) for key, value in recipe.items() if key in OTHER_KEYS):
@@ -206,11 +211,17 @@ def _translate(recipe: Keys) -> tuple[dict[str, Any], list[str]]:
             faults.append(f"{shown}, which is not in the form that its own trainer takes.")
         else:
             passed_over += [key] * (not meant and not (value and key in ("dataset_splits", "do_eval")))
-            faults += [
-                f"{key} sets {name}, which has another value too; keep one."
-                for name, each in meant.items()
-                if str(ours.setdefault(name, each)) != str(each)
-            ]
+            for name, each in meant.items():
+                if name in overriding and key not in overriding:
+                    continue
+                if (
+                    ours.get(name) is None
+                    or (name, ours[name]) == ("warmup_steps", 0)
+                    or (key in overriding and name not in overriding)
+                ):
+                    ours[name] = each
+                elif str(ours[name]) != str(each):
+                    faults.append(f"{key} sets {name}, which has another value too; keep one.")
     if faults:
         raise UsageError("\n".join(faults))
     return ours, passed_over

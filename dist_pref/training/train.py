@@ -1,5 +1,6 @@
 """The training run, from config to saved model."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -11,10 +12,11 @@ from typing import Any, TypeVar
 from dist_pref.errors import UsageError
 from dist_pref.host import frozen_gc
 from dist_pref.log import guarding_log
-from dist_pref.models.in_memory import write_back
+from dist_pref.models.in_memory import InMemorySource, write_back
 from dist_pref.training import hooks
 from dist_pref.training.callbacks import Callbacks, RunCallbacks
 from dist_pref.training.checkpoint.disk_space import count_saves, saved_bytes
+from dist_pref.training.checkpoint.folders import explaining_writes
 from dist_pref.training.checkpoint.format import find_checkpoint, read_checkpoint
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
@@ -22,7 +24,7 @@ from dist_pref.training.checkpoint.writer import CheckpointWriter, background_fo
 from dist_pref.training.config import Config
 from dist_pref.training.loader import evaluation_sets, training_loader
 from dist_pref.training.loop import Hook, Loop, RunState
-from dist_pref.training.output.best import best_checkpoint, best_saved_step, check_has_best, is_out_of_patience
+from dist_pref.training.output.best import best_checkpoint, best_saved_step, is_out_of_patience
 from dist_pref.training.output.directory import OutputDir, holding_output_dir
 from dist_pref.training.output.model import TrainedModel
 from dist_pref.training.output.reporting import Reporter, progress_bar
@@ -96,7 +98,9 @@ def _train(
 
     # Count the steps.
     per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
+    evaluation = " ".join(f"{name}:{each.data.digest}" for name, each in eval_sets.items())
     if checkpoint:
+        evaluation = checkpoint.identity.evaluation_after(evaluation, config)
         checkpoint.identity.check_settings(config, world.data_size, backend.state_format, sample.data.digest)
         checkpoint.verify(world)
         inputs.hold_towers_as(checkpoint.identity.sets_towers_aside)
@@ -107,14 +111,15 @@ def _train(
     if progress.step > total_steps:
         raise UsageError(f"The checkpoint is at step {progress.step}, past the run's {total_steps}; raise max_steps.")
     learning_rate_after = backend.learning_rates(total_steps)
-    earlier_lines, resumed_from = (
-        (checkpoint.metric_lines, checkpoint.folder.parent) if checkpoint else ("", output_dir)
-    )
-    on_main(lambda: check_has_best(earlier_lines, config, resumed_from))
+    earlier_lines = checkpoint.metric_lines if checkpoint else ""
     last_step = progress.step if is_out_of_patience(earlier_lines, config) else total_steps
     last_line = on_main(lambda: output.check_resume(last_step))
 
     # Load the models. Only then is anything in `output_dir` changed.
+    started_from, source = config.model_name_or_path, inputs.policy
+    if isinstance(source, InMemorySource) and inputs.trains_adapter:
+        store = explaining_writes(output_dir)(source.store_unless_stored)
+        started_from = on_main(lambda: store(output_dir, inputs.processor or inputs.tokenizer))
     models = load_models(
         config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [sample, *eval_sets.values()]
     )
@@ -135,7 +140,7 @@ def _train(
     on_main(lambda: trackers.start(config))
     on_main(output.prepare)
     identity = RunIdentity(
-        config=config.resolved(),
+        config=config.resolved() | {"model_name_or_path": started_from},
         processes=world.data_size,
         pairs_per_step=per_step,
         state_format=backend.state_format,
@@ -144,12 +149,14 @@ def _train(
         reference=models.reference_fingerprint,
         sets_towers_aside=inputs.policy.sets_towers_aside,
         working_folder=os.getcwd(),
+        evaluation=evaluation,
     )
     reporter = Reporter(config, trackers, earlier_lines)
-    template = inputs.tokenizer.chat_template if config.chat_template_path or objects.tokenizer else None
+    is_given = config.chat_template_path or objects.tokenizer is not None
+    own_tokenizer = copy.deepcopy(inputs.processor or inputs.tokenizer) if is_given else None  # a thread saves it
     access = Access.to_write(output_dir, world)
     writer = CheckpointWriter(
-        config, identity, models, backend, access, reporter, template if isinstance(template, str) else None,
+        config, identity, models, backend, access, reporter, own_tokenizer,
         held.enter_context(background_for(checkpoint_bytes, access, backend, config)),
     )  # fmt: skip
     held.callback(writer.wait)  # an error in a step does not cost the checkpoint before it
@@ -161,7 +168,7 @@ def _train(
         if on_main(lambda: best_saved_step(reporter.lines, config)) in (None, progress.step):
             with_model(output.save_model)
         else:
-            on_main(lambda: output.save_model(_best_model(reporter.lines, resumed_from, models, inputs)))
+            on_main(lambda: output.save_model(_best_model(reporter.lines, models, inputs)))
 
     def check_data(batched: BatchedData) -> None:
         overlap.add(batched.data)
@@ -212,16 +219,16 @@ def _train(
         overlap.findings(),
         len(loader.held_out or ()),
     )
-    last_line = on_main(lambda: output.finish(reporter.lines, data))
+    last_line = on_main(lambda: output.finish(reporter.lines, data, models.policy_fingerprint))
     if objects.model is not None:
         write_back(objects.model, models.shell, world)
     run_callbacks.on_train_end(state)
     return last_line
 
 
-def _best_model(lines: str, resumed_from: Path, models: Models, inputs: Inputs) -> TrainedModel:
+def _best_model(lines: str, models: Models, inputs: Inputs) -> TrainedModel:
     """On rank 0."""
-    folder = best_checkpoint(lines, inputs.config, resumed_from)
+    folder = best_checkpoint(lines, inputs.config)
     assert folder and models.shell
     logger.info("%s is the best by %s.", folder, inputs.config.best_metric)
     return TrainedModel.of_checkpoint(models.shell, read_checkpoint(folder).weights(), inputs)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 import dist_pref
 from tests import oracle, tiny
@@ -73,7 +73,7 @@ def train_objects(**keys):
         def on_step_end(self, args, state, control, **_):
             control.should_training_stop = state.global_step == 2 and not state.is_world_process_zero
 
-    model, data = oracle.load(keys["model_name_or_path"]), Dataset.from_list(ROWS)
+    model, data = AutoModelForCausalLM.from_pretrained(keys["model_name_or_path"]), Dataset.from_list(ROWS)
     dist_pref.train(dist_pref.Config(**keys), model=model, train_dataset=data, callbacks=[Stop])
     return {"logits": model(input_ids=torch.arange(9)[None]).logits[0, -1].tolist()}
 

@@ -83,7 +83,8 @@ def arguments_of(command):
 
 
 @pytest.mark.parametrize("command", [command for command in COMMANDS if re.match(r"dist-pref [a-z]", command)])
-def test_a_command_of_the_manual(as_a_user, command):
+def test_a_command_of_the_manual(as_a_user, command, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
     words = arguments_of(command)
     if "runs/mine/checkpoint-500" in words:
         assert main(["train", "CONFIG.yaml", "--output_dir", "runs/mine"]) == 0

@@ -7,6 +7,7 @@ from transformers import AutoConfig
 
 from dist_pref.cli.main import main
 from tests import tiny
+from tests.launching import ROOT
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -19,8 +20,11 @@ PARAMETERS, GIB = 8_030_261_248, 2**30
 
 @pytest.fixture
 def estimate(tmp_path, capsys):
-    def estimate(flags="", prompt=100, **settings):
-        for each in (AutoConfig.for_model("llama", **LLAMA_8B | settings), tiny.make_tokenizer()):
+    def estimate(flags="", prompt=100, kind="llama", **settings):
+        for each in (
+            AutoConfig.for_model(kind, **(LLAMA_8B if kind == "llama" else {}) | settings),
+            tiny.make_tokenizer(),
+        ):
             each.save_pretrained(tmp_path / "model")
         rows = [{"prompt_ids": [3] * prompt, "chosen_ids": [4] * 100, "rejected_ids": [5] * 100}] * 16
         paths = f"--model_name_or_path {tmp_path}/model --dataset_name {tiny.write_rows(tmp_path / 'rows.jsonl', rows)}"
@@ -67,3 +71,13 @@ def test_the_settings_that_it_finds_do_fit(estimate, flags, prompt, needed):
 def test_later_epochs_go_without_the_reference(estimate):
     one, three = (figure("Time:   ", estimate(f"--use_peft --num_train_epochs {n}", 8000)) for n in (1, 3))
     assert 2 * one < three < 2.8 * one
+
+
+def test_a_deepspeed_file_offloads_as_the_keys_do(estimate):
+    by_file = estimate(f"--deepspeed {ROOT}/ds_configs/zero3_offload_all.json")
+    assert by_file.startswith("It fits") and by_file == estimate("--backend zero3 --cpu_offload all")
+
+
+@pytest.mark.parametrize("kind, verdict", [("qwen3_next", "It fits with"), ("deepseek_v3", "It does not fit")])
+def test_large_mixtures_of_experts(estimate, kind, verdict):
+    assert verdict in estimate("--gpus 8", kind=kind)

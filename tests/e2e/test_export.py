@@ -14,6 +14,7 @@ from dist_pref.cli.main import main
 from dist_pref.training.checkpoint.weights import read_weights
 from tests import oracle, tiny
 from tests.e2e.test_saved_models import ADAM, BF16, ROWS, save_bf16_model, save_vision_model, tensors
+from tests.faults import InStep
 from tests.parity import assert_equals_oracle, load, run
 
 SAVING = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "learning_rate": 0.1}
@@ -75,6 +76,32 @@ def test_a_merged_model_gives_the_adapters_logits(tmp_path, kind, keys, source):
     assert tensors(model).keys() <= tensors(folder).keys()
 
 
+def test_a_merge_unties_every_embedding_of_an_encoder_decoder(tmp_path, model_pair):
+    keys = {"use_peft": True, "lora_target_modules": ["q_proj", "lm_head"]}
+    config = run(tmp_path, ROWS, model_name_or_path=model_pair("bart")["model_name_or_path"], **SAVING | keys)
+    folder = export(config.output_dir, tmp_path / "merged", "--merge_adapter")
+    got, want = (oracle.load(each)(input_ids=IDS, decoder_input_ids=IDS).logits for each in (folder, config.output_dir))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_a_merge_refuses_a_base_model_that_has_changed(tmp_path, model_pair, capsys):
+    start, other = model_pair().values()
+    config = run(tmp_path, ROWS[:6], model_name_or_path=shutil.copytree(start, str(tmp_path / "model")), **LORA)
+    shutil.copytree(other, tmp_path / "model", dirs_exist_ok=True)
+    assert main(["export", config.output_dir, "--merge_adapter", "--output_dir", str(tmp_path / "merged")]) == 2
+    assert "not the model that the run started from" in capsys.readouterr().err
+    export(config.output_dir, tmp_path / "merged", "--merge_adapter", "--model_name_or_path", start)
+    assert torch.equal(tensors(tmp_path / "merged")["lm_head.weight"], tensors(start)["lm_head.weight"])
+
+
+def test_an_earlier_runs_model_is_not_taken_for_an_unfinished_ones(tmp_path, policy, capsys):
+    config = run(tmp_path, ROWS[:3], **policy)
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, ROWS, hooks=[InStep(2, lambda: 1 / 0)], **policy, overwrite_output_dir=True)
+    assert main(["export", config.output_dir, "--output_dir", str(tmp_path / "new")]) == 2
+    assert "did not finish" in capsys.readouterr().err
+
+
 def test_an_adapter_is_merged_into_a_4_bit_base_without_rounding(tmp_path, policy):
     quantised = load(dist_pref.Config(**policy, load_in_4bit=True, use_cpu=True), policy["model_name_or_path"])
     for each in (quantised, tiny.make_tokenizer()):
@@ -89,10 +116,9 @@ def test_an_adapter_is_merged_into_a_4_bit_base_without_rounding(tmp_path, polic
 @pytest.mark.parametrize("first", [{}, LORA])
 def test_a_checkpoint_serves_as_a_model_even_after_it_is_deleted(tmp_path, policy, first):
     config = run(tmp_path, ROWS, **policy, **SAVING | first, output_dir=str(tmp_path / "first"))
-    second = run(
-        tmp_path, ROWS[:6], model_name_or_path=str(tmp_path / "first/checkpoint-2"), use_peft=True, learning_rate=0.1
-    )
+    second = run(tmp_path, ROWS[:6], model_name_or_path=str(tmp_path / "first/checkpoint-2"), use_peft=True, **SAVING)
     shutil.rmtree(tmp_path / "first/checkpoint-2")
+    assert_same_tensors(export(tmp_path / "out/checkpoint-2", tmp_path / "exported"), second.output_dir)
     assert_equals_oracle(second.model_copy(update={"model_name_or_path": config.output_dir}), ROWS[:6])
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from datasets import Dataset
-from transformers import AutoConfig, AutoModelForCausalLM, EarlyStoppingCallback, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallback, TrainerCallback
 
 import dist_pref
 from tests import oracle, tiny
@@ -35,6 +35,7 @@ def test_objects_train_as_their_files_do_and_the_model_gets_the_result(tmp_path,
     assert_same_run(want.model_copy(update={"output_dir": config.output_dir}), want, tolerance=1e-4)
     expected = oracle.load(want.output_dir, device)(input_ids=IDS.to(device)).logits
     torch.testing.assert_close(model(input_ids=IDS.to(device)).logits, expected, rtol=1e-4, atol=1e-4)
+    assert not [*tmp_path.glob("loaded/base-model-*")]
     if kind != "adapter":
         assert_same_tensors(export(tmp_path / "loaded/checkpoint-2", tmp_path / "exported"), config.output_dir)
 
@@ -57,6 +58,28 @@ def test_a_model_without_files_keeps_its_frozen_weights_exactly(tmp_path, policy
     dist_pref.train(config, model=model, tokenizer=tiny.make_tokenizer(), train_dataset=data)
     for name, tensor in tensors(config.output_dir).items():
         assert torch.equal(tensor, model.state_dict()[name]) and torch.equal(tensor, before[name]) == (".0." in name)
+
+
+@pytest.mark.parametrize("source", ["loaded", "loaded/checkpoint-2"])
+def test_an_adapter_on_a_changed_model_keeps_that_model_and_its_tokenizer(tmp_path, policy, source):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(policy["model_name_or_path"]), tiny.make_tokenizer()
+    tokenizer.add_tokens([f"<{number}>" for number in range(20)])
+    model.resize_token_embeddings(len(tokenizer))
+    config = config_in(tmp_path, use_peft=True, save_strategy="steps")
+    dist_pref.train(config, model=model, tokenizer=tokenizer, train_dataset=Dataset.from_list(ROWS[:6]))
+    merged = export(tmp_path / source, tmp_path / "merged", "--merge_adapter")
+    assert len(AutoTokenizer.from_pretrained(merged)) == len(tokenizer)
+    for folder in (merged, config.output_dir):
+        torch.testing.assert_close(oracle.load(folder)(IDS).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpoint_keeps_the_tokenizer_that_was_given(tmp_path, policy):
+    (tokenizer := tiny.make_tokenizer()).eos_token = "<turn>"
+    config = config_in(tmp_path, **policy, save_strategy="steps")
+    dist_pref.train(config, tokenizer=tokenizer, train_dataset=Dataset.from_list(ROWS[:3]))
+    assert (
+        AutoTokenizer.from_pretrained(export(tmp_path / "loaded/checkpoint-1", tmp_path / "new")).eos_token == "<turn>"
+    )
 
 
 def test_two_views_of_one_stored_dataset_do_not_share_cached_tokens(tmp_path, model_pair):
@@ -89,7 +112,7 @@ def test_a_callback_reads_the_metrics_and_ends_the_run(tmp_path, policy, event, 
 
 
 def test_transformers_own_early_stopping_works(tmp_path, policy):
-    keys = overfitting(tmp_path) | {"metric_for_best_model": "loss", "load_best_model_at_end": True}
+    keys = overfitting(tmp_path) | {"load_best_model_at_end": True}
     model, config = oracle.load(policy["model_name_or_path"]), config_in(tmp_path, **keys)
     last = dist_pref.train(
         config, model=model, train_dataset=Dataset.from_list(TURNING), callbacks=[EarlyStoppingCallback(2)]

@@ -171,11 +171,18 @@ def test_the_best_model_is_the_result_and_its_checkpoint_stays(tmp_path, policy,
     elsewhere = {"resume_from_checkpoint": str(tmp_path / "out/checkpoint-8"), "output_dir": str(tmp_path / "more")}
     resumed = run(tmp_path, TURNING, **common | elsewhere, load_best_model_at_end=True)
     torch.testing.assert_close(tensors(resumed.output_dir), want, rtol=0, atol=0)
+    assert (tmp_path / "more/checkpoint-3").is_dir()
+
+    other_data = {"eval_dataset_name": tiny.write_rows(tmp_path / "other.jsonl", ROWS[9:]), "max_steps": 9}
+    with pytest.raises(dist_pref.UsageError, match="evaluation data has changed"):
+        run(tmp_path, TURNING, **common | other_data, resume_from_checkpoint=True, load_best_model_at_end=True)
 
 
 def test_a_beaten_best_keeps_its_checkpoint_only_if_one_was_due(tmp_path, policy):
-    run(tmp_path, TURNING, **policy | overfitting(tmp_path) | {"save_total_limit": None}, metric_for_best_model="loss")
-    assert sorted(each.name[-1] for each in tmp_path.glob("out/checkpoint-*")) == list("23468")
+    keys = policy | overfitting(tmp_path) | {"save_total_limit": None, "metric_for_best_model": "loss", "save_steps": 4}
+    run(tmp_path, TURNING, **keys, max_steps=1)
+    run(tmp_path, TURNING, **keys, resume_from_checkpoint=True)
+    assert sorted(each.name[-1] for each in tmp_path.glob("out/checkpoint-*")) == list("1348")
 
 
 @pytest.mark.parametrize("loads_best", [False, True])

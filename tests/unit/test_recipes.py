@@ -88,3 +88,16 @@ def test_flags_override_a_recipe_under_either_name(tmp_path):
     flags = "--dtype float32 --push_to_hub false --max_prompt_length null --warmup_ratio 0.2"
     config = Config.from_file(file, **parse_flags(flags.split()))
     assert (config.dtype, config.warmup_steps) == ("float32", 0.2)
+
+
+@pytest.mark.parametrize(
+    "recipe, flags, split",
+    [
+        ({"dataset_test_split": "validation", "seed": 7}, "--do_eval --data_seed 7", "validation"),
+        ({"do_eval": True}, "--eval_dataset_name other.jsonl", None),
+        ({"dataset_mixer": {"a": 1}, "dataset_splits": ["train_x", "test_x"]}, "--eval_steps 5", "test_x"),
+    ],
+)
+def test_a_recipe_and_its_flags_are_read_together(tmp_path, recipe, flags, split):
+    (file := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(MODEL | recipe))
+    assert Config.from_file(file, **parse_flags(flags.split())).dataset_test_split == split

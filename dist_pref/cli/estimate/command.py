@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.cli.estimate.costs import GIB, Costs, Memory, Sizes
@@ -24,6 +25,7 @@ from dist_pref.training.setup.start import check_sequence_parallel_size, with_ch
 
 # The rest goes to CUDA's context, NCCL's buffers and fragmentation.
 _USABLE = 0.92
+_CHANGING = {"use_peft", "load_in_4bit", "dtype"}
 _STEPS_TIMED, _LARGEST_STEPS_TRIED = 100, 20
 
 
@@ -97,12 +99,15 @@ class Estimator:
         if not self.fits(estimate):
             yield ""
             if keys := self.fitting_keys():
-                yield "It fits with: " + " ".join(f"--{key} {str(value).lower()}" for key, value in keys.items())
+                yield "It fits with: " + " ".join(f"--{key} {_as_flag(value)}" for key, value in keys.items())
                 yield from _describe(self.estimate(config.with_keys(keys)))
-                if changing := keys.keys() & {"use_peft", "load_in_4bit", "dtype"}:
+                if changing := keys.keys() & _CHANGING:
                     yield f"  Unlike the others, {' and '.join(sorted(changing))} would change the result."
             else:
-                yield "No setting makes it fit; use more or larger GPUs, or a lower max_length."
+                yield "None of the usual settings makes it fit; use more or larger GPUs, or a lower max_length."
+            offloaded = {"backend": "fsdp2", "cpu_offload": "all"}
+            if (not keys or keys.keys() & _CHANGING) and self._fits_with([offloaded]):
+                yield "With the same result, but slowly, it also fits in host memory: --backend fsdp2 --cpu_offload all"
         yield "\nAssumptions:"
         for assumption in self._assumptions():
             yield textwrap.fill(assumption, 110, initial_indent="- ", subsequent_indent="  ")
@@ -140,8 +145,10 @@ class Estimator:
         yield {"mlp_tiles": max(8, config.mlp_tiles)}
         yield {"activation_offloading": True}
         yield {"dtype": "bfloat16"}
-        yield {"use_peft": True}
-        yield {"load_in_4bit": True, "backend": "auto"}
+        if not self._inputs.trains_adapter:
+            has_experts = self._reference.active < self._reference.layer_matrices  # `all-linear` would adapt them all
+            yield {"use_peft": True, "lora_target_modules": ["q_proj", "v_proj"] if has_experts else ["all-linear"]}
+        yield {"load_in_4bit": True}
 
     def _costs(self, config: Config) -> Costs:
         inputs, gpus = self._inputs, self._options.gpus
@@ -149,10 +156,16 @@ class Estimator:
             check_sequence_parallel_size(inputs.policy, config.sequence_parallel_size, gpus)
         if config.backend == "single" and gpus > 1:
             raise UsageError(f"backend is single, but gpus is {gpus}; choose another, such as auto.")
+        if gpus % (config.fsdp_shard_size or 1):
+            raise UsageError(f"fsdp_shard_size {config.fsdp_shard_size} does not divide {gpus} GPUs; change one.")
+        is_quantised = config.load_in_4bit or inputs.policy.is_quantised
+        if is_quantised and config.backend in ("fsdp", "zero3"):
+            raise UsageError(f"{config.backend} cannot shard 4-bit weights; use backend fsdp2.")
         inputs.config = config
         if config.use_peft not in self._sizes:
             self._sizes[config.use_peft] = _sizes_of(policy_recipe(config, inputs, is_trained=True))
         is_zero = config.backend.startswith("zero") or config.deepspeed or config.cpu_offload == "optimizer"
+        zero = ZeroConfig(config, gpus) if is_zero else None
         layout: Layout = "padded" if config.layout == "padded" else "shared_prompt"
         return Costs(
             config,
@@ -161,8 +174,9 @@ class Estimator:
             self._gpu,
             gpus,
             "encoder_decoder" if inputs.policy.config.is_encoder_decoder else layout,
-            config.load_in_4bit or inputs.policy.is_quantised,
-            int(ZeroConfig(config, gpus).backend[-1]) if is_zero else None,
+            is_quantised,
+            int(zero.backend[-1]) if zero else None,
+            zero.offload if zero else config.cpu_offload,
         )
 
     def _assumptions(self) -> Iterator[str]:
@@ -181,14 +195,19 @@ class Estimator:
         yield "Loading, evaluating, saving and any vision tower's work on images are left out."
 
 
+def _as_flag(value: Any) -> str:
+    return " ".join(value) if isinstance(value, list) else str(value).lower()
+
+
 def _joined(remedies: list[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for remedy in remedies for key, value in remedy.items()}
 
 
 def _sizes_of(recipe: Recipe) -> Sizes:
-    model = recipe.source.skeleton()
-    model.tie_weights()  # a skeleton has come apart
-    root, _ = recipe.assemble(model, has_weights=False)
+    with torch.device("meta"):
+        model = recipe.source.skeleton()
+        model.tie_weights()  # a skeleton has come apart
+        root, _ = recipe.assemble(model, has_weights=False)
     if recipe.source.sets_towers_aside:
         remove_towers(model)
     return Sizes.of(root, model)

@@ -1,5 +1,6 @@
 """A model of a run's peak memory and time on one of its GPUs. docs/benchmarks.md compares it with measurements."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class Sizes:
             windows=[
                 window if "sliding" in kind else np.inf
                 for kind in kinds
-                if "linear" not in kind and "attention" in kind
+                if not re.search("linear|mamba|conv|mlp|moe", kind)
             ],
         )
 
@@ -107,7 +108,9 @@ class Costs:
     gpus: int
     layout: Layout
     is_quantised: bool
-    zero_stage: int | None = None  # of a DeepSpeed JSON
+    # A DeepSpeed JSON may set these.
+    zero_stage: int | None
+    offload: str
 
     @property
     def backend(self) -> str:
@@ -116,7 +119,7 @@ class Costs:
             return f"zero{self.zero_stage}"
         if config.backend != "auto":
             return config.backend
-        if config.cpu_offload == "all" or config.fsdp_shard_size:
+        if self.offload == "all" or config.fsdp_shard_size:
             return "fsdp2"
         may_shard = not (self.is_quantised or config.uses_bitsandbytes or config.ddp_find_unused_parameters)
         copies = (1 if self.policy.is_lora else 4 + (config.dtype == "bfloat16")) + self._holds_reference
@@ -138,14 +141,17 @@ class Costs:
             gradients=state.gradients if micro_batches > 1 else 0,
             activations=self._inputs(tokens) + kept + max(head, working) + head_gradient,
         )
-        return max(at_start, state._replace(activations=max(working, head_gradient)), key=lambda each: each.total)
+        at_end = state._replace(activations=max(working, head_gradient))
+        # Each GPU loads a 4-bit model whole, before it is sharded.
+        loading = Memory(self._frozen(sizes, sizes.total) * self._shards * self.is_quantised, 0, 0, 0, 0)
+        return max(at_start, at_end, loading, key=lambda each: each.total)
 
     def seconds(self, step: list[MicroBatch], lengths: np.ndarray, *, runs_reference: bool) -> float:
-        config, sizes = self.config, self.policy
+        sizes = self.policy
         total = sum(max(self._compute_seconds(lengths[part], runs_reference) for part in batch) for batch in step)
         state = self._state()
         update = 2 * (state.optimizer + 2 * state.gradients) / (self.gpu.memory_tb_per_second * 1e12)
-        if config.cpu_offload != "none":
+        if self.offload != "none":
             update += 8 * sizes.trained / self.gpus / (_HOST_GB_PER_SECOND * 1e9)
         sent = 2 * sizes.trained * self._stored
         if self._shards > 1:  # each pass gathers the weights, and each backward reduces the gradients
@@ -204,7 +210,7 @@ class Costs:
         if backend.startswith("zero"):  # 16-bit weights and gradients, with float32 masters and their gradients
             gradients = self._compute / (1 if backend == "zero1" else ranks)
             trained = [self._compute / self._shards, gradients, (8 + 8 * bool(moments)) / ranks]
-            trained[2] *= config.cpu_offload == "none"
+            trained[2] *= self.offload == "none"
         else:
             trained = [each / self._shards for each in trained]
         weights, gradients, optimizer = (each * sizes.trained for each in trained)
@@ -217,9 +223,7 @@ class Costs:
             return state
         # What lies outside the layers is gathered whole, as are two layers at a time.
         gathered = (sizes.total - sizes.layer_matrices * (1 - 2 / sizes.layers)) * self._compute
-        return (
-            Memory(gathered, 0, 0, 0, 0) if config.cpu_offload == "all" else state._replace(weights=weights + gathered)
-        )
+        return Memory(gathered, 0, 0, 0, 0) if self.offload == "all" else state._replace(weights=weights + gathered)
 
     def _frozen(self, sizes: Sizes, count: int) -> float:
         """The layers' matrices are held as they are multiplied."""

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 # Format 2 was written after its step's line of metrics, and holds no rounding remainders of bf16 weights.
 FORMAT_VERSION, _OLDEST_FORMAT = 3, 2
 INDEX_FILE, ENGINE_FOLDER, REFERENCE_FILE = "checkpoint.json", "engine", "reference.safetensors"
-SCORES_FILE, TEMPLATE_FILE = "reference_scores.safetensors", "chat_template.jinja"
+SCORES_FILE, TOKENIZER_FOLDER = "reference_scores.safetensors", "tokenizer"
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,9 @@ class Checkpoint:
         return (self.folder / INDEX_FILE).stat().st_mtime
 
     @property
-    def template_file(self) -> Path | None:
-        return self.folder / TEMPLATE_FILE if TEMPLATE_FILE in self.checksums else None
+    def tokenizer_folder(self) -> Path | None:
+        is_held = any(name.startswith(f"{TOKENIZER_FOLDER}/") for name in self.checksums)
+        return self.folder / TOKENIZER_FOLDER if is_held else None
 
     def weights(self) -> dict[str, Tensor]:
         """In this process alone."""

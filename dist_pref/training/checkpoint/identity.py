@@ -36,6 +36,19 @@ class RunIdentity:
     sets_towers_aside: bool = False
     # Where the config's relative paths start. Format 2 lacks it.
     working_folder: str = ""
+    # The evaluation data of all the lines of metrics so far, or "mixed". Format 2 lacks it.
+    evaluation: str = ""
+
+    def evaluation_after(self, now: str, config: Config) -> str:
+        """For the resumed run, which evaluates on `now`."""
+        if not now or self.evaluation in ("", now):
+            return now or self.evaluation
+        if config.tracks_best:
+            raise _refusal(
+                "the evaluation data has changed, so its scores cannot be compared for the best step",
+                "Use the same data, remove the keys for the best model and early stopping",
+            )
+        return "mixed"
 
     def keep_max_length(self, config: Config) -> Config:
         """Unless the config sets another."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dist_pref.backends.base import Backend, Write
 from dist_pref.errors import UsageError
@@ -32,7 +32,7 @@ from dist_pref.training.checkpoint.format import (
     INDEX_FILE,
     REFERENCE_FILE,
     SCORES_FILE,
-    TEMPLATE_FILE,
+    TOKENIZER_FOLDER,
 )
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
@@ -58,7 +58,7 @@ class CheckpointWriter:
     backend: Backend
     access: Access
     reporter: Reporter
-    chat_template: str | None  # if it is not the model's own
+    tokenizer: Any  # or a processor, if it or its template is not the model's own
     # In it, a thread may finish a checkpoint. None if the hosts lack the memory for that.
     background: World | None = None
     _pending: Future[None] | None = None
@@ -129,8 +129,8 @@ class CheckpointWriter:
     def _add_texts(self, staging: Path, lines: str) -> list[str]:
         """Returns all the files."""
         (staging / METRICS_FILE).write_text(lines)
-        if self.chat_template:
-            (staging / TEMPLATE_FILE).write_text(self.chat_template, encoding="utf-8")
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(staging / TOKENIZER_FOLDER)
         return files_in(staging)
 
     def keep_to_limit(self) -> None:

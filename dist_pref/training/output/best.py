@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dist_pref.errors import UsageError
 from dist_pref.training.config import Config
 
 
@@ -24,18 +23,9 @@ def best_saved_step(lines: str, config: Config) -> int | None:
     return best["step"] if config.load_best_model_at_end and (best := best_line(lines, config)) else None
 
 
-def best_checkpoint(lines: str, config: Config, *others: Path) -> Path | None:
-    """It lies in `output_dir` or, for a run that was resumed from elsewhere, in one of `others`."""
-    if not (config.tracks_best and (best := best_line(lines, config))):
-        return None
-    folders = [Path(folder, f"checkpoint-{best['step']}") for folder in (Path(config.output_dir), *others)]
-    return next(filter(Path.is_dir, folders), folders[0])
-
-
-def check_has_best(lines: str, config: Config, resumed_from: Path) -> None:
-    folder = best_checkpoint(lines, config, resumed_from)
-    if config.load_best_model_at_end and folder and not folder.is_dir():
-        raise UsageError(f"The best step so far has no checkpoint, {folder}; remove load_best_model_at_end.")
+def best_checkpoint(lines: str, config: Config) -> Path | None:
+    best = best_line(lines, config) if config.tracks_best else None
+    return Path(config.output_dir, f"checkpoint-{best['step']}") if best else None
 
 
 def is_out_of_patience(lines: str, config: Config) -> bool:

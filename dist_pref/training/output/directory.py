@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 import yaml
 
 from dist_pref.errors import UsageError
+from dist_pref.models.load import base_fingerprint
 from dist_pref.training.checkpoint.disk_space import check_space
 from dist_pref.training.checkpoint.folders import (
     FILE_STAGING,
@@ -26,7 +28,7 @@ from dist_pref.training.checkpoint.folders import (
 )
 from dist_pref.training.checkpoint.format import Checkpoint
 from dist_pref.training.config import Config
-from dist_pref.training.output.best import best_saved_step
+from dist_pref.training.output.best import best_checkpoint, best_saved_step
 from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.output.model import TrainedModel
 from dist_pref.training.output.reporting import METRICS_FILE, SAMPLES_FILE, samples_up_to
@@ -94,6 +96,8 @@ class OutputDir:
             raise UsageError(
                 "output_dir holds a model that this run reads, which would be lost; choose another output_dir."
             )
+        if self._config.load_best_model_at_end and (best := self._earlier_best) and not best.is_dir():
+            raise UsageError(f"The best step so far has no checkpoint, {best}; remove load_best_model_at_end.")
         if may_overwrite:
             return
         if self._kept:
@@ -142,6 +146,9 @@ class OutputDir:
                 remove(folder)
             for checkpoint in self._superseded:
                 discard(checkpoint)
+        if (best := self._earlier_best) and best.is_dir() and not (folder := self._folder / best.name).exists():
+            with self._staging() as staging:  # the run was resumed from another folder
+                publish(shutil.copytree(best, staging / best.name), folder)
         manifest.finished = None
         if self._config.overwrite_output_dir:  # this holds for a later resume too
             manifest.written |= dict.fromkeys(self._present(WEIGHT_FILES))
@@ -176,7 +183,7 @@ class OutputDir:
             publish(staging, folder)
         return folder
 
-    def finish(self, metric_lines: str, data: DataSummary) -> dict[str, float]:
+    def finish(self, metric_lines: str, data: DataSummary, fingerprint: str) -> dict[str, float]:
         """Writes the curves and the card, and returns the last line of metrics."""
         config, inputs, manifest = self._config, self._inputs, self._manifest
         try:
@@ -191,10 +198,19 @@ class OutputDir:
         with self._staging() as staging:
             (staging / METRICS_FILE).write_text(metric_lines)
             manifest.finished = {"last_line": last_line, "save_dtype": config.save_dtype}
+            if inputs.trains_adapter and not inputs.policy.is_quantised:  # for a merge to know its base model
+                base = {"fingerprint": base_fingerprint(fingerprint), "dtype": config.dtype}
+                manifest.finished["base"] = base | {"with_vision": inputs.policy.with_vision}
             if step := best_saved_step(metric_lines, config):
                 manifest.finished["best_step"] = step
             manifest.install(staging)
         return last_line
+
+    @property
+    def _earlier_best(self) -> Path | None:
+        checkpoint = self._checkpoint
+        best = best_checkpoint(checkpoint.metric_lines, self._config) if checkpoint else None
+        return checkpoint.folder.with_name(best.name) if checkpoint and best else None
 
     @property
     def _logs(self) -> list[str]:

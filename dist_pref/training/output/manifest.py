@@ -25,7 +25,7 @@ class Manifest:
     written: dict[str, str | None] = field(default_factory=dict)
     # Files that are not ours, but that a run has been allowed to replace.
     released: list[str] = field(default_factory=list)
-    # Once the run has ended: its last line of metrics, and its `save_dtype`.
+    # Once the run has ended: its last line of metrics, its `save_dtype`, any best step, and an adapter's base model.
     finished: dict[str, Any] | None = None
 
     @classmethod

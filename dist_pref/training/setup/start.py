@@ -64,7 +64,7 @@ def _start(config: Config, objects: Objects) -> tuple[Backend, Inputs]:
 
 
 def _unsharded_bytes(config: Config, inputs: Inputs) -> int:
-    if inputs.policy.is_quantised:  # they cannot be sharded
+    if inputs.policy.is_quantised:  # each GPU loads them whole in any case
         return 0
     weights = sum(parameter.nbytes for parameter in inputs.policy.skeleton().parameters())
     # A full fine-tune adds gradients and AdamW's two moments, and in bfloat16 the remainders.
@@ -97,10 +97,11 @@ def _remedies(config: Config) -> list[str]:
         and not (config.precompute_ref_log_probs or config.sync_ref_model),
         "layer_memory_gib: 0": config.gradient_checkpointing and config.layer_memory_gib != 0,
         "a lower head_memory_gib": config.head_memory_gib > 0.5,
-        "backend: fsdp2, on several GPUs": not (is_sharded or config.load_in_4bit),
+        "backend: fsdp2, on several GPUs": not is_sharded,
         "dtype: bfloat16": config.dtype == "float32" and not config.fp16,
         "use_peft: true": not has_adapter,
-        "load_in_4bit: true, for an adapter's base model": has_adapter and not (config.load_in_4bit or is_sharded),
+        "load_in_4bit: true, for an adapter's base model": has_adapter
+        and not (config.load_in_4bit or config.backend in ("fsdp", "zero3")),
         "for long pairs: mlp_tiles, sequence_parallel_size, activation_offloading, or a lower max_length": True,
     }
     return [remedy for remedy, helps in applies.items() if helps]
