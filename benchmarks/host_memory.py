@@ -17,6 +17,8 @@ from benchmarks.simulated_ranks import simulated_ranks
 from dist_pref.backends.read_back import LoadedWeights
 
 RANKS = 64
+# FSDP pads the first dimension to the number of ranks, so there are as many experts.
+MODELS = {"1b": {}, "qwen3-moe": {"num_experts": RANKS, "moe_intermediate_size": 128}}
 
 
 def peak_gib(folder: Path, host_memory_gib: float) -> float:
@@ -42,10 +44,11 @@ def peak_gib(folder: Path, host_memory_gib: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[4, 8, 16])
+    parser.add_argument("--layers", type=int, nargs="+", default=[4, 16])
+    parser.add_argument("--models", nargs="+", default=["1b"], choices=MODELS)
     arguments = parser.parse_args()
     print("| Model | Layers | Weights, GiB | All in memory | `host_memory_gib: 0` |\n|---|--:|--:|--:|--:|")
-    for shape, changes in {"1b": {}, "qwen3-moe": {"num_experts": RANKS, "moe_intermediate_size": 128}}.items():
+    for shape, changes in ((name, MODELS[name]) for name in arguments.models):
         for layers in arguments.layers:
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch)
