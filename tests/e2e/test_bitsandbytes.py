@@ -1,5 +1,7 @@
 """bitsandbytes' optimizers, against the same in a plain loop."""
 
+import copy
+
 import pytest
 from bitsandbytes import optim
 
@@ -14,6 +16,7 @@ KEYS = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "save_strategy": "steps", "
 def plain_optimizer(name):
     def make(model):
         optimizer = (optim.AdamW8bit if "8bit" in name else optim.AdamW)(model.parameters(), eps=1e-3, weight_decay=0)
+        optimizer.mng = copy.deepcopy(optimizer.mng)  # the shared one would keep the weight's id after its death
         optimizer.mng.override_config(model.get_input_embeddings().weight, "optim_bits", 32)
         return optimizer
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import FileSystemReader
 
 import dist_pref
@@ -231,16 +232,16 @@ def test_a_linked_checkpoint_resumes_and_is_rotated_out_but_its_target_stays(tmp
 
 
 def test_a_late_write_to_one_staging_folder_does_not_reach_the_next_checkpoint(tmp_path, policy, monkeypatch):
-    save, folders = TorchEngine.save_state, []
+    save, folders = dcp.save, []
 
-    def beside_a_stale_rank(backend, folder):
-        save(backend, folder)
+    def beside_a_stale_rank(state, checkpoint_id, **others):
+        save(state, checkpoint_id=(folder := checkpoint_id), **others)
         for earlier in folders:
             with suppress(FileNotFoundError):
                 (earlier / "stale").touch()
         folders.append(folder)
 
-    monkeypatch.setattr(TorchEngine, "save_state", beside_a_stale_rank)
+    monkeypatch.setattr(dcp, "save", beside_a_stale_rank)
     run(tmp_path, ROWS, **policy, **ADAM)
     assert len(folders) == 2 and not list(tmp_path.rglob("stale"))
     assert (tmp_path / "out/checkpoint-6").stat().st_mode == (tmp_path / "out").stat().st_mode

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 from accelerate.tracking import TensorBoardTracker
 
@@ -225,9 +227,25 @@ def test_the_model_is_saved_where_a_checkpoint_does_not_fit(tmp_path, policy, ma
         assert_same_result(tmp_path / "out", expected.output_dir)
     else:
         with pytest.raises(dist_pref.UsageError, match=r"File too large.*The model as of step 2 is in"):
-            faults.train_on_a_small_disk(room, from_step=1, **keys)
+            faults.train_on_a_small_disk(room, from_step=1, **keys | {"host_memory_gib": room / 2**30})
         assert folders(tmp_path / "out") == ["model-at-step-2"] and not list(tmp_path.glob("out/*.safetensors"))
         assert_same_weights(tmp_path / "out/model-at-step-2", expected.output_dir)
+
+
+def test_a_checkpoint_that_fails_in_the_background_is_written_again(tmp_path, policy, monkeypatch, log):
+    def fail_once(*_, **__):
+        monkeypatch.setattr(dcp, "save", save)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def let_it_fail():
+        for thread in threading.enumerate():
+            if thread.name.startswith("checkpoint"):
+                thread.join()
+
+    save = dcp.save
+    monkeypatch.setattr(dcp, "save", fail_once)
+    run(tmp_path, ROWS, hooks=[InStep(4, let_it_fail)], **policy | SAVING | {"save_steps": 3, "max_steps": 6})
+    assert "failed in the background" in log.text and folders(tmp_path / "out") == ["checkpoint-4", "checkpoint-6"]
 
 
 @pytest.mark.parametrize(
@@ -288,7 +306,8 @@ def test_a_killed_streams_helpers_end_with_it_so_that_it_can_resume(tmp_path, po
     assert finish(process).returncode and len(helpers) == 2
     for helper in helpers:
         with suppress(psutil.NoSuchProcess):
-            while helper.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            # A zombie's files stay open until its last thread has ended.
+            while (helper.status(), helper.num_threads()) != (psutil.STATUS_ZOMBIE, 1) and time.monotonic() < deadline:
                 time.sleep(0.1)
     steps = len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) + 2
     dist_pref.train(dist_pref.Config(**keys, max_steps=steps, resume_from_checkpoint=True))

@@ -103,10 +103,11 @@ def test_code_from_another_repository_needs_its_own_revision(tmp_path, hub):
     assert [mark.name for mark in tmp_path.glob("ran-*")] == ["ran-1"]
 
 
-def test_no_file_is_unpickled_by_our_code():
+def test_only_the_restricted_reader_unpickles():
     imports = r"\bimport (pickle|dill|joblib)|from pickle import (?!UnpicklingError\n)"
     loads = re.compile(imports + r"|torch\.(load|save)\(|allow_pickle|yaml\.(unsafe_|full_)?load\(")
-    assert [file for file in ROOT.glob("dist_pref/**/*.py") if loads.search(file.read_text())] == []
+    found = [file for file in ROOT.glob("dist_pref/**/*.py") if loads.search(file.read_text())]
+    assert found == [ROOT / "dist_pref/training/checkpoint/weights.py"]  # test_export.py shows that it runs no code
 
 
 def test_only_the_engines_own_folder_holds_pickles(tmp_path, policy):

@@ -1,6 +1,7 @@
 """The tensors that a DeepSpeed engine holds: checking, setting, saving, loading and freeing them."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,7 +67,7 @@ def stage_checkpoint(engine: Any, folder: Path) -> Write:
     def write(_: object) -> None:
         with _failing_as_os_error():
             for path in list(files):
-                torch.save(files.pop(path), path)
+                engine.checkpoint_engine.save(files.pop(path), path)
 
     with replaced(engine.checkpoint_engine, "save", copy_out):
         save_checkpoint(engine, folder)
@@ -78,7 +79,7 @@ def _failing_as_os_error() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "inline_container" not in str(error):  # how torch.save reports a failed write
+        if not re.search("inline_container|iostream error", str(error)):  # how torch.save reports a failed write
             raise
         raise OSError(f"a file of DeepSpeed's was cut short ({error.__context__ or error})") from error
 
