@@ -73,10 +73,13 @@ def load(path, device="cpu", **arguments):
 
 def without_fla(source, forward, *args, **kwargs):
     """transformers would hand the delta rule to fla, which rounds float32 and is what the product is checked on."""
-    rule = source.torch_chunk_gated_delta_rule
-    if isinstance(rule, torch.nn.Module):
-        rule = inspect.getclosurevars(type(rule).forward).nonlocals["func"]
-    with mock.patch.object(source, "torch_chunk_gated_delta_rule", inspect.unwrap(rule)):
+    plain = {}
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+        rule = getattr(source, name)
+        if isinstance(rule, torch.nn.Module):
+            rule = inspect.getclosurevars(type(rule).forward).nonlocals["func"]
+        plain[name] = inspect.unwrap(rule)
+    with mock.patch.multiple(source, **plain):
         return forward(*args, **kwargs)
 
 

@@ -28,7 +28,7 @@ from dist_pref.parallel.wrappers import replaced_forward
 
 # transformers hands these to fla whenever that is installed.
 _DELTA_RULE = "torch_chunk_gated_delta_rule"
-_FLA_FUNCTIONS = (_DELTA_RULE, "chunk_kimi_delta_attention")
+_FLA_FUNCTIONS = (_DELTA_RULE, "torch_recurrent_gated_delta_rule", "chunk_kimi_delta_attention")
 
 
 class Mixer(ABC):
