@@ -7,7 +7,9 @@ python - <<'PYTHON'
 import json
 
 with open("runs/demo/samples.jsonl") as lines:
-    before, after = map(json.loads, lines)
+    samples = list(map(json.loads, lines))
+pairs = list(zip(samples[: len(samples) // 2], samples[len(samples) // 2 :]))
+before, after = next((pair for pair in pairs if pair[0]["completion"] != pair[1]["completion"]), pairs[0])
 print(f"\nA held-out prompt:\n{before['prompt']}\nBefore training:\n{before['completion']}\n\nAfter:\n{after['completion']}\n")
 with open("runs/demo/metrics.jsonl") as lines:
     before, *_, after = (json.loads(line).get("eval_rewards/accuracies") for line in lines)

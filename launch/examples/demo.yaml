@@ -13,6 +13,6 @@ per_device_train_batch_size: 4
 gradient_checkpointing: false
 logging_steps: 4
 eval_on_start: true
-num_eval_samples: 1
-eval_max_new_tokens: 48
+num_eval_samples: 4
+eval_max_new_tokens: 32
 save_strategy: no
