@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import signal
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,12 @@ from transformers import LlamaForCausalLM
 
 import dist_pref
 from dist_pref.training.loop import Hook
+
+
+def wait_for_checkpoints():
+    for thread in threading.enumerate():
+        if thread.name.startswith("checkpoint"):
+            thread.join()
 
 
 @dist_pref.register_loss("fails_on_rank_1")
@@ -27,6 +34,7 @@ def fails_on_rank_1(pairs, options):
 @dist_pref.register_loss("kills_rank_1_once")
 def kills_rank_1_once(pairs, options):
     """A loss that acts after the first checkpoint. Rank 0 notices nothing, so its launcher counts no restart."""
+    wait_for_checkpoints()
     mark = Path(f"hit-{os.environ['RANK']}")
     if Path("out/checkpoint-2").exists() and not mark.exists():
         mark.touch()
@@ -70,13 +78,14 @@ def in_evaluation(micro_batch, action):
 
 
 class InStep(Hook):
-    """Acts once the step before `number` is done with, and before the policy's forward in that step."""
+    """Acts once the step before `number` and its checkpoint are done with, before the policy's next forward."""
 
     def __init__(self, number, action):
         self.number, self.action = number, action
 
     def run(self, state):
         if state.progress.step == self.number - 1:
+            wait_for_checkpoints()
             self.action()
 
     start = run

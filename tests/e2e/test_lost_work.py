@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -237,14 +236,14 @@ def test_a_checkpoint_that_fails_in_the_background_is_written_again(tmp_path, po
         monkeypatch.setattr(dcp, "save", save)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    def let_it_fail():
-        for thread in threading.enumerate():
-            if thread.name.startswith("checkpoint"):
-                thread.join()
-
     save = dcp.save
     monkeypatch.setattr(dcp, "save", fail_once)
-    run(tmp_path, ROWS, hooks=[InStep(4, let_it_fail)], **policy | SAVING | {"save_steps": 3, "max_steps": 6})
+    run(
+        tmp_path,
+        ROWS,
+        hooks=[InStep(4, faults.wait_for_checkpoints)],
+        **policy | SAVING | {"save_steps": 3, "max_steps": 6},
+    )
     assert "failed in the background" in log.text and folders(tmp_path / "out") == ["checkpoint-4", "checkpoint-6"]
 
 
