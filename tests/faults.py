@@ -91,12 +91,21 @@ class InStep(Hook):
     start = run
 
 
+class AwaitingCheckpoints(Hook):
+    """So that the step at which a failure is noticed does not depend on timing."""
+
+    needs_models = True
+
+    def run(self, state):
+        wait_for_checkpoints()
+
+
 def train_on_a_small_disk(max_bytes=20_000, from_step=4, **keys):
     """The kernel fails writes past a file size, which needs no privilege, as a full disk would."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         shrink = InStep(from_step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, limits[1])))
-        return dist_pref.train(dist_pref.Config(**keys), [shrink])
+        return dist_pref.train(dist_pref.Config(**keys), [shrink, AwaitingCheckpoints()])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
