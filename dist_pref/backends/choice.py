@@ -34,7 +34,7 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
     if not dist.is_initialized():
         refuse_bare_mpirun()
     processes = launched_processes()
-    if options.backend.startswith("zero") or options.deepspeed or options.cpu_offload == "optimizer":
+    if options.uses_deepspeed:
         return _start_deepspeed(options, processes)
     name: str = options.backend
     if name == "auto" and (options.cpu_offload == "all" or options.fsdp_shard_size):

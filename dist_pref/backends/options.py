@@ -111,6 +111,10 @@ class BackendOptions(Options):
     """Compute in float16, with loss scaling."""
 
     @property
+    def uses_deepspeed(self) -> bool:
+        return self.backend.startswith("zero") or bool(self.deepspeed) or self.cpu_offload == "optimizer"
+
+    @property
     def on_gpu(self) -> bool:
         import torch
 

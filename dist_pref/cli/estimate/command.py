@@ -164,8 +164,7 @@ class Estimator:
         inputs.config = config
         if config.use_peft not in self._sizes:
             self._sizes[config.use_peft] = _sizes_of(policy_recipe(config, inputs, is_trained=True))
-        is_zero = config.backend.startswith("zero") or config.deepspeed or config.cpu_offload == "optimizer"
-        zero = ZeroConfig(config, gpus) if is_zero else None
+        zero = ZeroConfig(config, gpus) if config.uses_deepspeed else None
         layout: Layout = "padded" if config.layout == "padded" else "shared_prompt"
         return Costs(
             config,
