@@ -154,6 +154,29 @@ def efficient_attention_varlen(*args: Any, **kwargs: Any) -> Tensor:
     return torch.ops.aten._efficient_attention_forward(*args, **kwargs)[0]
 
 
+def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """The operator behind SDPA's cuDNN backend. It also returns each query's log-sum-exp, as [1, heads, tokens, 1]."""
+    attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+    return attend(query, key, value, None, True, 0.0, is_causal, scale=scale)[:2]
+
+
+def cudnn_attention_backward(
+    upstream: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    sums: Tensor,
+    is_causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    no_dropout = query.new_zeros((), dtype=torch.int64)
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        upstream, query, key, value, output, sums, no_dropout, no_dropout, None, None, None,
+        query.shape[2], key.shape[2], 0.0, is_causal, scale=scale,
+    )  # fmt: skip
+
+
 def default_store() -> Any:
     return getattr(torch.distributed.distributed_c10d, _checked("_get_default_store"))()
 

@@ -135,3 +135,37 @@ def gated_matmuls(kernels, way, monkeypatch):
     monkeypatch.setattr(mlp, "why_no_gated_matmul", why_not)
     monkeypatch.setattr(gated_matmul, "run", lambda *args: launches.append(1) or launch(*args))
     return launches
+
+
+@pytest.fixture
+def cudnn_in_plain_torch(monkeypatch):
+    """Makes rows of a few tokens long ones, and gives the CPU cuDNN's two operators. Counts the forward's calls."""
+    from dist_pref import private
+    from dist_pref.kernels.attention import dispatch, long
+
+    calls = []
+
+    def scores(query, key, is_causal, scale):
+        products = scale * query @ key.repeat_interleave(query.shape[1] // key.shape[1], 1).mT
+        return products + torch.full_like(products, -torch.inf).triu(1) if is_causal else products
+
+    def forward(query, key, value, is_causal, scale):
+        calls.append(is_causal)
+        own, values = scores(query, key, is_causal, scale), value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+        return own.softmax(3) @ values, own.logsumexp(3, keepdim=True)
+
+    def backward(upstream, query, key, value, output, sums, is_causal, scale):
+        group = query.shape[1] // key.shape[1]
+        weights = (scores(query, key, is_causal, scale) - sums).exp()
+        key, value = (states.repeat_interleave(group, 1) for states in (key, value))
+        products = scale * weights * (upstream @ value.mT - (upstream * output).sum(3, keepdim=True))
+        of_keys = (each.unflatten(1, (-1, group)).sum(2) for each in (products.mT @ query, weights.mT @ upstream))
+        return products @ key, *of_keys
+
+    monkeypatch.setattr(private, "cudnn_attention", forward)
+    monkeypatch.setattr(private, "cudnn_attention_backward", backward)
+    monkeypatch.setattr(long, "GRAIN", 8)
+    monkeypatch.setattr(dispatch, "MAX_SHORT", 16)
+    monkeypatch.setattr(dispatch.Cudnn, "why_unusable", staticmethod(lambda *_: None))
+    monkeypatch.setattr(dispatch, "trial_fault", lambda *_: None)
+    return calls

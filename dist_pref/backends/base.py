@@ -46,6 +46,10 @@ class Backend(ABC):
     def gather_whole(self, layers: list[nn.Module]) -> None:  # noqa: B027
         """Before wrapping: these layers will read their modules' weights without calling the modules."""
 
+    def buffer_bytes(self, model: Any) -> float:
+        """The most that it allocates during a micro-batch, besides gradients and the copies of three layers."""
+        return 0
+
     def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
         """Let go of a frozen model, so that its memory can be collected."""
 

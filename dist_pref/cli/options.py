@@ -12,12 +12,13 @@ class Gpu(NamedTuple):
     tflops: float  # sustained, on large bf16 matmuls
     memory_tb_per_second: float
     link_gb_per_second: float  # within a node
+    capability: int = 8  # CUDA's major version
 
 
 # The H100's rate is measured. The others take the same 73% of their data sheets' dense peak.
 GPUS = {
-    "h100": Gpu(79.2, 720, 3.35, 300),
-    "h200": Gpu(139.8, 720, 4.8, 300),
+    "h100": Gpu(79.2, 720, 3.35, 300, 9),
+    "h200": Gpu(139.8, 720, 4.8, 300, 9),
     "a100": Gpu(79.2, 228, 2.0, 200),
     "a100-40": Gpu(39.4, 228, 1.55, 200),
     "l40s": Gpu(44.4, 264, 0.86, 20),

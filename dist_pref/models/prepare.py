@@ -18,7 +18,8 @@ from dist_pref.errors import UsageError
 from dist_pref.kernels import trials
 from dist_pref.kernels.recurrent.forks import MixerKind
 from dist_pref.models import towers
-from dist_pref.models.fuse.decoder import ActivationBudget, FusedLayer, fuse_layers, modules_after_skip
+from dist_pref.models.fuse.budget import ActivationBudget, Reserve
+from dist_pref.models.fuse.decoder import FusedLayer, fuse_layers, modules_after_skip
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.fuse.linear import fuse_lora
 from dist_pref.models.fuse.norm_gate_rope import fuse_parts
@@ -88,7 +89,7 @@ def prepare_model(
             checkpoint_layers(model, offload=options.activation_offloading)
     # These do their own tiling, recomputation and offloading.
     fused = fuse_layers(fusable, guard, options, last_skips_prompt=plan.layers.last_skips_prompt)
-    budget = _activation_budget(fused, loaded, backend, options) if fused and recipe.is_trained else None
+    budget = _activation_budget(fused, loaded, plan, backend, options) if fused and recipe.is_trained else None
 
     # Wrap.
     backend.gather_whole(fusable)
@@ -180,15 +181,24 @@ def _with_agreed_kernels(plan: ExecutionPlan, loaded: LoadedModel, backend: Back
 
 
 def _activation_budget(
-    fused: list[FusedLayer], loaded: LoadedModel, backend: Backend, options: ModelOptions
+    fused: list[FusedLayer], loaded: LoadedModel, plan: ExecutionPlan, backend: Backend, options: ModelOptions
 ) -> ActivationBudget:
     gib = options.layer_memory_gib if options.gradient_checkpointing else math.inf
-    # The default depends on a rank's free memory, but a sequence group must recompute together.
-    if gib is None and (backend.world.sequence.size > 1 or options.activation_offloading):
+    model, layers = loaded.model, decoder_layers(loaded.model)
+    # Nothing counts what full logits or a layer's own code will need, and offloading says that memory is short.
+    if gib is None and (options.activation_offloading or isinstance(plan.head, str) or len(fused) < len(layers)):
         gib = 0
-    dtype = backend.compute_dtype or loaded.model.dtype
-    states = dtype if backend.casts_weights else loaded.model.dtype
-    return ActivationBudget.of(gib, backend.world.device, fused, states, dtype)
+    dtype = backend.compute_dtype or model.dtype
+    states, head = dtype if backend.casts_weights else model.dtype, model.get_output_embeddings().weight
+    reserve = Reserve.of(
+        options.head_memory_gib,
+        vocab=len(head),
+        head=head.numel(),
+        largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
+        trains_head=head.requires_grad,
+        buffer_bytes=backend.buffer_bytes(model),
+    )
+    return ActivationBudget.of(gib, backend.world.device, [each.token_bytes(states, dtype) for each in fused], reserve)
 
 
 def _wrap(root: nn.Module, layers: list[nn.Module], recipe: Recipe, backend: Backend) -> nn.Module:

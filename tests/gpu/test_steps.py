@@ -1,5 +1,9 @@
 """What only a GPU shows of a step: what it keeps in memory, and that the CPU never waits for it."""
 
+import gc
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 
@@ -51,3 +55,28 @@ def assert_never_drains(tmp_path, **keys):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert read_metrics(config.output_dir)[-1]["step"] == 5
+
+
+@pytest.mark.parametrize("backend", ["single", "fsdp2", "zero3"])
+def test_the_default_keeps_what_fits_and_never_runs_out(tmp_path, model_pair, backend):
+    """In a process of its own, whose share of the GPU is set to less than keeping everything needs."""
+    models = model_pair(num_hidden_layers=24, hidden_size=512, intermediate_size=4096, max_position_embeddings=4096)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        least, tight, roomy = process.submit(peaks, tmp_path, models | {"backend": backend}).result()
+    assert tight < least + 2 < least + 3 < roomy
+
+
+def peaks(tmp_path, keys):
+    """In GiB: with all layers recomputed, and by default with 2 and 9 GiB more than that. All would take 13 more."""
+    lengths = [(900, 500, 300 + 40 * (row % 5)) for row in range(36)]
+    rows = [{"prompt_ids": [3] * a, "chosen_ids": [4] * b, "rejected_ids": [5] * c} for a, b, c in lengths]
+    keys |= {"bf16": True, "per_device_train_batch_size": 12, "max_steps": 3, "overwrite_output_dir": True}
+    total, found = torch.cuda.get_device_properties().total_memory / 2**30, []
+    for room in (None, 2, 9):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_per_process_memory_fraction((found[0] + room) / total if room else 1.0)
+        run(tmp_path, rows, "cuda", **keys, max_length=4096, layer_memory_gib=None if room else 0)
+        found.append(torch.cuda.max_memory_allocated() / 2**30)
+    return found

@@ -8,7 +8,7 @@ import torch
 
 from dist_pref.data.batch.layout import lay_out
 from dist_pref.data.example import Example
-from dist_pref.kernels.attention import dispatch
+from dist_pref.kernels.attention import dispatch, long
 from dist_pref.kernels.attention.segments import Segments
 from tests.parity import DEVICES
 from tests.unit.test_layer_kernels import TOLERANCE, assert_matches
@@ -54,21 +54,58 @@ def test_attention(device, dtype, tolerance, head_dim, softcap, has_sinks):
         kind = dispatch.AttentionKind(dtype, 4, 2, head_dim, head_dim, window, softcap, has_sinks)
         plans = {each: dispatch.plan_attention(each, states[0].device) for each in (kind, kind._replace(window=None))}
         got = dispatch.RowAttention(segments, plans).kernel(kind)(*states, scale=0.2)
+        assert_equals_each_sequence_alone(got, states, lengths, tolerance, window, softcap)
 
-        exact = [tensor.detach().double().requires_grad_() for tensor in states]
-        outputs, start = [], 0
-        for prompt, *answers in lengths:
-            own = list(range(start, start := start + prompt))
-            for number, length in enumerate(answers):
-                sequence = own + list(range(start, start := start + length))
-                output = plain_attention(*(tensor[sequence] for tensor in exact[:3]), window, softcap, *exact[3:])
-                outputs.append(output[prompt if number else 0 :])
-        want = torch.cat(outputs)
 
-        upstream = torch.randn_like(got)
-        grads = torch.autograd.grad(got, states, upstream), torch.autograd.grad(want, exact, upstream.double())
-        for ours, theirs in [(got, want), *zip(*grads, strict=True)]:
-            assert (ours - theirs).norm() < tolerance * theirs.norm()
+def assert_equals_each_sequence_alone(got, states, lengths, tolerance, window=None, softcap=None):
+    exact = [tensor.detach().double().requires_grad_() for tensor in states]
+    outputs, start = [], 0
+    for prompt, *answers in lengths:
+        own = list(range(start, start := start + prompt))
+        for number, length in enumerate(answers):
+            sequence = own + list(range(start, start := start + length))
+            output = plain_attention(*(tensor[sequence] for tensor in exact[:3]), window, softcap, *exact[3:])
+            outputs.append(output[prompt if number else 0 :])
+    want = torch.cat(outputs)
+
+    upstream = torch.randn_like(got)
+    grads = torch.autograd.grad(got, states, upstream), torch.autograd.grad(want, exact, upstream.double())
+    for ours, theirs in [(got, want), *zip(*grads, strict=True)]:
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_tiles_of_long_rows(cudnn_in_plain_torch, has_sinks):
+    lengths = np.array([[64, 16, 8, 0], [1, 1, 1, 0], [91, 3, 70, 9], [5, 150, 0, 129], [43, 0, 3, 0], [16, 5, 0, 0]])
+    torch.manual_seed(0)
+    states = [torch.randn(lengths.sum(), heads, 8) for heads in (4, 2, 2)] + [3 + torch.randn(4)] * has_sinks
+    states = [tensor.requires_grad_() for tensor in states]
+    kernel = dispatch.Cudnn(
+        dispatch.AttentionKind(torch.float32, 4, 2, 8, 8), Segments.of(lengths, torch.device("cpu"))
+    )
+    assert_equals_each_sequence_alone(kernel(*states, scale=0.2), states, lengths, 1e-5)
+
+
+def test_long_rows_come_in_few_shapes():
+    lengths = np.random.default_rng(0).integers([8000, 1, 1], [64000, 2000, 2000], (5000, 3))
+    tiles = long.tiles_of(lengths)
+    shapes = {(tile.rows, tile.is_causal or tile.keys[0].stop - tile.keys[0].start) for tile in tiles}
+    assert len(shapes) < 100
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("head_dim, has_sinks", [(64, True), (128, False), (256, False)])
+def test_cudnn_attention(head_dim, has_sinks):
+    lengths = np.array([[7300, 1000, 300], [30, 100, 1200]])
+    torch.manual_seed(0)
+    states = [torch.randn(lengths.sum(), heads, head_dim) for heads in (4, 2, 2)] + [3 + torch.randn(4)] * has_sinks
+    states = [tensor.to("cuda", torch.bfloat16).requires_grad_() for tensor in states]
+    kind = dispatch.AttentionKind(torch.bfloat16, 4, 2, head_dim, head_dim, has_sinks=has_sinks)
+    plans = {kind: dispatch.plan_attention(kind, states[0].device)}
+    kernel = dispatch.RowAttention(Segments.of(lengths, states[0].device), plans).kernel(kind)
+    assert kernel.name == "cuDNN"
+    assert_equals_each_sequence_alone(kernel(*states, scale=0.2), states, lengths, 1e-2)
 
 
 @on("interpreter", "hopper", dtypes=[torch.bfloat16, torch.float16])

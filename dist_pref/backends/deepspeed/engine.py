@@ -122,6 +122,15 @@ class DeepSpeed(Backend):
                 )
         return config
 
+    def buffer_bytes(self, model: Any) -> float:
+        zero = deepspeed.DeepSpeedConfig(self._zero.for_model(model.config.get_text_config().hidden_size)).zero_config
+        # Two buckets of gradients take turns, and each may be copied to be reduced.
+        values = 4 * zero.reduce_bucket_size
+        if self.shards_weights:
+            gathered = zero.max_live_parameters + zero.max_reuse_distance
+            values += min(gathered, sum(weight.numel() for weight in model.parameters()))
+        return values * (self.compute_dtype or torch.float32).itemsize
+
     def _from_main(self, values: Tensor) -> Tensor:
         """On the other ranks, `values` gives only the shape."""
         copied = torch.empty_like(values, device=self.world.device)

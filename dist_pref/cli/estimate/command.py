@@ -32,6 +32,7 @@ _STEPS_TIMED, _LARGEST_STEPS_TRIED = 100, 20
 class Estimate(NamedTuple):
     backend: str
     memory: Memory
+    least_bytes: float  # if the layers keep nothing that they need not
     tokens: int  # of the largest micro-batch
     steps: int
     step_seconds: float  # in the first epoch
@@ -66,16 +67,17 @@ class Estimator:
         plans = {number: batching.plan(steps[number], lengths, ranks, [costs.layout]) for number in {*suspects, *timed}}
         parts = [(lengths[part], len(plan)) for plan in plans.values() for batch in plan for part in batch]
         memory = max((costs.memory(*each) for each in parts), key=lambda each: each.total)
+        least = max(costs.memory(*each, least=True).total for each in parts)
         first, later = (
             float(np.mean([costs.seconds(plans[number], lengths, runs_reference=runs) for number in timed]))
             for runs in (config.needs_reference, config.needs_reference and (config.sync_ref_model or config.streaming))
         )
         seconds = first * min(total, epoch) + later * max(total - epoch, 0)
         tokens = max(tokens_of(part, costs.layout) for part, _ in parts)
-        return Estimate(costs.backend, memory, tokens, total, first, seconds)
+        return Estimate(costs.backend, memory, least, tokens, total, first, seconds)
 
     def fits(self, estimate: Estimate) -> bool:
-        return estimate.memory.total <= _USABLE * self._gpu.gib * GIB
+        return estimate.least_bytes <= _USABLE * self._gpu.gib * GIB
 
     def fitting_keys(self) -> dict[str, Any] | None:
         """It adds remedies until the run fits, and then takes back those that are not needed."""
@@ -216,6 +218,8 @@ def _describe(estimate: Estimate) -> Iterator[str]:
     parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in estimate.memory._asdict().items() if size)
     yield f"  Backend: {estimate.backend}"
     yield f"  Peak:    {estimate.memory.total / GIB:.1f} GiB a GPU ({parts})"
+    if estimate.least_bytes < estimate.memory.total:
+        yield f"           or {estimate.least_bytes / GIB:.1f} GiB where there is no more, by recomputing"
     yield f"  Largest micro-batch: {estimate.tokens:,} tokens"
     hours, minutes = divmod(round(estimate.seconds / 60), 60)
     time = f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{estimate.seconds:.0f} s"

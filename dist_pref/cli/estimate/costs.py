@@ -11,13 +11,14 @@ from torch import nn
 from dist_pref.backends.choice import MAX_MEMORY_FOR_WEIGHTS
 from dist_pref.cli.options import Gpu
 from dist_pref.data.batch.plan import Layout, MicroBatch, tokens_of
-from dist_pref.models.fuse.decoder import default_budget
+from dist_pref.kernels.attention.dispatch import MAX_SHORT
+from dist_pref.models.fuse.budget import Reserve
 from dist_pref.models.layers import decoder_layers
 from dist_pref.training.config import Config
 
 GIB = 2**30
-# Fractions of the GPU's matmul rate: the layers with their elementwise work, and PyTorch's flash attention.
-_LAYER_RATE, _ATTENTION_RATE, _FLOAT32_RATE = 0.84, 0.44, 0.07
+# Fractions of the GPU's matmul rate: the layers with their elementwise work, flash attention, and cuDNN's.
+_LAYER_RATE, _ATTENTION_RATE, _CUDNN_RATE, _FLOAT32_RATE = 0.84, 0.44, 0.73, 0.07
 # The host's seconds to launch one pass through one layer.
 _LAUNCH_SECONDS = 0.9e-3
 _BETWEEN_NODES_GB_PER_SECOND, _HOST_GB_PER_SECOND, _GPUS_PER_NODE = 50, 25, 8
@@ -126,16 +127,16 @@ class Costs:
         is_large = self.policy.total * self._stored * copies > MAX_MEMORY_FOR_WEIGHTS * self.gpu.gib * GIB
         return "single" if self.gpus == 1 else "fsdp2" if may_shard and is_large else "ddp"
 
-    def memory(self, lengths: np.ndarray, micro_batches: int) -> Memory:
-        """For a rank whose micro-batch has these `lengths`, in a step of several."""
+    def memory(self, lengths: np.ndarray, micro_batches: int, *, least: bool = False) -> Memory:
+        """For a rank whose micro-batch has these `lengths`, in a step of several. The `least` is without what the
+        layers keep only because there is room."""
         config, sizes, state = self.config, self.policy, self._state()
         tokens, scored = self._tokens(lengths), lengths[:, 1:].sum() / config.sequence_parallel_size
-        values = sizes.kept_values - sizes.mlp_values * (1 - 1 / config.mlp_tiles)
-        # A layer's activations and their gradients, and the buffers of the all-to-all.
-        working = tokens * self._compute * (2 * values + 6 * sizes.width * (config.sequence_parallel_size > 1))
+        working = tokens * self._working_bytes
         head = min(scored * sizes.vocab * self._compute, (0.75 if sizes.is_lora else config.head_memory_gib) * GIB)
         head_gradient = 0 if sizes.is_lora else sizes.head * self._stored
-        kept = self._kept_layers(tokens) * tokens * sizes.kept_values * self._compute
+        whole, attended = self._kept_layers(lengths, micro_batches, has_room=not least)
+        kept = tokens * self._compute * (whole * self._kept_values + (attended - whole) * sizes.attention_width)
         # Backward starts with all the activations, and ends with all the gradients.
         at_start = state._replace(
             gradients=state.gradients if micro_batches > 1 else 0,
@@ -148,7 +149,9 @@ class Costs:
 
     def seconds(self, step: list[MicroBatch], lengths: np.ndarray, *, runs_reference: bool) -> float:
         sizes = self.policy
-        total = sum(max(self._compute_seconds(lengths[part], runs_reference) for part in batch) for batch in step)
+        total = sum(
+            max(self._compute_seconds(lengths[part], len(step), runs_reference) for part in batch) for batch in step
+        )
         state = self._state()
         update = 2 * (state.optimizer + 2 * state.gradients) / (self.gpu.memory_tb_per_second * 1e12)
         if self.offload != "none":
@@ -160,9 +163,9 @@ class Costs:
         link = link if self.gpus <= _GPUS_PER_NODE else min(link, _BETWEEN_NODES_GB_PER_SECOND)
         return (total + update) * _BACKEND_SLOWDOWN.get(self.backend, 1) + sent * (1 - 1 / self.gpus) / (link * 1e9)
 
-    def _compute_seconds(self, lengths: np.ndarray, runs_reference: bool) -> float:
+    def _compute_seconds(self, lengths: np.ndarray, micro_batches: int, runs_reference: bool) -> float:
         sizes, tokens, group = self.policy, self._tokens(lengths), self.config.sequence_parallel_size
-        recomputed = 1 - self._kept_layers(tokens) / sizes.layers
+        recomputed, attended_again = (1 - kept / sizes.layers for kept in self._kept_layers(lengths, micro_batches))
         forwards, backward = 1 + runs_reference, 2 - sizes.is_lora
         # Recomputing a layer skips its last matmul.
         matmuls = sizes.active * tokens * (forwards + backward + 0.75 * recomputed)
@@ -174,9 +177,10 @@ class Costs:
             + (answers * np.minimum(prompts + answers / 2, window)).sum()
             for window in sizes.windows
         )
-        attention = 2 * sizes.attention_width * attended / group * (forwards + recomputed + 2.5)
+        attention = 2 * sizes.attention_width * attended / group * (forwards + attended_again + 2.5)
         rate = self.gpu.tflops * 1e12 * (1 if self._compute == 2 else _FLOAT32_RATE)
-        on_gpu = 2 * (matmuls / _LAYER_RATE + attention / _ATTENTION_RATE) / rate
+        attention_rate = _CUDNN_RATE if self._uses_cudnn(lengths) else _ATTENTION_RATE
+        on_gpu = 2 * (matmuls / _LAYER_RATE + attention / attention_rate) / rate
         return max(on_gpu, _LAUNCH_SECONDS * sizes.layers * (forwards + 2))
 
     def _tokens(self, lengths: np.ndarray) -> float:
@@ -187,18 +191,42 @@ class Costs:
         itemsize = self._stored if self.backend in ("single", "ddp") else self._compute
         return tokens * self.policy.width * itemsize * (2 if self.config.activation_offloading else self.policy.layers)
 
-    def _kept_layers(self, tokens: float) -> int:
-        config, sizes = self.config, self.policy
+    def _uses_cudnn(self, lengths: np.ndarray) -> bool:
+        is_long = (lengths[:, 0] + lengths[:, 1:].max(1)).max(initial=0) > MAX_SHORT
+        return is_long and self.gpu.capability >= 9 and self._compute == 2 and self.layout == "shared_prompt"
+
+    def _kept_layers(self, lengths: np.ndarray, micro_batches: int, *, has_room: bool = True) -> tuple[int, int]:
+        """How many keep everything, and how many keep at least attention's output."""
+        config, sizes, tokens = self.config, self.policy, max(self._tokens(lengths), 1)
         if not config.gradient_checkpointing:
-            return sizes.layers
+            return sizes.layers, sizes.layers
         if config.layer_memory_gib is not None:
             budget = config.layer_memory_gib * GIB
-        elif config.sequence_parallel_size > 1 or config.activation_offloading or self.layout != "shared_prompt":
-            return 0
+        elif config.activation_offloading or self.layout != "shared_prompt" or not has_room:
+            return 0, 0
         else:
-            state = self._state()
-            budget = default_budget(self.gpu.gib * GIB, state.total - state.gradients + self._inputs(tokens))
-        return int(np.clip(budget // max(tokens * sizes.kept_values * self._compute, 1), 0, sizes.layers))
+            state, total = self._state(), self.gpu.gib * GIB
+            reserve = Reserve.of(
+                config.head_memory_gib, vocab=sizes.vocab, head=sizes.head, trains_head=not sizes.is_lora,
+                largest_layer=sizes.layer_matrices // sizes.layers, buffer_bytes=0,
+            )  # fmt: skip
+            held = state.total - state.gradients * (micro_batches == 1) + self._inputs(tokens)
+            budget = total - held - reserve.bytes(tokens, self._working_bytes, total)
+        values, output = budget / tokens / self._compute, sizes.attention_width * self._uses_cudnn(lengths)
+        whole = int(np.clip((values - output * sizes.layers) // (self._kept_values - output), 0, sizes.layers))
+        whole *= config.sequence_parallel_size == 1 or config.layer_memory_gib is not None
+        return whole, int(np.clip(values // output, whole, sizes.layers)) if output else whole
+
+    @property
+    def _kept_values(self) -> int:
+        return self.policy.kept_values - self.policy.mlp_values * (self.config.mlp_tiles > 1)
+
+    @property
+    def _working_bytes(self) -> float:
+        """For each token: a layer's activations and their gradients, and the buffers of the all-to-all."""
+        config, sizes = self.config, self.policy
+        values = sizes.kept_values - sizes.mlp_values * (1 - 1 / config.mlp_tiles)
+        return self._compute * (2 * values + 6 * sizes.width * (config.sequence_parallel_size > 1))
 
     def _state(self) -> Memory:
         config, sizes, backend, ranks = self.config, self.policy, self.backend, self.gpus

@@ -4,6 +4,7 @@
 that suits a row's lengths. That choice may differ between ranks: it changes no collective, and no gradient's order.
 """
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from dist_pref import private
+from dist_pref.kernels.attention import long
 from dist_pref.kernels.attention.segments import Segments
 from dist_pref.kernels.devices import why_no_hopper_kernels
 from dist_pref.kernels.trials import Draw, Trial
@@ -24,6 +26,9 @@ from dist_pref.kernels.trials import Draw, Trial
 # A trial's examples. Each answer but the first has more keys than queries, and the window hides some of them.
 _TRIAL_LENGTHS, _TRIAL_WINDOW = np.array([[150, 70, 35, 0], [9, 20, 45, 30]]), 100
 _MAX_FLASH_DIM = 256
+# The most tokens of a sequence that is not long. Up to there, the libraries' kernels spend much of their time outside
+# the matmuls, and recomputing attention costs little.
+MAX_SHORT = 8192
 
 
 class AttentionKind(NamedTuple):
@@ -46,6 +51,9 @@ class Kernel(ABC):
     has_dropout: ClassVar[bool] = True
     # The rows that `suits_row` accepts, for the log. Empty if it accepts all.
     condition: ClassVar[str] = ""
+    trial_lengths: ClassVar[np.ndarray] = _TRIAL_LENGTHS
+    # Whether its trial waits for a row that suits it, which most runs never have.
+    is_tried_late: ClassVar[bool] = False
 
     def __init__(self, kind: AttentionKind, segments: Segments) -> None:
         self.kind, self.segments = kind, segments
@@ -62,15 +70,17 @@ class Kernel(ABC):
     def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
         """Q, K and V are [the row's tokens, heads, head_dim], where K and V may have fewer heads. Sinks follow them."""
 
+    def remembering(self) -> "Kernel":
+        """For a layer that will be recomputed: a kernel whose second call may reuse the result of its first."""
+        return self
+
     def _per_segment(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """K and V with a copy of the prompt's for each segment. Only our own kernel reads them in place."""
         return [states.index_select(0, self.segments.key_index) for states in (key, value)]
 
 
 class Triton(Kernel):
-    # It is tuned for short sequences, on which PyTorch's flash kernel spends much of its time outside the matmuls.
-    _MAX_KEYS = 8192
-    name, has_dropout, condition = "Triton", False, f"up to {_MAX_KEYS} tokens a sequence"
+    name, has_dropout, condition = "Triton", False, f"up to {MAX_SHORT} tokens a sequence"
 
     def __init__(self, kind: AttentionKind, segments: Segments) -> None:
         from dist_pref.kernels.attention import triton_impl
@@ -88,10 +98,44 @@ class Triton(Kernel):
 
     @staticmethod
     def suits_row(segments: Segments) -> bool:
-        return max(segments.key_lengths) <= Triton._MAX_KEYS
+        return max(segments.key_lengths) <= MAX_SHORT
 
     def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
         return self.with_scale(scale)(*heads)
+
+
+class Cudnn(Kernel):
+    """On Hopper it is about 1.7 times as fast as the flash kernel."""
+
+    name, has_dropout, condition = "cuDNN", False, f"past {MAX_SHORT} tokens a sequence"
+    trial_lengths, is_tried_late = np.array([[long.GRAIN + 70, 50, 35]]), True
+
+    def __init__(self, kind: AttentionKind, segments: Segments) -> None:
+        super().__init__(kind, segments)
+        self._tiles = long.tiles_of(segments.example_lengths)
+        self._memory: list[long.Attended] | None = None
+
+    @staticmethod
+    def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
+        if not _has_flash(device) or kind.dtype == torch.float32:
+            return Flash.why_unusable(kind, device)
+        if torch.version.cuda is None or torch.cuda.get_device_capability(device)[0] < 9:
+            return "cuDNN's attention gains only from Hopper on"
+        if kind.head_dim != kind.value_dim or kind.head_dim not in (64, 128, 256):
+            return f"cuDNN is not used for head size {kind.head_dim}"
+        return "cuDNN is not used with a sliding window" if kind.window else None
+
+    @staticmethod
+    def suits_row(segments: Segments) -> bool:
+        return max(segments.key_lengths) > MAX_SHORT
+
+    def remembering(self) -> Kernel:
+        own = copy.copy(self)
+        own._memory = []
+        return own
+
+    def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
+        return long.TiledAttention.apply(self._tiles, scale, self._memory, *heads)
 
 
 class Flash(Kernel):
@@ -271,11 +315,12 @@ class AttentionPlan(NamedTuple):
 def plan_attention(kind: AttentionKind, device: torch.device) -> AttentionPlan:
     kernels: list[type[Kernel]] = []
     reasons = []
-    without_cap = (Triton, Flash) if kind.head_dim <= _MAX_FLASH_DIM else (MemoryEfficient,)
+    without_cap = (Triton, Cudnn, Flash) if kind.head_dim <= _MAX_FLASH_DIM else (MemoryEfficient,)
     for kernel in (Flex, FlexInSmallTiles) if kind.softcap else without_cap:
         if kernel is FlexInSmallTiles and kernels:
             break
-        if reason := kernel.why_unusable(kind, device) or trial_fault(kernel, kind, device):
+        reason = kernel.why_unusable(kind, device)
+        if reason := reason or (None if kernel.is_tried_late else trial_fault(kernel, kind, device)):
             reasons.append(reason)
         else:
             kernels.append(kernel)
@@ -287,8 +332,9 @@ class RowAttention:
 
     def __init__(self, segments: Segments, plans: Mapping[AttentionKind, AttentionPlan]) -> None:
         self.segments, self._longest = segments, max(segments.key_lengths)
+        self.is_long = self._longest > MAX_SHORT
         self._kernels = {
-            kind: [kernel(kind, segments) for kernel in plan.kernels if kernel.suits_row(segments)]
+            kind: [kernel(kind, segments) for kernel in plan.kernels if self._serves(kernel, kind)]
             for kind, plan in plans.items()
             if kind == self._effective(kind)
         }
@@ -299,6 +345,10 @@ class RowAttention:
             if kernel.has_dropout or not with_dropout:
                 return kernel
         return Plain(kind, self.segments)
+
+    def _serves(self, kernel: type[Kernel], kind: AttentionKind) -> bool:
+        device = self.segments.key_index.device
+        return kernel.suits_row(self.segments) and not (kernel.is_tried_late and trial_fault(kernel, kind, device))
 
     def _effective(self, kind: AttentionKind) -> AttentionKind:
         """A sliding window has no effect until a sequence is longer than it."""
@@ -314,7 +364,7 @@ def trial_fault(kernel: type[Kernel], kind: AttentionKind, device: torch.device)
 
 
 def _trial_results(kernel: type[Kernel], is_fast: bool, draw: Draw, kind: AttentionKind) -> list[Tensor]:
-    segments, dtype = Segments.of(_TRIAL_LENGTHS, draw.device), kind.dtype if is_fast else torch.float32
+    segments, dtype = Segments.of(kernel.trial_lengths, draw.device), kind.dtype if is_fast else torch.float32
     shapes = (kind.heads, kind.head_dim), (kind.key_heads, kind.head_dim), (kind.key_heads, kind.value_dim)
     heads = [draw(segments.tokens, *shape) for shape in shapes] + [draw(kind.heads) + 3] * kind.has_sinks
     leaves = [states.to(dtype).requires_grad_() for states in heads]

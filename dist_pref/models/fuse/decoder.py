@@ -4,10 +4,8 @@ The node reads the layer's weights within the layer's forward, where a sharding 
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,15 +19,13 @@ from dist_pref.kernels.layer.experts import ROUTER_LOGITS, why_no_grouped_matmul
 from dist_pref.kernels.layer.linear import make_adjacent
 from dist_pref.kernels.layer.mlp import why_no_gated_matmul
 from dist_pref.kernels.layer.ops import Chain, Tape
+from dist_pref.models.fuse.budget import TokenBytes
 from dist_pref.models.fuse.families import family_of
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.fuse.linear import as_projection
 from dist_pref.models.fuse.parts import AttentionPart, Call, ExpertsPart, MlpPart, NormPart
 from dist_pref.models.options import ModelOptions
-from dist_pref.models.score.attention import PackedMask, PackedRow, running_row
-
-# The default activation budget: this fraction of the GPU, unless less than this would stay free for backward.
-_GPU_FRACTION, _LEFT_FREE = 0.04, 16 * 2**30
+from dist_pref.models.score.attention import Keeps, PackedMask, PackedRow, running_row
 
 
 class FusedLayer:
@@ -49,9 +45,10 @@ class FusedLayer:
         self.attends, self._is_scaled = isinstance(self.parts[0], AttentionPart), hasattr(layer, "layer_scalar")
 
     def __call__(
-        self, row: PackedRow, states: Tensor, arguments: Mapping[str, Any], only: Tensor | None, *, recomputes: bool
+        self, row: PackedRow, states: Tensor, arguments: Mapping[str, Any], only: Tensor | None, keeps: Keeps
     ) -> Tensor:
-        call = Call(Tape(states.device, matmul_dtype(states)), row, arguments, only, self._mlp_tiles)
+        call = Call(Tape(states.device, matmul_dtype(states)), row, arguments, only, self._mlp_tiles, keeps)
+        recomputes = keeps is not Keeps.EVERYTHING
         sublayers = [
             Sublayer(
                 before.op(call) if before else None, Chain(part.op(call), after.op(call)) if after else part.op(call)
@@ -72,12 +69,17 @@ class FusedLayer:
     def width(self) -> int:
         return self.parts[0].stacks[0][0].in_features
 
-    def kept_bytes(self, states: torch.dtype, dtype: torch.dtype) -> int:
-        """For each token, if it does not recompute: the states between sublayers, and what their ops take and keep."""
-        values = (
-            sum(part.kept_values for part in self.parts) + sum(1 + bool(after) for _, after in self._norms) * self.width
-        )
-        return (len(self.parts) - 1) * self.width * states.itemsize + values * dtype.itemsize
+    def token_bytes(self, states: torch.dtype, dtype: torch.dtype) -> TokenBytes:
+        """`states` is the dtype of the residual stream, and `dtype` that of the matmuls."""
+        # The states between sublayers, and what their ops take and keep.
+        values = sum(part.kept_values for part in self.parts)
+        values += sum(1 + bool(after) for _, after in self._norms) * self.width
+        everything = (len(self.parts) - 1) * self.width * states.itemsize + values * dtype.itemsize
+        attended = self.parts[0].stacks[1][0].in_features * dtype.itemsize * self.attends
+        in_mlps = sum(part.kept_values for part in self.parts if isinstance(part, MlpPart)) * dtype.itemsize
+        with_gradients = 2 * (everything - in_mlps + in_mlps // self._mlp_tiles)
+        everything -= in_mlps * (self._mlp_tiles > 1)
+        return TokenBytes(self.width * states.itemsize, attended, everything, with_gradients)
 
     def why_no_kernels(self, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
         """For each fast kernel that only some families use: why this layer's does not run, or None."""
@@ -137,42 +139,4 @@ def _fused(
         return forward(*args, **kwargs)  # a padded batch, or a forward that is not ours, as in generation
     arguments = {"per_layer_input": args[-1], **kwargs}  # only Gemma 4 has it
     only = row.needed_positions if skips_prompt else None
-    return layer(row, args[0], arguments, only, recomputes=following >= row.kept_layers)
-
-
-@dataclass(frozen=True)
-class ActivationBudget:
-    """Selective checkpointing: the last fused layers keep their activations, as far as `gib` goes."""
-
-    gib: float | None
-    device: torch.device
-    # For each token: all the layers' inputs, and what else the last one, two, ... keep if they do not recompute.
-    input_bytes: int
-    kept_bytes: Sequence[int]
-
-    @classmethod
-    def of(
-        cls,
-        gib: float | None,
-        device: torch.device,
-        layers: Sequence[FusedLayer],
-        states: torch.dtype,
-        dtype: torch.dtype,
-    ) -> "ActivationBudget":
-        """`states` is the dtype of the residual stream, and `dtype` that of the matmuls."""
-        kept = itertools.accumulate(layer.kept_bytes(states, dtype) for layer in reversed(layers))
-        return cls(gib, device, sum(layer.width for layer in layers) * states.itemsize, list(kept))
-
-    def kept_layers(self, tokens: int) -> int:
-        budget = self._default_bytes(tokens) if self.gib is None else self.gib * 2**30
-        return sum(tokens * kept <= budget for kept in self.kept_bytes)
-
-    def _default_bytes(self, tokens: int) -> float:
-        if self.device.type != "cuda":
-            return 0
-        total = torch.cuda.get_device_properties(self.device).total_memory
-        return default_budget(total, torch.cuda.memory_allocated(self.device) + tokens * self.input_bytes)
-
-
-def default_budget(total_bytes: float, used_bytes: float) -> float:
-    return min(_GPU_FRACTION * total_bytes, total_bytes - used_bytes - _LEFT_FREE)
+    return layer(row, args[0], arguments, only, row.keeps(row, following) if row.keeps else Keeps.INPUT)

@@ -18,7 +18,7 @@ from dist_pref.kernels.layer.linear import Projection
 from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
 from dist_pref.models.fuse.linear import as_projection, base_of, parameter_projection
 from dist_pref.models.fuse.norm_gate_rope import activation_of
-from dist_pref.models.score.attention import PackedRow
+from dist_pref.models.score.attention import Keeps, PackedRow
 from dist_pref.models.score.mixers import GatedDelta, Mixer
 
 
@@ -38,6 +38,7 @@ class Call(NamedTuple):
     arguments: Mapping[str, Any]  # of the layer's forward
     only: Tensor | None  # as in `DecoderLayer`
     mlp_tiles: int
+    keeps: Keeps
 
 
 class Part(ABC):
@@ -108,6 +109,7 @@ class AttentionPart(Part):
         window, sinks = call.arguments["attention_mask"].window, [self._module.sinks] if self._has_sinks else []
         kind = AttentionKind(tape.dtype, *form[:3], form.head_dim, window, self._softcap, self._has_sinks)
         kernel, scale = row.attention.kernel(kind), self._module.scaling
+        kernel = kernel.remembering() if call.keeps is Keeps.ATTENTION else kernel
         attend: attention.Attention = attention.ThroughAutograd(functools.partial(row.attend, kernel, scale, 0.0))
         if isinstance(kernel, Triton) and row.sequence.size == 1:  # calling its backward directly saves CPU time
             attend = kernel.with_scale(scale)

@@ -24,7 +24,7 @@ from dist_pref.models.fuse.guard import has_hooks
 from dist_pref.models.fuse.linear import is_projection, unwrap_parameter_lora
 from dist_pref.models.fuse.parts import AttentionPart, ExpertsPart
 from dist_pref.models.layers import noise_rates
-from dist_pref.models.score.attention import PackedMask, PackedRow
+from dist_pref.models.score.attention import Keeps, PackedMask, PackedRow
 from dist_pref.models.score.mixers import keep_fla_where_it_runs, mixer_of
 
 _WIDTH, _TOKENS, _CPU = 16, 6, torch.device("cpu")
@@ -96,7 +96,7 @@ def _matching_twin(kind: type, family: Family, config: Any, index: int | None) -
         row = PackedRow(RowAttention(Segments.of(lengths, _CPU), {}), forks=forks)
         mask = torch.full((1, 1, _TOKENS, _TOKENS), -torch.inf).triu(1) if fused.attends else None
         ours, theirs = copy.deepcopy(arguments) | {"attention_mask": PackedMask(row, None, is_plain=True)}, arguments
-        results = [fused(row, states, ours, None, recomputes=False)], [twin(states, attention_mask=mask, **theirs)]
+        results = [fused(row, states, ours, None, Keeps.EVERYTHING)], [twin(states, attention_mask=mask, **theirs)]
     except torch.OutOfMemoryError:
         raise
     except Exception:  # another activation, or code that a library has patched for the GPU

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,14 @@ class ProbeNotes:
     objections: list[str] = field(default_factory=list)
 
 
+class Keeps(Enum):
+    """What a fused layer keeps for backward. It recomputes the rest."""
+
+    INPUT = auto()
+    ATTENTION = auto()  # its input, and on a long row attention's output
+    EVERYTHING = auto()
+
+
 @dataclass(frozen=True)
 class PackedRow:
     """What attention, recurrent layers and fused layers need to know about the running forward."""
@@ -50,8 +59,8 @@ class PackedRow:
     notes: ProbeNotes | None = None
     # This rank's positions whose final states will be read. None is all.
     needed_positions: Tensor | None = None
-    # How many of the last fused layers keep their activations for backward. The others recompute them.
-    kept_layers: int = 0
+    # From this row and the number of fused layers that follow one. None if there will be no backward.
+    keeps: "Callable[[PackedRow, int], Keeps] | None" = None
     # If given, fused layers add their routers' logits to it.
     router_logits: list[Tensor] | None = None
 
