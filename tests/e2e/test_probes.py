@@ -31,6 +31,15 @@ def experts_near_a_tie(kind, seed, **keys):
     return model
 
 
+def test_a_deep_model_that_amplifies_rounding_shares_prompts():
+    """Gemma 4 does not scale its scores, so with random weights its attention is sharp."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"num_hidden_layers": 120, "vocab_size": 500, "hidden_size_per_layer_input": 0}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma4_text", **sizes), dtype=torch.bfloat16)
+    assert probe(model, torch.device("cpu"), may_upcast=True).why_no_sharing is None
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("may_upcast", [True, False], ids=["loaded by us", "wrapped by the user"])
 @pytest.mark.parametrize("kind", ["gpt_oss", "mixtral"])

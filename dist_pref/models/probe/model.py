@@ -37,6 +37,9 @@ from dist_pref.models.score.scorer import arranged_for, score
 _LENGTHS = ((6, 7, 3), (4, 5, 4))
 # Of a relative gap between logits.
 _FLOAT32_LIMIT, _ROUNDED_LIMIT = 1e-4, 0.1
+# A deep model with sharp attention may amplify float32's rounding past that. Its limit is then the gap that a relative
+# noise the size of a matmul's rounding makes in it, but no more than the most.
+_NOISE, _MOST_FLOAT32_LIMIT = 1e-6, 1e-2
 
 
 @torch.no_grad()
@@ -108,7 +111,8 @@ class _Probe:
             raise UsageError(
                 f"{self.name} is not supported: its experts drop tokens by a capacity that the batch shares."
             )
-        if not _gap(expected[1, -1, : len(alone)], alone) < min(10 * self.tolerance, 0.3) or self._sees_ahead(text):
+        gap = _gap(expected[1, -1, : len(alone)], alone)
+        if not (gap < 0.3 and self._is_rounding(gap / 10, expected)) or self._sees_ahead(text):
             raise UsageError(
                 f"{self.name} is not supported: its logits depend on later tokens or on padding. "
                 "Use a causal model; BERT and its kin become one with is_decoder: true in their config."
@@ -218,7 +222,17 @@ class _Probe:
         if second_pair.isnan().any():
             return "it mixes tokens outside attention"
         gap = _gap(logits, expected)
-        return None if gap < self.tolerance else f"its logits differ by {gap:.1e} in that layout"
+        return None if self._is_rounding(gap, expected) else f"its logits differ by {gap:.1e} in that layout"
+
+    def _is_rounding(self, gap: float, expected: Tensor) -> bool:
+        def add_noise(module: nn.Module, ids: Tensor, embeddings: Tensor) -> Tensor:
+            noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
+            return embeddings * (1 + _NOISE * noise.to(embeddings))
+
+        if not self.tolerance <= gap < _MOST_FLOAT32_LIMIT:
+            return gap < self.tolerance
+        with self.precisely(), self.model.get_input_embeddings().register_forward_hook(add_noise):
+            return gap < _gap(self._logits(self.batch()), expected)
 
     def _counts_plainly(self, call: RotaryCall) -> bool:
         positions = call.positions[..., 0, : len(self.pairs[0].prompt_ids)]
