@@ -18,7 +18,7 @@ from dist_pref.parallel.world import on_own_cores
 class Fsdp2(Sharded):
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         offloads = self.options.cpu_offload == "all"
-        packed = _as_plain_parameters(unit, self.compute_dtype or torch.uint8)
+        packed = _as_plain_parameters(unit, self.compute_dtype or torch.float32)
         fully_shard(
             unit,
             mesh=self._mesh,

@@ -74,7 +74,9 @@ def test_no_token_count_compiles_anew():
         norm_weight, head = states.new_ones(128), states.new_ones(300, 128).requires_grad_()
         segments = Segments.of(np.array([[tokens, 1, 1]]), states.device)
         heads = [torch.cat([states[0], states[0, :1], states[0, :1]])] * 3
-        dispatch.Triton(dispatch.AttentionKind(torch.bfloat16, 2, 2, 64, 64), segments)(*heads, 0.3).sum().backward()
+        dispatch.Triton(dispatch.AttentionKind(torch.bfloat16, 2, 2, 64, 64), segments)(
+            *heads, scale=0.3
+        ).sum().backward()
         angles = states.detach()[:, :, 0]
         rotated = elementwise.rotate(states.transpose(1, 2), states.transpose(1, 2), angles, angles)
         hidden = elementwise.gate(*(part.transpose(1, 2).flatten(2) for part in rotated), "silu")

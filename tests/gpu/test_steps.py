@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -28,14 +29,14 @@ def test_offloading_leaves_no_layer_input_on_the_gpu(tmp_path, model_pair):
         with torch.nn.modules.module.register_module_forward_hook(note):
             keys = {"activation_offloading": offload, "layer_memory_gib": 0, "overwrite_output_dir": True}
             run(tmp_path, rows, "cuda", **model_pair(num_hidden_layers=6), **keys)
-        growth[offload] = (held[-1] - held[-5]) / layer_input
-    assert growth == {False: pytest.approx(4, abs=0.5), True: pytest.approx(0, abs=0.5)}
+        growth[offload] = np.median(np.diff(held[-6:])) / layer_input
+    assert growth == {False: pytest.approx(1, abs=0.1), True: pytest.approx(0, abs=0.1)}
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("has_lora", [False, True])
-@pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss"])
-def test_experts_never_drain_the_gpu(tmp_path, model_pair, family, has_lora):
+@pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss", "qwen3.5"])
+def test_experts_and_scans_never_drain_the_gpu(tmp_path, model_pair, family, has_lora):
     assert_never_drains(tmp_path, **models_of(model_pair, family), **lora_keys(family) if has_lora else {})
 
 
@@ -45,13 +46,15 @@ def test_a_step_never_drains_the_gpu(tmp_path, policy, keys):
 
 
 def assert_never_drains(tmp_path, **keys):
+    """Within the first epoch. At its end, the reference's scores go to the host once."""
+
     class Strict(Hook):
         def before_step(self, state, step):
             torch.cuda.set_sync_debug_mode("error" if 1 < step < state.total_steps else "default")
 
     try:
         keys = keys | {"bf16": True, "optim": "adamw", "max_grad_norm": 1.0, "max_steps": 5}
-        config = run(tmp_path, tiny.random_rows(6), "cuda", [Strict()], **keys)
+        config = run(tmp_path, tiny.random_rows(60), "cuda", [Strict()], **keys)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert read_metrics(config.output_dir)[-1]["step"] == 5
