@@ -7,6 +7,7 @@ that is usually absent looks no different. So each name is first looked up in th
 import functools
 import inspect
 import math
+import pkgutil
 import re
 import sys
 import types
@@ -32,7 +33,7 @@ OWNERS = {
     "_fsdp_wrapped_module": "torch.distributed.fsdp._common_utils",
     "_get_default_store": "torch.distributed.distributed_c10d",
     "_shutdown_workers": "torch.utils.data.dataloader",
-    "early_config_prune": "triton.runtime.autotuner",
+    **dict.fromkeys(("early_config_prune", "best_config"), "triton.runtime.autotuner"),
     "_attn_implementation_internal": "transformers.configuration_utils",
     "_experts_implementation_internal": "transformers.configuration_utils",
     "_can_set_attn_implementation": "transformers.modeling_utils",
@@ -212,6 +213,15 @@ def skip_autotuning(package: str, wanted: Mapping[str, int]) -> None:
     def nearest(prune: Callable[..., Any] | None, configs: list[Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         return [min(prune(configs, *args, **kwargs) if prune else configs, key=distance)]
 
+    def launch(tuner: Any, chosen: dict[Any, dict[str, Any]], /, *args: Any, **kwargs: Any) -> Any:
+        """The tuner takes longer to look its choice up than the kernel takes to launch."""
+        if (key := tuple(map(kwargs.get, tuner.keys))) in chosen and not args:
+            return tuner.fn.run(**kwargs, **chosen[key])
+        result = type(tuner).run(tuner, *args, **kwargs)
+        if not (config := getattr(tuner, _checked("best_config"))).pre_hook:
+            chosen[key] = config.all_kwargs()
+        return result
+
     modules, tuners = [module for name, module in list(sys.modules.items()) if name.startswith(package)], set()
     for kernel in (value for module in modules for value in vars(module).values()):
         while isinstance(kernel, KernelInterface) and not isinstance(kernel, Autotuner):
@@ -220,6 +230,32 @@ def skip_autotuning(package: str, wanted: Mapping[str, int]) -> None:
             tuners.add(kernel)
     for tuner in tuners:
         setattr(tuner, name := _checked("early_config_prune"), functools.partial(nearest, getattr(tuner, name)))
+        vars(tuner)["run"] = functools.partial(launch, tuner, {})
+
+
+# fla
+
+_DELTA_RULE_STAGES = {
+    "cumsum": "fla.ops.utils.cumsum.chunk_local_cumsum_scalar",
+    "within_chunks": "fla.ops.gated_delta_rule.chunk_fwd_intra.chunk_gated_delta_rule_fwd_intra",
+    "states": "fla.ops.common.chunk_delta_h.chunk_gated_delta_rule_fwd_h",
+    "outputs": "fla.ops.common.chunk_o.chunk_fwd_o",
+    "local_value_gradient": "fla.ops.common.chunk_o.chunk_bwd_dv_local",
+    "state_gradients": "fla.ops.common.chunk_delta_h.chunk_gated_delta_rule_bwd_dhu",
+    "input_gradients": "fla.ops.gated_delta_rule.chunk_bwd_wy.chunk_gated_delta_rule_bwd_wy_dqkg",
+}
+
+
+@functools.cache
+def delta_rule_stages() -> types.SimpleNamespace:
+    """What `chunk_gated_delta_rule` calls, without the wrappers that look for other backends and copy the inputs."""
+    stages = types.SimpleNamespace()
+    for name, path in _DELTA_RULE_STAGES.items():
+        try:
+            setattr(stages, name, inspect.unwrap(pkgutil.resolve_name(path)))
+        except (ImportError, AttributeError) as error:
+            raise LibraryChanged(*path.rsplit(".", 1)) from error
+    return stages
 
 
 # transformers

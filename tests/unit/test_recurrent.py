@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+import triton.language as tl
 
 from dist_pref.kernels.recurrent import conv, scan
 from dist_pref.kernels.recurrent.forks import Forks, MixerKind, ScanKind
@@ -78,6 +79,17 @@ def test_scan(draw, way, dtype, rule):
     device, kind = torch.device(device_of(way)), ScanKind(rule, 4, 2, 64, 32)
     assert scan.why_plain_scan(kind, device, dtype) == scan.why_no_fla(device, dtype), "fla failed its trial"
     assert_scan_matches(draw, kind, device, 1e-5 if dtype == torch.float32 else 1.5e-2)
+
+
+@on("interpreter", dtypes=[torch.float32])
+@pytest.mark.filterwarnings("ignore")
+def test_the_delta_rule_from_flas_stages(draw, way, dtype, monkeypatch):
+    def compiled_range(*bounds):  # the interpreter's loops count in plain integers
+        return (tl.full([], index, tl.int32) for index in range(*bounds))
+
+    monkeypatch.setattr("fla.ops.common.chunk_delta_h.range", compiled_range, raising=False)
+    monkeypatch.setattr(scan, "why_plain_scan", lambda *_: None)
+    assert_scan_matches(draw, ScanKind("gated delta rule", 2, 1, 32, 16), torch.device("cpu"), 1e-5)
 
 
 def test_a_triton_that_miscompiles_fla_is_named_with_the_fix(monkeypatch):

@@ -73,6 +73,8 @@ class DeviceBatch:
         self.forks: dict[MixerKind, Forks] = {}
         if host.packed_lengths is not None:
             self.forks = {kind: Forks.of(host.packed_lengths, kind, device) for kind in mixers}
+            if self.forks:  # transformers would wait for the GPU to search a 2-D mask for padding
+                self.inputs["attention_mask"] = self.inputs["attention_mask"][None]
             self.attention = RowAttention(Segments.of(host.packed_lengths, device), attention)
             self.needed_positions = _needed_positions(sources, self.positions, device)
 

@@ -35,16 +35,19 @@ class Sequences(NamedTuple):
     """Sequences that lie end to end."""
 
     lengths: list[int]
-    # fla's `cu_seqlens`, and its `chunk_indices`: each chunk's sequence, and its number within that.
+    # fla's `cu_seqlens`; its `chunk_indices`, which are each chunk's sequence and its number within that; and its
+    # `chunk_offsets`.
     starts: Tensor
     host_starts: Tensor
     chunks: Tensor
+    first_chunks: Tensor
 
     @classmethod
-    def of(cls, lengths: np.ndarray, device: torch.device) -> "Sequences":
-        counts, starts = -(-lengths // CHUNK), offsets(lengths)
+    def of(cls, lengths: np.ndarray, device: torch.device, start: int = 0) -> "Sequences":
+        counts, starts = -(-lengths // CHUNK), start + offsets(lengths)
         chunks = np.stack([np.arange(len(counts)).repeat(counts), ranges(np.zeros_like(counts), counts)], 1)
-        return cls(lengths.tolist(), to_device(starts, device), torch.as_tensor(starts), to_device(chunks, device))
+        tables = to_device(chunks, device), to_device(offsets(counts), device)
+        return cls(lengths.tolist(), to_device(starts, device), torch.as_tensor(starts), *tables)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +60,8 @@ class Forks:
     order: Tensor  # for each token in scan order, its position in the row
     places: Tensor  # the inverse
     prompts: Sequences
-    answers: Sequences
+    answers: Sequences  # for the gated delta rule, from where the prompts end; otherwise from 0
+    sequences: Sequences  # both
     prompt_of_answer: Tensor
     # [outputs, width]: the position that each output multiplies by each of the convolution's weights.
     taps: Tensor
@@ -80,12 +84,14 @@ class Forks:
         readers, (output, tap) = np.full((parts - 1, *taps.shape), -1, np.int32), np.nonzero(taps >= 0)
         readers[np.where(is_own, 0, part - 1)[output, tap], taps[output, tap], tap] = output
 
-        answers = example_lengths[:, 1:]
+        prompts, answers = example_lengths[:, 0], example_lengths[:, 1:]
+        is_one_pass = kind.scan is not None and kind.scan.rule == "gated delta rule"
         return cls(
             order=to_device(order, device),
             places=to_device(np.argsort(order, kind="stable"), device),
-            prompts=Sequences.of(example_lengths[:, 0], device),
-            answers=Sequences.of(answers[answers > 0], device),
+            prompts=Sequences.of(prompts, device),
+            answers=Sequences.of(answers[answers > 0], device, prompts.sum() * is_one_pass),
+            sequences=Sequences.of(np.concatenate([prompts, answers[answers > 0]]), device),
             prompt_of_answer=to_device(answers.nonzero()[0], device),
             taps=to_device(taps.astype(np.int32), device),
             readers=to_device(readers, device),

@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from dist_pref import private
 from dist_pref.kernels.devices import why_no_triton
+from dist_pref.kernels.recurrent.delta_rule import DeltaRule
 from dist_pref.kernels.recurrent.forks import CHUNK, Forks, MixerKind, ScanKind, Sequences
 from dist_pref.kernels.trials import Draw, Trial
 
@@ -33,8 +34,8 @@ def scan(forks: Forks, query: Tensor, key: Tensor, value: Tensor, log_decay: Ten
     """In scan order. The first three are [tokens, heads, dim], and the others [tokens, heads]. Mamba-2 has no beta."""
     (_, heads, value_dim), (_, key_heads, key_dim) = value.shape, key.shape
     kind = ScanKind("Mamba-2" if beta is None else "gated delta rule", heads, key_heads, key_dim, value_dim)
-    implementation = _plain if why_plain_scan(kind, value.device, value.dtype) else _with_fla
-    return _forked(implementation, forks, query, key, value, log_decay, *([] if beta is None else [beta]))
+    is_fast = not why_plain_scan(kind, value.device, value.dtype)
+    return _scan(is_fast, forks, query, key, value, log_decay, *([] if beta is None else [beta]))
 
 
 def why_plain_scan(kind: ScanKind, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -54,6 +55,15 @@ def why_no_fla(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
+def _scan(is_fast: bool, forks: Forks, *tensors: Tensor) -> Tensor:
+    if not is_fast:
+        return _forked(_plain, forks, *tensors)
+    mamba = _import_fla()
+    if len(tensors) == 5:
+        return DeltaRule.apply(forks, *tensors)
+    return _forked(functools.partial(_mamba, mamba), forks, *tensors)
+
+
 def _forked(implementation: Implementation, forks: Forks, *tensors: Tensor) -> Tensor:
     sizes = [sum(forks.prompts.lengths), sum(forks.answers.lengths)]
     of_prompts, of_answers = zip(*(tensor.split(sizes) for tensor in tensors), strict=True)
@@ -63,28 +73,26 @@ def _forked(implementation: Implementation, forks: Forks, *tensors: Tensor) -> T
     return torch.cat([prompts, answers])
 
 
-def _with_fla(
-    sequences: Sequences, states: Tensor | None, query: Tensor, key: Tensor, value: Tensor, *gates: Tensor
+def _mamba(
+    kernel: Callable[..., tuple[Tensor, Tensor]], sequences: Sequences, states: Tensor | None, *tensors: Tensor
 ) -> tuple[Tensor, Tensor]:
-    delta_rule, kernel = _fla_kernels()
-    if len(gates) == 2:
-        kernel = functools.partial(delta_rule, chunk_indices=sequences.chunks)
-    else:
-        query, key = _for_each_head(query, value), _for_each_head(key, value)
+    query, key, value, log_decay = tensors
+    tensors = _for_each_head(query, value), _for_each_head(key, value), value, log_decay
     output, states = kernel(
-        *(tensor[None] for tensor in (query, key, value, *gates)), scale=1.0, chunk_size=CHUNK, initial_state=states,
+        *(tensor[None] for tensor in tensors), scale=1.0, chunk_size=CHUNK, initial_state=states,
         output_final_state=states is None, cu_seqlens=sequences.starts, cu_seqlens_cpu=sequences.host_starts,
     )  # fmt: skip
     return output.squeeze(0), states
 
 
 @functools.cache
-def _fla_kernels() -> tuple[Callable[..., tuple[Tensor, Tensor]], ...]:
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+def _import_fla() -> Callable[..., tuple[Tensor, Tensor]]:
+    """Returns Mamba-2's kernel."""
     from fla.ops.simple_gla import chunk_simple_gla
 
+    private.delta_rule_stages()
     private.skip_autotuning("fla.ops", _LAUNCH)
-    return chunk_gated_delta_rule, chunk_simple_gla
+    return chunk_simple_gla
 
 
 def _for_each_head(states: Tensor, value: Tensor) -> Tensor:
@@ -136,7 +144,7 @@ def _trial_results(is_fast: bool, draw: Draw, kind: ScanKind) -> list[Tensor]:
     log_decay, beta = functional.logsigmoid(draw(tokens, kind.heads).float() + 4), draw(tokens, kind.heads).sigmoid()
     tensors = [query, key, draw(tokens, kind.heads, kind.value_dim), log_decay, beta][: 4 + (kind.rule != "Mamba-2")]
     leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    output = _forked(_with_fla if is_fast else _plain, forks, *leaves)
+    output = _scan(is_fast, forks, *leaves)
     return [output, *torch.autograd.grad(output, leaves, draw(*output.shape))]
 
 

@@ -16,6 +16,7 @@ from dist_pref.kernels.layer import attention, elementwise, ops
 from dist_pref.kernels.layer.experts import Experts, TopK
 from dist_pref.kernels.layer.linear import Projection
 from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
+from dist_pref.kernels.recurrent.forks import CHUNK
 from dist_pref.models.fuse.linear import as_projection, base_of, parameter_projection
 from dist_pref.models.fuse.norm_gate_rope import activation_of
 from dist_pref.models.score.attention import Keeps, PackedRow
@@ -145,6 +146,10 @@ class MixerPart(Part):
         self._widths = [linear.out_features for linear in self.stacks[0]]
         # The projections, the convolution's output and its normed copy, and the result at each step of its gating.
         self.kept_values = sum(self._widths) + 2 * mixer.kind.channels + 4 * self.stacks[1][0].in_features
+        if scan := mixer.kind.scan:  # what it erases and writes, each chunk's state, and the products within a chunk
+            self.kept_values += scan.heads * (
+                scan.key_dim + scan.value_dim + scan.key_dim * scan.value_dim // CHUNK + CHUNK
+            )
 
     def op(self, call: Call) -> ops.Op:
         weights = [self._norm.weight if self._norm else None, *self._mixer.weights()]
