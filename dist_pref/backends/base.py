@@ -1,7 +1,7 @@
 """What the training loop asks of a backend. Every rank makes the same calls, whatever its data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ class Backend(ABC):
         return None
 
     def gather_whole(self, layers: list[nn.Module]) -> None:  # noqa: B027
-        """Before wrapping: these layers will read their modules' weights without calling the modules."""
+        """Before wrapping: these layers always run, in this order, and read their modules' weights directly."""
 
     def buffer_bytes(self, model: Any) -> float:
         """The most that it allocates during a micro-batch, besides gradients and the copies of three layers."""
@@ -58,6 +58,15 @@ class Backend(ABC):
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.world.device.type, self.compute_dtype, enabled=self.compute_dtype is not None)
+
+    def whole_pass(
+        self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool
+    ) -> AbstractContextManager[Any]:
+        """Encloses all the micro-batches of a step or an evaluation, through which no weight changes.
+
+        The policy's wrapper comes first. The largest micro-batch takes `needed_bytes`, which is the same on all ranks.
+        """
+        return nullcontext()
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
         """Encloses the forward and backward of one of a step's micro-batches."""

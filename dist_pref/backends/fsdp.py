@@ -38,6 +38,7 @@ class Fsdp(Sharded):
             device_id=self.world.device,
             mixed_precision=precision,
             use_orig_params=True,
+            forward_prefetch=module in self._next_layer,
         )
 
     def why_weights_unreadable(self, module: nn.Module) -> str | None:

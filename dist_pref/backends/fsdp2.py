@@ -1,21 +1,45 @@
 """FSDP2 (`fully_shard`): each parameter is sharded by itself, as a DTensor."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
 
 from dist_pref import private
+from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.sharded import Sharded
-from dist_pref.parallel.world import on_own_cores
+from dist_pref.parallel.world import World, on_own_cores
+
+# What a trained parameter adds to its shard: a gradient, AdamW's moments and perhaps a remainder.
+_TRAINING_BYTES = 14
+# Of the GPU's memory: what gathered weights and unreduced gradients leave free, and gradients that are always kept.
+_LEFT_FREE, _NEGLIGIBLE = 0.1, 0.01
+
+
+class _Sizes(NamedTuple):
+    """Of a sharded model, in bytes."""
+
+    units: list[Any]  # the root first
+    held: float  # by one rank, with the optimizer's state
+    gathered: int
+    gradients: int  # whole, in float32
 
 
 class Fsdp2(Sharded):
+    def __init__(self, name: str, options: EngineOptions, world: World) -> None:
+        super().__init__(name, options, world)
+        ours = (
+            torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device) if options.on_gpu else 0
+        )
+        # Agreed, since what a rank keeps decides which collectives it makes.
+        self._capacity = min(world.gather_objects(ours))
+        self._defers_reduction = False
+
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         offloads = self.options.cpu_offload == "all"
         packed = _as_plain_parameters(unit, self.compute_dtype or torch.float32)
@@ -32,6 +56,58 @@ class Fsdp2(Sharded):
             unit.register_forward_pre_hook(partial(_attach_scales, packed))
         return unit
 
+    def _gather_ahead(self) -> None:
+        layer: Any
+        for layer, following in self._next_layer.items():
+            layer.set_modules_to_forward_prefetch([following])
+
+    @contextmanager
+    def whole_pass(self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool) -> Iterator[None]:
+        """As far as memory goes, it keeps the policy gathered, then its gradients unreduced, then the reference."""
+        policy, *others = sizes = list(map(self._sizes, dict.fromkeys(wrappers)))
+        room = (1 - _LEFT_FREE) * self._capacity - sum(each.held for each in sizes) - needed_bytes
+        if self.options.gather_memory_gib is not None:
+            room = self.options.gather_memory_gib * 2**30
+        elif self.options.cpu_offload == "all":
+            room = 0
+        elif policy.gradients <= _NEGLIGIBLE * self._capacity:
+            room = max(room, policy.gradients)
+
+        def takes(size: int) -> bool:
+            nonlocal room
+            room -= size * (fits := size <= room)
+            return fits
+
+        kept = [policy] if takes(policy.gathered) else []
+        self._defers_reduction = accumulates and takes(policy.gradients)
+        kept += [each for each in others if takes(each.gathered)]
+        for each in kept:
+            _keep_gathered(each, True)
+        try:
+            yield
+        finally:  # the weights are about to change
+            for each in kept:
+                _keep_gathered(each, False)
+
+    def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
+        if self._defers_reduction:
+            for unit in self._sizes(self._policy).units:
+                unit.set_requires_gradient_sync(is_last, recurse=False)
+        return nullcontext()
+
+    def _sizes(self, wrapper: nn.Module) -> _Sizes:
+        if "_sharded_sizes" not in vars(wrapper):  # cached: walking a model takes milliseconds
+            units = [module for module in wrapper.modules() if isinstance(module, FSDPModule)]
+            for unit in units:
+                unit.reshard()
+            weights = list(wrapper.parameters())
+            trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+            stored = sum(weight.numel() * weight.itemsize for weight in weights)
+            gathered = sum(weight.numel() * (self.compute_dtype or weight.dtype).itemsize for weight in weights)
+            held = (stored + _TRAINING_BYTES * trained) / self._mesh.shape[-1]
+            vars(wrapper)["_sharded_sizes"] = _Sizes(units, held, gathered, 4 * trained)
+        return vars(wrapper)["_sharded_sizes"]
+
     def _host_threads(self) -> AbstractContextManager[None]:
         return on_own_cores() if self.options.cpu_offload == "all" else nullcontext()
 
@@ -47,6 +123,15 @@ class Fsdp2(Sharded):
                 if write:
                     mine = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
                     shard.to_local().copy_(mine.to_local())
+
+
+def _keep_gathered(model: _Sizes, keeps: bool) -> None:
+    for unit in model.units:
+        is_trained_root = unit is model.units[0] and model.gradients > 0
+        unit.set_reshard_after_forward(not (keeps or is_trained_root), recurse=False)
+        unit.set_reshard_after_backward(not keeps, recurse=False)
+        if not keeps:
+            unit.reshard()
 
 
 def _as_plain_parameters(unit: nn.Module, dtype: torch.dtype) -> list[tuple[nn.Module, Any]]:

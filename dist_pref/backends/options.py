@@ -97,6 +97,8 @@ class BackendOptions(Options):
     # With groups of one, FSDP stops sharding and no longer averages the gradients across the groups.
     fsdp_shard_size: int | None = Field(default=None, ge=2)
     """Hybrid sharding: shard over groups of this many processes, usually a node, and replicate across the groups."""
+    gather_memory_gib: float | None = Field(default=None, ge=0)
+    """What `fsdp2` may keep whole through a step, in place of gathering or reducing it again. If unset: what fits."""
     deepspeed: str | None = None
     """A DeepSpeed JSON file to use in place of the bundled one. Its stage chooses the backend."""
     ddp_find_unused_parameters: bool = False
@@ -142,6 +144,7 @@ class BackendOptions(Options):
         served_by = {
             "cpu_offload": zero if self.cpu_offload == "optimizer" else ("fsdp2", "zero3"),
             "fsdp_shard_size": ("fsdp", "fsdp2"),
+            "gather_memory_gib": ("fsdp2",),
             "deepspeed": zero,
             "ddp_find_unused_parameters": ("ddp",),
         }

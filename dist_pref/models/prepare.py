@@ -186,7 +186,8 @@ def _activation_budget(
     gib = options.layer_memory_gib if options.gradient_checkpointing else math.inf
     model, layers = loaded.model, decoder_layers(loaded.model)
     # Nothing counts what full logits or a layer's own code will need, and offloading says that memory is short.
-    if gib is None and (options.activation_offloading or isinstance(plan.head, str) or len(fused) < len(layers)):
+    is_all_fused = len(fused) == model.config.get_text_config().num_hidden_layers and not isinstance(plan.head, str)
+    if gib is None and (options.activation_offloading or not is_all_fused):
         gib = 0
     dtype = backend.compute_dtype or model.dtype
     states, head = dtype if backend.casts_weights else model.dtype, model.get_output_embeddings().weight

@@ -1,5 +1,6 @@
 """Runs examples through reference, policy and loss: with backward for a training step, without for evaluation."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -65,14 +66,17 @@ class Pass:
         `after_micro_batch` is told how many examples all the ranks have finished with each.
         """
         metrics, backend, data = self._metrics, self._backend, self._batched.data
-        if mismatched := self._batched.mismatched:
-            self.kl = self._estimate_kl(mismatched, after_micro_batch)
-        for micro_batch in self.micro_batches:
-            is_last = micro_batch is self.micro_batches[-1]
-            with backend.micro_batch(is_last=is_last) if self._trains else nullcontext():
-                ready = self._first.pop() if self._first else self._make_ready(data, micro_batch)
-                self._run_policy(ready, micro_batch, metrics)
-            after_micro_batch(sum(map(len, micro_batch)))
+        wrappers = [scorer.wrapper for scorer in (self._models.policy, self._models.reference) if scorer]
+        accumulates = self._trains and len(self.micro_batches) > 1
+        with backend.whole_pass(wrappers, self._needed_bytes(data), accumulates=accumulates):
+            if mismatched := self._batched.mismatched:
+                self.kl = self._estimate_kl(mismatched, after_micro_batch)
+            for micro_batch in self.micro_batches:
+                is_last = micro_batch is self.micro_batches[-1]
+                with backend.micro_batch(is_last=is_last) if self._trains else nullcontext():
+                    ready = self._first.pop() if self._first else self._make_ready(data, micro_batch)
+                    self._run_policy(ready, micro_batch, metrics)
+                after_micro_batch(sum(map(len, micro_batch)))
         return metrics.means(backend.world.sum)
 
     def metrics_by_example(self) -> list[dict[str, float]]:
@@ -84,6 +88,14 @@ class Pass:
         layouts = [plan.layout_for(data.lengths[self._indices]) for plan in self._models.plans]
         ranks, has_experts = self._backend.world.data_size, bool(self._models.policy.plan.top_k)
         return self._batched.batching.plan(self._indices, data.lengths, ranks, layouts, has_experts=has_experts)
+
+    def _needed_bytes(self, data: ExampleDataset) -> float:
+        """For the largest micro-batch of any rank. Only fused layers on text are counted."""
+        budget, lengths = self._models.policy.budget, data.lengths[self._indices]
+        if not budget or data.with_images or any(plan.why_padded(lengths) for plan in self._models.plans):
+            return math.inf
+        tokens = max(data.lengths[own].sum() for micro_batch in self.micro_batches for own in micro_batch)
+        return budget.most_bytes(tokens // self._backend.world.sequence.size)
 
     def _make_ready(self, data: ExampleDataset, micro_batch: MicroBatch) -> _Ready:
         """The reference runs first, so that its activations are gone before the policy's are kept."""

@@ -72,12 +72,12 @@ class ZeroConfig:
         schedule = f", scheduler {json.dumps(self._scheduler, sort_keys=True)}" if self._scheduler else ""
         return f"{self._offload_by_sections} offloaded{schedule}"
 
-    def for_model(self, hidden_size: int) -> dict[str, Any]:
-        """The config to give DeepSpeed. The sizes are those that transformers takes for "auto"."""
+    def for_model(self, hidden_size: int, largest_layer: int = 0) -> dict[str, Any]:
+        """The config to give DeepSpeed. "auto" sizes are transformers', but a whole layer is gathered ahead."""
         values = copy.deepcopy(self._values)
         sizes = {
             "reduce_bucket_size": hidden_size**2,
-            "prefetch_bucket_size": int(0.9 * hidden_size**2),
+            "prefetch_bucket_size": max(int(0.9 * hidden_size**2), largest_layer),
             "param_persistence_threshold": 10 * hidden_size,
         }
         zero = values["zero_optimization"]

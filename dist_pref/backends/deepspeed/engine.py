@@ -105,7 +105,8 @@ class DeepSpeed(Backend):
 
     def _distribute(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
         self._held[model] = None
-        config = self._zero.for_model(model.config.get_text_config().hidden_size)
+        largest = max((sum(weight.numel() for weight in layer.parameters()) for layer in layers), default=0)
+        config = self._zero.for_model(model.config.get_text_config().hidden_size, largest)
         dtype = self.compute_dtype or torch.float32
         # ZeRO-3 gathers each module as it is called, which ranks that use different experts would do out of step.
         for block in blocks_of_separate_experts(model):

@@ -5,6 +5,7 @@ need no room of their own.
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,13 @@ class ActivationBudget:
 
         gib = 0 if gib is None and device.type != "cuda" else gib
         return cls(gib, device, list(itertools.accumulate(reversed(layers), joined)), reserve)
+
+    def most_bytes(self, tokens: int) -> float:
+        """What a micro-batch takes if nothing is recomputed. Unless memory is for us to share out, it is infinite."""
+        if self.gib is not None:
+            return math.inf
+        every = self.sums[-1]
+        return tokens * (every.input + every.everything) + self.reserve.bytes(tokens, every.working, 0)
 
     def for_micro_batch(self, tokens: int) -> Callable[[PackedRow, int], Keeps]:
         """What a layer keeps, from the number of layers that follow it."""

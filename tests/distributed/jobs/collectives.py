@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -91,3 +92,42 @@ def train_listing_collectives(hook_on_rank_0=False, **keys):
     with ExitStack() as stack:
         dist_pref.train(dist_pref.Config(**keys), [Listen()])
     return {"collectives": collectives.calls}
+
+
+class Timeline(TorchDispatchMode):
+    """In the order of issue: how many values each all-gather fetches, each reduction, and the first matmul of a tiny
+    layer's forward and of its backward."""
+
+    MARKS: ClassVar = {((64, 128), (1, 64)): "forward", ((64, 96), (96, 1)): "backward"}
+
+    def __init__(self):
+        super().__init__()
+        self.events = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        name = str(function).replace("_", "")
+        if "c10d" in function.namespace and "allgather" in name:
+            gathered = [each for each in tree_leaves(args[0]) if each.is_floating_point()]
+            self.events += [["gather", sum(each.numel() for each in gathered)]] * bool(gathered)
+        elif "reducescatter" in name:
+            self.events.append(["reduce", 0])
+        elif function is torch.ops.aten.mm.default and args[0].stride(1) == 1:
+            self.events += [[mark, 0] for mark in [self.MARKS.get((args[1].shape, args[1].stride()))] if mark]
+        return function(*args, **kwargs or {})
+
+
+def train_with_a_timeline(**keys):
+    """Of the third step: wrappers plan their gathers from the earlier ones."""
+
+    class Listen(Hook):
+        needs_models = True
+
+        def before_step(self, state, step):
+            stack.enter_context(timeline) if step == 3 else stack.close()
+
+    timeline = Timeline()
+    with ExitStack() as stack:
+        dist_pref.train(dist_pref.Config(**keys), [Listen()])
+    return {"events": timeline.events}
