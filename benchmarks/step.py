@@ -1,4 +1,4 @@
-"""Whole training steps beside TRL's DPOTrainer: the same pairs, precision and optimizer, with checkpointing.
+"""Whole training steps beside TRL's DPOTrainer: the same pairs, precision and optimizer.
 
 python -m benchmarks.step --data chat long-prompt PAIRS.json --chart step.png
 """
@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import step_cases as cases
 from benchmarks.common import DEVICE, WORDS, describe_machine, save_random_model, word_tokenizer
-from benchmarks.step_trainers import BEST, OURS, TRAINERS, Stamp
+from benchmarks.step_trainers import BEST, OURS, TRAINERS, WHOLE_CARD, Stamp
 
 
 class Result(NamedTuple):
@@ -44,11 +44,12 @@ def run(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path,
 
 def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], scratch: Path) -> dict[str, Result]:
     """One run takes each data's largest step to warm up, and then all the data in turn."""
-    data = {name: cases.grouped_by_length(pairs) if trainer == BEST else pairs for name, pairs in data.items()}
+    is_sorted = trainer in (BEST, WHOLE_CARD)
+    data = {name: cases.grouped_by_length(pairs) if is_sorted else pairs for name, pairs in data.items()}
     timed = [pair for pairs in data.values() for pair in pairs]
     # A model of few layers goes first, for what a long run pays only once. Padded batches come in few shapes, so it
     # meets those that are timed, and cuDNN plans them. Unpadded ones are new at each step, so it meets others.
-    shift = 0 if trainer in ("TRL", BEST) else cases.PAIRS // 2
+    shift = 0 if trainer.startswith("TRL") else cases.PAIRS // 2
     run(trainer, case, timed[shift:], scratch, num_hidden_layers=case.rehearsed_layers, vocab_size=WORDS)
     stamps = run(
         trainer, case, [pair for pairs in data.values() for pair in cases.largest_step(pairs)] + timed, scratch

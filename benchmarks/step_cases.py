@@ -35,6 +35,7 @@ class Case(NamedTuple):
 CASES = {
     "1b": Case("1b", "float32"),
     "3b": Case("3b", "bfloat16"),
+    "3b-float32": Case("3b", "float32"),
     "8b-lora": Case("8b", "bfloat16", lora=True),
     "qwen3.5-4b": Case("qwen3.5-4b", "bfloat16", rehearsed_layers=4),
     "qwen3.5-9b-lora": Case("qwen3.5-9b", "bfloat16", lora=True, rehearsed_layers=4),
