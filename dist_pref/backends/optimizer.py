@@ -124,7 +124,9 @@ def _step_alike(
         for parameter, state in zip(parameters, states, strict=True)
     ]
     for parameter, state in zip(parameters, states, strict=True):
-        parameter.grad, state["step"] = None, state["step"].to(device)  # FSDP loads the counters into host memory
+        parameter.grad = None
+        if state["step"].device != device:  # FSDP loads the counters into host memory
+            state["step"] = state["step"].to(device)
     counters, divisor, is_finite = [state["step"] for state in states], divisor.to(device), is_finite.to(device)
 
     is_flat = all(part.is_contiguous() and part.dtype == dtype for parts in tensors for part in parts)

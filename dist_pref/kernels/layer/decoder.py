@@ -6,7 +6,6 @@ On short pairs the CPU is the bottleneck: modules, autograd nodes and checkpoint
 kernel launches. One node avoids those, and lets the residual additions run inside the neighbouring kernels.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -85,8 +84,8 @@ class _Node(torch.autograd.Function):
         ctx.layer, tape.keeps = layer, not recomputes
         result = layer.forward(states)
         ctx.save_for_backward(states)
-        limit = _LORA_HIDDEN_FRACTION * states.nbytes if recomputes else math.inf
-        has_too_many = sum(stacked.lora_hidden_bytes for stacked in tape.linears) > limit
+        limit = _LORA_HIDDEN_FRACTION * states.nbytes
+        has_too_many = recomputes and sum(stacked.lora_hidden_bytes for stacked in tape.linears) > limit
         for stacked in tape.linears:
             stacked.release()
             if has_too_many:

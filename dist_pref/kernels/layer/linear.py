@@ -136,33 +136,33 @@ class StackedLinear:
 
     def __init__(self, parts: Sequence[Projection], dtype: torch.dtype) -> None:
         self._parts, self._dtype = parts, dtype
-        self._wanted = [part.wanted() for part in parts]
+        # Weights alone take shortcuts, since a step of short pairs is bound by the CPU.
+        self._is_plain = all([part.bias is None and part.lora_a is None for part in parts])
         self._small: Any = None
         self._projection: Projection | None = None
         self._lora_hidden: Tensor | None = None
         self._lora_hidden_grad: Tensor | None = None
 
     @property
+    def projection(self) -> Projection:
+        if self._projection is None:
+            weights: list[Any] = [part.weight for part in self._parts]
+            weight = _stacked([each.unpack() if type(each) is PackedWeight else each for each in weights], self._dtype)
+            self._projection = Projection(weight) if self._is_plain else Projection(weight, *self._bias_and_lora())
+        return self._projection
+
     def _bias_and_lora(self) -> Any:
         """Made on first use, within the layer's node, where autograd does not record it."""
         if self._small is None:
             self._small = (_biases(self._parts, self._dtype), *_factors(self._parts, self._dtype))
         return self._small
 
-    @property
-    def projection(self) -> Projection:
-        if self._projection is None:
-            weights: list[Any] = [part.weight for part in self._parts]
-            weight = _stacked([each if isinstance(each, Tensor) else each.unpack() for each in weights], self._dtype)
-            self._projection = Projection(weight, *self._bias_and_lora)
-        return self._projection
-
     def release(self) -> None:
         self._projection = None
 
     def lora_hidden(self, rows: Tensor) -> Tensor | None:
-        if self._lora_hidden is None:
-            self._lora_hidden = Projection(self._parts[0].weight, *self._bias_and_lora).down_project(rows)
+        if self._lora_hidden is None and not self._is_plain:
+            self._lora_hidden = Projection(self._parts[0].weight, *self._bias_and_lora()).down_project(rows)
         return self._lora_hidden
 
     @property
@@ -173,7 +173,7 @@ class StackedLinear:
         self._lora_hidden = None
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self.projection(rows, self.lora_hidden(rows))
+        return linear(rows, self.projection.weight) if self._is_plain else self.projection(rows, self.lora_hidden(rows))
 
     def input_gradient(self, upstream: Tensor, total: Tensor | None = None) -> Tensor:
         total, self._lora_hidden_grad = self.projection.input_gradient(upstream, total)
@@ -183,7 +183,10 @@ class StackedLinear:
     def parameter_gradients(self, rows: Tensor, upstream: Tensor) -> list[Tensor | None]:
         """Return each projection's weight, bias and LoRA gradients. Call `input_gradient` first."""
         parts = self._parts
-        wanted = [next(filter(None, dtypes), None) for dtypes in zip(*self._wanted, strict=True)]
+        if self._is_plain:
+            return self._weight_gradients(rows, upstream)
+        by_part = [part.wanted() for part in parts]
+        wanted = [next(filter(None, dtypes), None) for dtypes in zip(*by_part, strict=True)]
         weight, bias, lora_a, lora_b = projection_gradients(
             rows, self.lora_hidden(rows), upstream, self._lora_hidden_grad, wanted
         )
@@ -191,13 +194,21 @@ class StackedLinear:
             return [weight, bias, lora_a, lora_b]
         gradients: list[Any] = []
         outputs = ranks = slice(0, 0)
-        for part, wants in zip(parts, self._wanted, strict=True):
+        for part, wants in zip(parts, by_part, strict=True):
             outputs = slice(outputs.stop, outputs.stop + part.weight.shape[0])
             ranks = slice(ranks.stop, ranks.stop + (0 if part.lora_a is None else part.lora_a.shape[0]))
             places: Any = (weight, outputs), (bias, outputs), (lora_a, ranks), (lora_b, (outputs, ranks))
             gradients += [whole[place] if want else None for (whole, place), want in zip(places, wants, strict=True)]
             if wants[3]:
-                gradients[-1] = _times(gradients[-1], part.scale / self._bias_and_lora[-1])
+                gradients[-1] = _times(gradients[-1], part.scale / self._bias_and_lora()[-1])
+        return gradients
+
+    def _weight_gradients(self, rows: Tensor, upstream: Tensor) -> list[Tensor | None]:
+        weights = [part.weight for part in self._parts]
+        gradients: list[Tensor | None] = [None] * (4 * len(weights))
+        if trained := [weight for weight in weights if weight.requires_grad]:
+            whole = _weight_gradient(upstream, rows, trained[0].dtype)
+            gradients[::4] = whole.split_with_sizes([each.shape[0] for each in weights]) if weights[1:] else [whole]
         return gradients
 
 
@@ -212,7 +223,7 @@ def make_adjacent(weights: Sequence[Tensor]) -> None:
 def _stacked(matrices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     whole = matrices[0]
     if len(matrices) > 1:
-        shape = sum(matrix.shape[0] for matrix in matrices), whole.shape[1]
+        shape = sum([matrix.shape[0] for matrix in matrices]), whole.shape[1]
         if not _are_adjacent(matrices):
             return torch.cat(list(matrices), out=whole.new_empty(shape, dtype=dtype))
         whole = whole.as_strided(shape, (shape[1], 1))

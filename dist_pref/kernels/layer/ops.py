@@ -21,6 +21,7 @@ class Tape:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype, self.kernels = dtype, elementwise_kernels(device, dtype)  # the dtype is the matmuls'
+        self._has_backward = torch.is_grad_enabled()
         self.linears: list[StackedLinear] = []
         # By id: the weights and other inputs that need a gradient, and those gradients.
         self.inputs: dict[int, Tensor] = {}
@@ -33,14 +34,16 @@ class Tape:
         self.kept: list[Any] = []
 
     def watch(self, tensors: Iterable[Tensor | None]) -> None:
-        self.inputs.update({id(each): each for each in tensors if each is not None and each.requires_grad})
+        for each in tensors if self._has_backward else ():
+            if each is not None and each.requires_grad:
+                self.inputs[id(each)] = each
 
     def wants(self, tensor: Tensor | None) -> bool:
         return id(tensor) in self.inputs
 
     def add_gradients(self, tensors: Iterable[Tensor | None], gradients: Iterable[Tensor | None]) -> None:
-        for key, gradient in zip(map(id, tensors), gradients, strict=True):
-            if gradient is not None and key in self.inputs:
+        for tensor, gradient in zip(tensors, gradients, strict=True):
+            if gradient is not None and (key := id(tensor)) in self.inputs:
                 self.gradients[key] = self.gradients[key] + gradient if key in self.gradients else gradient
 
     def keep(self, tensors: Any) -> Any:

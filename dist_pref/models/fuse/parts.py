@@ -125,16 +125,21 @@ class AttentionPart(Part):
 
     def _heads(self, call: Call) -> ops.Op:
         form, norms = self.form, [norm.op(call) if norm else None for norm in self._norms]
-        cos, sin = (
-            angles[0].repeat(1, 2) if self._habits.rope == "paired" else angles[0].contiguous()
-            for angles in call.arguments["position_embeddings"]
-        )
+        cos, sin = self._angles(call)
         if self._reuses and norms[0]:
             reused = call.arguments["shared_kv_states"][self._module.layer_type]
             return attention.ReusedHeads(call.tape, norms[0], [x.squeeze(0).transpose(0, 1) for x in reused], cos, sin)
         if any(norms) or any(form[3:]) or cos.shape[1] != form.head_dim:
             return attention.Heads(call.tape, form, norms, cos, sin)
         return attention.PlainHeads(call.tape, form.key_heads, cos, sin)
+
+    def _angles(self, call: Call) -> list[Tensor]:
+        """RoPE's cosines and sines as [tokens, columns]. The layers that are given the same ones share them."""
+        given, is_paired = call.arguments["position_embeddings"], self._habits.rope == "paired"
+        if (key := id(given[0])) not in call.row.angles:
+            ready = [angles[0].repeat(1, 2) if is_paired else angles[0].contiguous() for angles in given]
+            call.row.angles[key] = given, ready  # `given` stays alive, so that nothing else gets its id
+        return call.row.angles[key][1]
 
 
 class MixerPart(Part):

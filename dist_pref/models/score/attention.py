@@ -63,6 +63,8 @@ class PackedRow:
     keeps: "Callable[[PackedRow, int], Keeps] | None" = None
     # If given, fused layers add their routers' logits to it.
     router_logits: list[Tensor] | None = None
+    # RoPE's angles as fused layers take them, by the id of the model's.
+    angles: dict[int, tuple[Any, list[Tensor]]] = field(default_factory=dict)
 
     def object(self, reason: str) -> None:
         if self.notes is None:
