@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", default=list(cases.MIXES), help="mixes, or files of pairs")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the files")
     parser.add_argument("--gpu", default="h100")
+    parser.add_argument("--layer-memory-gib", type=float, help="for the whole steps")
     arguments = parser.parse_args()
     print("| Model | Data | ms | Peak GiB |\n|---|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
@@ -38,8 +39,10 @@ def main() -> None:
             for data in arguments.data:
                 cases.write_pairs(cases.draw_pairs(data, arguments.tokenizer), file)
                 keys = {"dtype": case.dtype, "max_length": cases.MAX_LENGTH} | (LORA if case.lora else {})
+                keys["layer_memory_gib"] = arguments.layer_memory_gib
                 print(f"| {name} | {Path(data).stem} | {estimate(case.shape, file, one, **keys)} |")
-        sharded = EstimateOptions(gpu=arguments.gpu, gpus=8), {"backend": "fsdp2", "sequence_parallel_size": 8}
+        split = {"backend": "fsdp2", "sequence_parallel_size": 8, "layer_memory_gib": 0}
+        sharded = EstimateOptions(gpu=arguments.gpu, gpus=8), split
         for length, (options, keys) in {128: (one, LORA | {"dtype": "bfloat16"}), 256: sharded, 1024: sharded}.items():
             file.write_text(json.dumps(long_pair(length, 0)))
             long = {"max_length": None, "mlp_tiles": 8, "per_device_train_batch_size": 1}

@@ -57,7 +57,10 @@ def main() -> None:
     parser.add_argument("lengths", type=float, nargs="+", help="of a prompt plus one answer, in units of 1024 tokens")
     parser.add_argument("--simulate", type=int, metavar="N", help="be the last of a sequence group of N")
     parser.add_argument("--memory-only", action="store_true", help="skip most of attention's work, but not its memory")
+    parser.add_argument("--gpu-gib", type=float, help="use no more of a larger GPU than this")
     arguments, flags = parser.parse_known_args()
+    if arguments.gpu_gib:
+        torch.cuda.set_per_process_memory_fraction(arguments.gpu_gib * 2**30 / torch.cuda.mem_get_info()[1])
     # The first step compiles the kernels and allocates the optimizer's state.
     lengths = [min(2, arguments.lengths[0]), *arguments.lengths]
     ranks = simulated_ranks(arguments.simulate) if arguments.simulate else nullcontext(Counter())

@@ -117,6 +117,7 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", default=list(cases.MIXES), help="mixes of lengths, or files of pairs")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model, for the files")
     parser.add_argument("--beside", nargs="+", choices=list(TRAINERS)[1:], default=[BEST], help="the last is the peer")
+    parser.add_argument("--layer-memory-gib", type=float, help="ours; if unset, layers keep all that fits")
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
     pairs = {Path(data).stem: cases.draw_pairs(data, arguments.tokenizer) for data in arguments.data}
@@ -126,7 +127,8 @@ def main() -> None:
             # Each has its own process, since Liger patches transformers for good, and we turn fla's autotuning off.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 for case in arguments.cases:
-                    measured = process.submit(measure, trainer, cases.CASES[case], pairs, Path(scratch)).result()
+                    settings = cases.CASES[case]._replace(layer_memory_gib=arguments.layer_memory_gib)
+                    measured = process.submit(measure, trainer, settings, pairs, Path(scratch)).result()
                     for data, result in measured.items():
                         results[case, data][trainer] = result
                         print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)

@@ -30,6 +30,7 @@ class Case(NamedTuple):
     lora: bool = False
     rehearsed_layers: int = 2  # enough to have one of each type
     liger_helps: bool = True
+    layer_memory_gib: float | None = None
 
 
 CASES = {

@@ -78,7 +78,8 @@ def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **
 
     lora = {"use_peft": True, "lora_target_modules": "all-linear"} if case.lora else {}
     paths = {"model_name_or_path": str(model), "dataset_name": str(data), "output_dir": output_dir}
-    config = dist_pref.Config(**KEYS, **keys, **lora, **paths, dtype=case.dtype, logging_steps=1, max_steps=steps + 1)
+    keys = {"dtype": case.dtype, "layer_memory_gib": case.layer_memory_gib} | keys
+    config = dist_pref.Config(**KEYS, **keys, **lora, **paths, logging_steps=1, max_steps=steps + 1)
     with suppress(Finished):
         dist_pref.train(config, [Clock()])
     return stamps
