@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from functools import cache, partial
 from glob import glob
 from importlib.util import find_spec
 
@@ -21,7 +22,7 @@ from dist_pref.parallel.launcher import ON_ITS_OWN, launched_processes, refuse_b
 from dist_pref.parallel.world import World
 
 # The rest of a GPU is left to activations and the head.
-MAX_MEMORY_FOR_WEIGHTS = 0.5
+_MAX_MEMORY_FOR_WEIGHTS = 0.5
 
 
 def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) -> Backend:
@@ -36,22 +37,34 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
     processes = launched_processes()
     if options.uses_deepspeed:
         return _start_deepspeed(options, processes)
-    name: str = options.backend
-    if name == "auto" and (options.cpu_offload == "all" or options.fsdp_shard_size):
-        name = "fsdp2"
-    if name == "single" and processes > 1:
+    if options.backend == "single" and processes > 1:
         raise UsageError(f"backend is single, but {processes} processes were launched; choose another, such as auto.")
-    if name in ("auto", "single") and processes == 1:
-        return Single("single", options, World.alone(options.on_gpu))
+    joined = cache(partial(_join, options))
 
-    world = _join(options)
-    if name == "auto":
-        name = "ddp"
-        if options.on_gpu and not (options.ddp_find_unused_parameters or options.uses_bitsandbytes):
-            memory = min(world.gather_objects(torch.cuda.get_device_properties(world.device).total_memory))
-            name = "fsdp2" if world.on_main(unsharded_bytes) > MAX_MEMORY_FOR_WEIGHTS * memory else "ddp"
+    def fraction_of_gpu() -> float:
+        if not options.on_gpu:
+            return 0
+        world = joined()
+        memory = min(world.gather_objects(torch.cuda.get_device_properties(world.device).total_memory))
+        return world.on_main(unsharded_bytes) / memory
+
+    name = torch_backend(options, processes, fraction_of_gpu)
     kinds: dict[str, Callable[[str, EngineOptions, World], Backend]] = {"ddp": Ddp, "fsdp": Fsdp, "fsdp2": Fsdp2}
-    return kinds[name](name, options, world)
+    return (
+        Single(name, options, World.alone(options.on_gpu)) if name == "single" else kinds[name](name, options, joined())
+    )
+
+
+def torch_backend(options: EngineOptions, processes: int, fraction_of_gpu: Callable[[], float]) -> str:
+    """For a run without DeepSpeed. `fraction_of_gpu` is what its weights and their state would fill under DDP."""
+    if options.backend != "auto":
+        return options.backend
+    if options.cpu_offload == "all" or options.fsdp_shard_size:
+        return "fsdp2"
+    if processes == 1:
+        return "single"
+    may_shard = not (options.ddp_find_unused_parameters or options.uses_bitsandbytes)
+    return "fsdp2" if may_shard and fraction_of_gpu() > _MAX_MEMORY_FOR_WEIGHTS else "ddp"
 
 
 def _join(options: EngineOptions) -> World:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from dist_pref.backends.choice import torch_backend
 from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.cli.estimate.costs import GIB, Costs, Memory, Sizes
 from dist_pref.cli.options import GPUS, EstimateOptions
@@ -21,7 +22,7 @@ from dist_pref.training.config import Config
 from dist_pref.training.loader import training_loader
 from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.models import policy_recipe
-from dist_pref.training.setup.start import check_sequence_parallel_size, with_checkpoints_exported
+from dist_pref.training.setup.start import check_sequence_parallel_size, unsharded_bytes, with_checkpoints_exported
 
 # The rest goes to CUDA's context, NCCL's buffers and fragmentation.
 _USABLE = 0.92
@@ -153,7 +154,7 @@ class Estimator:
         yield {"load_in_4bit": True}
 
     def _costs(self, config: Config) -> Costs:
-        inputs, gpus = self._inputs, self._options.gpus
+        inputs, gpus, memory = self._inputs, self._options.gpus, self._gpu.gib * GIB
         if config.sequence_parallel_size > 1:
             check_sequence_parallel_size(inputs.policy, config.sequence_parallel_size, gpus)
         if config.backend == "single" and gpus > 1:
@@ -176,7 +177,7 @@ class Estimator:
             gpus,
             "encoder_decoder" if inputs.policy.config.is_encoder_decoder else layout,
             is_quantised,
-            int(zero.backend[-1]) if zero else None,
+            zero.backend if zero else torch_backend(config, gpus, lambda: unsharded_bytes(config, inputs) / memory),
             zero.offload if zero else config.cpu_offload,
         )
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from dist_pref.backends.choice import MAX_MEMORY_FOR_WEIGHTS
 from dist_pref.cli.options import Gpu
 from dist_pref.data.batch.plan import Layout, MicroBatch, tokens_of
 from dist_pref.kernels.attention.dispatch import MAX_SHORT
@@ -109,23 +108,8 @@ class Costs:
     gpus: int
     layout: Layout
     is_quantised: bool
-    # A DeepSpeed JSON may set these.
-    zero_stage: int | None
-    offload: str
-
-    @property
-    def backend(self) -> str:
-        config = self.config
-        if self.zero_stage:
-            return f"zero{self.zero_stage}"
-        if config.backend != "auto":
-            return config.backend
-        if self.offload == "all" or config.fsdp_shard_size:
-            return "fsdp2"
-        may_shard = not (self.is_quantised or config.uses_bitsandbytes or config.ddp_find_unused_parameters)
-        copies = (1 if self.policy.is_lora else 4 + (config.dtype == "bfloat16")) + self._holds_reference
-        is_large = self.policy.total * self._stored * copies > MAX_MEMORY_FOR_WEIGHTS * self.gpu.gib * GIB
-        return "single" if self.gpus == 1 else "fsdp2" if may_shard and is_large else "ddp"
+    backend: str
+    offload: str  # a DeepSpeed JSON may set it
 
     def memory(self, lengths: np.ndarray, micro_batches: int, *, least: bool = False) -> Memory:
         """For a rank whose micro-batch has these `lengths`, in a step of several. The `least` is without what the

@@ -48,7 +48,7 @@ def _start(config: Config, objects: Objects) -> tuple[Backend, Inputs]:
     if config.sequence_parallel_size > 1:  # before the groups are made
         for source in (read_inputs().policy, read_inputs().reference):
             check_sequence_parallel_size(source, config.sequence_parallel_size, launched_processes())
-    backend = start_backend(config, lambda: _unsharded_bytes(config, read_inputs()))
+    backend = start_backend(config, lambda: unsharded_bytes(config, read_inputs()))
     world = backend.world
     precision = backend.compute_dtype or config.dtype
     logger.info(
@@ -63,10 +63,13 @@ def _start(config: Config, objects: Objects) -> tuple[Backend, Inputs]:
     return backend, world.on_all(read_inputs)
 
 
-def _unsharded_bytes(config: Config, inputs: Inputs) -> int:
+def unsharded_bytes(config: Config, inputs: Inputs) -> int:
     if inputs.policy.is_quantised:  # each GPU loads them whole in any case
         return 0
-    weights = sum(parameter.nbytes for parameter in inputs.policy.skeleton().parameters())
+    with torch.device("meta"):
+        model = inputs.policy.skeleton()
+    model.tie_weights()  # a skeleton has come apart
+    weights = sum(parameter.nbytes for parameter in model.parameters())
     # A full fine-tune adds gradients and AdamW's two moments, and in bfloat16 the remainders.
     policy_copies = 1 if inputs.trains_adapter else 4 + (config.dtype == "bfloat16")
     holds_reference = inputs.has_separate_reference(is_trained=True) and not config.precompute_ref_log_probs
