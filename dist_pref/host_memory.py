@@ -2,12 +2,14 @@
 
 import logging
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,17 @@ class Spiller:
                 self.budget = float("inf")
         self._held += tensor.nbytes
         return tensor
+
+    @contextmanager
+    def holding_new_weights(self) -> Iterator[None]:
+        """For other libraries' code that replaces a model's layers one by one. It holds each new layer's weights."""
+
+        def hold_own(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+            for parameter in module.parameters(recurse=False) if module is not None else ():
+                parameter.data = self.hold(parameter.data)
+
+        with register_module_module_registration_hook(hold_own):
+            yield
 
     def _mapped(self, tensor: Tensor) -> Tensor:
         with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".weights-") as file:

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from dist_pref import private
 from dist_pref.errors import UsageError
+from dist_pref.host_memory import Spiller
 from dist_pref.models import lora
 from dist_pref.models.load import Recipe
 from dist_pref.models.source import ModelSource
@@ -18,16 +19,18 @@ _TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def merged(source: ModelSource) -> PreTrainedModel:
-    """In float32, in host memory: a sum in 16 or 4 bits would round a small update away."""
+def merged(source: ModelSource, spiller: Spiller) -> PreTrainedModel:
+    """In float32, on the host: a sum in 16 or 4 bits would round a small update away."""
     model: Any = source.load(torch.device("cpu"))
     if source.is_quantised:
-        model = model.dequantize(torch.float32)
+        with spiller.holding_new_weights():
+            model = model.dequantize(torch.float32)
         private.forget_weight_conversions(model)
     adapted: Any = Recipe(source).assemble(model.float(), has_weights=True)[0]
     expected = _logits(model)
     _untie_if_adapted(model)
-    model = adapted.merge_and_unload(safe_merge=True)
+    with spiller.holding_new_weights():
+        model = adapted.merge_and_unload(safe_merge=True)
     if not (_logits(model) - expected).abs().max() <= _TOLERANCE * expected.abs().max():
         raise UsageError(f"Merging {source.name} would change its logits; use it as an adapter.")
     return model

@@ -164,6 +164,7 @@ class ExportOptions(Options):
     chat_template_path: str | None = None
     trust_remote_code: bool = False
     code_revision: str | None = None
+    host_memory_gib: float | None = Field(default=None, ge=0)
 
 
 class Config(

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_json
+from dist_pref.host_memory import Spiller
 from dist_pref.models.load import Recipe, Shell, adapt, load_base_model
 from dist_pref.models.merge import merged
 from dist_pref.models.options import LoraOptions
@@ -43,7 +44,8 @@ def export(source: Path, options: ExportOptions) -> None:
     folder = Path(options.output_dir).expanduser()
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty; choose another output_dir.")
-    source = _chosen_in(source, options)
+    # Reading the run's own paths changes the working folder.
+    source, options = _chosen_in(source, options), options.model_copy(update={"output_dir": str(folder.absolute())})
     with _published(folder.resolve()) as staging:
         if not is_checkpoint(source):
             _export_saved(source, staging, options)
@@ -64,12 +66,11 @@ def as_model_folder(name: str, config: Config | ExportOptions) -> str:
         return str(exported[0]) if len(exported) == 1 and not path.exists() else name  # it has been deleted since
     checkpoint = read_checkpoint(path)
     folder = path.absolute().parent / f"model-at-step-{checkpoint.progress.step}-{hash_json(checkpoint.checksums)[:8]}"
-    trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code, "code_revision": config.code_revision}
     try:
         if not folder.exists():
             with FileLock(folder.with_name(f".{folder.name}.lock")):  # every rank comes here
                 if not folder.exists():
-                    export(path, ExportOptions(output_dir=str(folder), save_dtype="float32", **trust))
+                    export(path, ExportOptions(output_dir=str(folder), save_dtype="float32", **_shared_keys(config)))
     except (OSError, UsageError) as error:
         raise UsageError(
             f"Cannot make a model of {name}: {error}\n`dist-pref export {name} --output_dir DIR` takes more settings."
@@ -152,16 +153,21 @@ def _copy_model(source: Path, staging: Path) -> None:
         shutil.copyfile(file, copy)
 
 
+def _shared_keys(options: Config | ExportOptions) -> dict[str, Any]:
+    return options.model_dump(include={"trust_remote_code", "code_revision", "host_memory_gib"}, exclude_defaults=True)
+
+
 def _inputs(options: ExportOptions, **keys: object) -> Inputs:
-    trust = {key: getattr(options, key) for key in ("trust_remote_code", "code_revision") if getattr(options, key)}
-    return Inputs(Config(output_dir=options.output_dir, use_cpu=True, reference_free=True, **trust, **keys))
+    return Inputs(
+        Config(output_dir=options.output_dir, use_cpu=True, reference_free=True, **_shared_keys(options), **keys)
+    )
 
 
 def _merge(adapter: Path, staging: Path, options: ExportOptions) -> None:
     inputs = _inputs(options, model_name_or_path=str(adapter), save_dtype=options.save_dtype)
     source = inputs.policy
     inputs.use_any_processor()
-    model = merged(source)
+    model = merged(source, inputs.config.spiller())
     shell = Shell(model, model, None, source.unloaded_tensors(model) if source.can_see else {})
     TrainedModel(shell, {}, inputs).write(staging)
     del model, shell
@@ -183,7 +189,7 @@ def _export_checkpoint(
     keys["chat_template_path"] = (
         os.path.abspath(template) if template else None if own_tokenizer else run["chat_template_path"]
     )
-    weights, staging = checkpoint.weights(), staging.absolute()
+    weights, staging = checkpoint.weights(Spiller(options.host_memory_gib, options.output_dir)), staging.absolute()
     with chdir(_working_folder(checkpoint)):
         model = _as_loaded_by_the_run(base, keys, identity, weights, options)
         if as_exact_adapter and not model.is_adapter:

@@ -18,7 +18,6 @@ from dist_pref.training.loop import Hook, RunState
 from dist_pref.training.output.best import best_line, is_out_of_patience
 from dist_pref.training.output.reporting import Reporter
 from dist_pref.training.output.samples import Sampler
-from dist_pref.training.reference.sync import move_reference
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.signals import Stopped
 
@@ -75,9 +74,9 @@ class MoveReference(Hook):
         return state.config.sync_ref_model and step % state.config.ref_model_sync_steps == 0
 
     def run(self, state: RunState) -> None:
-        policy, reference = state.models.policy, state.models.reference
-        assert reference
-        move_reference(policy.wrapper, reference.wrapper, state.config.ref_model_mixup_alpha, state.backend)
+        models = state.models
+        assert models.moving_reference
+        models.moving_reference.move_towards(models.policy.wrapper, state.config.ref_model_mixup_alpha)
 
 
 class FreeReference(Hook):

@@ -34,6 +34,7 @@ from dist_pref.training.output.trackers import Trackers
 from dist_pref.training.progress import Progress
 from dist_pref.training.reference.cache import check_reference_cache
 from dist_pref.training.reference.remembered import RememberedScores
+from dist_pref.training.reference.sync import MovingReference
 from dist_pref.training.setup.data import BatchedData, Overlap
 from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.models import Models, check_settings_fit, load_models, policy_recipe
@@ -131,7 +132,9 @@ def _train(
     saves = count_saves(config, progress.step, epoch_steps, total_steps)
     checkpoint_bytes, model_bytes = on_main(lambda: saved_bytes(models, config, backend))
     on_main(lambda: output.check_space(checkpoint_bytes, model_bytes, saves))
-    if models.reference and not config.sync_ref_model and not config.streaming:
+    if models.reference and config.sync_ref_model:
+        models.moving_reference = MovingReference(models.reference.wrapper, backend, config.spiller)
+    elif models.reference and not config.streaming:
         scored = [part.data for batched in (sample, *eval_sets.values()) for part in batched.parts]
         models.remembered = RememberedScores(scored, models.precomputed, world)
     if checkpoint:
@@ -231,7 +234,7 @@ def _best_model(lines: str, models: Models, inputs: Inputs) -> TrainedModel:
     folder = best_checkpoint(lines, inputs.config)
     assert folder and models.shell
     logger.info("%s is the best by %s.", folder, inputs.config.best_metric)
-    return TrainedModel.of_checkpoint(models.shell, read_checkpoint(folder).weights(), inputs)
+    return TrainedModel.of_checkpoint(models.shell, read_checkpoint(folder).weights(inputs.config.spiller()), inputs)
 
 
 def _warn_of_likely_mistakes(config: Config) -> None:

@@ -10,10 +10,12 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import dist_pref
+from dist_pref import private
 from dist_pref.models.load import Recipe
 from dist_pref.models.source import ModelSource
 from dist_pref.training.loop import Hook
 from tests.distributed.test_shipping import ROWS, launch  # noqa: F401
+from tests.e2e.test_export import assert_same_tensors, export
 from tests.e2e.test_saved_models import tensors
 from tests.families import models_of
 from tests.launching import BACKENDS
@@ -60,11 +62,46 @@ def test_weights_beyond_the_budget_are_mapped_from_files(tmp_path, model_pair):
         model_name_or_path=name, dtype="bfloat16", host_memory_gib=5e4 / 2**30, output_dir=str(tmp_path)
     )
     model = Recipe(ModelSource(name, config)).load(torch.device("cpu"))
-    maps = [
-        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if ".weights-" in line
-    ]
-    in_memory = [p for p in model.parameters() if not any(int(a, 16) <= p.data_ptr() < int(b, 16) for a, b in maps)]
-    assert 0 < sum(p.nbytes for p in in_memory) <= 5e4 and not [*tmp_path.iterdir()]
+    assert 0 < bytes_in_memory(model.parameters()) <= 5e4 and not [*tmp_path.iterdir()]
+
+
+def bytes_in_memory(weights):
+    """Of those that are not mapped from a file."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    maps = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines if " /" in line]
+    return sum(each.nbytes for each in weights if not any(start <= each.data_ptr() < end for start, end in maps))
+
+
+@pytest.mark.parametrize(
+    "keys, flags",
+    [
+        ({"backend": "fsdp2", "dtype": "bfloat16", "bf16": True, "save_dtype": "float32"}, []),
+        ({"backend": "zero2", "weight_decay": 0.1}, []),
+        ({"backend": "zero3", "weight_decay": 0.1}, []),
+        ({"backend": "ddp", "use_peft": True, "lora_target_modules": "all-linear"}, ["--merge_adapter"]),
+    ],
+    ids=["fsdp2", "zero2", "zero3", "merged"],
+)
+def test_an_export_keeps_to_the_budget(tmp_path, launch, keys, flags):  # noqa: F811
+    config, _ = launch(ROWS[:8], **keys, save_strategy="steps", learning_rate=0.1)
+    held, real = [], private.save_unwrapped
+
+    def save(model, folder, weights, **others):
+        held.append(bytes_in_memory(weights.values()))
+        real(model, folder, weights, **others)
+
+    with mock.patch.object(private, "save_unwrapped", save):
+        folder = export(tmp_path / "out/checkpoint-2", tmp_path / "bounded", "--host_memory_gib", 0, *flags)
+    assert held == [0, 0, 0]  # the embeddings, and two layers
+    assert_same_tensors(folder, export(config.output_dir, tmp_path / "whole", *flags))
+
+
+def test_a_moving_reference_resumes_from_spilled_weights(tmp_path, launch):  # noqa: F811
+    keys = ADAM | {"backend": "fsdp2", "dtype": "bfloat16", "sync_ref_model": True, "ref_model_sync_steps": 1}
+    whole, _ = launch(ROWS, **keys, bf16=True)
+    resuming = {"resume_from_checkpoint": str(tmp_path / "out/checkpoint-3"), "host_memory_gib": 0}
+    resumed, _ = launch(ROWS, name="resumed", **keys, **resuming, bf16=True)
+    assert_same_run(resumed, whole, tolerance=0 if whole.use_cpu else 1e-2)
 
 
 @pytest.mark.parametrize("backend, family", [("fsdp2", "qwen3-moe"), ("zero3", "gemma3"), ("ddp", "qwen3.5")])

@@ -157,5 +157,5 @@ def test_reading_weights_runs_no_code(tmp_path, name, dump):
     with (tmp_path / name).open("wb") as file:
         dump(MakesAFolder(), file)
     with pytest.raises(dist_pref.UsageError, match="Cannot read the weights"):
-        read_weights(tmp_path)
+        list(read_weights(tmp_path))
     assert not (tmp_path / "made").exists()

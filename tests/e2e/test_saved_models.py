@@ -25,7 +25,8 @@ DECAYING = {"learning_rate": 0.1, "weight_decay": 0.1, "max_steps": 2}
 
 
 def tensors(folder):
-    return load_file(next(Path(folder).glob("*model.safetensors")))
+    first, *others = map(load_file, Path(folder).glob("*model*.safetensors"))
+    return first | {name: tensor for shard in others for name, tensor in shard.items()}
 
 
 def save_bf16_model(folder):

@@ -12,17 +12,15 @@ from torch import Tensor
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_json
+from dist_pref.host_memory import Spiller
 from dist_pref.parallel.world import World
-from dist_pref.training.checkpoint.folders import (
-    list_checkpoints,
-)
+from dist_pref.training.checkpoint.folders import list_checkpoints
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
 from dist_pref.training.checkpoint.weights import read_weights
 from dist_pref.training.config import Config
 from dist_pref.training.output.reporting import METRICS_FILE
 from dist_pref.training.progress import Progress
-from dist_pref.training.reference.sync import load_reference
 from dist_pref.training.setup.models import Models
 
 logger = logging.getLogger(__name__)
@@ -51,10 +49,10 @@ class Checkpoint:
         is_held = any(name.startswith(f"{TOKENIZER_FOLDER}/") for name in self.checksums)
         return self.folder / TOKENIZER_FOLDER if is_held else None
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self, spiller: Spiller) -> dict[str, Tensor]:
         """In this process alone."""
         self.verify(World.alone(on_gpu=False))
-        return read_weights(self.folder / ENGINE_FOLDER)
+        return {name: spiller.hold(weight) for name, weight in read_weights(self.folder / ENGINE_FOLDER)}
 
     def verify(self, world: World) -> None:
         found = self._access(world).checksums(self.folder, list(self.checksums))
@@ -64,8 +62,8 @@ class Checkpoint:
     def load(self, models: Models, backend: Backend, output_dir: Path) -> None:
         access = self._access(backend.world)
         access.read(self.folder, output_dir, lambda folder: backend.load_state(folder / ENGINE_FOLDER))
-        if self.identity.config["sync_ref_model"] and models.reference:
-            load_reference(models.reference.wrapper, self.folder / REFERENCE_FILE, backend)
+        if models.moving_reference:
+            models.moving_reference.load(self.folder / REFERENCE_FILE)
         if models.remembered and SCORES_FILE in self.checksums:
             models.remembered.load(self.folder / SCORES_FILE)
         logger.info("Resumed from %s.", self.folder)

@@ -3,6 +3,7 @@
 A checkpoint may be given where a model is expected, so nothing in it gets to run code.
 """
 
+import itertools
 import pickle
 import re
 from collections.abc import Iterator
@@ -23,10 +24,10 @@ _IN_METADATA = re.compile(
 )
 
 
-def read_weights(engine: Path) -> dict[str, Tensor]:
-    """The trained weights, with all the bits that the run had, and the buffers."""
+def read_weights(engine: Path) -> Iterator[tuple[str, Tensor]]:
+    """One at a time: the trained weights, with all the bits that the run had, and the buffers."""
     try:
-        return _read_zero(engine / "zero") if (engine / "zero").is_dir() else _read_torch(engine)
+        yield from _read_zero(engine / "zero") if (engine / "zero").is_dir() else _read_torch(engine)
     except (OSError, LookupError, RuntimeError, pickle.UnpicklingError) as error:
         raise UsageError(f"Cannot read the weights in {engine}: {error}") from error
 
@@ -40,25 +41,26 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):
+    def __init__(self, engine: Path) -> None:
+        super().__init__(engine)
+        with (engine / ".metadata").open("rb") as file:
+            self._metadata = _MetadataUnpickler(file).load()
+
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
-        with Path(self.path, ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
+        return self._metadata
 
 
-def _read_torch(engine: Path) -> dict[str, Tensor]:
+def _read_torch(engine: Path) -> Iterator[tuple[str, Tensor]]:
     reader = _Reader(engine)
-    stored = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for key, entry in reader.read_metadata().state_dict_metadata.items()
-        if isinstance(entry, dcp.TensorStorageMetadata) and (key.startswith("model.") or key.endswith(f".{REMAINDER}"))
-    }
-    with failing_as(OSError):
-        dcp.load(stored, storage_reader=reader, no_dist=True)
-    weights = {key.removeprefix("model."): stored.pop(key) for key in list(stored) if key.startswith("model.")}
-    for name in weights:
-        if (remainder := stored.pop(f"optimizer.state.{name}.{REMAINDER}", None)) is not None:
-            weights[name] = weights[name].float().add_(remainder)
-    return weights
+    stored = reader.read_metadata().state_dict_metadata
+    entries = {key: entry for key, entry in stored.items() if isinstance(entry, dcp.TensorStorageMetadata)}
+    for name in (key.removeprefix("model.") for key in entries if key.startswith("model.")):
+        keys = filter(entries.__contains__, (f"model.{name}", f"optimizer.state.{name}.{REMAINDER}"))
+        parts = {key: torch.empty(entries[key].size, dtype=entries[key].properties.dtype) for key in keys}
+        with failing_as(OSError):
+            dcp.load(parts, storage_reader=reader, no_dist=True)
+        weight, *remainder = parts.values()
+        yield name, weight.float().add_(*remainder) if remainder else weight
 
 
 class _Unread:
@@ -74,39 +76,49 @@ def _load(file: Path) -> dict[str, Any]:
         return torch.load(file, "cpu", weights_only=True, mmap=True)
 
 
-def _read_zero(folder: Path) -> dict[str, Tensor]:
+def _read_zero(folder: Path) -> Iterator[tuple[str, Tensor]]:
     model = _load([*sorted(folder.glob("*model_states.pt")), folder / "mp_rank_00_model_states.pt"][0])
     files = sorted(folder.glob("*optim_states.pt"), key=lambda file: int(re.findall(r"\d+", file.stem)[-2]))
     ranks = [_load(file)["optimizer_state_dict"] for file in files]
+    yield from ((name, model["module"][name]) for name in model["buffer_names"] if name in model["module"])
     if "fp32_flat_groups" in ranks[0]:
-        masters = dict(_stage_3(model["param_shapes"], [torch.cat(rank["fp32_flat_groups"]) for rank in ranks]))
-    else:
-        masters = dict(_stage_1_or_2(model["param_shapes"], ranks))
-        for name, master in masters.items():
-            rounded = model["module"][name]
-            if not torch.allclose(master.to(rounded.dtype), rounded, rtol=0, atol=0, equal_nan=True):
-                raise RuntimeError(f"its {name} differs from its float32 master")
-        if model["ds_config"]["zero_optimization"].get("round_robin_gradients") and len(ranks) > 1:
-            raise RuntimeError("it was written with round_robin_gradients; CHANGELOG.md says what to do")
-    return {name: model["module"][name] for name in model["buffer_names"] if name in model["module"]} | masters
+        yield from _stage_3(model["param_shapes"], [rank["fp32_flat_groups"] for rank in ranks])
+        return
+    for name, master in _stage_1_or_2(model["param_shapes"], ranks):
+        rounded = model["module"][name]
+        if not torch.allclose(master.to(rounded.dtype), rounded, rtol=0, atol=0, equal_nan=True):
+            raise RuntimeError(f"its {name} differs from its float32 master")
+        yield name, master
+    if model["ds_config"]["zero_optimization"].get("round_robin_gradients") and len(ranks) > 1:
+        raise RuntimeError("it was written with round_robin_gradients; CHANGELOG.md says what to do")
 
 
 def _stage_1_or_2(groups: list[dict[str, torch.Size]], ranks: list[dict[str, Any]]) -> Iterator[tuple[str, Tensor]]:
     """Each group of weights is one flat buffer, of which each rank has a slice."""
     for index, shapes in enumerate(groups):
-        flat, start = torch.cat([rank["single_partition_of_fp32_groups"][index] for rank in ranks]).detach(), 0
+        flat, start = [rank["single_partition_of_fp32_groups"][index] for rank in ranks], 0
         gaps = paddings[index] if (paddings := ranks[0].get("param_alignment_paddings")) else [0] * len(shapes)
         for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
-            yield name, flat[start : start + shape.numel()].view(shape).clone()
+            yield name, torch.cat(_range_of(flat, start, shape.numel())).view(shape)
             start += shape.numel() + gap
 
 
-def _stage_3(groups: list[dict[str, torch.Size]], flats: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+def _stage_3(groups: list[dict[str, torch.Size]], flats: list[list[Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Each rank's flat buffer has an equal slice of every weight."""
     start = 0
     for name, shape in (entry for shapes in groups for entry in shapes.items()):
         size = -(-shape.numel() // len(flats))
-        yield name, torch.cat([flat.detach()[start : start + size] for flat in flats])[: shape.numel()].view(shape)
+        slices = [piece for flat in flats for piece in _range_of(flat, start, size)]
+        yield name, torch.cat(_range_of(slices, 0, shape.numel())).view(shape)
         start += size
-    if start != len(flats[0]):
+    if start != sum(map(len, flats[0])):
         raise RuntimeError("its flat buffers do not have the size of its weights")
+
+
+def _range_of(pieces: list[Tensor], start: int, size: int) -> list[Tensor]:
+    """Views of a range of the buffer that the pieces would make if they were joined."""
+    offsets = itertools.accumulate(map(len, pieces), initial=0)
+    return [
+        piece.detach()[max(start - offset, 0) : max(start + size - offset, 0)]
+        for piece, offset in zip(pieces, offsets, strict=False)
+    ]

@@ -40,7 +40,6 @@ from dist_pref.training.config import Config
 from dist_pref.training.output.best import best_checkpoint
 from dist_pref.training.output.reporting import METRICS_FILE, Reporter
 from dist_pref.training.progress import Progress
-from dist_pref.training.reference.sync import save_reference
 from dist_pref.training.setup.models import Models
 
 logger = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ class CheckpointWriter:
         If it returns early, with the state copied to host memory, `wait` tells of a failure.
         """
         self.wait()
-        world, reference, output_dir = self.backend.world, self.models.reference, Path(self.config.output_dir)
+        world, output_dir = self.backend.world, Path(self.config.output_dir)
         progress, lines = copy.deepcopy(progress), self.reporter.lines
 
         def explained(action: Callable[[], T]) -> T:
@@ -94,8 +93,8 @@ class CheckpointWriter:
 
         staging = output_dir / world.on_main(lambda: new_folder(output_dir, CHECKPOINT_STAGING).name, patient=True)
         try:
-            if self.config.sync_ref_model and reference:
-                save_reference(reference.wrapper, staging / REFERENCE_FILE, self.backend)
+            if self.models.moving_reference:
+                self.models.moving_reference.save(staging / REFERENCE_FILE)
             if self.models.remembered:
                 self.models.remembered.save(staging / SCORES_FILE)
             if may_return_early and self.background:

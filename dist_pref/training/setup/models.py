@@ -23,6 +23,7 @@ from dist_pref.models.score.scorer import Scorer
 from dist_pref.training.config import Config
 from dist_pref.training.reference.cache import cached_reference_logps
 from dist_pref.training.reference.remembered import RememberedScores
+from dist_pref.training.reference.sync import MovingReference
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.inputs import Inputs
 
@@ -41,6 +42,7 @@ class Models:
     precomputed: dict[str, Tensor] = field(default_factory=dict)
     # In a training run with a fixed reference, it fills `precomputed` as the reference goes through the data.
     remembered: RememberedScores | None = None
+    moving_reference: MovingReference | None = None  # with `sync_ref_model`
     balancing_weight: float = 0.0
 
     @property
