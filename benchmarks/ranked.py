@@ -48,8 +48,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", choices=cases.CASES, default="3b")
     parser.add_argument("--data", nargs="+", choices=cases.MIXES, default=list(cases.MIXES))
+    parser.add_argument("--layer-memory-gib", type=float, help="if unset, layers keep all that fits")
     arguments = parser.parse_args()
-    case = cases.CASES[arguments.case]
+    case = cases.CASES[arguments.case]._replace(layer_memory_gib=arguments.layer_memory_gib)
     print(describe_machine())
     print("| Data | Lists, ms | Pairs, ms | Speed | Fewer tokens | Lists, peak GiB | Pairs, peak GiB |")
     with tempfile.TemporaryDirectory() as scratch:
