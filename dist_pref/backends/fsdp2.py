@@ -39,6 +39,7 @@ class Fsdp2(Sharded):
         # Agreed, since what a rank keeps decides which collectives it makes.
         self._capacity = min(world.gather_objects(ours))
         self._defers_reduction = False
+        self._has_run: set[nn.Module] = set()  # of the policy's units
 
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         offloads = self.options.cpu_offload == "all"
@@ -52,6 +53,8 @@ class Fsdp2(Sharded):
             mp_policy=MixedPrecisionPolicy(self.compute_dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(pin_memory=self.options.on_gpu) if offloads else OffloadPolicy(),
         )
+        if not is_frozen:
+            unit.register_forward_pre_hook(lambda called, _: self._has_run.add(called))
         if packed:  # after FSDP's own hook, which puts the gathered weights in place
             unit.register_forward_pre_hook(partial(_attach_scales, packed))
         return unit
@@ -91,8 +94,9 @@ class Fsdp2(Sharded):
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
         if self._defers_reduction:
+            # torch fails to defer for a unit that it has never gathered, such as a layer that only images reach.
             for unit in self._sizes(self._policy).units:
-                unit.set_requires_gradient_sync(is_last, recurse=False)
+                unit.set_requires_gradient_sync(is_last or unit not in self._has_run, recurse=False)
         return nullcontext()
 
     def _sizes(self, wrapper: nn.Module) -> _Sizes:

@@ -72,3 +72,12 @@ def test_no_kept_weight_outlives_its_step(tmp_path, trace, keys):
     evaluating = {"eval_dataset_name": tiny.write_rows(tmp_path / "eval.jsonl", ROWS[:5]), "eval_steps": 2}
     config, _ = trace(backend="fsdp2", gather_memory_gib=1, gradient_accumulation_steps=3, **evaluating, **keys)
     (assert_as_close_as_unfused if config.bf16 else assert_equals_oracle)(config, ROWS, ranks=2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gradients_are_kept_beside_a_layer_that_never_runs(train, model_pair, device):  # noqa: F811
+    """On text, Llama 3.2 Vision skips its cross-attention layers."""
+    rows = [{"prompt_ids": [5, 6, 7 + n], "chosen_ids": [20, 21 + n], "rejected_ids": [40 + n, 9]} for n in range(12)]
+    keys = model_pair("mllama") | {"gradient_accumulation_steps": 3}
+    config, _ = train(device=device, rows=rows, **keys, backend="fsdp2", gather_memory_gib=1)
+    assert_equals_oracle(config, rows, device, ranks=2)
