@@ -12,6 +12,7 @@ from torch import Tensor
 T = TypeVar("T")
 # A value that the GPU may still be computing. Calling it waits for that value alone.
 Pending = Callable[[], T]
+_OUTSIDE_TORCH_BYTES = 2**29
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -31,6 +32,14 @@ def read_later(tensor: Tensor) -> Pending[Any]:
         return copy.tolist()
 
     return read
+
+
+def leave_room_outside_torch(device: torch.device) -> int:
+    """Returns the GPU's free bytes. torch's cache grows until it is full, and NCCL or cuDNN cannot flush it."""
+    if (free := torch.cuda.mem_get_info(device)[0]) >= _OUTSIDE_TORCH_BYTES:
+        return free
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
-from dist_pref.host import Pending
+from dist_pref.host import Pending, leave_room_outside_torch
 from dist_pref.training.config import Config
 from dist_pref.training.loader import StepData
 from dist_pref.training.progress import Progress
@@ -172,6 +172,8 @@ class Loop:
         state.eval_metrics = {}
         for hook in self._hooks:
             if hook.due(state, state.progress.step):
+                if hook.needs_models and state.config.on_gpu:  # NCCL allocates for the first collective of each kind
+                    leave_room_outside_torch(state.backend.world.device)
                 hook.run(state)
         self._end_if_asked()
 

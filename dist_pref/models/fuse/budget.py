@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from dist_pref.host import leave_room_outside_torch
 from dist_pref.models.score.attention import Keeps, PackedRow
 
 # Left for what nothing here counts: workspaces, the loss, and memory outside torch's allocator.
@@ -79,8 +80,8 @@ class ActivationBudget:
         """What a layer keeps, from the number of layers that follow it."""
         if (gib := self.gib) is not None:
             return lambda row, following: self._within(gib * 2**30 / tokens, row, following)
-        free, total = torch.cuda.mem_get_info(self.device)
-        ours = free + torch.cuda.memory_reserved(self.device)
+        ours = leave_room_outside_torch(self.device) + torch.cuda.memory_reserved(self.device)
+        total = torch.cuda.get_device_properties(self.device).total_memory
         allowed = total * torch.cuda.get_per_process_memory_fraction(self.device)
         limit = min(ours, allowed) - self.reserve.bytes(tokens, self.sums[-1].working, allowed)
         return lambda row, following: self._fitting((limit - _taken_bytes(self.device)) / tokens, row, following)
