@@ -32,12 +32,17 @@ def _free_bytes() -> int:
     return free
 
 
+def nearest_folder(path: str | Path) -> Path:
+    """The innermost that exists, which is on the disk that `path` will be on."""
+    return next(filter(Path.is_dir, (Path(path).resolve(), *Path(path).resolve().parents)))
+
+
 class Spiller:
     """Holds tensors in host memory up to a budget, and the rest in nameless files that the system pages in and out."""
 
     def __init__(self, gib: float | None, folder: str) -> None:
         self.budget, self._held = host_budget(gib), 0
-        self._folder = next(each for each in (Path(folder).resolve(), *Path(folder).resolve().parents) if each.is_dir())
+        self._folder = nearest_folder(folder)
 
     def hold(self, tensor: Tensor) -> Tensor:
         """It takes the tensor over. One that is mapped from a file already stays as it is."""

@@ -18,8 +18,10 @@ import torch
 from dist_pref.cli.check.command import check
 from dist_pref.cli.options import MeasureOptions
 from dist_pref.errors import UsageError
+from dist_pref.host_memory import nearest_folder
 from dist_pref.parallel.abort import aborting_all_on_error
 from dist_pref.parallel.launcher import launched_processes, launched_rank
+from dist_pref.training.checkpoint.folders import explaining_writes
 from dist_pref.training.config import Config
 from dist_pref.training.loop import Hook, RunState
 from dist_pref.training.train import train
@@ -78,15 +80,23 @@ def as_table(rows: list[Row]) -> str:
 
 
 def _launch(config: Config, processes: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
+    disk = nearest_folder(config.output_dir)  # where the real run would spill weights
+    with explaining_writes(disk), tempfile.TemporaryDirectory(dir=disk, prefix=".measure-") as folder:
         keys = config.model_dump(exclude_unset=True) | {"output_dir": f"{folder}/run"}
         (file := Path(folder, "keys.json")).write_text(json.dumps(keys))
         torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
         launch = subprocess.run([sys.executable, "-m", *torchrun, "-m", __name__, file], capture_output=True, text=True)
-        with suppress(OSError):
-            return json.loads(file.with_name("result.json").read_text())
+        result = json.loads(written.read_text()) if (written := file.with_name("result.json")).exists() else {}
+    if result.keys() & {"error", "parity"}:
+        return result
     logger.warning("%s", launch.stderr[-4000:])
-    return {"error": "out of memory" if "OutOfMemoryError" in launch.stderr else "it crashed; the log has its output"}
+    cause = "out of memory" if "OutOfMemoryError" in launch.stderr else "it crashed; the log has its output"
+    return result | _failure(result, cause)
+
+
+def _failure(so_far: dict[str, Any], cause: str) -> dict[str, str]:
+    """A finished timing is kept."""
+    return {"parity": f"not checked: {cause}"} if so_far else {"error": cause}
 
 
 class _Timed(Exception):
@@ -111,21 +121,22 @@ class _Clock(Hook):
 
 
 def _run_rank(file: Path) -> None:
-    config, clock = Config(**json.loads(file.read_text())), _Clock()
+    config, clock, result = Config(**json.loads(file.read_text())), _Clock(), dict[str, Any]()
+
+    def report(**findings: Any) -> None:
+        result.update(findings)
+        if not launched_rank():
+            file.with_name("result.json").write_text(json.dumps(result))
+
     try:
         with suppress(_Timed):
             train(config.with_keys({"logging_steps": config.max_steps, "logging_first_step": None}), [clock])
         peak = torch.cuda.max_memory_allocated() / 2**30 if config.on_gpu else None
+        report(tokens_per_second=statistics.median(clock.rates[_WARM_UP_STEPS:]), peak_gib=peak)
         failed = [row.quantity for row in check(config) if not row.passes]
-        result: dict[str, Any] = {
-            "tokens_per_second": statistics.median(clock.rates[_WARM_UP_STEPS:]),
-            "peak_gib": peak,
-        }
-        result["parity"] = f"MISMATCH in {', '.join(failed)}" if failed else "ok"
+        report(parity=f"MISMATCH in {', '.join(failed)}" if failed else "ok")
     except UsageError as error:
-        result = {"error": str(error)}
-    if not launched_rank():
-        file.with_name("result.json").write_text(json.dumps(result))
+        report(**_failure(result, str(error)))
 
 
 if __name__ == "__main__":

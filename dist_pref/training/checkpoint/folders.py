@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dist_pref.errors import UsageError
+from dist_pref.host_memory import nearest_folder
 
 logger = logging.getLogger(__name__)
 
@@ -88,8 +89,7 @@ def explaining_writes(output_dir: Path) -> Iterator[None]:
         # Libraries written in Rust raise their own types.
         if not isinstance(error, OSError) and "(os error" not in str(error):
             raise
-        nearest = next(folder for folder in (output_dir.resolve(), *output_dir.resolve().parents) if folder.exists())
-        free = shutil.disk_usage(nearest).free / 2**20
+        free = shutil.disk_usage(nearest_folder(output_dir)).free / 2**20
         raise UsageError(
             f"Cannot write to {output_dir}, where {free:,.0f} MiB are free: {error}. "
             "Any checkpoints there are whole; mend that, then go on with resume_from_checkpoint: true."
