@@ -36,8 +36,11 @@ class Backend(ABC):
         """Broadcast rank 0's weights, shard them by `layers`, build the optimizer, and return the module to call."""
 
     @abstractmethod
-    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
-        """The same for a model that is only scored. It computes exactly as the policy does."""
+    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, hold_masters: Hold | None = None) -> nn.Module:
+        """The same for a model that is only scored. It computes exactly as the policy does.
+
+        `hold_masters` is given if it will be written, and keeps any float32 copies that rank 0's host needs for that.
+        """
 
     def why_weights_unreadable(self, module: nn.Module) -> str | None:
         """Why fused code could not read the weights within `module`, a decoder layer or a part, once it is wrapped."""

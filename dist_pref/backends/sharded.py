@@ -6,6 +6,7 @@ from itertools import pairwise
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from dist_pref.backends.base import Hold
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.torch_engine import TorchEngine
 from dist_pref.errors import UsageError
@@ -40,9 +41,9 @@ class Sharded(TorchEngine):
     def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
         return self._distribute(model, layers, is_frozen=False, cast=False)
 
-    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
+    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, hold_masters: Hold | None = None) -> nn.Module:
         # Weights that never change need no master copy.
-        return self._distribute(model, layers, is_frozen=True, cast=not will_be_written)
+        return self._distribute(model, layers, is_frozen=True, cast=hold_masters is None)
 
     def _distribute(self, model: nn.Module, layers: list[nn.Module], *, is_frozen: bool, cast: bool) -> nn.Module:
         names = {module: name for name, module in model.named_modules()}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from dist_pref.backends.base import Hold
 from dist_pref.backends.torch_engine import TorchEngine
 from dist_pref.parallel.broadcast import broadcast_parameters
 from dist_pref.parallel.wrappers import unwrap
@@ -13,7 +14,7 @@ class Single(TorchEngine):
     def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
         return self.wrap_frozen(model, layers)
 
-    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
+    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, hold_masters: Hold | None = None) -> nn.Module:
         broadcast_parameters(list(model.parameters()), self.world)
         return model
 

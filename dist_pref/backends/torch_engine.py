@@ -116,8 +116,10 @@ class TorchEngine(Backend):
         staged: Any = stager.stage(self._state())
 
         def write(group: dist.ProcessGroup | None) -> None:
+            # To copy ahead, the writer would wait for the training's CUDA stream, although its tensors are on the host.
+            writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
             with failing_as(OSError), closing(stager):
-                dcp.save(staged, checkpoint_id=folder, process_group=group, no_dist=group is None)
+                dcp.save(staged, storage_writer=writer, process_group=group, no_dist=group is None)
 
         return write
 

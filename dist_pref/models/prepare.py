@@ -93,7 +93,7 @@ def prepare_model(
 
     # Wrap.
     backend.gather_whole(fusable)
-    wrapper = _wrap(loaded.root, layers, recipe, backend)
+    wrapper = _wrap(loaded.root, layers, recipe, backend, options)
     if plan.layers.last_skips_prompt:
         guard.watch(modules_after_skip(model, fusable[-1]), allow_present_hooks=True)  # FSDP2 has hooked some
     for layer in () if backend.casts_weights else fused:
@@ -202,11 +202,13 @@ def _activation_budget(
     return ActivationBudget.of(gib, backend.world.device, [each.token_bytes(states, dtype) for each in fused], reserve)
 
 
-def _wrap(root: nn.Module, layers: list[nn.Module], recipe: Recipe, backend: Backend) -> nn.Module:
+def _wrap(
+    root: nn.Module, layers: list[nn.Module], recipe: Recipe, backend: Backend, options: ModelOptions
+) -> nn.Module:
     checksums = LoadedWeights(root, backend)
     if recipe.is_trained:
         wrapper = backend.wrap_policy(root, layers)
     else:
-        wrapper = backend.wrap_frozen(root, layers, will_be_written=recipe.is_synced)
+        wrapper = backend.wrap_frozen(root, layers, hold_masters=options.spiller().hold if recipe.is_synced else None)
     checksums.check_held_by(wrapper)
     return wrapper

@@ -159,8 +159,8 @@ def _train(
     own_tokenizer = copy.deepcopy(inputs.processor or inputs.tokenizer) if is_given else None  # a thread saves it
     access = Access.to_write(output_dir, world)
     writer = CheckpointWriter(
-        config, identity, models, backend, access, reporter, own_tokenizer,
-        held.enter_context(background_for(checkpoint_bytes, access, backend, config)),
+        config, identity, models, backend, access, reporter, own_tokenizer, checkpoint_bytes,
+        held.enter_context(background_for(access, world, config)),
     )  # fmt: skip
     held.callback(writer.wait)  # an error in a step does not cost the checkpoint before it
 

@@ -1,6 +1,7 @@
 """Checkpoints that are written in the background, and models that go through temporary files."""
 
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -56,6 +57,28 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, launch, backen
     assert_same_run(resumed, whole, tolerance=0 if whole.use_cpu else 1e-3)
 
 
+def train_as_the_host_fills(**keys):
+    """A job. From step 2 on, rank 1's host has no memory to spare."""
+    published = []
+
+    class Fill(Hook):
+        needs_models = True
+
+        def run(self, state):
+            published.append(Path(state.config.output_dir, "checkpoint-3").exists())
+            if state.progress.step == 2 and state.backend.world.rank:
+                stack.enter_context(mock.patch("psutil.virtual_memory", lambda: mock.Mock(available=1000)))
+
+    with ExitStack() as stack:
+        dist_pref.train(dist_pref.Config(**keys), [Fill()])
+    return {"published": published}
+
+
+def test_a_checkpoint_is_not_copied_to_a_host_that_has_filled_up(launch):  # noqa: F811
+    _, ranks = launch(ROWS, f"{__name__}:train_as_the_host_fills", **ADAM, backend="fsdp2")
+    assert ranks[0]["published"] == [False, False, True, True, True]
+
+
 def test_weights_beyond_the_budget_are_mapped_from_files(tmp_path, model_pair):
     name = models_of(model_pair, "qwen3-moe")["model_name_or_path"]
     config = dist_pref.Config(
@@ -96,8 +119,9 @@ def test_an_export_keeps_to_the_budget(tmp_path, launch, keys, flags):  # noqa: 
     assert_same_tensors(folder, export(config.output_dir, tmp_path / "whole", *flags))
 
 
-def test_a_moving_reference_resumes_from_spilled_weights(tmp_path, launch):  # noqa: F811
-    keys = ADAM | {"backend": "fsdp2", "dtype": "bfloat16", "sync_ref_model": True, "ref_model_sync_steps": 1}
+@pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
+def test_a_moving_reference_resumes_from_spilled_weights(tmp_path, launch, backend):  # noqa: F811
+    keys = ADAM | {"backend": backend, "dtype": "bfloat16", "sync_ref_model": True, "ref_model_sync_steps": 1}
     whole, _ = launch(ROWS, **keys, bf16=True)
     resuming = {"resume_from_checkpoint": str(tmp_path / "out/checkpoint-3"), "host_memory_gib": 0}
     resumed, _ = launch(ROWS, name="resumed", **keys, **resuming, bf16=True)

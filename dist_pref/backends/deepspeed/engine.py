@@ -17,7 +17,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from dist_pref import private
-from dist_pref.backends.base import Backend, Write
+from dist_pref.backends.base import Backend, Hold, Write
 from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.backends.deepspeed.order import GradientOrder
 from dist_pref.backends.deepspeed.state import (
@@ -92,10 +92,10 @@ class DeepSpeed(Backend):
             set_master(parameter, self._from_main(original), self.world)
         return self._engine
 
-    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, will_be_written: bool = False) -> nn.Module:
-        self._moves_reference |= will_be_written
-        if will_be_written and self.compute_dtype:
-            self._masters |= {parameter: parameter.detach().float() for parameter in model.parameters()}
+    def wrap_frozen(self, model: nn.Module, layers: list[nn.Module], *, hold_masters: Hold | None = None) -> nn.Module:
+        self._moves_reference |= hold_masters is not None
+        if hold_masters and self.compute_dtype:  # copies, since the policy may share the loaded weights
+            self._masters |= {p: hold_masters(p.detach().to(torch.float32, copy=True)) for p in model.parameters()}
         config = self._distribute(model, layers)
         if not self.shards_weights:
             return model
@@ -211,7 +211,7 @@ class DeepSpeed(Backend):
                     yield name, whole
                     if write and master is not None:
                         parameter.detach().copy_(whole)
-                        self._masters[parameter] = whole.to("cpu" if self.world.is_main else "meta")
+                        master.copy_(whole)
 
     @property
     def state_format(self) -> str:

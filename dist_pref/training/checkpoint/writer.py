@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from dist_pref.backends.base import Backend, Write
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_json
@@ -58,8 +60,8 @@ class CheckpointWriter:
     access: Access
     reporter: Reporter
     tokenizer: Any  # or a processor, if it or its template is not the model's own
-    # In it, a thread may finish a checkpoint. None if the hosts lack the memory for that.
-    background: World | None = None
+    checkpoint_bytes: int
+    background: World | None  # in it, a thread may finish a checkpoint
     _pending: Future[None] | None = None
 
     def save(self, progress: Progress, *, keeps_to_limit: bool, may_return_early: bool = False) -> None:
@@ -85,6 +87,8 @@ class CheckpointWriter:
 
         def finish_in_background(world: World, write: Write) -> None:
             try:
+                if world.device.type == "cuda":  # a new thread would take memory on GPU 0
+                    torch.cuda.set_device(world.device)
                 world.on_all(partial(explained, partial(write, world.own_group)))
                 finish(world)
             finally:
@@ -97,7 +101,7 @@ class CheckpointWriter:
                 self.models.moving_reference.save(staging / REFERENCE_FILE)
             if self.models.remembered:
                 self.models.remembered.save(staging / SCORES_FILE)
-            if may_return_early and self.background:
+            if may_return_early and self.background and self._hosts_have_room():
                 stage = partial(self.backend.stage_state, staging / ENGINE_FOLDER)
                 write = world.on_all(partial(explained, stage), patient=True)
                 thread = ThreadPoolExecutor(1, "checkpoint")
@@ -111,6 +115,14 @@ class CheckpointWriter:
         finally:
             if world.is_main and not self._pending:
                 remove(staging)
+
+    def _hosts_have_room(self) -> bool:
+        """For each node's copies of the state. The steps may have taken memory that was free at the start."""
+        backend, world = self.backend, self.backend.world
+        shards = world.size if backend.name.startswith("zero") or backend.shards_weights else 1
+        on_node = world.gather_objects(world.first_of_node).count(world.first_of_node)
+        needed = self.checkpoint_bytes * on_node / (self.config.fsdp_shard_size or shards)
+        return not any(world.gather_objects(needed > host_budget(self.config.host_memory_gib)))
 
     def is_busy(self) -> bool:
         """On any rank."""
@@ -175,14 +187,9 @@ def _discard(find: Callable[[], list[Path]], world: World) -> None:
 
 
 @contextmanager
-def background_for(checkpoint_bytes: int, access: Access, backend: Backend, config: Config) -> Iterator[World | None]:
-    """The world in which a thread finishes checkpoints, if every node can hold its ranks' copies of the state."""
-    world = backend.world
-    shards = world.size if backend.name.startswith("zero") or backend.shards_weights else 1
-    on_node = world.gather_objects(world.first_of_node).count(world.first_of_node)
-    needed = checkpoint_bytes * on_node / (config.fsdp_shard_size or shards)
-    is_too_large = any(world.gather_objects(needed > host_budget(config.host_memory_gib)))
-    if config.save_strategy == "no" or access.nodes_apart or is_too_large:
+def background_for(access: Access, world: World, config: Config) -> Iterator[World | None]:
+    """The world in which a thread finishes checkpoints."""
+    if config.save_strategy == "no" or access.nodes_apart:
         yield None
         return
     with world.on_hosts() as group:
