@@ -1,5 +1,7 @@
 """The `dist-pref` command."""
 
+import atexit
+import gc
 import io
 import logging
 import signal
@@ -7,6 +9,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -86,7 +89,7 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
     config = Config.from_file(file, **flags) if file else Config(**flags)
     config.check_has_model()
 
-    # Imported only now, so that a bad config is refused quickly.
+    _import_libraries()  # only now, so that a bad config is refused quickly
     import datasets
     import transformers
 
@@ -127,10 +130,24 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
     return 0
 
 
+def _import_libraries() -> None:
+    """The garbage collector would add a fifth to their time, by walking them again and again."""
+    if "dist_pref.training.train" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        import_module("dist_pref.training.train")
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+
+
 def _export(words: list[str]) -> int:
     if not words or words[0].startswith("--") or launched_processes() > 1:
         raise UsageError("Run it in one process, as: dist-pref export RUN_OR_CHECKPOINT --output_dir DIR")
     options = ExportOptions(**parse_flags(words[1:], ExportOptions))
+    _import_libraries()
     from dist_pref.training.export import export
 
     export(Path(words[0]), options)
