@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import sys
@@ -8,6 +9,9 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
+from tests.launching import Ranks, collect_less_often
+
+collect_less_often()
 # Both are read on import, before any fixture could set them.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -28,7 +32,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in absent]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk the libraries
+
+
 def pytest_unconfigure():
+    gc.unfreeze()
     _datasets_cache.cleanup()
 
 
@@ -49,6 +58,13 @@ def model_pair(tmp_path_factory):
         }
 
     return make
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    """By device: a process group serves only one."""
+    with Ranks() as on_cpu, Ranks() as on_gpu:
+        yield {"cpu": on_cpu, "cuda": on_gpu}
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import yaml
 
 import dist_pref
 from tests import tiny
-from tests.launching import finish, free_port, start
+from tests.launching import Ranks, finish, free_port, start
 from tests.parity import assert_same_run
 
 STEPS_FOR_EACH_KILL = 8
@@ -53,7 +53,7 @@ def kill_a_rank(process, output, rng):
     return any(output.glob(".checkpoint-partial-*"))
 
 
-def assert_survives(folder, backend, kills, by_torchrun=False):
+def assert_survives(folder, backend, kills, two_ranks, by_torchrun=False):
     """Returns how many of the kills came during a save."""
     keys = {
         "model_name_or_path": tiny.save_model(folder / "model"),
@@ -78,8 +78,8 @@ def assert_survives(folder, backend, kills, by_torchrun=False):
         if not by_torchrun:
             assert finish(process, 120).returncode
             process = launch(broken)
-    for result in (finish(process, 300), finish(launch(unbroken), 300)):
-        assert result.returncode == 0, result.stderr[-3000:]
+    assert (result := finish(process, 300)).returncode == 0, result.stderr[-3000:]
+    two_ranks.run("train", **yaml.safe_load(unbroken.read_text()))
     assert_same_run(*map(dist_pref.Config.from_file, (broken, unbroken)))
     return in_saves
 
@@ -90,8 +90,8 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=20)
     arguments = parser.parse_args()
     for backend in arguments.backends:
-        with tempfile.TemporaryDirectory() as scratch:
-            in_saves = assert_survives(Path(scratch), backend, arguments.kills)
+        with tempfile.TemporaryDirectory() as scratch, Ranks() as ranks:
+            in_saves = assert_survives(Path(scratch), backend, arguments.kills, ranks)
         print(
             f"{backend}: {arguments.kills} kills, {in_saves} during a save; weights and metrics are the unbroken run's."
         )

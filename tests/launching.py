@@ -1,5 +1,6 @@
 """Starts real multi-process runs. Starting is slow, so one launch takes many jobs."""
 
+import gc
 import itertools
 import json
 import os
@@ -18,6 +19,11 @@ ROOT = Path(__file__).parent.parent
 BACKENDS = ["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"]
 SHARDED = ["fsdp", "fsdp2", "zero3"]
 _reservations = []
+
+
+def collect_less_often():
+    """At Python's default, the garbage collector takes a tenth of the tests' time."""
+    gc.set_threshold(50_000)
 
 
 def free_port():

@@ -1,7 +1,9 @@
 """Runs a config through dist_pref and through the oracle, and compares the two."""
 
 import functools
+import hashlib
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,9 @@ import dist_pref
 from tests import oracle, tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+_UNREAD_BY_THE_ORACLE = {"backend", "deepspeed", "cpu_offload", "output_dir", "dataset_name", "eval_dataset_name"}
+_UNREAD_BY_THE_ORACLE |= {"model_name_or_path", "ref_model_name_or_path"}  # it reads their files
+_oracle_runs = {}
 # Adam and clipping would hide a wrong gradient scale.
 PLAIN_SGD = {
     "optim": "sgd",
@@ -113,8 +118,22 @@ def update_errors(start, got, want):
         }
 
 
+def shared_oracle(config, rows, device="cpu", ranks=1, sixteen_bit=None, **keys):
+    """As `run_oracle`, for callers that change neither result. Runs that differ only in their backend share one."""
+    arithmetic = functools.partial(oracle.SixteenBit, **sixteen_bit) if sixteen_bit else lambda model: model
+    run = functools.partial(run_oracle, config, rows, device, ranks, arithmetic, **keys)
+    if ranks == 1:
+        return run()
+    models = [Path(each) for each in (config.model_name_or_path, config.ref_model_name_or_path) if each]
+    files = [[file.read_bytes() for file in sorted(folder.iterdir()) if file.is_file()] for folder in models]
+    inputs = config.model_dump(exclude=_UNREAD_BY_THE_ORACLE), files, rows, device, ranks, sixteen_bit, keys
+    if (key := hashlib.sha256(pickle.dumps(inputs)).digest()) not in _oracle_runs:
+        _oracle_runs[key] = run()
+    return _oracle_runs[key]
+
+
 def assert_equals_oracle(config, rows, device="cpu", tolerance=1e-4, **keys):
-    history, want = run_oracle(config, rows, device, **keys)
+    history, want = shared_oracle(config, rows, device, **keys)
     logged = [line for line in read_metrics(config.output_dir) if "loss" in line]
     assert [line["step"] for line in logged] == list(range(1, len(history) + 1))
     for got_metrics, want_metrics in zip(logged, history, strict=True):
@@ -128,9 +147,9 @@ def assert_as_close_as_unfused(config, rows, device="cpu", ranks=1, casts_weight
     steps = [line for line in read_metrics(config.output_dir) if "loss" in line]
     rates = [0 if line["grad_norm"] is None else config.learning_rate for line in steps]
     dtype = torch.float16 if config.fp16 else torch.bfloat16
-    _, want = run_oracle(config, rows, device, ranks, learning_rates=rates)
-    arithmetic = functools.partial(oracle.SixteenBit, dtype=dtype, casts_weights=casts_weights)
-    _, unfused = run_oracle(config, rows, device, ranks, arithmetic, learning_rates=rates)
+    _, want = shared_oracle(config, rows, device, ranks, learning_rates=rates)
+    sixteen_bit = {"dtype": dtype, "casts_weights": casts_weights}
+    _, unfused = shared_oracle(config, rows, device, ranks, sixteen_bit, learning_rates=rates)
     start = starting_model(config)
     ours, theirs = (max(update_errors(start, got, want).values()) for got in (oracle.load(config.output_dir), unfused))
     assert ours < 1.5 * theirs, (ours, theirs)

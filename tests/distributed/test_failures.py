@@ -50,8 +50,8 @@ def test_sigterm_saves_on_all_ranks_and_the_run_goes_on(tmp_path, model_pair, to
 
 
 @pytest.mark.parametrize("backend, by_torchrun", [("fsdp2", True), ("zero3", False)])
-def test_a_killed_run_ends_as_the_unbroken_one(tmp_path, backend, by_torchrun):
-    kills.assert_survives(tmp_path, backend, 1, by_torchrun)
+def test_a_killed_run_ends_as_the_unbroken_one(tmp_path, two_ranks, backend, by_torchrun):
+    kills.assert_survives(tmp_path, backend, 1, two_ranks["cpu"], by_torchrun)
 
 
 def test_two_nodes_restart_though_their_launchers_count_restarts_apart(tmp_path, policy):

@@ -20,6 +20,7 @@ from dist_pref.cli.check.command import check as run_check
 from dist_pref.parallel import broadcast
 from dist_pref.training.loop import Hook
 from tests.faults import train_on_a_small_disk, train_with_a_nan, without_curves  # noqa: F401  (jobs)
+from tests.launching import collect_less_often
 
 
 def train(**keys):
@@ -110,6 +111,7 @@ def main(folder):
     if 0 < torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
         # Taken for separate hosts, NCCL ranks can share a GPU.
         os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    collect_less_often()
     gc.freeze()  # or each collection would walk the libraries
     for job in (folder / f"{number}.job" for number in itertools.count()):
         while not job.exists():

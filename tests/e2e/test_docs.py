@@ -14,7 +14,7 @@ import dist_pref
 from dist_pref.cli.flags import describe_keys, parse_flags
 from dist_pref.cli.main import main
 from tests import oracle
-from tests.launching import ROOT, Ranks, finish, free_port, start
+from tests.launching import ROOT, finish, free_port, start
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MARK = "<!-- Generated from the config. To rewrite: UPDATE_DOCS=1 bash launch/test.sh tests/e2e/test_docs.py -->\n"
@@ -98,18 +98,12 @@ def command_in_folder(folder, words):
         return {"status": main(words), "stderr": log.getvalue()}
 
 
-@pytest.fixture(scope="module")
-def two_ranks():
-    with Ranks() as ranks:
-        yield ranks
-
-
 @pytest.mark.parametrize("command", dict.fromkeys(command for command in COMMANDS if command.startswith("launch/")))
 def test_a_launched_command_runs_on_two_ranks_under_its_own_backend(as_a_user, tmp_path, two_ranks, command):
     """They run under torchrun here; distributed/test_launchers.py has each script's own launcher."""
     words = arguments_of(command)
     backend = dist_pref.Config.from_file(words[1], **parse_flags(words[2:])).backend.replace("auto", "")
-    first, _ = two_ranks.run(f"{__name__}:command_in_folder", folder=str(tmp_path), words=[*words, "--use_cpu"])
+    first, _ = two_ranks["cpu"].run(f"{__name__}:command_in_folder", folder=str(tmp_path), words=[*words, "--use_cpu"])
     assert first["status"] == 0 and re.search(f"Backend: {backend}.*, 2 x cpu", first["stderr"]), first["stderr"]
 
 
