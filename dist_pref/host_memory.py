@@ -57,6 +57,11 @@ class Spiller:
         self._held += tensor.nbytes
         return tensor
 
+    def hold_writable(self, tensor: Tensor) -> Tensor:
+        """For a tensor that will change in place: written pages of a model's mapped file would stay in memory."""
+        storage = tensor.untyped_storage()
+        return tensor if storage.resizable() or storage.filename else self.hold(tensor.clone())
+
     @contextmanager
     def holding_new_weights(self) -> Iterator[None]:
         """For other libraries' code that replaces a model's layers one by one. It holds each new layer's weights."""

@@ -29,6 +29,9 @@ def merged(source: ModelSource, spiller: Spiller) -> PreTrainedModel:
     adapted: Any = Recipe(source).assemble(model.float(), has_weights=True)[0]
     expected = _logits(model)
     _untie_if_adapted(model)
+    # peft merges into most weights in place, and replaces those of experts.
+    for weight in {weight for layer in lora.adapter_layers(model) for weight in layer.parameters()}:
+        weight.data = spiller.hold_writable(weight.data)
     with spiller.holding_new_weights():
         model = adapted.merge_and_unload(safe_merge=True)
     if not (_logits(model) - expected).abs().max() <= _TOLERANCE * expected.abs().max():

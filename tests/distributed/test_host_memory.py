@@ -1,5 +1,6 @@
 """Checkpoints that are written in the background, and models that go through temporary files."""
 
+import re
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,6 +24,7 @@ from tests.launching import BACKENDS
 from tests.parity import assert_equals_oracle, assert_same_run
 
 ADAM = {"optim": "adamw", "learning_rate": 1e-3, "max_steps": 5, "save_strategy": "steps", "save_steps": 3}
+LORA = {"backend": "ddp", "use_peft": True, "lora_target_modules": "all-linear", "ref_model_name_or_path": None}
 
 
 def train_ahead_of_the_disk(**keys):
@@ -89,10 +91,11 @@ def test_weights_beyond_the_budget_are_mapped_from_files(tmp_path, model_pair):
 
 
 def bytes_in_memory(weights):
-    """Of those that are not mapped from a file."""
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    maps = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines if " /" in line]
-    return sum(each.nbytes for each in weights if not any(start <= each.data_ptr() < end for start, end in maps))
+    """Of those that the system cannot page out to a file: not mapped from one, or in a mapping with written copies."""
+    pattern = r"^(\w+)-(\w+) [^/\n]* /.*?^Anonymous: +(\d+)"
+    found = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.MULTILINE | re.DOTALL)
+    maps = [range(int(start, 16), int(end, 16)) for start, end, copied in found if copied == "0"]
+    return sum(each.nbytes for each in weights if not any(each.data_ptr() in span for span in maps))
 
 
 @pytest.mark.parametrize(
@@ -101,11 +104,16 @@ def bytes_in_memory(weights):
         ({"backend": "fsdp2", "dtype": "bfloat16", "bf16": True, "save_dtype": "float32"}, []),
         ({"backend": "zero2", "weight_decay": 0.1}, []),
         ({"backend": "zero3", "weight_decay": 0.1}, []),
-        ({"backend": "ddp", "use_peft": True, "lora_target_modules": "all-linear"}, ["--merge_adapter"]),
+        (LORA, ["--merge_adapter"]),
+        (LORA | {"load_in_4bit": True}, ["--merge_adapter"]),
+        (LORA | {"family": "qwen3-moe", "lora_target_parameters": ["experts.down_proj"]}, ["--merge_adapter"]),
     ],
-    ids=["fsdp2", "zero2", "zero3", "merged"],
+    ids=["fsdp2", "zero2", "zero3", "merged", "merged-4-bit", "merged-experts"],
 )
-def test_an_export_keeps_to_the_budget(tmp_path, launch, keys, flags):  # noqa: F811
+def test_an_export_keeps_to_the_budget(tmp_path, launch, model_pair, keys, flags):  # noqa: F811
+    keys = dict(keys)
+    if "family" in keys:
+        keys = models_of(model_pair, keys.pop("family")) | keys
     config, _ = launch(ROWS[:8], **keys, save_strategy="steps", learning_rate=0.1)
     held, real = [], private.save_unwrapped
 
