@@ -234,8 +234,9 @@ def test_a_linked_checkpoint_resumes_and_is_rotated_out_but_its_target_stays(tmp
 def test_a_late_write_to_one_staging_folder_does_not_reach_the_next_checkpoint(tmp_path, policy, monkeypatch):
     save, folders = dcp.save, []
 
-    def beside_a_stale_rank(state, checkpoint_id, **others):
-        save(state, checkpoint_id=(folder := checkpoint_id), **others)
+    def beside_a_stale_rank(state, **others):
+        save(state, **others)
+        folder = others.get("checkpoint_id") or others["storage_writer"].path
         for earlier in folders:
             with suppress(FileNotFoundError):
                 (earlier / "stale").touch()
