@@ -56,10 +56,11 @@ def frozen_gc(device: torch.device) -> Iterator[None]:
         gc.unfreeze()
 
 
-def collect_garbage() -> None:
+def collect_garbage(device: torch.device) -> None:
     """Also what `frozen_gc` has hidden."""
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
+    was_frozen = device.type == "cuda" and gc.get_freeze_count() > 0
+    if was_frozen:
+        gc.unfreeze()
     gc.collect()
     if was_frozen:
         gc.freeze()

@@ -100,7 +100,7 @@ class FreeReference(Hook):
         if models.reference.wrapper is not models.policy.wrapper:
             state.backend.release(models.reference.wrapper)
         models.reference = None
-        collect_garbage()
+        collect_garbage(state.backend.world.device)
 
 
 @dataclass

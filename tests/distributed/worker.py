@@ -114,10 +114,11 @@ def main(folder):
     collect_less_often()
     gc.freeze()  # or each collection would walk the libraries
     for job in (folder / f"{number}.job" for number in itertools.count()):
+        idle_since = time.monotonic()
         while not job.exists():
             if (folder / "end").exists() or not folder.exists():
                 return
-            time.sleep(0.01)
+            time.sleep(0.01 if time.monotonic() < idle_since + 2 else 0.2)  # the ranks idle through most tests
         partial = job.with_suffix(f".{rank}-partial")
         partial.write_text(json.dumps(run_job(*json.loads(job.read_text()), rank)))
         partial.rename(job.with_suffix(f".{rank}"))
