@@ -7,8 +7,8 @@ import logging
 import signal
 import sys
 import textwrap
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
@@ -69,7 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _aborting_other_ranks() -> AbstractContextManager[None]:
     if launched_processes() == 1:
         return nullcontext()
-    from dist_pref.parallel.abort import aborting_all_on_error  # it imports torch
+    with _importing():
+        from dist_pref.parallel.abort import aborting_all_on_error
 
     return aborting_all_on_error()
 
@@ -86,10 +87,11 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
     own = _OWN_FLAGS.get(command, Options)
     flags = parse_flags(words, own)
     options: Any = own(**{key: flags.pop(key) for key in own.model_fields if key in flags})
-    config = Config.from_file(file, **flags) if file else Config(**flags)
-    config.check_has_model()
+    with _importing():  # the config's last checks import torch and transformers
+        config = Config.from_file(file, **flags) if file else Config(**flags)
+        config.check_has_model()
+        import_module("dist_pref.training.train")  # only now, so that a bad config is refused quickly
 
-    _import_libraries()  # only now, so that a bad config is refused quickly
     import datasets
     import transformers
 
@@ -130,13 +132,15 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
     return 0
 
 
-def _import_libraries() -> None:
-    """The garbage collector would add a fifth to their time, by walking them again and again."""
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The garbage collector would add a fifth to the libraries' import time, by walking them again and again."""
     if "dist_pref.training.train" in sys.modules or not gc.isenabled():
+        yield
         return
     gc.disable()
     try:
-        import_module("dist_pref.training.train")
+        yield
     finally:
         gc.freeze()
         gc.enable()
@@ -147,8 +151,8 @@ def _export(words: list[str]) -> int:
     if not words or words[0].startswith("--") or launched_processes() > 1:
         raise UsageError("Run it in one process, as: dist-pref export RUN_OR_CHECKPOINT --output_dir DIR")
     options = ExportOptions(**parse_flags(words[1:], ExportOptions))
-    _import_libraries()
-    from dist_pref.training.export import export
+    with _importing():
+        from dist_pref.training.export import export
 
     export(Path(words[0]), options)
     return 0
