@@ -18,7 +18,7 @@ from torch import Tensor
 from dist_pref.errors import UsageError
 from dist_pref.hashing import hash_json
 from dist_pref.host_memory import Spiller
-from dist_pref.models.load import Recipe, Shell, adapt, load_base_model
+from dist_pref.models.load import Shell, adapt, load_base_model
 from dist_pref.models.merge import merged
 from dist_pref.models.options import LoraOptions
 from dist_pref.models.source import ModelSource, has_language_model
@@ -31,7 +31,7 @@ from dist_pref.training.output.directory import MODEL_FILES, WEIGHT_FILES
 from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.output.model import TrainedModel
 from dist_pref.training.setup.inputs import Inputs
-from dist_pref.training.setup.models import policy_recipe
+from dist_pref.training.setup.models import has_base, policy_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,11 @@ def as_model_folder(name: str, config: Config | ExportOptions) -> str:
     if not is_checkpoint(path := Path(name)):
         step = path.name.removeprefix("checkpoint-")
         exported = list(path.absolute().parent.glob(f"model-at-step-{step}-*")) if step.isdigit() else []
-        return str(exported[0]) if len(exported) == 1 and not path.exists() else name  # it has been deleted since
+        if len(exported) == 1 and not path.exists():  # it has been deleted since
+            return str(exported[0])
+        if step.isdigit() and not path.exists() and (others := list_checkpoints(path.parent)):
+            raise UsageError(f"There is no {name}; the run has {', '.join(other.name for other in others)}.")
+        return name
     checkpoint = read_checkpoint(path)
     folder = path.absolute().parent / f"model-at-step-{checkpoint.progress.step}-{hash_json(checkpoint.checksums)[:8]}"
     try:
@@ -96,6 +100,8 @@ def _chosen_in(source: Path, options: ExportOptions) -> Path:
     """Of a run: its result or, if it has not finished, its newest checkpoint."""
     if is_checkpoint(source):
         return source
+    if not source.is_dir():
+        raise UsageError(f"There is no folder {source}; give a run's output_dir, or a checkpoint-N in it.")
     checkpoints, manifest = list_checkpoints(source), Manifest.read(source)
     has_model = any(any(source.glob(pattern)) for pattern in WEIGHT_FILES)
     if checkpoints and (not has_model or (manifest and not manifest.finished)):
@@ -131,16 +137,11 @@ def _export_saved(source: Path, staging: Path, options: ExportOptions) -> None:
             (adapter / _ADAPTER_CONFIG).write_text(
                 json.dumps(json.loads((source / _ADAPTER_CONFIG).read_bytes()) | moved)
             )
-        if (manifest := Manifest.read(source)) and manifest.finished and manifest.finished.get("base"):
-            _check_base(adapter, options, **manifest.finished["base"])
+        if trained_on := Manifest.base_of_adapter(source):
+            inputs = _inputs(options, model_name_or_path=str(adapter))
+            if not has_base(str(adapter), inputs.config, **trained_on):
+                raise _other_model(inputs.policy.base.name)
         _merge(adapter, staging, options)
-
-
-def _check_base(adapter: Path, options: ExportOptions, fingerprint: str, dtype: str, with_vision: bool) -> None:
-    source = _inputs(options, model_name_or_path=str(adapter), dtype=dtype).policy
-    source.with_vision = with_vision
-    if load_base_model(Recipe(source), World.alone(on_gpu=False)).fingerprint != fingerprint:
-        raise _other_model(source.base.name)
 
 
 def _other_model(name: str) -> UsageError:

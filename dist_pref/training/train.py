@@ -121,6 +121,8 @@ def _train(
     if isinstance(source, InMemorySource) and inputs.trains_adapter:
         store = explaining_writes(output_dir)(source.store_unless_stored)
         started_from = on_main(lambda: store(output_dir, inputs.processor or inputs.tokenizer))
+    elif objects.model is None and source.name != started_from:  # a checkpoint's export, which outlasts it
+        started_from = source.name if os.path.isabs(started_from) else os.path.relpath(source.name)
     models = load_models(
         config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [sample, *eval_sets.values()]
     )

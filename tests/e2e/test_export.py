@@ -159,3 +159,39 @@ def test_reading_weights_runs_no_code(tmp_path, name, dump):
     with pytest.raises(dist_pref.UsageError, match="Cannot read the weights"):
         list(read_weights(tmp_path))
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_adapter_is_refused_once_its_base_is_overwritten(tmp_path, dtype):
+    base = tiny.save_model(tmp_path / "base")
+    config = run(tmp_path, ROWS, model_name_or_path=base, **SAVING | LORA)
+    adapter, other = config.output_dir, tiny.save_model(tmp_path / "other")
+    keys = {"dataset_name": config.dataset_name, "use_cpu": True, "dtype": dtype}
+
+    def margin(policy, reference):
+        models = {"model_name_or_path": str(policy), "ref_model_name_or_path": reference}
+        return dist_pref.evaluate(dist_pref.Config(**keys, **models))["eval_rewards/margins"]
+
+    assert margin(adapter, other) == pytest.approx(-margin(other, adapter)) != 0
+    tiny.save_model(tmp_path / "base", drift=0.01)
+    for use in (
+        lambda: margin(adapter, other),
+        lambda: margin(other, adapter),
+        lambda: dist_pref.train(dist_pref.Config(**keys, model_name_or_path=adapter, output_dir=str(tmp_path / "on"))),
+    ):
+        with pytest.raises(dist_pref.UsageError, match="no longer the model that the adapter"):
+            use()
+    assert margin(export(adapter, tmp_path / "copy"), other) != 0
+
+
+def test_a_run_from_a_checkpoint_exports_after_that_is_overwritten(tmp_path, policy, capsys):
+    first = run(tmp_path, ROWS, **policy, **SAVING)
+    start, folder = f"{first.output_dir}/checkpoint-2", str(tmp_path / "second")
+    second = run(tmp_path, ROWS, model_name_or_path=start, output_dir=folder, **SAVING | LORA)
+    before = export(second.output_dir, tmp_path / "before", "--merge_adapter")
+    run(tmp_path, ROWS, **policy, **SAVING | {"learning_rate": 0.2}, overwrite_output_dir=True)
+    assert_same_tensors(export(f"{folder}/checkpoint-2", tmp_path / "after", "--merge_adapter"), before)
+    assert (
+        main(["inspect", "--model_name_or_path", f"{folder}/checkpoint-3", "--dataset_name", first.dataset_name]) == 2
+    )
+    assert "the run has checkpoint-1, checkpoint-2" in capsys.readouterr().err

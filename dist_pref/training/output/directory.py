@@ -198,7 +198,7 @@ class OutputDir:
         with self._staging() as staging:
             (staging / METRICS_FILE).write_text(metric_lines)
             manifest.finished = {"last_line": last_line, "save_dtype": config.save_dtype}
-            if inputs.trains_adapter and not inputs.policy.is_quantised:  # for a merge to know its base model
+            if inputs.trains_adapter and not inputs.policy.is_quantised:  # its base model may be overwritten
                 base = {"fingerprint": base_fingerprint(fingerprint), "dtype": config.dtype}
                 manifest.finished["base"] = base | {"with_vision": inputs.policy.with_vision}
             if step := best_saved_step(metric_lines, config):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from peft import LoraConfig
@@ -14,13 +15,17 @@ from torch import Tensor, nn
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
 from dist_pref.models import lora
+from dist_pref.models.in_memory import InMemorySource
 from dist_pref.models.layers import evaluating
-from dist_pref.models.load import LoadedModel, Recipe, Shell, twin_of
+from dist_pref.models.load import LoadedModel, Recipe, Shell, load_base_model, twin_of
 from dist_pref.models.plan import ExecutionPlan
 from dist_pref.models.prepare import PreparedModel, load_on_all, prepare_model
 from dist_pref.models.score.moe import balancing_weight
 from dist_pref.models.score.scorer import Scorer
+from dist_pref.models.source import ModelSource
+from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
+from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.reference.cache import cached_reference_logps
 from dist_pref.training.reference.remembered import RememberedScores
 from dist_pref.training.reference.sync import MovingReference
@@ -64,6 +69,29 @@ def policy_recipe(config: Config, inputs: Inputs, *, is_trained: bool) -> Recipe
     return Recipe(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
 
 
+def has_base(adapter: str, config: Config, *, fingerprint: str, dtype: str, with_vision: bool) -> bool:
+    """Loads the adapter's base model on the host, as its run did."""
+    source = ModelSource(adapter, config.model_copy(update={"dtype": dtype}), code_revision=config.code_revision)
+    source.with_vision = with_vision
+    return load_base_model(Recipe(source), World.alone(on_gpu=False)).fingerprint == fingerprint
+
+
+def _check_base(source: ModelSource, fingerprint: str, config: Config) -> None:
+    """An adapter names its base model by path, where another run may have written since."""
+    if source.is_quantised or isinstance(source, InMemorySource):
+        return
+    trained_on = Manifest.base_of_adapter(Path(source.name))
+    if not trained_on or trained_on["fingerprint"] == fingerprint:
+        return
+    is_loaded_alike = (trained_on["dtype"], trained_on["with_vision"]) == (config.dtype, source.with_vision)
+    if is_loaded_alike or not has_base(source.name, config, **trained_on):
+        raise UsageError(
+            f"{source.base.name} is no longer the model that the adapter {source.name} was trained on. Put that model "
+            "back, or name its new place in adapter_config.json. To use the adapter on this model all the same, "
+            f"take the copy that `dist-pref export {source.name} --output_dir DIR` writes."
+        )
+
+
 def load_models(
     config: Config, inputs: Inputs, backend: Backend, recipe: Recipe, datasets: Sequence[BatchedData]
 ) -> Models:
@@ -101,7 +129,7 @@ class _Loader:
             f", moved towards the policy every {config.ref_model_sync_steps} steps" if config.sync_ref_model else "",
         )
         # If both start from the same files, those are read and hashed once.
-        base = load_on_all(recipe, self.backend) if inputs.reference is inputs.policy else None
+        base = self._load(recipe) if inputs.reference is inputs.policy else None
         scorer, fingerprint, parameters, _ = self.prepare(
             Recipe(inputs.reference, is_synced=config.sync_ref_model), base and twin_of(base)
         )
@@ -130,8 +158,14 @@ class _Loader:
             if recipe.is_trained and self.config.layer_memory_gib and not plan.fused_layers:
                 raise UsageError(f"layer_memory_gib is for fused layers, and {plan.name} has none here; remove it.")
 
-        base = base or load_on_all(recipe, self.backend)
+        base = base or self._load(recipe)
         return prepare_model(base, recipe, self.backend, self.config, self.inputs.image_prompts, check_plan)
+
+    def _load(self, recipe: Recipe) -> LoadedModel:
+        base = load_on_all(recipe, self.backend)
+        if recipe.source.adapter:
+            self.backend.world.on_main(lambda: _check_base(recipe.source, base.fingerprint, self.config), patient=True)
+        return base
 
     def as_policy(self, prepared: PreparedModel) -> Models:
         scorer = prepared.scorer
