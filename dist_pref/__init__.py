@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from dist_pref.training.evaluation import evaluate
     from dist_pref.training.train import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "FusedLinearCPOLoss",
