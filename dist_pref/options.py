@@ -34,6 +34,10 @@ class Options(BaseModel):
     def known_keys(cls) -> list[str]:
         return list(cls.model_fields)
 
+    @classmethod
+    def key_list(cls) -> str:
+        return "docs/config.md"
+
     def is_changed(self, key: str) -> bool:
         return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
 
@@ -63,9 +67,9 @@ class Options(BaseModel):
         match fault["type"]:
             case "extra_forbidden":
                 hint = nearest(key, cls.known_keys(), cutoff=0.8)
-                return f"Unknown key {key!r}.{hint or ' docs/config.md lists the keys.'}"
+                return f"Unknown key {key!r}.{hint or f' {cls.key_list()} lists the keys.'}"
             case "missing":
-                return f"{key} is required: set it in the config file or with --{key}."
+                return f"{key} is required; give --{key}."
             case "literal_error":
                 hint = nearest(value, fault["ctx"]["expected"].split("'")[1::2])
             case "string_type" if isinstance(value, int | float):

@@ -167,9 +167,9 @@ class OptimizerOptions(Options):
         "adamw_torch_fused", "adamw_torch", "adamw", "sgd",
         "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit",
     ] = "adamw_torch_fused"  # fmt: skip
-    """The first three give the same update; all but `adamw_torch` use a fused kernel. Those that end in `bit` are
-    bitsandbytes', for `single` and `ddp`: 8-bit moments save 6 bytes a parameter, and paged ones move to host memory
-    when the GPU is full."""
+    """`adamw_torch_fused`, `adamw` and `adamw_torch` give the same update, the last without a fused kernel. Those that
+    end in `bit` are bitsandbytes', for `single` and `ddp`: 8-bit moments save 6 bytes a parameter, and paged ones move
+    to host memory when the GPU is full."""
     learning_rate: float = Field(default=1e-6, ge=0)
     """The peak learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)

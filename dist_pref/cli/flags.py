@@ -69,15 +69,19 @@ def _parsed(key: str, text: str) -> Any:
 
 
 def describe_keys() -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
-    """Each group's title, and the name, default and meaning of its keys."""
+    """The title and the keys of each of the config's groups."""
     for group in Config.__mro__:
         if issubclass(group, Options) and group.__bases__ == (Options,):
-            keys = [(key, _default(field), _meaning(field)) for key, field in group.model_fields.items()]
-            yield str(group.__doc__), keys
+            yield str(group.__doc__), keys_of(group)
+
+
+def keys_of(group: type[Options]) -> list[tuple[str, str, str]]:
+    """The name, default and meaning of each."""
+    return [(key, _default(field), _meaning(field)) for key, field in group.model_fields.items()]
 
 
 def _default(field: FieldInfo) -> str:
-    return "required" if field.default == "" else json.dumps(field.default).replace('"', "")
+    return "required" if field.is_required() or field.default == "" else json.dumps(field.default).replace('"', "")
 
 
 def _meaning(field: FieldInfo) -> str:

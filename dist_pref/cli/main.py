@@ -16,7 +16,7 @@ from typing import Any, TextIO
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from dist_pref import __version__
-from dist_pref.cli.flags import describe_keys, parse_flags
+from dist_pref.cli.flags import describe_keys, keys_of, parse_flags
 from dist_pref.cli.options import EstimateOptions, MeasureOptions
 from dist_pref.errors import UsageError
 from dist_pref.log import guarding_log, printable, spell_out_escape_codes
@@ -26,14 +26,14 @@ from dist_pref.training.config import Config, ExportOptions
 
 _COMMANDS = {
     "train": "train a model and save it to output_dir",
-    "eval": "score eval_dataset_name, else dataset_name, and print the metrics as JSON",
+    "eval": "score the evaluation data, or the training data if there is none, and print the metrics as JSON",
     "inspect": "show the tokens that will be scored; with --json, the ids of every kept row",
     "check": "take one short step and compare it with plain PyTorch; exits with 1 on a mismatch",
     "estimate": "calculate memory and time for --gpus N of the kind --gpu, and settings with which the run fits",
     "measure": "time each backend on this node's GPUs, and check its parity; --gpus, --backends and --steps limit it",
     "export": "write RUN_OR_CHECKPOINT, given in place of a config, as a model in --output_dir; --merge_adapter merges",
 }
-_OWN_FLAGS: dict[str, type[Options]] = {"estimate": EstimateOptions, "measure": MeasureOptions}
+_OWN_FLAGS: dict[str, type[Options]] = {"estimate": EstimateOptions, "measure": MeasureOptions, "export": ExportOptions}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
     ]
     if not words or {"-h", "--help"} & set(words):
-        print(_help(with_keys=bool(words)))
+        print(_help_with_own_flags(words[0]) if words and words[0] in _OWN_FLAGS else _help(with_keys=bool(words)))
         return 0 if words else 2
     if words == ["--version"]:
         print(__version__)
@@ -163,7 +163,18 @@ def _help(with_keys: bool) -> str:
     lines += [f"  {command:10}{meaning}" for command, meaning in _COMMANDS.items()]
     lines += ["", "Flags override the file." + ("" if with_keys else " --help lists the keys.")]
     for title, keys in describe_keys() if with_keys else ():
-        lines += ["", f"{title}:"]
-        for key, default, meaning in keys:
-            lines += [f"  --{key} [{default}]", textwrap.indent(textwrap.fill(meaning, 94), " " * 6)]
+        lines += ["", f"{title}:", *_flag_lines(keys)]
     return "\n".join(lines)
+
+
+def _help_with_own_flags(command: str) -> str:
+    takes_config = command != "export"
+    lines = [f"usage: dist-pref {command} {'[CONFIG.yaml]' if takes_config else 'RUN_OR_CHECKPOINT'} [--key value ...]"]
+    lines += ["", *_flag_lines(keys_of(_OWN_FLAGS[command]))]
+    return "\n".join(lines + ["\nIt also takes the keys that `dist-pref train --help` lists."] * takes_config)
+
+
+def _flag_lines(keys: list[tuple[str, str, str]]) -> Iterator[str]:
+    for key, default, meaning in keys:
+        yield f"  --{key} [{default}]"
+        yield textwrap.indent(textwrap.fill(meaning, 94), " " * 6)

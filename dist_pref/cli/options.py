@@ -28,10 +28,15 @@ GPUS = {
 
 class EstimateOptions(Options):
     gpus: int = Field(default=1, ge=1)
+    """The number of GPUs, on all nodes together."""
     gpu: Literal["h100", "h200", "a100", "a100-40", "l40s", "rtx4090"] = "h100"
+    """Their kind."""
 
 
 class MeasureOptions(Options):
     gpus: int | None = Field(default=None, ge=1)
+    """The processes of each backend; one for each of this node's GPUs if unset."""
     backends: OneOrMore[Literal["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"]] | None = None
+    """Those to compare with `single`; `ddp`, `fsdp2`, `zero2` and `zero3` if unset."""
     steps: int = Field(default=10, ge=1)
+    """The steps that are timed."""

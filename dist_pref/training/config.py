@@ -108,7 +108,7 @@ class CheckpointOptions(Options):
     save_steps: float = Field(default=500, gt=0)
     """Steps between checkpoints; below 1, a fraction of the run."""
     save_total_limit: int | None = Field(default=None, ge=1)
-    """Keep only this many: the best, if there is a metric for that, and the newest."""
+    """Delete the oldest checkpoints beyond this many. The best and the newest are both kept, even with a limit of 1."""
     resume_from_checkpoint: Annotated[bool | str | None, Field(union_mode="left_to_right")] = None
     """A checkpoint's folder, or `true` for the newest in `output_dir`, if there is one."""
     allow_changed_data: bool = False
@@ -157,14 +157,25 @@ class ExportOptions(Options):
     """The flags of `dist-pref export`."""
 
     output_dir: str
+    """An empty or new folder for the model."""
     merge_adapter: bool = False
+    """Add a LoRA adapter to its base model."""
     save_dtype: SaveDtype | None = None
-    # In place of the run's, if those have moved.
+    """The run's own if unset, or float32 for a merged model."""
     model_name_or_path: str | None = None
+    """Where the model that the run started from is, if it has moved."""
     chat_template_path: str | None = None
+    """Where the chat template of a checkpoint of format 2 is, if it has moved."""
     trust_remote_code: bool = False
+    """Run code that comes with the model."""
     code_revision: str | None = None
+    """The revision of that code."""
     host_memory_gib: float | None = Field(default=None, ge=0)
+    """What the weights may take; more goes through temporary files. If unset: half of what is free."""
+
+    @classmethod
+    def key_list(cls) -> str:
+        return "dist-pref export --help"
 
 
 class Config(
@@ -223,10 +234,10 @@ class Config(
             raise UsageError("There is no best step without evaluations on the way; set eval_steps or eval_strategy.")
         named = list(self.eval_dataset_name) if isinstance(self.eval_dataset_name, dict) else []
         prefixes = [f"eval_{name}_" for name in named] + ["eval_"] * bool(self.test_split_size or not named)
-        if self.best_metric not in (known := [prefix + name for prefix in prefixes for name in _METRICS]):
+        if self.best_metric not in [prefix + name for prefix in prefixes for name in _METRICS]:
             raise UsageError(
-                f"No evaluation gives {self.best_metric}.{nearest(self.best_metric, known)} "
-                f"Set metric_for_best_model to one that it does, such as {known[0]}."
+                f"No evaluation gives {self.best_metric}. Set metric_for_best_model to one that it does, "
+                f"such as {prefixes[0]}loss, {prefixes[0]}rewards/accuracies or {prefixes[0]}rewards/margins."
             )
 
     def resolved(self) -> dict[str, Any]:
@@ -295,6 +306,8 @@ def read_config_file(path: str | Path, text_keys: Collection[str]) -> dict[str, 
     """The values of `text_keys` stay as they are written, so that `007` is no number."""
     try:
         return _read(path, text_keys)
+    except IsADirectoryError:
+        raise UsageError(f"{path} is a folder, not a config; give a model as --model_name_or_path {path}.") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read the config {path}: {error}") from error
     except RecursionError:

@@ -61,7 +61,7 @@ def test_the_walkthrough(tmp_path, as_a_user):
     exec(python_blocks(page.name)[0], names := {})
     adapted = oracle.load("runs/dpo").generate(**names["inputs"], max_new_tokens=40)
     assert names["answer"].tolist() == adapted[0, -len(names["answer"]) :].tolist()
-    assert len(Path("runs/scores.jsonl").read_text().splitlines()) == 12
+    assert len(Path("runs/scores.jsonl").read_text().splitlines()) == 13
 
 
 @pytest.mark.parametrize("code", python_blocks("python.md")[:2], ids=["names", "objects"])

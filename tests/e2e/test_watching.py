@@ -118,6 +118,12 @@ def test_each_row_gets_its_own_scores(tmp_path, model_pair, capsys, kind):
         assert means["eval_num_tokens"] == sum(len(row["prompt_ids"]) + sum(map(len, row.values())) for row in rows)
 
 
+def test_no_row_is_the_worst_without_a_reference(tmp_path, policy, log):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
+    dist_pref.evaluate(dist_pref.Config(**policy, dataset_name=data, scores_path=str(tmp_path / "scores.jsonl")))
+    assert "All tie." in log.text and "The worst" not in log.text
+
+
 def test_scores_never_replace_another_file(tmp_path, policy):
     data = tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
     with pytest.raises(dist_pref.UsageError, match="not a file of scores"):
@@ -200,7 +206,7 @@ def test_a_run_ends_when_its_patience_is_spent(tmp_path, policy, log, loads_best
 @pytest.mark.parametrize(
     "keys, message",
     [
-        ({"metric_for_best_model": "rewards/margin"}, "Did you mean 'eval_rewards/margins'"),
+        ({"metric_for_best_model": "rewards/margin"}, "No evaluation gives .* eval_rewards/margins"),
         ({"load_best_model_at_end": True, "eval_steps": None}, "set eval_steps"),
         ({"load_best_model_at_end": True, "eval_dataset_name": {"chat": "any"}}, "such as eval_chat_loss"),
         ({"greater_is_better": True}, "without metric_for_best_model"),

@@ -74,6 +74,7 @@ def test_a_bad_config_is_refused_before_any_model_is_looked_for(flags, message, 
         (["trian"], "Did you mean 'train'?"),
         (["train"], "model_name_or_path is required"),
         (["eval", "no.yaml"], "Cannot read the config"),
+        (["eval", "."], "is a folder, not a config"),
     ],
 )
 def test_a_bad_command_is_refused(words, message, capsys):
@@ -94,6 +95,15 @@ def test_help_lists_every_key(capsys):
     assert main(["train", "--help"]) == 0
     shown = capsys.readouterr().out
     assert all(f"--{key} [" in shown for key in Config.model_fields)
+
+
+@pytest.mark.parametrize(
+    "command, flag", [("export", "--merge_adapter [false]"), ("estimate", "--gpu [h100]"), ("measure", "--steps [10]")]
+)
+def test_a_commands_help_lists_its_own_flags(capsys, command, flag):
+    assert main([command, "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert flag in shown and "--beta" not in shown and "None" not in shown
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 
 from dist_pref.backends.choice import torch_backend
 from dist_pref.backends.deepspeed.config import ZeroConfig
-from dist_pref.cli.estimate.costs import GIB, Costs, Memory, Sizes
+from dist_pref.cli.estimate.costs import GIB, Costs, Memory, Sizes, link_gb_per_second
 from dist_pref.cli.options import GPUS, EstimateOptions
 from dist_pref.data.batch.plan import Layout, step_indices, steps_per_epoch, tokens_of
 from dist_pref.errors import UsageError
@@ -105,12 +105,12 @@ class Estimator:
                 yield "It fits with: " + " ".join(f"--{key} {_as_flag(value)}" for key, value in keys.items())
                 yield from _describe(self.estimate(config.with_keys(keys)))
                 if changing := keys.keys() & _CHANGING:
-                    yield f"  Unlike the others, {' and '.join(sorted(changing))} would change the result."
+                    yield f"  Note that {' and '.join(sorted(changing))} would change the result."
             else:
                 yield "None of the usual settings makes it fit; use more or larger GPUs, or a lower max_length."
             offloaded = {"backend": "fsdp2", "cpu_offload": "all"}
             if (not keys or keys.keys() & _CHANGING) and self._fits_with([offloaded]):
-                yield "With the same result, but slowly, it also fits in host memory: --backend fsdp2 --cpu_offload all"
+                yield "Offloading to the host keeps the result, but is slow: --backend fsdp2 --cpu_offload all"
         yield "\nAssumptions:"
         for assumption in self._assumptions():
             yield textwrap.fill(assumption, 110, initial_indent="- ", subsequent_indent="  ")
@@ -191,7 +191,7 @@ class Estimator:
         )
         if self._options.gpus > 1:
             yield (
-                f"GPUs send {gpu.link_gb_per_second:g} GB/s within a node of 8, and at most 50 between nodes, without "
+                f"GPUs send {link_gb_per_second(gpu, self._options.gpus):g} GB/s, in nodes of up to 8, without "
                 "overlap. This has not been compared with separate GPUs."
             )
         yield "Loading, evaluating, saving and any vision tower's work on images are left out."
@@ -220,8 +220,8 @@ def _describe(estimate: Estimate) -> Iterator[str]:
     yield f"  Backend: {estimate.backend}"
     yield f"  Peak:    {estimate.memory.total / GIB:.1f} GiB a GPU ({parts})"
     if estimate.least_bytes < estimate.memory.total:
-        yield f"           or {estimate.least_bytes / GIB:.1f} GiB where there is no more, by recomputing"
+        yield f"  Least:   {estimate.least_bytes / GIB:.1f} GiB a GPU, by recomputing when memory is short"
     yield f"  Largest micro-batch: {estimate.tokens:,} tokens"
     hours, minutes = divmod(round(estimate.seconds / 60), 60)
-    time = f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{estimate.seconds:.0f} s"
-    yield f"  Time:    {time} for {estimate.steps:,} steps, of {estimate.step_seconds:.3g} s in the first epoch"
+    time = f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{estimate.seconds:.3g} s"
+    yield f"  Time:    {time} for {estimate.steps:,} steps, at {estimate.step_seconds:.3g} s a step in the first epoch"

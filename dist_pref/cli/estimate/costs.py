@@ -143,8 +143,7 @@ class Costs:
         sent = 2 * sizes.trained * self._stored
         if self._shards > 1:  # each pass gathers the weights, and each backward reduces the gradients
             sent = len(step) * ((2 + runs_reference) * sizes.total * self._compute + 4 * sizes.trained)
-        link = self.gpu.link_gb_per_second
-        link = link if self.gpus <= _GPUS_PER_NODE else min(link, _BETWEEN_NODES_GB_PER_SECOND)
+        link = link_gb_per_second(self.gpu, self.gpus)
         return (total + update) * _BACKEND_SLOWDOWN.get(self.backend, 1) + sent * (1 - 1 / self.gpus) / (link * 1e9)
 
     def _compute_seconds(self, lengths: np.ndarray, micro_batches: int, runs_reference: bool) -> float:
@@ -264,3 +263,9 @@ class Costs:
     @property
     def _compute(self) -> int:
         return self._stored if self.config.bf16 is False and not self.config.fp16 else 2
+
+
+def link_gb_per_second(gpu: Gpu, gpus: int) -> float:
+    """The slowest link sets the pace of a collective."""
+    within = gpu.link_gb_per_second
+    return within if gpus <= _GPUS_PER_NODE else min(within, _BETWEEN_NODES_GB_PER_SECOND)

@@ -43,4 +43,7 @@ def write_scores(rows: list[dict[str, Any]], file: Path) -> None:
         + ", ".join(f"{name} {row[name]:.4f}" for name in ("rewards/margins", "loss") if name in row)
         for row in worst
     )
-    logger.info("Wrote the scores of %d rows to %s. The worst:%s", len(rows), file, shown)
+    all_tie = len({(row.get("rewards/margins"), row["loss"]) for row in rows}) == 1 < len(rows)
+    logger.info(
+        "Wrote the scores of %d rows to %s. %s", len(rows), file, "All tie." if all_tie else f"The worst:{shown}"
+    )

@@ -90,13 +90,14 @@ def _card_text(config: Config, steps: int, saved: dict[str, float | None], base_
         for key, title in _CURVES.items()
         if saved.get(prefix + key) is not None
     )
+    beta = "" if config.learns_chosen_alone else f", beta {config.beta:g}"
     chosen = f"The model is that of step {saved['step']}, the best by {code_span(config.best_metric)}.\n\n"
     return (
         f"{_CARD_MARK}\n\n# {_short(config.output_dir)}\n\n"
         f"{kind} {_short(base_model)}, trained by dist_pref {__version__} "
         f"on {', '.join(map(_short, sources))} for {steps} steps, "
-        f"with the loss {code_span(' + '.join(config.loss_type))}, "
-        f"beta {config.beta:g} and a learning rate of {config.learning_rate:g}. `dist_pref.yaml` has every setting.\n\n"
+        f"with the loss {code_span(' + '.join(config.loss_type))}{beta} "
+        f"and a learning rate of {config.learning_rate:g}. `dist_pref.yaml` has every setting.\n\n"
         f"{chosen if config.load_best_model_at_end else ''}![Loss and rewards by step]({CURVES_FILE})\n\n"
         f"| At step {saved['step']} | Value |\n|---|--:|\n{table}"
     )
