@@ -23,6 +23,7 @@ from dist_pref.log import printable
 from dist_pref.parallel.launcher import launched_rank
 
 _KEY = "dist_pref/first_error"
+_ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _SECONDS_BETWEEN_LOOKS = 0.5
 # For a rank that has met the same error to close its files and say so itself.
 _SECONDS_OF_GRACE = 3
@@ -83,8 +84,11 @@ def _exit(message: str, status: int, *, linger: bool) -> NoReturn:
     message = printable(message)
     try:
         print(f"dist-pref: error: {message}", file=sys.stderr, flush=True)
-        if "TORCHELASTIC_ERROR_FILE" in os.environ:  # torchrun ends its log with it
+        if file := os.environ.get(_ERROR_FILE):  # torchrun ends its log with it
+            # torchrun crashes on a half-written file, and then restarts nothing.
+            os.environ[_ERROR_FILE] = partial = f"{file}.partial"
             get_error_handler().record_exception(RuntimeError(message))
+            os.replace(partial, file)
         if linger:  # this process may hold the store
             time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
     finally:

@@ -54,6 +54,18 @@ def test_a_killed_run_ends_as_the_unbroken_one(tmp_path, two_ranks, backend, by_
     kills.assert_survives(tmp_path, backend, 1, two_ranks["cpu"], by_torchrun)
 
 
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_torchrun_finds_an_error_file_whole_or_not_at_all(tmp_path, is_killed):
+    code = "import json, os; from dist_pref.parallel.abort import aborting_all_on_error\n"
+    code += "json.dump = lambda *_: os.kill(os.getpid(), 9)\n" * is_killed
+    code += "with aborting_all_on_error(): 1 / 0"
+    result = finish(start([sys.executable, "-c", code], TORCHELASTIC_ERROR_FILE=(file := tmp_path / "error.json")))
+    if is_killed:
+        assert result.returncode == -9 and not file.exists()
+    else:
+        assert "ZeroDivisionError" in json.loads(file.read_text())["message"]["message"]
+
+
 def test_two_nodes_restart_though_their_launchers_count_restarts_apart(tmp_path, policy):
     keys = PLAIN_SGD | policy | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(24))}
     keys |= {"use_cpu": True, "loss_type": "tests.faults:kills_rank_1_once", "output_dir": "out", "ddp_timeout": 100}
