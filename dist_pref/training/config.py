@@ -234,9 +234,10 @@ class Config(
             raise UsageError("There is no best step without evaluations on the way; set eval_steps or eval_strategy.")
         named = list(self.eval_dataset_name) if isinstance(self.eval_dataset_name, dict) else []
         prefixes = [f"eval_{name}_" for name in named] + ["eval_"] * bool(self.test_split_size or not named)
-        if self.best_metric not in [prefix + name for prefix in prefixes for name in _METRICS]:
+        if self.best_metric not in (known := [prefix + name for prefix in prefixes for name in _METRICS]):
             raise UsageError(
-                f"No evaluation gives {self.best_metric}. Set metric_for_best_model to one that it does, "
+                f"No evaluation gives {self.best_metric}.{nearest(self.best_metric, known, cutoff=0.8)} "
+                "Set metric_for_best_model to one that it does, "
                 f"such as {prefixes[0]}loss, {prefixes[0]}rewards/accuracies or {prefixes[0]}rewards/margins."
             )
 

@@ -62,10 +62,12 @@ def as_model_folder(name: str, config: Config | ExportOptions) -> str:
     """A checkpoint is exported beside itself, once. An adapter that is trained on it can then name its base model."""
     if not is_checkpoint(path := Path(name)):
         step = path.name.removeprefix("checkpoint-")
-        exported = list(path.absolute().parent.glob(f"model-at-step-{step}-*")) if step.isdigit() else []
-        if len(exported) == 1 and not path.exists():  # it has been deleted since
+        if path.exists() or not step.isdigit():
+            return name
+        exported = list(path.absolute().parent.glob(f"model-at-step-{step}-*"))
+        if len(exported) == 1:  # it has been deleted since
             return str(exported[0])
-        if step.isdigit() and not path.exists() and (others := list_checkpoints(path.parent)):
+        if others := list_checkpoints(path.parent):
             raise UsageError(f"There is no {name}; the run has {', '.join(other.name for other in others)}.")
         return name
     checkpoint = read_checkpoint(path)

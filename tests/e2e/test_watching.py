@@ -206,7 +206,8 @@ def test_a_run_ends_when_its_patience_is_spent(tmp_path, policy, log, loads_best
 @pytest.mark.parametrize(
     "keys, message",
     [
-        ({"metric_for_best_model": "rewards/margin"}, "No evaluation gives .* eval_rewards/margins"),
+        ({"metric_for_best_model": "rewards/margin"}, "Did you mean 'eval_rewards/margins'"),
+        ({"metric_for_best_model": "accuracy"}, r"gives eval_accuracy\. Set .* eval_rewards/accuracies"),
         ({"load_best_model_at_end": True, "eval_steps": None}, "set eval_steps"),
         ({"load_best_model_at_end": True, "eval_dataset_name": {"chat": "any"}}, "such as eval_chat_loss"),
         ({"greater_is_better": True}, "without metric_for_best_model"),

@@ -40,9 +40,7 @@ class Manifest:
     def base_of_adapter(cls, folder: Path) -> dict[str, Any] | None:
         """The `fingerprint` of the model that the adapter was trained on, as loaded in `dtype` and `with_vision`."""
         manifest = cls.read(folder)
-        if manifest and manifest.finished and "base" in manifest.finished:
-            return manifest.finished["base"] if manifest.is_ours("adapter_model.safetensors") else None
-        return None
+        return manifest.finished.get("base") if manifest and manifest.finished else None
 
     def write(self) -> None:
         partial = self.folder / f"{FILE_STAGING}-{MANIFEST_FILE}"
