@@ -60,14 +60,18 @@ class Options(BaseModel):
                 raise UsageError(f"{key} has no effect without {switch}; set that too, or remove it.")
 
     @classmethod
+    def _explain_unknown(cls, key: str) -> str:
+        hint = nearest(key, cls.known_keys(), cutoff=0.8)
+        return f"Unknown key {key!r}.{hint or f' {cls.key_list()} lists the keys.'}"
+
+    @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
         if fault["type"] == "value_error":
             return str(fault["ctx"]["error"])
         key, value = fault["loc"][0], fault["input"]
         match fault["type"]:
             case "extra_forbidden":
-                hint = nearest(key, cls.known_keys(), cutoff=0.8)
-                return f"Unknown key {key!r}.{hint or f' {cls.key_list()} lists the keys.'}"
+                return cls._explain_unknown(key)
             case "missing":
                 return f"{key} is required; give --{key}."
             case "literal_error":

@@ -191,7 +191,15 @@ class Config(
     """Every setting of a run, as keyword arguments. docs/config.md lists them."""
 
     def __init__(self, **values: Any) -> None:
-        super().__init__(**in_our_keys(values))
+        super().__init__(**self._in_our_keys(values))
+
+    @classmethod
+    def _in_our_keys(cls, recipe: dict[str, Any], overriding: Collection[str] = ()) -> dict[str, Any]:
+        try:
+            return in_our_keys(recipe, overriding)
+        except UsageError as error:  # mistyped keys are named too, so that one round of edits is enough
+            unknown = [cls._explain_unknown(key) for key in recipe if key not in cls.known_keys()]
+            raise UsageError("\n".join([str(error), *unknown])) from None
 
     @classmethod
     def known_keys(cls) -> list[str]:
@@ -210,7 +218,7 @@ class Config(
             for key in fields
             if overrides.get(key, ...) is None and NoneType not in get_args(fields[key].annotation)
         }
-        keys = in_our_keys(values | overrides, overrides)
+        keys = cls._in_our_keys(values | overrides, overrides)
         return cls(**{key: value for key, value in keys.items() if key not in unset})
 
     @field_validator(*_PATH_KEYS)

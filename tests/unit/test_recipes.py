@@ -82,6 +82,14 @@ def test_a_key_that_would_change_the_result_is_refused(keys, message):
         Config(**MODEL, **keys)
 
 
+def test_a_mistyped_key_is_named_beside_a_refused_one(tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("push_to_hub: true\nlearning_rat: 1\npadding_free: true\nbeta: 1")
+    with pytest.raises(
+        UsageError, match=r"^push_to_hub .*\nUnknown key 'learning_rat'\. Did you mean 'learning_rate'\?$"
+    ):
+        Config.from_file(recipe)
+
+
 def test_flags_override_a_recipe_under_either_name(tmp_path):
     recipe = MODEL | {"torch_dtype": "bfloat16", "push_to_hub": True, "max_prompt_length": 512, "warmup_steps": 3}
     (file := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
