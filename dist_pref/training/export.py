@@ -30,6 +30,7 @@ from dist_pref.training.config import Config, ExportOptions
 from dist_pref.training.output.directory import MODEL_FILES, WEIGHT_FILES
 from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.output.model import TrainedModel
+from dist_pref.training.output.summary import copy_summary
 from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.models import has_base, policy_recipe
 
@@ -44,6 +45,7 @@ def export(source: Path, options: ExportOptions) -> None:
     folder = Path(options.output_dir).expanduser()
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty; choose another output_dir.")
+    given = source
     # Reading the run's own paths changes the working folder.
     source, options = _chosen_in(source, options), options.model_copy(update={"output_dir": str(folder.absolute())})
     with _published(folder.resolve()) as staging:
@@ -55,6 +57,8 @@ def export(source: Path, options: ExportOptions) -> None:
             with tempfile.TemporaryDirectory(dir=staging.parent) as adapter:
                 _export_checkpoint(read_checkpoint(source), Path(adapter), options, as_exact_adapter=True)
                 _merge(Path(adapter), staging, options)
+        if _has_result(given):
+            copy_summary(given, staging, is_merged=options.merge_adapter)
     logger.info("Wrote the model of %s to %s.", source, folder)
 
 
@@ -98,24 +102,31 @@ def _published(folder: Path) -> Iterator[Path]:
         remove(staging)
 
 
+def _has_model(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
+
+
+def _has_result(run: Path) -> bool:
+    manifest = Manifest.read(run)
+    return _has_model(run) and (not manifest or bool(manifest.finished))
+
+
 def _chosen_in(source: Path, options: ExportOptions) -> Path:
     """Of a run: its result or, if it has not finished, its newest checkpoint."""
     if is_checkpoint(source):
         return source
     if not source.is_dir():
         raise UsageError(f"There is no folder {source}; give a run's output_dir, or a checkpoint-N in it.")
-    checkpoints, manifest = list_checkpoints(source), Manifest.read(source)
-    has_model = any(any(source.glob(pattern)) for pattern in WEIGHT_FILES)
-    if checkpoints and (not has_model or (manifest and not manifest.finished)):
-        return checkpoints[-1]
-    if has_model and manifest and not manifest.finished:
-        raise UsageError(f"The last run in {source} did not finish, so the model there may be an earlier run's.")
-    if not has_model:
+    if not _has_result(source):
+        if checkpoints := list_checkpoints(source):
+            return checkpoints[-1]
+        if _has_model(source):
+            raise UsageError(f"The last run in {source} did not finish, so the model there may be an earlier run's.")
         raise UsageError(
             f"{source} holds no model and no checkpoint; give a run's output_dir, or a checkpoint-N in it."
         )
     if options.save_dtype and not options.merge_adapter:  # the saved model may have been rounded
-        finished = manifest.finished if manifest else None
+        finished = manifest.finished if (manifest := Manifest.read(source)) else None
         step = finished and finished.get("best_step", finished["last_line"]["step"])
         if not is_checkpoint(checkpoint := source / f"checkpoint-{step}"):
             raise UsageError(f"{source} has no checkpoint of its model; remove save_dtype, or name a checkpoint.")

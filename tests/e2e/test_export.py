@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
 
 import dist_pref
@@ -129,6 +130,27 @@ def test_a_run_gives_its_result_or_else_its_newest_checkpoint(tmp_path, policy):
     template.unlink(), (tmp_path / "out/model.safetensors").unlink()
     assert_same_tensors(newest := export(config.output_dir, tmp_path / "newest"), finished)
     assert AutoTokenizer.from_pretrained(newest).chat_template == "{{ messages }}"
+    assert (finished / "README.md").exists() and not (newest / "README.md").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, library, kind",
+    [
+        ([], "peft", "A LoRA adapter for"),
+        (["--save_dtype", "bfloat16"], "peft", "A LoRA adapter for"),
+        (["--merge_adapter"], "transformers", "A merged LoRA fine-tune of"),
+    ],
+)
+def test_a_result_is_exported_with_its_card_and_without_the_users_readme(tmp_path, policy, flags, library, kind):
+    (out := tmp_path / "out").mkdir()
+    (out / "README.md").write_text("private notes")
+    run(tmp_path, ROWS, **policy, **SAVING | LORA)
+    folder = export(out, tmp_path / "shipped", *flags)
+    card = ModelCard.load(folder / "README.md")
+    assert card.data.library_name == library and kind in card.text and "for 2 steps" in card.text
+    assert (folder / "curves.png").read_bytes() == (out / "curves.png").read_bytes()
+    (out / "MODEL_CARD.md").unlink()
+    assert not (export(out, tmp_path / "bare", *flags) / "README.md").exists()
 
 
 def test_an_export_refuses_what_would_be_wrong_or_lost(tmp_path, model_pair, capsys):

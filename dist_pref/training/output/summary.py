@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from dist_pref.training.output.reporting import chosen_declines, metric_prefixes
 
 # Tells a card that a later run may replace from a README of the user's.
 _CARD_MARK = "<!-- Written by dist_pref. Remove this line to keep a later run from replacing the file. -->"
+_CARD_FILES = ("README.md", "MODEL_CARD.md")
+_ADAPTER_KIND = "A LoRA adapter for"
 CURVES_FILE = "curves.png"
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 _CURVES = {
@@ -41,8 +44,25 @@ class DataSummary(NamedTuple):
 
 
 def card_name(output_dir: Path) -> str:
-    readme = output_dir / "README.md"
-    return "MODEL_CARD.md" if readme.is_file() and _CARD_MARK.encode() not in readme.read_bytes() else readme.name
+    usual, spare = _CARD_FILES
+    return spare if (output_dir / usual).is_file() and not _is_our_card(output_dir / usual) else usual
+
+
+def _is_our_card(file: Path) -> bool:
+    return file.is_file() and _CARD_MARK.encode() in file.read_bytes()
+
+
+def copy_summary(run: Path, folder: Path, *, is_merged: bool) -> None:
+    """A README of the user's stays behind: it may not be meant for publishing."""
+    if not _is_our_card(card := run / card_name(run)):
+        return
+    text = card.read_bytes()
+    if is_merged:
+        text = text.replace(b"library_name: peft", b"library_name: transformers", 1)
+        text = text.replace(_ADAPTER_KIND.encode(), b"A merged LoRA fine-tune of", 1)
+    (folder / _CARD_FILES[0]).write_bytes(text)
+    if (run / CURVES_FILE).is_file():
+        shutil.copyfile(run / CURVES_FILE, folder / CURVES_FILE)
 
 
 def write_summary(
@@ -83,7 +103,7 @@ def _draw_curves(lines: Lines, prefixes: dict[str, str], file: Path) -> None:
 
 def _card_text(config: Config, steps: int, saved: dict[str, float | None], base_model: str, is_adapter: bool) -> str:
     sources = [entry.path for entry in config.datasets] if config.datasets else [str(config.dataset_name)]
-    kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
+    kind = _ADAPTER_KIND if is_adapter else "A fine-tune of"
     table = "".join(
         f"| {title}, {label if prefix in ('', 'eval_') else _cell(code_span(label))} | {saved[prefix + key]:.4g} |\n"
         for prefix, label in metric_prefixes(config).items()
@@ -97,7 +117,7 @@ def _card_text(config: Config, steps: int, saved: dict[str, float | None], base_
         f"{kind} {_short(base_model)}, trained by dist_pref {__version__} "
         f"on {', '.join(map(_short, sources))} for {steps} steps, "
         f"with the loss {code_span(' + '.join(config.loss_type))}{beta} "
-        f"and a learning rate of {config.learning_rate:g}. `dist_pref.yaml` has every setting.\n\n"
+        f"and a learning rate of {config.learning_rate:g}. The run's `dist_pref.yaml` has every setting.\n\n"
         f"{chosen if config.load_best_model_at_end else ''}![Loss and rewards by step]({CURVES_FILE})\n\n"
         f"| At step {saved['step']} | Value |\n|---|--:|\n{table}"
     )
