@@ -8,7 +8,7 @@ import signal
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
@@ -42,7 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
     ]
     if not words or {"-h", "--help"} & set(words):
-        print(_help_with_own_flags(words[0]) if words and words[0] in _OWN_FLAGS else _help(with_keys=bool(words)))
+        text = _help_with_own_flags(words[0]) if words and words[0] in _OWN_FLAGS else _help(with_keys=bool(words))
+        with suppress(BrokenPipeError):  # as in `dist-pref train --help | head`
+            print(text, flush=True)
         return 0 if words else 2
     if words == ["--version"]:
         print(__version__)

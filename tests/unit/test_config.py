@@ -1,5 +1,6 @@
 """Flags, config files, and the config's refusals."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -95,6 +96,14 @@ def test_help_lists_every_key(capsys):
     assert main(["train", "--help"]) == 0
     shown = capsys.readouterr().out
     assert all(f"--{key} [" in shown for key in Config.model_fields)
+
+
+def test_help_into_a_closed_pipe_prints_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as pipe:
+        command = [sys.executable, "-m", "dist_pref", "train", "--help"]
+        assert subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE).stderr == b""
 
 
 @pytest.mark.parametrize(
