@@ -30,7 +30,7 @@ from dist_pref.training.config import Config, ExportOptions
 from dist_pref.training.output.directory import MODEL_FILES, WEIGHT_FILES
 from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.output.model import TrainedModel
-from dist_pref.training.output.summary import copy_summary
+from dist_pref.training.output.summary import card_name, copy_summary
 from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.models import has_base, policy_recipe
 
@@ -58,7 +58,13 @@ def export(source: Path, options: ExportOptions) -> None:
                 _export_checkpoint(read_checkpoint(source), Path(adapter), options, as_exact_adapter=True)
                 _merge(Path(adapter), staging, options)
         if _has_result(given):
-            copy_summary(given, staging, is_merged=options.merge_adapter)
+            # An edited card may not be meant for publishing, and its figures are not those of edited weights.
+            if (card := given / card_name(given)).exists() and _is_as_written(given, card.name, *WEIGHT_FILES):
+                copy_summary(given, staging, is_merged=options.merge_adapter)
+            elif card.exists():
+                logger.warning(
+                    "Left %s behind: it or the weights are not as a run wrote them. Copy it if it is right.", card
+                )
     logger.info("Wrote the model of %s to %s.", source, folder)
 
 
@@ -111,6 +117,12 @@ def _has_result(run: Path) -> bool:
     return _has_model(run) and (not manifest or bool(manifest.finished))
 
 
+def _is_as_written(run: Path, *patterns: str) -> bool:
+    manifest = Manifest.read(run)
+    names = (file.name for pattern in patterns for file in run.glob(pattern))
+    return manifest is not None and all(map(manifest.is_ours, names))
+
+
 def _chosen_in(source: Path, options: ExportOptions) -> Path:
     """Of a run: its result or, if it has not finished, its newest checkpoint."""
     if is_checkpoint(source):
@@ -130,6 +142,11 @@ def _chosen_in(source: Path, options: ExportOptions) -> Path:
         step = finished and finished.get("best_step", finished["last_line"]["step"])
         if not is_checkpoint(checkpoint := source / f"checkpoint-{step}"):
             raise UsageError(f"{source} has no checkpoint of its model; remove save_dtype, or name a checkpoint.")
+        if not _is_as_written(source, *WEIGHT_FILES):
+            raise UsageError(
+                f"The weights in {source} have changed since the run, and save_dtype would take the run's. "
+                f"Remove save_dtype, or export {checkpoint}."
+            )
         return checkpoint
     return source
 

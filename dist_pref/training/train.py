@@ -170,10 +170,11 @@ def _train(
         return on_main(partial(save, TrainedModel.gathered(models, backend, inputs)))
 
     def save_result() -> None:
+        save = partial(output.save_model, fingerprint=models.policy_fingerprint)
         if on_main(lambda: best_saved_step(reporter.lines, config)) in (None, progress.step):
-            with_model(output.save_model)
+            with_model(save)
         else:
-            on_main(lambda: output.save_model(_best_model(reporter.lines, models, inputs)))
+            on_main(lambda: save(_best_model(reporter.lines, models, inputs)))
 
     def check_data(batched: BatchedData) -> None:
         overlap.add(batched.data)
@@ -224,7 +225,7 @@ def _train(
         overlap.findings(),
         len(loader.held_out or ()),
     )
-    last_line = on_main(lambda: output.finish(reporter.lines, data, models.policy_fingerprint))
+    last_line = on_main(lambda: output.finish(reporter.lines, data))
     if objects.model is not None:
         write_back(objects.model, models.shell, world)
     run_callbacks.on_train_end(state)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import dist_pref
@@ -153,6 +154,22 @@ def test_a_result_is_exported_with_its_card_and_without_the_users_readme(tmp_pat
     assert not (export(out, tmp_path / "bare", *flags) / "README.md").exists()
 
 
+def test_changed_weights_are_exported_as_they_are_and_without_the_runs_card(tmp_path, policy, capsys):
+    out = Path(run(tmp_path, ROWS, **policy, **SAVING | LORA).output_dir)
+    save_file({name: each / 2 for name, each in tensors(out).items()}, out / "adapter_model.safetensors")
+    assert_same_tensors(folder := export(out, tmp_path / "shipped"), out)
+    assert not (folder / "README.md").exists() and "README.md behind" in capsys.readouterr().err
+    assert main(["export", str(out), "--output_dir", str(tmp_path / "cast"), "--save_dtype", "float32"]) == 2
+    assert "have changed since the run" in capsys.readouterr().err
+
+
+def test_a_card_that_peft_has_filled_with_paths_is_not_exported(tmp_path, policy):
+    out = Path(run(tmp_path, ROWS, **policy, **SAVING | LORA).output_dir)
+    oracle.load(out).create_or_update_model_card(out)
+    assert policy["model_name_or_path"] in (out / "README.md").read_text()
+    assert not (export(out, tmp_path / "shipped", "--merge_adapter") / "README.md").exists()
+
+
 def test_an_export_refuses_what_would_be_wrong_or_lost(tmp_path, model_pair, capsys):
     start, other = model_pair().values()
     run(tmp_path, ROWS, model_name_or_path=shutil.copytree(start, str(tmp_path / "model")), **SAVING)
@@ -204,6 +221,16 @@ def test_an_adapter_is_refused_once_its_base_is_overwritten(tmp_path, dtype):
         with pytest.raises(dist_pref.UsageError, match="no longer the model that the adapter"):
             use()
     assert margin(export(adapter, tmp_path / "copy"), other) != 0
+
+
+def test_an_adapters_base_is_still_checked_after_a_resume_that_did_not_finish(tmp_path):
+    keys = SAVING | LORA | {"model_name_or_path": tiny.save_model(tmp_path / "base")}
+    config = run(tmp_path, ROWS, **keys)
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, ROWS, hooks=[InStep(3, lambda: 1 / 0)], **keys | {"max_steps": 4}, resume_from_checkpoint=True)
+    tiny.save_model(tmp_path / "base", drift=0.01)
+    with pytest.raises(dist_pref.UsageError, match="no longer the model that the adapter"):
+        run(tmp_path, ROWS, model_name_or_path=config.output_dir, output_dir=str(tmp_path / "on"))
 
 
 def test_a_run_from_a_checkpoint_exports_after_that_is_overwritten(tmp_path, policy, capsys):

@@ -163,11 +163,15 @@ class OutputDir:
             manifest.written |= dict.fromkeys(self._logs)  # they will grow
             manifest.write()
 
-    def save_model(self, model: TrainedModel) -> None:
+    def save_model(self, model: TrainedModel, fingerprint: str) -> None:
         """An earlier model in the folder stays whole until the new one is written."""
-        manifest = self._manifest
+        manifest, policy = self._manifest, self._inputs.policy
         with self._staging() as staging:
             model.write(staging)
+            manifest.base = None
+            if self._inputs.trains_adapter and not policy.is_quantised:  # its base model may be overwritten
+                loading = {"dtype": self._config.dtype, "with_vision": policy.with_vision}
+                manifest.base = {"fingerprint": base_fingerprint(fingerprint), **loading}
             stale = {*self._model_files(), *self._reports()}
             others = manifest.written.keys() - stale - {*self._logs, CONFIG_FILE, *[SAMPLES_FILE] * bool(self._kept)}
             manifest.install(staging, stale | set(filter(manifest.is_ours, others)))
@@ -183,7 +187,7 @@ class OutputDir:
             publish(staging, folder)
         return folder
 
-    def finish(self, metric_lines: str, data: DataSummary, fingerprint: str) -> dict[str, float]:
+    def finish(self, metric_lines: str, data: DataSummary) -> dict[str, float]:
         """Writes the curves and the card, and returns the last line of metrics."""
         config, inputs, manifest = self._config, self._inputs, self._manifest
         try:
@@ -198,9 +202,6 @@ class OutputDir:
         with self._staging() as staging:
             (staging / METRICS_FILE).write_text(metric_lines)
             manifest.finished = {"last_line": last_line, "save_dtype": config.save_dtype}
-            if inputs.trains_adapter and not inputs.policy.is_quantised:  # its base model may be overwritten
-                base = {"fingerprint": base_fingerprint(fingerprint), "dtype": config.dtype}
-                manifest.finished["base"] = base | {"with_vision": inputs.policy.with_vision}
             if step := best_saved_step(metric_lines, config):
                 manifest.finished["best_step"] = step
             manifest.install(staging)

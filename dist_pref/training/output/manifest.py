@@ -25,8 +25,10 @@ class Manifest:
     written: dict[str, str | None] = field(default_factory=dict)
     # Files that are not ours, but that a run has been allowed to replace.
     released: list[str] = field(default_factory=list)
-    # Once the run has ended: its last line of metrics, its `save_dtype`, any best step, and an adapter's base model.
+    # Once the run has ended: its last line of metrics, its `save_dtype`, and any best step.
     finished: dict[str, Any] | None = None
+    # Of the adapter in the folder, whichever run saved it.
+    base: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
@@ -40,12 +42,12 @@ class Manifest:
     def base_of_adapter(cls, folder: Path) -> dict[str, Any] | None:
         """The `fingerprint` of the model that the adapter was trained on, as loaded in `dtype` and `with_vision`."""
         manifest = cls.read(folder)
-        return manifest.finished.get("base") if manifest and manifest.finished else None
+        return manifest.base if manifest else None
 
     def write(self) -> None:
         partial = self.folder / f"{FILE_STAGING}-{MANIFEST_FILE}"
         try:
-            fields = {"written": self.written, "released": self.released, "finished": self.finished}
+            fields = {"written": self.written, "released": self.released, "finished": self.finished, "base": self.base}
             partial.write_text(json.dumps(fields, indent=2))
             flush(partial)
             partial.replace(self.folder / MANIFEST_FILE)

@@ -53,10 +53,7 @@ def _is_our_card(file: Path) -> bool:
 
 
 def copy_summary(run: Path, folder: Path, *, is_merged: bool) -> None:
-    """A README of the user's stays behind: it may not be meant for publishing."""
-    if not _is_our_card(card := run / card_name(run)):
-        return
-    text = card.read_bytes()
+    text = (run / card_name(run)).read_bytes()
     if is_merged:
         text = text.replace(b"library_name: peft", b"library_name: transformers", 1)
         text = text.replace(_ADAPTER_KIND.encode(), b"A merged LoRA fine-tune of", 1)
