@@ -11,7 +11,7 @@ import pkgutil
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,6 +31,10 @@ OWNERS = {
     "_lazy_init_ran": "torch.nn.parallel.distributed",
     "_flat_param": "torch.distributed.fsdp.fully_sharded_data_parallel",
     "_fsdp_wrapped_module": "torch.distributed.fsdp._common_utils",
+    "_get_fsdp_state": "torch.distributed.fsdp._fully_shard._fully_shard",
+    "_fsdp_param_group": "torch.distributed.fsdp._fully_shard._fsdp_state",
+    **dict.fromkeys(("fsdp_params", "init_dtype_attrs"), "torch.distributed.fsdp._fully_shard._fsdp_param_group"),
+    "sharded_param": "torch.distributed.fsdp._fully_shard._fsdp_param",
     "_get_default_store": "torch.distributed.distributed_c10d",
     "_shutdown_workers": "torch.utils.data.dataloader",
     **dict.fromkeys(("early_config_prune", "best_config"), "triton.runtime.autotuner"),
@@ -198,6 +202,17 @@ def fsdp_flat_parameter(unit: nn.Module) -> Tensor | None:
 def without_fsdp_wrappers(name: str) -> str:
     """A parameter's, buffer's or module's name as it was before FSDP1 wrapped the model."""
     return ".".join(part for part in name.split(".") if part != _checked("_fsdp_wrapped_module"))
+
+
+def gather_without_cast(unit: nn.Module, weights: Sequence[Tensor]) -> None:
+    """Exempts some sharded weights of an FSDP2 unit from its mixed precision."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    group = getattr(getattr(unit, _checked("_get_fsdp_state"))(), _checked("_fsdp_param_group"))
+    by_id = {id(getattr(each, _checked("sharded_param"))): each for each in getattr(group, _checked("fsdp_params"))}
+    for managed in (by_id[id(weight)] for weight in weights):
+        set_dtypes = getattr(managed, name := _checked("init_dtype_attrs"))
+        setattr(managed, name, lambda _, set_dtypes=set_dtypes: set_dtypes(MixedPrecisionPolicy()))
 
 
 # Triton

@@ -43,7 +43,7 @@ class Fsdp2(Sharded):
 
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         offloads = self.options.cpu_offload == "all"
-        packed = _as_plain_parameters(unit, self.compute_dtype or torch.float32)
+        packed = _as_plain_parameters(unit)
         fully_shard(
             unit,
             mesh=self._mesh,
@@ -55,7 +55,9 @@ class Fsdp2(Sharded):
         )
         if not is_frozen:
             unit.register_forward_pre_hook(lambda called, _: self._has_run.add(called))
-        if packed:  # after FSDP's own hook, which puts the gathered weights in place
+        if packed:
+            private.gather_without_cast(unit, [module.weight for module, _ in packed])
+            # After FSDP's own hook, which puts the gathered weights in place.
             unit.register_forward_pre_hook(partial(_attach_scales, packed))
         return unit
 
@@ -107,7 +109,11 @@ class Fsdp2(Sharded):
             weights = list(wrapper.parameters())
             trained = sum(weight.numel() for weight in weights if weight.requires_grad)
             stored = sum(weight.numel() * weight.itemsize for weight in weights)
-            gathered = sum(weight.numel() * (self.compute_dtype or weight.dtype).itemsize for weight in weights)
+            packed = {id(module.weight) for module in _in_4_bits(wrapper)}
+            dtypes = (
+                weight.dtype if id(weight) in packed else self.compute_dtype or weight.dtype for weight in weights
+            )
+            gathered = sum(weight.numel() * dtype.itemsize for weight, dtype in zip(weights, dtypes, strict=True))
             held = (stored + _TRAINING_BYTES * trained) / self._mesh.shape[-1]
             vars(wrapper)["_sharded_sizes"] = _Sizes(units, held, gathered, 4 * trained)
         return vars(wrapper)["_sharded_sizes"]
@@ -138,14 +144,21 @@ def _keep_gathered(model: _Sizes, keeps: bool) -> None:
             unit.reshard()
 
 
-def _as_plain_parameters(unit: nn.Module, dtype: torch.dtype) -> list[tuple[nn.Module, Any]]:
-    """The packed bytes of 4-bit weights are viewed as `dtype`, which FSDP does not cast. Their scales stay whole."""
+def _in_4_bits(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if private.is_instance(module, "bitsandbytes.nn.Linear4bit")]
+
+
+def _as_plain_parameters(unit: nn.Module) -> list[tuple[Any, Any]]:
+    """The packed bytes of 4-bit weights are viewed as float32, and their scales stay whole.
+
+    torch 2.11 shards only floats. 16-bit ones would not do: on a GPU, FSDP's copy turns all their NaNs into one.
+    """
     packed = []
-    for module in unit.modules():
-        if private.is_instance(module, "bitsandbytes.nn.Linear4bit") and hasattr(module.weight, "quant_state"):
+    for module in _in_4_bits(unit):
+        if hasattr(module.weight, "quant_state"):
             weight: Any = module.weight
             packed.append((module, weight.quant_state))
-            module.weight = nn.Parameter(weight.data.flatten().view(dtype)[:, None], requires_grad=False)
+            module.weight = nn.Parameter(weight.data.flatten().view(torch.float32)[:, None], requires_grad=False)
     return packed
 
 

@@ -15,6 +15,7 @@ from dist_pref.kernels.head import triton_impl as head_kernels
 from dist_pref.kernels.layer import elementwise, gated_matmul, mlp
 from dist_pref.kernels.layer import triton_impl as layer_kernels
 from dist_pref.kernels.layer.linear import Projection
+from dist_pref.kernels.layer.torch_impl import RmsNorm
 from tests import tiny
 from tests.launching import finish, start
 from tests.parity import PLAIN_SGD, assert_as_close_as_unfused, run
@@ -71,7 +72,7 @@ def test_real_vocabularies(frozen, vocab, width, tokens):
 def test_no_token_count_compiles_anew():
     def compiled_after(tokens):
         states = torch.randn(1, tokens, 2, 64, device="cuda").bfloat16().requires_grad_()
-        norm_weight, head = states.new_ones(128), states.new_ones(300, 128).requires_grad_()
+        rms, head = RmsNorm(states.new_ones(128), 1e-6), states.new_ones(300, 128).requires_grad_()
         segments = Segments.of(np.array([[tokens, 1, 1]]), states.device)
         heads = [torch.cat([states[0], states[0, :1], states[0, :1]])] * 3
         dispatch.Triton(dispatch.AttentionKind(torch.bfloat16, 2, 2, 64, 64), segments)(
@@ -80,8 +81,8 @@ def test_no_token_count_compiles_anew():
         angles = states.detach()[:, :, 0]
         rotated = elementwise.rotate(states.transpose(1, 2), states.transpose(1, 2), angles, angles)
         hidden = elementwise.gate(*(part.transpose(1, 2).flatten(2) for part in rotated), "silu")
-        layer_kernels.norm(hidden, norm_weight, 1e-6, torch.bfloat16, hidden)
-        layer_kernels.norm_backward(hidden, norm_weight, 1e-6, hidden, hidden, True)
+        layer_kernels.norm(hidden, rms, torch.bfloat16, hidden)
+        layer_kernels.norm_backward(hidden, rms, hidden, hidden, True)
         with torch.no_grad():
             rows, gated = hidden[0], mlp.mlp_for([Projection(head[:128])] * 3, "silu", torch.bfloat16)
             gated.backward(rows, gated(rows, keeps=False))
