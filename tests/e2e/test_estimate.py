@@ -78,6 +78,19 @@ def test_a_deepspeed_file_offloads_as_the_keys_do(estimate):
     assert by_file.startswith("It fits") and by_file == estimate("--backend zero3 --cpu_offload all")
 
 
+@pytest.mark.parametrize("kind", ["gemma4_text", "gemma3_text", "qwen3_5_text", "gpt_oss", "lfm2", "olmo3"])
+@pytest.mark.parametrize("flags", ["", "--use_peft --lora_target_modules q_proj --use_dora"])
+def test_the_fused_families(estimate, kind, flags):
+    assert figure("activations", estimate(flags, kind=kind)) > 0
+
+
+def test_a_hybrids_scan_is_counted(estimate):
+    """Without offloading, a step like this one ran out of memory on a GPU that was held to an H100's."""
+    flags = "--use_peft --lora_target_modules all-linear --dtype bfloat16 --mlp_tiles 8 --per_device_train_batch_size 1"
+    report = estimate(flags, 139_000, "qwen3_5_text", max_position_embeddings=2**18)
+    assert report.startswith("It does not fit") and "It fits with: --activation_offloading true" in report
+
+
 @pytest.mark.parametrize("kind, verdict", [("qwen3_next", "It fits with"), ("deepseek_v3", "It does not fit")])
 def test_large_mixtures_of_experts(estimate, kind, verdict):
     assert verdict in estimate("--gpus 8", kind=kind)

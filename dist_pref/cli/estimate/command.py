@@ -186,8 +186,8 @@ class Estimator:
         rows = f"the stream's first {len(self._data)} rows" if config.streaming else f"the {len(self._data)} rows"
         yield f"Lengths are those of {rows}, as tokenised and cut. A run fits in {_USABLE:.0%} of the GPU's memory."
         yield (
-            f"The GPU sustains {gpu.tflops:g} TFLOP/s on bf16 matmuls. The model runs as fast for its size as a Llama "
-            "whose layers are fused. A hybrid, or one that the log calls padded or unfused, may take far more."
+            f"The GPU sustains {gpu.tflops:g} TFLOP/s on bf16 matmuls. The model's layers are fused, and share the "
+            "prompt. A model that the log calls padded or unfused may take far more."
         )
         if self._options.gpus > 1:
             yield (

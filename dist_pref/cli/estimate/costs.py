@@ -1,7 +1,9 @@
 """A model of a run's peak memory and time on one of its GPUs. docs/benchmarks.md compares it with measurements."""
 
 import re
+import statistics
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +13,18 @@ from torch import nn
 from dist_pref.cli.options import Gpu
 from dist_pref.data.batch.plan import Layout, MicroBatch, tokens_of
 from dist_pref.kernels.attention.dispatch import MAX_SHORT
-from dist_pref.models.fuse.budget import Reserve
+from dist_pref.models.fuse.budget import Reserve, TokenBytes
+from dist_pref.models.fuse.decoder import FusedLayer
+from dist_pref.models.fuse.families import family_of
 from dist_pref.models.layers import decoder_layers
+from dist_pref.models.score.mixers import mixer_of
 from dist_pref.training.config import Config
 
 GIB = 2**30
 # Fractions of the GPU's matmul rate: the layers with their elementwise work, flash attention, and cuDNN's.
 _LAYER_RATE, _ATTENTION_RATE, _CUDNN_RATE, _FLOAT32_RATE = 0.84, 0.44, 0.73, 0.07
+# The same for experts' matmuls with their routing, and for a recurrent layer's with its scan.
+_EXPERT_RATE, _RECURRENT_RATE = 0.55, 0.48
 # The host's seconds to launch one pass through one layer.
 _LAUNCH_SECONDS = 0.9e-3
 _BETWEEN_NODES_GB_PER_SECOND, _HOST_GB_PER_SECOND, _GPUS_PER_NODE = 50, 25, 8
@@ -27,52 +34,50 @@ _BACKEND_SLOWDOWN = {"fsdp": 1.06, "fsdp2": 1.06, "zero1": 1.23, "zero2": 1.23, 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Counts of parameters, and of the values that a layer holds for each token."""
+    """Counts of parameters, and the layers, without weights."""
 
     total: int
     trained: int
     layer_matrices: int  # those of the base model
     active: int  # of them, what one token is multiplied by
+    layer_rate: float  # at which those run
     head: int
     layers: int
     width: int
     vocab: int
-    kept_values: int
-    mlp_values: int  # among `kept_values`
+    modules: list[nn.Module]
+    top_k: int
     attention_width: int
     windows: list[float]  # of each layer that attends
 
     @classmethod
     def of(cls, root: nn.Module, model: Any) -> "Sizes":
         config, layers = model.config.get_text_config(decoder=True), decoder_layers(model)
-        top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
-        matrices = [
-            (name, weight, top_k / len(weight) if weight.ndim == 3 and "conv" not in name else 1)
-            for layer in layers
-            for name, weight in layer.named_parameters()
-            if weight.ndim > 1 and "lora_" not in name
-        ]
+        top_k = _setting(config, "num_experts_per_tok") or _setting(config, "top_k_experts") or 1
+        matrices = [matrix for layer in layers for matrix in _matrices(layer, top_k)]
         width = model.get_output_embeddings().weight.shape[1]
-        # A layer keeps about one value for each row of its matrices, and none for the MLP's last.
-        widened = [(name, each.numel() * used / width) for name, each, used in matrices if "down" not in name]
-        values = {
-            in_mlp: sum(count for name, count in widened if in_mlp != ("attn" in name)) / max(len(layers), 1)
-            for in_mlp in (False, True)
-        }
-        heads, window = getattr(config, "num_attention_heads", 1), getattr(config, "sliding_window", None) or np.inf
+        heads, window = _setting(config, "num_attention_heads") or 1, _setting(config, "sliding_window") or np.inf
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
+        mixers = filter(None, map(mixer_of, model.modules()))
+        recurrent = {id(each) for mixer in mixers if mixer.kind.scan for each in mixer.module.parameters()}
+        active = [each.numel() * used for _, each, used in matrices]
+        rates = [
+            _RECURRENT_RATE if id(each) in recurrent else _EXPERT_RATE if used < 1 else _LAYER_RATE
+            for _, each, used in matrices
+        ]
         return cls(
             total=sum(each.numel() for each in root.parameters()),
             trained=sum(each.numel() for each in root.parameters() if each.requires_grad),
             layer_matrices=sum(each.numel() for _, each, _ in matrices),
-            active=int(sum(each.numel() * used for _, each, used in matrices)),
+            active=int(sum(active)),
+            layer_rate=statistics.harmonic_mean(rates, active) if rates else _LAYER_RATE,
             head=model.get_output_embeddings().weight.numel(),
             layers=max(len(layers), 1),
             width=width,
             vocab=len(model.get_output_embeddings().weight),
-            kept_values=int(values[False] + values[True]) + 3 * width,
-            mlp_values=int(values[True]),
-            attention_width=heads * (getattr(config, "head_dim", None) or width // heads),
+            modules=layers,
+            top_k=top_k,
+            attention_width=heads * (_setting(config, "head_dim") or width // heads),
             windows=[
                 window if "sliding" in kind else np.inf
                 for kind in kinds
@@ -83,6 +88,40 @@ class Sizes:
     @property
     def is_lora(self) -> bool:
         return self.trained < self.layer_matrices
+
+    def token_bytes(self, states: torch.dtype, dtype: torch.dtype, mlp_tiles: int) -> TokenBytes:
+        """Of the mean layer, and the largest working memory. Layers that can be fused are counted as in training."""
+        counts = np.array(
+            [
+                FusedLayer(layer, mlp_tiles=mlp_tiles).token_bytes(states, dtype)
+                if family_of(layer)
+                else self._guessed_bytes(layer, states, dtype, mlp_tiles)
+                for layer in self.modules or [nn.Module()]
+            ]
+        )
+        return TokenBytes(*counts.mean(0))._replace(working=counts[:, -1].max())
+
+    def _guessed_bytes(self, layer: nn.Module, states: torch.dtype, dtype: torch.dtype, mlp_tiles: int) -> TokenBytes:
+        """A layer keeps about one value for each row of its matrices."""
+        rows = {name: each.numel() * used / self.width for name, each, used in _matrices(layer, self.top_k)}
+        in_mlp = int(sum(count for name, count in rows.items() if "attn" not in name)) * dtype.itemsize
+        others = int(sum(rows.values()) + 3 * self.width) * dtype.itemsize - in_mlp
+        kept, working = others + in_mlp * (mlp_tiles == 1), 2 * (others + in_mlp // mlp_tiles)
+        return TokenBytes(self.width * states.itemsize, self.attention_width * dtype.itemsize, kept, working)
+
+
+def _setting(config: Any, name: str) -> Any:
+    """The first layer's, where a model's layers have their own."""
+    return getattr(config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config, name, None)
+
+
+def _matrices(layer: nn.Module, top_k: int) -> list[tuple[str, nn.Parameter, float]]:
+    """The base model's, each with the share of it that a token is multiplied by."""
+    return [
+        (name, weight, top_k / len(weight) if weight.ndim == 3 and "conv" not in name else 1)
+        for name, weight in layer.named_parameters()
+        if weight.ndim > 1 and "lora_" not in name
+    ]
 
 
 class Memory(NamedTuple):
@@ -120,7 +159,7 @@ class Costs:
         head = min(scored * sizes.vocab * self._compute, (0.75 if sizes.is_lora else config.head_memory_gib) * GIB)
         head_gradient = 0 if sizes.is_lora else sizes.head * self._stored
         whole, attended = self._kept_layers(lengths, micro_batches, has_room=not least)
-        kept = tokens * self._compute * (whole * self._kept_values + (attended - whole) * sizes.attention_width)
+        kept = tokens * (whole * self._layer.everything + (attended - whole) * self._layer.attention)
         # Backward starts with all the activations, and ends with all the gradients.
         at_start = state._replace(
             gradients=state.gradients if micro_batches > 1 else 0,
@@ -151,8 +190,8 @@ class Costs:
         recomputed, attended_again = (1 - kept / sizes.layers for kept in self._kept_layers(lengths, micro_batches))
         forwards, backward = 1 + runs_reference, 2 - sizes.is_lora
         # Recomputing a layer skips its last matmul.
-        matmuls = sizes.active * tokens * (forwards + backward + 0.75 * recomputed)
-        matmuls += sizes.head * lengths[:, 1:].sum() / group * (forwards + backward)
+        matmuls = sizes.active * tokens * (forwards + backward + 0.75 * recomputed) / sizes.layer_rate
+        matmuls += sizes.head * lengths[:, 1:].sum() / group * (forwards + backward) / _LAYER_RATE
         prompts, answers = lengths[:, :1].astype(float), lengths[:, 1:].astype(float)
         copies = 1 if self.layout == "shared_prompt" else (answers > 0).sum(1, keepdims=True)
         attended = sum(
@@ -163,7 +202,7 @@ class Costs:
         attention = 2 * sizes.attention_width * attended / group * (forwards + attended_again + 2.5)
         rate = self.gpu.tflops * 1e12 * (1 if self._compute == 2 else _FLOAT32_RATE)
         attention_rate = _CUDNN_RATE if self._uses_cudnn(lengths) else _ATTENTION_RATE
-        on_gpu = 2 * (matmuls / _LAYER_RATE + attention / attention_rate) / rate
+        on_gpu = 2 * (matmuls + attention / attention_rate) / rate
         return max(on_gpu, _LAUNCH_SECONDS * sizes.layers * (forwards + 2))
 
     def _tokens(self, lengths: np.ndarray) -> float:
@@ -171,8 +210,7 @@ class Costs:
 
     def _inputs(self, tokens: float) -> float:
         """Those of the layers, which checkpointing keeps."""
-        itemsize = self._stored if self.backend in ("single", "ddp") else self._compute
-        return tokens * self.policy.width * itemsize * (2 if self.config.activation_offloading else self.policy.layers)
+        return tokens * self._layer.input * (2 if self.config.activation_offloading else self.policy.layers)
 
     def _uses_cudnn(self, lengths: np.ndarray) -> bool:
         is_long = (lengths[:, 0] + lengths[:, 1:].max(1)).max(initial=0) > MAX_SHORT
@@ -195,21 +233,21 @@ class Costs:
             )  # fmt: skip
             held = state.total - state.gradients * (micro_batches == 1) + self._inputs(tokens)
             budget = total - held - reserve.bytes(tokens, self._working_bytes, total)
-        values, output = budget / tokens / self._compute, sizes.attention_width * self._uses_cudnn(lengths)
-        whole = int(np.clip((values - output * sizes.layers) // (self._kept_values - output), 0, sizes.layers))
+        room, output = budget / tokens, self._layer.attention * self._uses_cudnn(lengths)
+        whole = int(np.clip((room - output * sizes.layers) // (self._layer.everything - output), 0, sizes.layers))
         whole *= config.sequence_parallel_size == 1 or config.layer_memory_gib is not None
-        return whole, int(np.clip(values // output, whole, sizes.layers)) if output else whole
+        return whole, int(np.clip(room // output, whole, sizes.layers)) if output else whole
 
-    @property
-    def _kept_values(self) -> int:
-        return self.policy.kept_values - self.policy.mlp_values * (self.config.mlp_tiles > 1)
+    @cached_property
+    def _layer(self) -> TokenBytes:
+        stored, compute = getattr(torch, self.config.dtype), torch.bfloat16 if self._compute == 2 else torch.float32
+        states = stored if self.backend in ("single", "ddp") else compute
+        return self.policy.token_bytes(states, compute, self.config.mlp_tiles)
 
     @property
     def _working_bytes(self) -> float:
         """For each token: a layer's activations and their gradients, and the buffers of the all-to-all."""
-        config, sizes = self.config, self.policy
-        values = sizes.kept_values - sizes.mlp_values * (1 - 1 / config.mlp_tiles)
-        return self._compute * (2 * values + 6 * sizes.width * (config.sequence_parallel_size > 1))
+        return self._layer.working + 6 * self.policy.width * self._compute * (self.config.sequence_parallel_size > 1)
 
     def _state(self) -> Memory:
         config, sizes, backend, ranks = self.config, self.policy, self.backend, self.gpus
