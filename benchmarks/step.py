@@ -7,11 +7,15 @@ import argparse
 import gc
 import itertools
 import multiprocessing
+import os
+import pickle
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +25,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import step_cases as cases
 from benchmarks.common import DEVICE, WORDS, describe_machine, save_random_model, word_tokenizer
-from benchmarks.step_trainers import BEST, OURS, TRAINERS, WHOLE_CARD, Stamp
+from benchmarks.step_trainers import BEST, OURS, TRAINERS, UNSLOTH, Stamp
 
 
 class Result(NamedTuple):
@@ -44,7 +48,7 @@ def run(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path,
 
 def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], scratch: Path) -> dict[str, Result]:
     """One run takes each data's largest step to warm up, and then all the data in turn."""
-    is_sorted = trainer in (BEST, WHOLE_CARD)
+    is_sorted = trainer.startswith("TRL-")
     data = {name: cases.grouped_by_length(pairs) if is_sorted else pairs for name, pairs in data.items()}
     timed = [pair for pairs in data.values() for pair in pairs]
     # A model of few layers goes first, for what a long run pays only once. Padded batches come in few shapes, so it
@@ -65,6 +69,17 @@ def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], 
             flops=cases.matmul_flops(case, lengths),
         )
     return results
+
+
+def measure_unsloth(packages: Path, *arguments: object) -> dict[str, Result]:
+    """`measure`, with `packages` in front of the installed ones."""
+    path = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "job")).write_bytes(pickle.dumps(arguments))
+        environment = os.environ | {"PYTHONPATH": path, "UNSLOTH_COMPILE_LOCATION": f"{folder}/compiled"}
+        command = [sys.executable, "-m", "benchmarks.step_unsloth", file]
+        subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
+        return pickle.loads(file.read_bytes())
 
 
 def matmul_rate() -> float:
@@ -116,19 +131,24 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=cases.CASES, default=["1b", "3b", "8b-lora"])
     parser.add_argument("--data", nargs="+", default=list(cases.MIXES), help="mixes of lengths, or files of pairs")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model, for the files")
-    parser.add_argument("--beside", nargs="+", choices=list(TRAINERS)[1:], default=[BEST], help="the last is the peer")
+    peers = [*list(TRAINERS)[1:], *UNSLOTH]
+    parser.add_argument("--beside", nargs="+", choices=peers, default=[BEST], help="the last is the peer")
+    parser.add_argument("--unsloth", type=Path, help="a folder with Unsloth and TRL 0.28, from pip install --target")
     parser.add_argument("--layer-memory-gib", type=float, help="ours; if unset, layers keep all that fits")
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
+    if not arguments.unsloth and set(UNSLOTH) & set(arguments.beside):
+        parser.error("Unsloth needs an older TRL than the others; give the folder of both as --unsloth")
     pairs = {Path(data).stem: cases.draw_pairs(data, arguments.tokenizer) for data in arguments.data}
     results: dict[tuple[str, str], dict[str, Result]] = {(case, data): {} for case in arguments.cases for data in pairs}
     with tempfile.TemporaryDirectory() as scratch:
         for trainer in (OURS, *arguments.beside):
             # Each has its own process, since Liger patches transformers for good, and we turn fla's autotuning off.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                function = partial(measure_unsloth, arguments.unsloth) if trainer in UNSLOTH else measure
                 for case in arguments.cases:
                     settings = cases.CASES[case]._replace(layer_memory_gib=arguments.layer_memory_gib)
-                    measured = process.submit(measure, trainer, settings, pairs, Path(scratch)).result()
+                    measured = process.submit(function, trainer, settings, pairs, Path(scratch)).result()
                     for data, result in measured.items():
                         results[case, data][trainer] = result
                         print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +20,6 @@ from trl import DPOConfig, DPOTrainer
 import dist_pref
 from benchmarks import step_cases as cases
 from benchmarks.common import DEVICE, Finished, take_peak_gib
-from dist_pref.integrations import trl as drop_in
 from dist_pref.training.loop import Hook, RunState
 
 KEYS = {
@@ -38,6 +38,8 @@ FASTEST = {"use_liger_kernel": DEVICE == "cuda", "pad_to_multiple_of": 16, "logg
 # Reentrant checkpointing costs the host less and the GPU more, so TRL at its best has it for the small batches.
 _HOST_BOUND_STATES = 14e6
 OURS, BEST, WHOLE_CARD = "dist_pref", "TRL-best", "TRL-whole-card"
+UNSLOTH = "Unsloth", "Unsloth-whole-card"  # benchmarks.step_unsloth adds these to TRAINERS
+_ZERO3 = Path(dist_pref.__file__).parent / "ds_configs/zero3.json"
 
 
 class Stamp(NamedTuple):
@@ -95,7 +97,7 @@ def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: s
     class Counting(kind):
         def training_step(self, model: Any, inputs: dict[str, Any], *others: Any) -> Any:
             positions.append(inputs["input_ids"].numel())
-            checkpointing = {"use_reentrant": positions[-1] * model.config.hidden_size < _HOST_BOUND_STATES}
+            checkpointing = {"use_reentrant": positions[-1] * self.model.config.hidden_size < _HOST_BOUND_STATES}
             if keys == FASTEST and checkpointing != self.args.gradient_checkpointing_kwargs:
                 self.args.gradient_checkpointing_kwargs = checkpointing
                 model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=checkpointing)
@@ -112,22 +114,36 @@ def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: s
     return stamps
 
 
-def run_trl_on_the_whole_card(*arguments: Any) -> list[Stamp]:
+def run_drop_in(*arguments: Any) -> list[Stamp]:
+    from dist_pref.integrations import trl as drop_in  # it refuses the older TRL that Unsloth needs
+
+    return run_trl(drop_in.DPOTrainer, *arguments)
+
+
+def run_trl_sharded(*arguments: Any, **sharding: Any) -> list[Stamp]:
+    """As the only rank of a launch."""
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    return run_trl(DPOTrainer, *arguments, **FASTEST, **sharding)
+
+
+def on_the_whole_card(run: Callable[..., list[Stamp]], *arguments: Any) -> list[Stamp]:
     """Without checkpointing, unless that does not fit."""
     with suppress(torch.OutOfMemoryError):
-        return run_trl(DPOTrainer, *arguments, **FASTEST, gradient_checkpointing=False)
+        return run(*arguments, gradient_checkpointing=False)
     gc.collect()
     torch.cuda.empty_cache()
-    print("TRL does not fit without checkpointing.", file=sys.stderr)
-    return run_trl(DPOTrainer, *arguments, **FASTEST)
+    print("It does not fit without checkpointing.", file=sys.stderr)
+    return run(*arguments)
 
 
 TRAINERS: dict[str, Callable[..., list[Stamp]]] = {
     OURS: run_dist_pref,
     "all-recomputed": partial(run_dist_pref, layer_memory_gib=0),
     **{backend: partial(run_dist_pref, backend=backend) for backend in ("fsdp2", "zero2", "zero3")},
-    "drop-in": partial(run_trl, drop_in.DPOTrainer),
+    "drop-in": run_drop_in,
     "TRL": partial(run_trl, DPOTrainer),
     BEST: partial(run_trl, DPOTrainer, **FASTEST),
-    WHOLE_CARD: run_trl_on_the_whole_card,
+    WHOLE_CARD: partial(on_the_whole_card, partial(run_trl, DPOTrainer, **FASTEST)),
+    "TRL-fsdp2": partial(run_trl_sharded, fsdp=True, fsdp_config={"version": 2}),
+    "TRL-zero3": partial(run_trl_sharded, deepspeed=str(_ZERO3)),
 }

@@ -1,0 +1,64 @@
+"""Unsloth's part of the whole-step benchmark. It must be imported first, so benchmarks.step starts it as a program."""
+
+import os
+
+os.environ.update(UNSLOTH_FUSED_PREFERENCE_LOSS="1", UNSLOTH_DISABLE_STATISTICS="1")
+
+from unsloth import FastLanguageModel
+
+# isort: split
+import json
+import pickle
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from transformers import PrinterCallback, TrainerCallback
+from trl import DPOConfig, DPOTrainer
+
+from benchmarks import step_cases as cases
+from benchmarks.common import word_tokenizer
+from benchmarks.step import measure
+from benchmarks.step_trainers import KEYS, TRAINERS, UNSLOTH, Stamp, on_the_whole_card
+
+
+def run_unsloth(
+    folder: Path, data: Path, case: cases.Case, output_dir: str, gradient_checkpointing: bool = True
+) -> list[Stamp]:
+    """Padding-free, with its fused head."""
+    rows = [json.loads(line) for line in data.read_text().splitlines()]
+    words = np.array([[len(text.split()) for text in row.values()] for row in rows])
+    per_pair, stamps = words @ [2, 1, 1] + 2, []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            stamps.append(Stamp.now(per_pair[len(stamps) * cases.PAIRS :][: cases.PAIRS].sum()))
+
+    checkpointing = {"use_gradient_checkpointing": gradient_checkpointing}
+    loading = {"dtype": getattr(torch, case.dtype), "load_in_4bit": False, "full_finetuning": not case.lora}
+    model, _ = FastLanguageModel.from_pretrained(str(folder), cases.MAX_LENGTH, **loading, **checkpointing)
+    if case.lora:
+        linear = {name.rpartition(".")[2] for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
+        targets = sorted(linear - {"lm_head"})
+        model = FastLanguageModel.get_peft_model(model, r=16, lora_alpha=32, target_modules=targets, **checkpointing)
+    keys = KEYS | {"gradient_checkpointing": gradient_checkpointing, "gradient_accumulation_steps": 1}
+    quiet = {"logging_strategy": "no", "logging_nan_inf_filter": False, "report_to": "none", "dataset_num_proc": 1}
+    config = DPOConfig(output_dir, **keys, **quiet, optim="adamw_torch_fused", padding_free=True)
+    pairs = datasets.Dataset.from_list(rows)
+    trainer = DPOTrainer(
+        model, args=config, train_dataset=pairs, processing_class=word_tokenizer(), callbacks=[Clock()]
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return stamps
+
+
+TRAINERS.update(zip(UNSLOTH, [run_unsloth, partial(on_the_whole_card, run_unsloth)], strict=True))
+
+if __name__ == "__main__":
+    file = Path(sys.argv[1])
+    file.write_bytes(pickle.dumps(measure(*pickle.loads(file.read_bytes()))))
