@@ -171,6 +171,7 @@ def packed_bytes(**keys):
 
 
 def test_fsdp2_shards_4_bit_weights_in_bf16_too(launch):  # noqa: F811
+    """On a GPU, packed bytes that are gathered as bf16 change wherever they spell a NaN."""
     keys = {"use_peft": True, "load_in_4bit": True, "ref_model_name_or_path": None, "bf16": True, "learning_rate": 0.1}
     sharded, ranks = launch(ROWS[:8], f"{__name__}:packed_bytes", **keys, backend="fsdp2")
     assert ranks[0]["bytes"] == 64 * 96 / 2 / 2
