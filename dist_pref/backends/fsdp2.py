@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
@@ -13,6 +14,7 @@ from torch.distributed.tensor import distribute_tensor
 from dist_pref import private
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.sharded import Sharded
+from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World, on_own_cores
 
 # What a trained parameter adds to its shard: a gradient, AdamW's moments and perhaps a remainder.
@@ -153,6 +155,10 @@ def _as_plain_parameters(unit: nn.Module) -> list[tuple[Any, Any]]:
 
     torch 2.11 shards only floats. 16-bit ones would not do: on a GPU, FSDP's copy turns all their NaNs into one.
     """
+    # peft would take the plain parameter for the weight's values, when it computes DoRA's norms.
+    adapted: list[Any] = [module for module in unit.modules() if isinstance(module, LoraLayer)]
+    if any(_in_4_bits(module) for module in adapted if any(module.use_dora.values())):
+        raise UsageError("fsdp2 cannot shard 4-bit weights under DoRA; use backend ddp, or plain LoRA.")
     packed = []
     for module in _in_4_bits(unit):
         if hasattr(module.weight, "quant_state"):

@@ -73,6 +73,12 @@ def test_it_equals_the_oracle(launch, name, device):
     assert_equals_oracle(config, rows, device, tolerance, ranks=2 // config.sequence_parallel_size)
 
 
+@under(["fsdp2"])
+def test_dora_on_sharded_4_bit_weights_is_refused(launch):
+    launch.add("dora", {"use_peft": True, "load_in_4bit": True, "use_dora": True})
+    assert all("4-bit weights under DoRA" in rank["error"] for rank in launch.results["dora"])
+
+
 @under(["fsdp", "fsdp2", "zero3"])
 def test_a_run_with_unused_weights_resumes(launch):
     """LLaVA never uses its tower's last layer, which then has no optimizer state."""
