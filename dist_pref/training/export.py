@@ -59,12 +59,12 @@ def export(source: Path, options: ExportOptions) -> None:
                 _merge(Path(adapter), staging, options)
         if _has_result(given):
             # An edited card may not be meant for publishing, and its figures are not those of edited weights.
-            if (card := given / card_name(given)).exists() and _is_as_written(given, card.name, *WEIGHT_FILES):
+            if (card := given / card_name(given)).exists() and _is_as_written(
+                given, card.name, _ADAPTER_CONFIG, *WEIGHT_FILES
+            ):
                 copy_summary(given, staging, is_merged=options.merge_adapter)
             elif card.exists():
-                logger.warning(
-                    "Left %s behind: it or the weights are not as a run wrote them. Copy it if it is right.", card
-                )
+                logger.warning("Left %s behind: only a run's own card, of its unchanged model, is exported.", card)
     logger.info("Wrote the model of %s to %s.", source, folder)
 
 
@@ -119,7 +119,7 @@ def _has_result(run: Path) -> bool:
 
 def _is_as_written(run: Path, *patterns: str) -> bool:
     manifest = Manifest.read(run)
-    names = (file.name for pattern in patterns for file in run.glob(pattern))
+    names = (str(file.relative_to(run)) for pattern in patterns for file in run.glob(pattern))
     return manifest is not None and all(map(manifest.is_ours, names))
 
 
@@ -142,9 +142,9 @@ def _chosen_in(source: Path, options: ExportOptions) -> Path:
         step = finished and finished.get("best_step", finished["last_line"]["step"])
         if not is_checkpoint(checkpoint := source / f"checkpoint-{step}"):
             raise UsageError(f"{source} has no checkpoint of its model; remove save_dtype, or name a checkpoint.")
-        if not _is_as_written(source, *WEIGHT_FILES):
+        if not _is_as_written(source, *MODEL_FILES):
             raise UsageError(
-                f"The weights in {source} have changed since the run, and save_dtype would take the run's. "
+                f"The model's files in {source} have changed since the run, and save_dtype would take the run's. "
                 f"Remove save_dtype, or export {checkpoint}."
             )
         return checkpoint

@@ -1,5 +1,6 @@
 """Checkpoints as models, and merged adapters."""
 
+import json
 import os
 import pickle
 import shutil
@@ -154,9 +155,14 @@ def test_a_result_is_exported_with_its_card_and_without_the_users_readme(tmp_pat
     assert not (export(out, tmp_path / "bare", *flags) / "README.md").exists()
 
 
-def test_changed_weights_are_exported_as_they_are_and_without_the_runs_card(tmp_path, policy, capsys):
+@pytest.mark.parametrize("changed", ["weights", "scale"])
+def test_a_changed_adapter_is_exported_as_it_is_and_without_the_runs_card(tmp_path, policy, capsys, changed):
     out = Path(run(tmp_path, ROWS, **policy, **SAVING | LORA).output_dir)
-    save_file({name: each / 2 for name, each in tensors(out).items()}, out / "adapter_model.safetensors")
+    if changed == "weights":
+        save_file({name: each / 2 for name, each in tensors(out).items()}, out / "adapter_model.safetensors")
+    else:
+        file = out / "adapter_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 1}))
     assert_same_tensors(folder := export(out, tmp_path / "shipped"), out)
     assert not (folder / "README.md").exists() and "README.md behind" in capsys.readouterr().err
     assert main(["export", str(out), "--output_dir", str(tmp_path / "cast"), "--save_dtype", "float32"]) == 2
