@@ -36,11 +36,11 @@ class FusedLayer:
         family = family_of(layer)
         assert family
         self._layer, habits = layer, family.habits
-        recipes = [recipe for recipe in family.recipes if recipe.applies(layer)]
-        self.parts = [recipe.part(layer, habits) for recipe in recipes]
+        forms = [form for form in family.sublayers if form.applies(layer)]
+        self.parts = [form.part(layer, habits) for form in forms]
         self._norms = [
-            [NormPart(getattr(layer, name), habits) if name else None for name in (recipe.norm, recipe.post_norm)]
-            for recipe in recipes
+            [NormPart(getattr(layer, name), habits) if name else None for name in (form.norm, form.post_norm)]
+            for form in forms
         ]
         self.attends, self._is_scaled = isinstance(self.parts[0], AttentionPart), hasattr(layer, "layer_scalar")
 

@@ -13,7 +13,7 @@ from dist_pref.models.fuse.parts import Habits, Part
 from dist_pref.models.score.mixers import mixer_of
 
 
-class Recipe(NamedTuple):
+class SublayerForm(NamedTuple):
     """states + post_norm(part(norm(states))). The norms are named as in the layer."""
 
     norm: str | None
@@ -32,24 +32,26 @@ def _feed_forward(layer: Any, habits: Habits) -> Part:
     return parts.MixturePart(block) if hasattr(block, "experts") else parts.MlpPart(block)
 
 
-_PRE_NORM = Recipe("input_layernorm", _token_mixing), Recipe("post_attention_layernorm", _feed_forward)
+_PRE_NORM = SublayerForm("input_layernorm", _token_mixing), SublayerForm("post_attention_layernorm", _feed_forward)
 _BOTH_NORMS = (
-    Recipe("input_layernorm", _token_mixing, "post_attention_layernorm"),
-    Recipe("pre_feedforward_layernorm", _feed_forward, "post_feedforward_layernorm"),
+    SublayerForm("input_layernorm", _token_mixing, "post_attention_layernorm"),
+    SublayerForm("pre_feedforward_layernorm", _feed_forward, "post_feedforward_layernorm"),
 )
-_POST_NORM = tuple(recipe._replace(norm=None) for recipe in _BOTH_NORMS)
+_POST_NORM = tuple(form._replace(norm=None) for form in _BOTH_NORMS)
 _GEMMA_4 = (
     _BOTH_NORMS[0],
     _BOTH_NORMS[1]._replace(applies=lambda layer: not layer.enable_moe_block),
-    Recipe(None, parts.GemmaMixturePart, "post_feedforward_layernorm", lambda layer: layer.enable_moe_block),
-    Recipe(None, parts.PerLayerInputPart, "post_per_layer_input_norm", lambda layer: layer.hidden_size_per_layer_input),
+    SublayerForm(None, parts.GemmaMixturePart, "post_feedforward_layernorm", lambda layer: layer.enable_moe_block),
+    SublayerForm(
+        None, parts.PerLayerInputPart, "post_per_layer_input_norm", lambda layer: layer.hidden_size_per_layer_input
+    ),
 )
 _GEMMA, _QWEN_HYBRID = Habits(norm_offset=1.0), Habits(norm_offset=1.0, rope="partial", gates_attention=True)
 
 
 class Family(NamedTuple):
     prefix: str  # of the layer's class name
-    recipes: Sequence[Recipe] = _PRE_NORM
+    sublayers: Sequence[SublayerForm] = _PRE_NORM
     habits: Habits = Habits()
 
 
@@ -60,7 +62,7 @@ _FAMILIES = {
     "gemma3": Family("Gemma3", _BOTH_NORMS, _GEMMA),
     "gemma4": Family("Gemma4Text", _GEMMA_4),
     "gpt_oss": Family("GptOss", habits=Habits(rope="paired")),
-    "lfm2": Family("Lfm2", (Recipe("operator_norm", _token_mixing), Recipe("ffn_norm", _feed_forward))),
+    "lfm2": Family("Lfm2", (SublayerForm("operator_norm", _token_mixing), SublayerForm("ffn_norm", _feed_forward))),
     "llama": Family("Llama"),
     "mistral": Family("Mistral"),
     "olmo2": Family("Olmo2", _POST_NORM),
