@@ -27,7 +27,7 @@ from dist_pref.training.checkpoint.folders import explaining_writes, list_checkp
 from dist_pref.training.checkpoint.format import Checkpoint, is_checkpoint, read_checkpoint
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.config import Config, ExportOptions
-from dist_pref.training.output.directory import MODEL_FILES, WEIGHT_FILES
+from dist_pref.training.output.directory import MODEL_FILES, WEIGHT_FILES, files_matching
 from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.output.model import TrainedModel
 from dist_pref.training.output.summary import card_name, copy_summary
@@ -58,13 +58,8 @@ def export(source: Path, options: ExportOptions) -> None:
                 _export_checkpoint(read_checkpoint(source), Path(adapter), options, as_exact_adapter=True)
                 _merge(Path(adapter), staging, options)
         if _has_result(given):
-            # An edited card may not be meant for publishing, and its figures are not those of edited weights.
-            if (card := given / card_name(given)).exists() and _is_as_written(
-                given, card.name, _ADAPTER_CONFIG, *WEIGHT_FILES
-            ):
-                copy_summary(given, staging, is_merged=options.merge_adapter)
-            elif card.exists():
-                logger.warning("Left %s behind: only a run's own card, of its unchanged model, is exported.", card)
+            # Before it takes a finished run's checkpoint, `_chosen_in` has hashed the model.
+            _export_summary(given, staging, options, is_model_checked=source != given)
     logger.info("Wrote the model of %s to %s.", source, folder)
 
 
@@ -108,19 +103,14 @@ def _published(folder: Path) -> Iterator[Path]:
         remove(staging)
 
 
-def _has_model(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
-
-
 def _has_result(run: Path) -> bool:
     manifest = Manifest.read(run)
-    return _has_model(run) and (not manifest or bool(manifest.finished))
+    return bool(files_matching(run, WEIGHT_FILES)) and (not manifest or bool(manifest.finished))
 
 
 def _is_as_written(run: Path, *patterns: str) -> bool:
     manifest = Manifest.read(run)
-    names = (str(file.relative_to(run)) for pattern in patterns for file in run.glob(pattern))
-    return manifest is not None and all(map(manifest.is_ours, names))
+    return manifest is not None and all(map(manifest.is_ours, files_matching(run, patterns)))
 
 
 def _chosen_in(source: Path, options: ExportOptions) -> Path:
@@ -132,7 +122,7 @@ def _chosen_in(source: Path, options: ExportOptions) -> Path:
     if not _has_result(source):
         if checkpoints := list_checkpoints(source):
             return checkpoints[-1]
-        if _has_model(source):
+        if files_matching(source, WEIGHT_FILES):
             raise UsageError(f"The last run in {source} did not finish, so the model there may be an earlier run's.")
         raise UsageError(
             f"{source} holds no model and no checkpoint; give a run's output_dir, or a checkpoint-N in it."
@@ -174,14 +164,24 @@ def _export_saved(source: Path, staging: Path, options: ExportOptions) -> None:
         _merge(adapter, staging, options)
 
 
+def _export_summary(run: Path, staging: Path, options: ExportOptions, *, is_model_checked: bool) -> None:
+    """An edited card may not be meant for publishing, and its figures are not those of edited weights."""
+    if not (card := run / card_name(run)).exists():
+        return
+    if _is_as_written(run, card.name) and (is_model_checked or _is_as_written(run, _ADAPTER_CONFIG, *WEIGHT_FILES)):
+        copy_summary(run, staging, is_merged=options.merge_adapter)
+    else:
+        logger.warning("Left %s behind: only a run's own card, of its unchanged model, is exported.", card)
+
+
 def _other_model(name: str) -> UsageError:
     return UsageError(f"{name} is not the model that the run started from; give that one as model_name_or_path.")
 
 
 def _copy_model(source: Path, staging: Path) -> None:
-    for file in {file for pattern in MODEL_FILES for file in source.glob(pattern)}:
-        (copy := staging / file.relative_to(source)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
+    for name in files_matching(source, MODEL_FILES):
+        (copy := staging / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, copy)
 
 
 def _shared_keys(options: Config | ExportOptions) -> dict[str, Any]:

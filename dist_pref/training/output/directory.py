@@ -54,6 +54,11 @@ MODEL_FILES = (
 )  # fmt: skip
 
 
+def files_matching(folder: Path, patterns: Iterable[str]) -> list[str]:
+    """Relative to the folder, as the manifest names them."""
+    return sorted({str(file.relative_to(folder)) for pattern in patterns for file in folder.glob(pattern)})
+
+
 @contextmanager
 def holding_output_dir(config: Config) -> Iterator[None]:
     """The system lets go of the lock when the process ends, however it does."""
@@ -265,7 +270,7 @@ class OutputDir:
         return manifest
 
     def _present(self, patterns: Iterable[str]) -> list[str]:
-        return sorted({str(file.relative_to(self._folder)) for name in patterns for file in self._folder.glob(name)})
+        return files_matching(self._folder, patterns)
 
     def _model_files(self) -> list[str]:
         return self._present([*MODEL_FILES, *self._inputs.tokenizer.vocab_files_names.values()])

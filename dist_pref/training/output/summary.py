@@ -19,7 +19,7 @@ from dist_pref.training.output.reporting import chosen_declines, metric_prefixes
 
 # Tells a card that a later run may replace from a README of the user's.
 _CARD_MARK = "<!-- Written by dist_pref. Remove this line to keep a later run from replacing the file. -->"
-_CARD_FILES = ("README.md", "MODEL_CARD.md")
+_README = "README.md"
 _ADAPTER_KIND = "A LoRA adapter for"
 CURVES_FILE = "curves.png"
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
@@ -44,12 +44,8 @@ class DataSummary(NamedTuple):
 
 
 def card_name(output_dir: Path) -> str:
-    usual, spare = _CARD_FILES
-    return spare if (output_dir / usual).is_file() and not _is_our_card(output_dir / usual) else usual
-
-
-def _is_our_card(file: Path) -> bool:
-    return file.is_file() and _CARD_MARK.encode() in file.read_bytes()
+    readme = output_dir / _README
+    return "MODEL_CARD.md" if readme.is_file() and _CARD_MARK.encode() not in readme.read_bytes() else _README
 
 
 def copy_summary(run: Path, folder: Path, *, is_merged: bool) -> None:
@@ -57,7 +53,7 @@ def copy_summary(run: Path, folder: Path, *, is_merged: bool) -> None:
     if is_merged:
         text = text.replace(b"library_name: peft", b"library_name: transformers", 1)
         text = text.replace(_ADAPTER_KIND.encode(), b"A merged LoRA fine-tune of", 1)
-    (folder / _CARD_FILES[0]).write_bytes(text)
+    (folder / _README).write_bytes(text)
     if (run / CURVES_FILE).is_file():
         shutil.copyfile(run / CURVES_FILE, folder / CURVES_FILE)
 
