@@ -48,7 +48,7 @@ def test_sound_attention_kernels_pass_their_trial(kernel, head_dim, window, soft
 @pytest.mark.parametrize("keys", [{}, {"use_peft": True, "dtype": "bfloat16"}], ids=["full", "lora"])
 def test_no_kernel_falls_back(tmp_path, policy, log, keys):
     run(tmp_path, ROWS, "cuda", **policy, **keys, bf16=True, optim="adamw")
-    assert "Attention: Triton" in log.text and "plain torch" not in log.text and "slower kernel" not in log.text
+    assert "else Triton" in log.text and "plain torch" not in log.text and "slower kernel" not in log.text
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -86,6 +86,9 @@ def test_no_token_count_compiles_anew():
         with torch.no_grad():
             rows, gated = hidden[0], mlp.mlp_for([Projection(head[:128])] * 3, "silu", torch.bfloat16)
             gated.backward(rows, gated(rows, keeps=False))
+            layer_kernels.norm_rotate_backward(
+                states[0], RmsNorm(head[0, :64], 1e-6), None, states[0], states[0].clone(), True
+            )
             layer_kernels.split_rotated(rows.repeat(1, 2), 1, *[angles[0].contiguous()] * 2)
         token_logps(hidden, head, torch.zeros(1, tokens, dtype=torch.long, device="cuda")).sum().backward()
         modules = layer_kernels, head_kernels, attention_kernels, gated_matmul

@@ -147,10 +147,31 @@ def test_triton_attention_with_sinks(draw, dtype):
     assert_matches(functools.partial(kernel, scale=0.2), exact, heads, tolerance=3 * TOLERANCE[dtype])
 
 
+@on("interpreter", "hopper", dtypes=[torch.float16])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "head_dim, window, softcap, has_sinks",
+    [
+        (16, 2, None, False),
+        (64, 65, 2.0, True),
+        (256, 100, None, False),
+        (256, None, 2.0, False),
+        (512, 70, None, True),
+    ],
+)
+def test_triton_attention_with_wide_heads_windows_and_caps(draw, dtype, head_dim, window, softcap, has_sinks):
+    lengths = np.array([(1, 1, 1, 0), (195, 3, 70, 9), (5, 150, 0, 129), (64, 0, 3, 0)])
+    states = [draw(lengths.sum(), heads, head_dim) for heads in (2, 1, 1)] + [draw(2) + 2] * has_sinks
+    states = [tensor.requires_grad_() for tensor in states]
+    kind = dispatch.AttentionKind(dtype, 2, 1, head_dim, head_dim, window, softcap, has_sinks)
+    got = dispatch.Triton(kind, Segments.of(lengths, states[0].device))(*states, scale=0.2)
+    assert_equals_each_sequence_alone(got, states, lengths, 2e-3, window, softcap)
+
+
 def test_flex_attention_falls_back_to_small_tiles(monkeypatch):
     monkeypatch.setattr(dispatch.Flex, "why_unusable", staticmethod(lambda *_: None))
     monkeypatch.setattr(dispatch, "trial_fault", lambda kernel, *_: "out of resource" * (kernel is dispatch.Flex))
     plan = dispatch.plan_attention(
         dispatch.AttentionKind(torch.bfloat16, 4, 2, 256, 256, None, 50.0), torch.device("cpu")
     )
-    assert plan == ((dispatch.FlexInSmallTiles,), ("out of resource",))
+    assert plan.kernels == (dispatch.FlexInSmallTiles,) and "out of resource" in plan.why_not_faster

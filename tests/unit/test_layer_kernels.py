@@ -81,6 +81,24 @@ def test_rotation(kernels, draw, dtype, heads, key_heads, head_dim, rotated, row
 
 
 @on()
+@pytest.mark.parametrize("head_dim, rotated", [(256, 256), (256, 64), (80, 20), (24, 0)])
+def test_norm_and_rotation_of_some_heads_of_a_projection(kernels, draw, dtype, head_dim, rotated):
+    (whole, gradient), weight, upstream = draw(2, 23, 7, head_dim), draw(head_dim), draw(23, 3, head_dim)
+    rms, angles = RmsNorm(weight, 0.1, offset=1.0), draw(2, 23, rotated).unbind() if rotated else None
+    untouched = gradient[:, ::2].clone()
+    got = kernels.norm_rotate(whole[:, 1::2], rms, angles)
+    weight_grad = kernels.norm_rotate_backward(whole[:, 1::2], rms, angles, upstream, gradient[:, 1::2], True)
+    assert torch.equal(gradient[:, ::2], untouched)
+
+    heads, weight = leaves = whole[:, 1::2].double().requires_grad_(), weight.double().requires_grad_()
+    want = (1 + weight) * heads / (heads.square().mean(-1, keepdim=True) + 0.1).sqrt()
+    want = apply_rotary_pos_emb(want, want, *(each.double() for each in angles))[0] if angles else want
+    wanted = want, *torch.autograd.grad(want, leaves, upstream.double())
+    for ours, exact in zip((got, gradient[:, 1::2], weight_grad), wanted, strict=True):
+        assert (ours - exact).norm() <= TOLERANCE[dtype] * exact.norm()
+
+
+@on()
 @pytest.mark.parametrize("form", [ExpertGate(), ExpertGate("gelu_tanh"), ExpertGate(limit=1.3, alpha=1.7)], ids=str)
 def test_expert_gate(kernels, draw, dtype, form):
     both, weights, upstream = draw(7, 2200), draw(7, dtype=torch.float32), draw(7, 1100)

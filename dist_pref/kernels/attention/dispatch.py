@@ -80,25 +80,21 @@ class Kernel(ABC):
 
 
 class Triton(Kernel):
-    name, has_dropout, condition = "Triton", False, f"up to {MAX_SHORT} tokens a sequence"
+    name, has_dropout = "Triton", False
 
     def __init__(self, kind: AttentionKind, segments: Segments) -> None:
         from dist_pref.kernels.attention import triton_impl
 
         super().__init__(kind, segments)
-        blocks = triton_impl.Blocks.of(segments.example_lengths, segments.key_index.device)
+        launches = triton_impl.Launches.of(segments, kind.head_dim, kind.window, kind.softcap)
         # From a scale, the kernels' forward and backward, for a caller that has its own autograd node.
-        self.with_scale = functools.partial(triton_impl.SharedPromptAttention, blocks)
+        self.with_scale = functools.partial(triton_impl.SharedPromptAttention, launches)
 
     @staticmethod
     def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
-        if kind.head_dim != kind.value_dim or kind.head_dim not in (16, 32, 64, 128):
+        if kind.head_dim != kind.value_dim or kind.head_dim not in (16, 32, 64, 128, 256, 512):
             return f"our kernel has no head size {kind.head_dim}"
-        return "our kernel has no sliding window" if kind.window else why_no_hopper_kernels(device, kind.dtype)
-
-    @staticmethod
-    def suits_row(segments: Segments) -> bool:
-        return max(segments.key_lengths) <= MAX_SHORT
+        return why_no_hopper_kernels(device, kind.dtype)
 
     def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
         return self.with_scale(scale)(*heads)
@@ -315,10 +311,10 @@ class AttentionPlan(NamedTuple):
 def plan_attention(kind: AttentionKind, device: torch.device) -> AttentionPlan:
     kernels: list[type[Kernel]] = []
     reasons = []
-    without_cap = (Triton, Cudnn, Flash) if kind.head_dim <= _MAX_FLASH_DIM else (MemoryEfficient,)
-    for kernel in (Flex, FlexInSmallTiles) if kind.softcap else without_cap:
-        if kernel is FlexInSmallTiles and kernels:
-            break
+    without_cap = (Cudnn, Triton, Flash) if kind.head_dim <= _MAX_FLASH_DIM else (Triton, MemoryEfficient)
+    for kernel in (Triton, Flex, FlexInSmallTiles) if kind.softcap else without_cap:
+        if not kernel.has_dropout and any(not found.is_tried_late for found in kernels):
+            continue  # it would never be chosen
         reason = kernel.why_unusable(kind, device)
         if reason := reason or (None if kernel.is_tried_late else trial_fault(kernel, kind, device)):
             reasons.append(reason)

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dist_pref.kernels.layer.ops import Norm, Op, Tape
+from dist_pref.kernels.layer.ops import Op, Tape
+from dist_pref.kernels.layer.torch_impl import Angles, RmsNorm
 
 # Among a tape's outputs: what a later layer reuses.
 KEY, VALUE = "key", "value"
@@ -63,59 +64,87 @@ class PlainHeads(Op):
         return self._kernels.split_rotated_backward(upstream, *self._angles)
 
 
+class _NormAndRope:
+    """For one of Q, K and V, in place in the projection's output. A norm as wide as all the heads is over them all."""
+
+    def __init__(self, tape: Tape, rms: RmsNorm | None, angles: Angles | None, head_dim: int) -> None:
+        self._tape, self._rms, self._angles, self._weight = tape, rms, angles, rms.weight if rms else None
+        self._is_wide = self._weight is not None and len(self._weight) != head_dim
+        tape.watch([self._weight])
+
+    def forward(self, heads: Tensor) -> Tensor:
+        norm_rotate = self._tape.kernels.norm_rotate
+        if not self._is_wide:
+            return norm_rotate(heads, self._rms, self._angles)
+        return norm_rotate(
+            norm_rotate(heads.flatten(1)[:, None], self._rms, None).view(heads.shape), None, self._angles
+        )
+
+    def backward(self, heads: Tensor | None, upstream: Tensor, into: Tensor) -> None:
+        tape, angles, backward = self._tape, self._angles, self._tape.kernels.norm_rotate_backward
+        if self._is_wide and heads is not None:
+            backward(None, None, angles, upstream, turned := torch.empty_like(upstream), False)
+            angles, (heads, upstream, into) = None, (each.flatten(1)[:, None] for each in (heads, turned, into))
+        weight_grad = backward(heads, self._rms, angles, upstream, into, tape.wants(self._weight))
+        tape.add_gradients([self._weight], [weight_grad])
+
+
 class Heads(Op):
-    """[Q, K, V], and then any gates. A norm is over each head, or over all of them if its weight is that wide."""
+    """[Q, K, V], and then any gates."""
 
-    def __init__(self, tape: Tape, form: HeadForm, norms: Sequence[Norm | None], cos: Tensor, sin: Tensor) -> None:
-        self._tape, self._form, self._norms, self._angles = tape, form, norms, (cos, sin)
+    def __init__(self, tape: Tape, form: HeadForm, norms: Sequence[RmsNorm | None], angles: Angles) -> None:
+        self._tape, self._form, self._has_norms = tape, form, any(norms)
+        self._steps = [
+            _NormAndRope(tape, rms, own, form.head_dim) for rms, own in zip(norms, (angles, angles, None), strict=True)
+        ]
 
-    def forward(self, rows: Tensor) -> list[Tensor]:
+    def _parts(self, rows: Tensor) -> list[Tensor]:
         form, heads = self._form, rows.unflatten(1, (-1, self._form.head_dim))
         query, key, value = heads.tensor_split([form.heads * (1 + form.has_gate) + n for n in (0, form.key_heads)], 1)
         query, *gates = query.unflatten(1, (form.heads, -1)).unbind(2)
-        parts = zip(self._norms, (query, key, key if form.key_is_value else value), strict=True)
-        query, key, value = (self._normed(norm, part.contiguous()) for norm, part in parts)
-        query, key = self._tape.kernels.rotate(query, key, *self._angles)
-        if form.shares:
+        return [query, key, key if form.key_is_value else value, *gates]
+
+    def forward(self, rows: Tensor) -> list[Tensor]:
+        parts = self._parts(rows)
+        self._tape.keep((rows.shape, parts if self._has_norms else [None] * 3))
+        query, key, value = (step.forward(part) for step, part in zip(self._steps, parts, strict=False))
+        if self._form.shares:
             self._tape.outputs |= {KEY: key, VALUE: value}
-        return [query, key, value, *(gate.flatten(1) for gate in gates)]
+        return [query, key, value, *(gate.flatten(1) for gate in parts[3:])]
 
     def backward(self, upstream: Sequence[Tensor]) -> Tensor:
         form, tape, (query, key, value, *gates) = self._form, self._tape, upstream
         if form.shares:
             key, value = key + tape.output_grads[KEY], value + tape.output_grads[VALUE]
-        query, key = tape.kernels.rotate(query, key.contiguous(), *self._angles, backward=True)
-        parts = zip(self._norms[::-1], (value, key, query), strict=True)
-        value, key, query = (self._normed(norm, part, backward=True) for norm, part in parts)
+        shape, inputs = tape.kept.pop()
+        places = self._parts(whole := query.new_empty(shape))
+        if form.key_is_value:
+            places[2] = self._parts(torch.empty_like(whole))[2]
+        for step, heads, gradient, place in zip(self._steps, inputs, (query, key, value), places, strict=False):
+            step.backward(heads, gradient.contiguous(), place)
+        if form.key_is_value:
+            places[1] += places[2]
         if form.has_gate:
-            query = torch.stack([query, gates[0].view(query.shape)], 2).flatten(1, 2)
-        return torch.cat([query, key + value] if form.key_is_value else [query, key, value], 1).flatten(1)
-
-    @staticmethod
-    def _normed(norm: Norm | None, heads: Tensor, *, backward: bool = False) -> Tensor:
-        if norm is None:
-            return heads
-        width = heads.shape[2] if norm.rms.weight is None else len(norm.rms.weight)
-        return (norm.backward if backward else norm.forward)(heads.reshape(-1, width)).view(heads.shape)
+            places[3].copy_(gates[0].view(query.shape))
+        return whole
 
 
 class ReusedHeads(Op):
     """[Q, K, V] from a projection of queries alone, with the K and V of an earlier layer."""
 
-    def __init__(self, tape: Tape, norm: Norm, reused: Sequence[Tensor], cos: Tensor, sin: Tensor) -> None:
-        self._tape, self._norm, self._reused, self._angles = tape, norm, reused, (cos, sin)
+    def __init__(self, tape: Tape, rms: RmsNorm | None, reused: Sequence[Tensor], angles: Angles) -> None:
+        self._tape, self._reused, self._step = tape, reused, _NormAndRope(tape, rms, angles, reused[0].shape[2])
         tape.watch(reused)
 
     def forward(self, rows: Tensor) -> list[Tensor]:
-        query = self._norm.forward(rows.unflatten(1, (-1, self._reused[0].shape[2])))
-        return [self._rotated(query), *(states.to(query.dtype).contiguous() for states in self._reused)]
+        query = self._step.forward(self._tape.keep(rows.unflatten(1, (-1, self._reused[0].shape[2]))))
+        return [query, *(states.to(query.dtype).contiguous() for states in self._reused)]
 
     def backward(self, upstream: Sequence[Tensor]) -> Tensor:
         self._tape.add_gradients(self._reused, upstream[1:])
-        return self._norm.backward(self._rotated(upstream[0], backward=True)).flatten(1)
-
-    def _rotated(self, query: Tensor, *, backward: bool = False) -> Tensor:
-        return self._tape.kernels.rotate(query, query[:, :0], *self._angles, backward=backward)[0]
+        heads = self._tape.kept.pop()
+        self._step.backward(heads, upstream[0], gradient := torch.empty_like(heads))
+        return gradient.flatten(1)
 
 
 class Attend(Op):

@@ -24,14 +24,19 @@ def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
     (states, other, upstream), weight, (cos, sin) = draw(3, 37, 192), draw(192), draw(2, 37, 32)
     kernels = _implementation(is_fast)
     heads, rms = kernels.split_rotated(states, 1, cos, sin), RmsNorm(weight, 1e-5)
+    # Every other head of 32, of which a quarter is rotated.
+    (some, gradient), of_heads = torch.stack([states, other]).view(2, 37, 3, 64)[..., :32], RmsNorm(weight[:32], 1e-5)
+    transform = of_heads, draw(2, 37, 8).unbind()
     return [
         *kernels.norm(states, rms, draw.dtype, other),
         *kernels.norm_backward(states, rms, upstream, other, True),
         kernels.norm(states, RmsNorm(None, 1e-5, 1.0), draw.dtype)[1],
         kernels.gate(states, other, "silu"),
         *kernels.gate_backward(states, other, "silu", upstream),
-        *kernels.rotate(*heads[:2], cos, sin),
-        kernels.rotate(heads[0], heads[1][:, :0], *draw(2, 37, 8))[0],
+        *heads,
+        kernels.norm_rotate(some, *transform),
+        kernels.norm_rotate_backward(some, *transform, draw(37, 3, 32), gradient, True),
+        gradient,
         kernels.split_rotated_backward(heads, cos, sin),
     ]
 
@@ -75,8 +80,13 @@ def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Queries and keys are [batch, heads, tokens, head_dim], and the angles [batch or 1, tokens, head_dim]."""
-    query, key = _Rotation.apply(query.transpose(1, 2), key.transpose(1, 2), cos.contiguous(), sin.contiguous())
-    return query.transpose(1, 2), key.transpose(1, 2)
+    angles = [each.expand(len(query), -1, -1).flatten(0, 1).contiguous() for each in (cos, sin)]
+
+    def rotated(heads: Tensor) -> Tensor:
+        by_token = heads.transpose(1, 2).contiguous()
+        return _Rotation.apply(by_token.flatten(0, 1), *angles).view(by_token.shape).transpose(1, 2)
+
+    return rotated(query), rotated(key)
 
 
 class _Norm(torch.autograd.Function):
@@ -111,12 +121,13 @@ class _Gate(torch.autograd.Function):
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(cos, sin)
-        return elementwise_kernels(query.device, query.dtype).rotate(query.contiguous(), key.contiguous(), cos, sin)
+    def forward(ctx: Any, heads: Tensor, *angles: Tensor) -> Tensor:
+        ctx.save_for_backward(*angles)
+        return elementwise_kernels(heads.device, heads.dtype).norm_rotate(heads, None, angles)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, query: Tensor, key: Tensor) -> tuple[Tensor | None, ...]:
-        kernels = elementwise_kernels(query.device, query.dtype)
-        return *kernels.rotate(query.contiguous(), key.contiguous(), *ctx.saved_tensors, backward=True), None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, gradient = elementwise_kernels(upstream.device, upstream.dtype), upstream.new_empty(upstream.shape)
+        kernels.norm_rotate_backward(None, None, ctx.saved_tensors, upstream.contiguous(), gradient, False)
+        return gradient, None, None

@@ -1,6 +1,6 @@
 """The elementwise parts of a decoder layer and their gradients, in plain torch, for devices without Triton.
 
-Tensors are contiguous. Each function computes in float32 and rounds once.
+Tensors are contiguous, unless a function says otherwise. Each function computes in float32 and rounds once.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
+# RoPE's cosines and sines, as [tokens, columns]. The rest of a head passes unchanged.
+Angles = Sequence[Tensor]
 
 
 class RmsNorm(NamedTuple):
@@ -87,33 +89,42 @@ def expert_gate_backward(
     return torch.autograd.functional.vjp(gated, (both, weights), upstream)[1]
 
 
-def rotate(
-    query: Tensor,  # [..., tokens, heads, head_dim]
-    key: Tensor,  # [..., tokens, key heads, head_dim]
-    cos: Tensor,  # [... or 1, tokens, rotated]; the rest of a head passes unchanged
-    sin: Tensor,
-    *,
-    backward: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """RoPE in the rotate-half convention. Its backward is the inverse rotation."""
-    cos, sin = cos.float().unsqueeze(-2), sin.float().unsqueeze(-2)
-    sin = -sin.roll(sin.shape[-1] // 2, -1) if backward else sin
+def _rotated(heads: Tensor, angles: Angles | None, *, backward: bool = False) -> Tensor:
+    """RoPE in the rotate-half convention, in float32. Its backward is the inverse rotation."""
+    if angles is None:
+        return heads.float()
+    cos, sin = (each.float()[:, None] for each in angles)
+    sin = -sin.roll(sin.shape[2] // 2, 2) if backward else sin
+    turned, rest = heads.float().tensor_split([cos.shape[2]], 2)
+    first, second = turned.chunk(2, 2)
+    return torch.cat([turned * cos + torch.cat([-second, first], 2) * sin, rest], 2)
 
-    def apply(states: Tensor) -> Tensor:
-        turned, rest = states.tensor_split([cos.shape[-1]], -1)
-        first, second = turned.chunk(2, -1)
-        return torch.cat([(turned * cos + torch.cat([-second, first], -1) * sin).to(states.dtype), rest], -1)
 
-    return apply(query), apply(key)
+def norm_rotate(heads: Tensor, rms: RmsNorm | None, angles: Angles | None) -> Tensor:
+    """Each head's norm, and then RoPE. `heads` is [tokens, heads, head_dim], with any strides but the last."""
+    normed = norm(heads, rms, torch.float32)[1] if rms else heads
+    return _rotated(normed, angles).to(heads.dtype).contiguous()
+
+
+def norm_rotate_backward(
+    heads: Tensor | None, rms: RmsNorm | None, angles: Angles | None, upstream: Tensor, into: Tensor, wants_weight: bool
+) -> Tensor | None:
+    """Returns the weight's gradient. That of `heads` (read only by a norm) goes `into` a view of their strides."""
+    gradient, weight_grad = _rotated(upstream, angles, backward=True), None
+    if rms and heads is not None:
+        gradient, weight_grad = norm_backward(heads, rms, gradient, None, wants_weight)
+    into.copy_(gradient)
+    return weight_grad
 
 
 def split_rotated(whole: Tensor, key_heads: int, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """A stacked projection's [tokens, outputs] as queries, keys and values, with whole heads rotated."""
     heads = whole.unflatten(1, (-1, cos.shape[1]))
     query, key, value = heads.split([heads.shape[1] - 2 * key_heads, key_heads, key_heads], 1)
-    return [*rotate(query, key, cos, sin), value.contiguous()]
+    return [*(norm_rotate(each, None, (cos, sin)) for each in (query, key)), value.contiguous()]
 
 
 def split_rotated_backward(gradients: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Tensor:
     query, key, value = gradients
-    return torch.cat([*rotate(query, key, cos, sin, backward=True), value], 1).flatten(1)
+    turned = _rotated(torch.cat([query, key], 1), (cos, sin), backward=True)
+    return torch.cat([turned.to(value.dtype), value], 1).flatten(1)

@@ -4,15 +4,16 @@ Each kernel reads its inputs once and rounds once. A new token count compiles no
 """
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
+from dist_pref.kernels.layer.torch_impl import Angles, ExpertGate, RmsNorm
 
 # A pointer, or None for what is not wanted.
 Pointer: TypeAlias = tl.tensor
@@ -22,6 +23,8 @@ GELU_LINEAR = tl.constexpr(1.5957691216057308)
 GELU_CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
 _NORM_BLOCK, _NORM_ROUNDS = 2048, 8
 _GATE_BLOCK = 2048
+_HEAD_BLOCK, _HEAD_ROUNDS = 1024, 8
+_SUM_ROWS, _SUM_COLUMNS = tl.constexpr(512), tl.constexpr(16)
 _HEADS_AT_ONCE = 8
 _power_of_2 = functools.cache(triton.next_power_of_2)
 
@@ -42,6 +45,18 @@ def _norm_scale(Weight: Pointer, column: tl.tensor, WIDTH: tl.constexpr, OFFSET:
     if OFFSET != 0:
         scale += OFFSET
     return scale
+
+
+@triton.jit
+def _norm_gradients(
+    states: tl.tensor, scale: tl.tensor, upstream: tl.tensor, is_row: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """That of the states, and each row's share of the weight's."""
+    scaled = upstream * scale
+    overlap = tl.sum(scaled * states, 1)[:, None] / WIDTH
+    inverse = tl.where(is_row, _inverse_rms(states, epsilon, WIDTH), 0.0)
+    normed = states * inverse
+    return inverse * (scaled - normed * (overlap * inverse)), upstream * normed
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -76,15 +91,25 @@ def _norm_backward_kernel(
         row = (program * ROUNDS + round) * ROWS + tl.arange(0, ROWS)[:, None]
         place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
         states, upstream = _read(States + place, mask), _read(Upstream + place, mask)
-        inverse = tl.where(row < rows, _inverse_rms(states, epsilon, WIDTH), 0.0)
-        normed, scaled = states * inverse, upstream * weight
-        gradient = inverse * (scaled - normed * (tl.sum(scaled * normed, 1) / WIDTH)[:, None])
+        if ResidualGrad is not None:  # read with the others, so that the program waits for memory only once
+            residual_grad = tl.load(ResidualGrad + place, mask, 0.0)
+        gradient, shares = _norm_gradients(states, weight, upstream, row < rows, epsilon, WIDTH)
         if ResidualGrad is not None:
-            gradient += _read(ResidualGrad + place, mask)
+            gradient += residual_grad.to(tl.float32)
         tl.store(StatesGrad + place, gradient, mask)
-        weight_grad_part += upstream * normed
+        weight_grad_part += shares
     if WeightGradParts is not None:
         tl.store(WeightGradParts + program * WIDTH + column, tl.sum(weight_grad_part, 0)[None, :], column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _sum_rows_kernel(Parts: Pointer, Total: Pointer, rows: tl.tensor, WIDTH: tl.constexpr) -> None:
+    column = tl.program_id(0) * _SUM_COLUMNS + tl.arange(0, _SUM_COLUMNS)
+    total = tl.zeros((_SUM_ROWS, _SUM_COLUMNS), tl.float32)
+    for first in range(0, rows, _SUM_ROWS):
+        row = first + tl.arange(0, _SUM_ROWS).to(tl.int64)[:, None]
+        total += _read(Parts + row * WIDTH + column[None, :], (row < rows) & (column < WIDTH)[None, :])
+    tl.store(Total + column, tl.sum(total, 0), column < WIDTH)
 
 
 @triton.jit
@@ -187,11 +212,80 @@ def _expert_gate_kernel(
 
 
 @triton.jit
-def _rotate_heads(
-    States: Pointer, Output: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, DIM: tl.constexpr,
-    HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+def _partners(column: tl.tensor, HALF: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """The column that RoPE mixes with each. They come in unbroken runs, which the compiler cannot see."""
+    partner = tl.where(column < HALF, column + HALF, column - HALF)
+    return tl.max_contiguous(tl.multiple_of(partner, [1, RUN]), [1, RUN])
+
+
+@triton.jit
+def _head_places(
+    row: tl.tensor, HEADS: tl.constexpr, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr
+) -> tl.tensor:
+    return (row // HEADS).to(tl.int64) * TOKEN_STRIDE + row % HEADS * HEAD_STRIDE
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_rotate_kernel(
+    Heads: Pointer, Weight: Pointer, Cos: Pointer, Sin: Pointer, Output: Pointer, rows: tl.tensor, epsilon: tl.tensor,
+    OFFSET: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    HALF: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Applies RoPE to the first 2 * HALF columns of one token's heads. It copies the rest, and without angles all."""
+    """A row is one head of one token. RoPE turns its first 2 * HALF columns."""
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    Heads, mask = Heads + _head_places(row, HEADS, TOKEN_STRIDE, HEAD_STRIDE), (row < rows) & (column < DIM)
+    states = _read(Heads + column, mask)
+    result = states * _norm_scale(Weight, column, DIM, OFFSET)
+    if Cos is not None:
+        partner, is_turned = _partners(column, HALF, RUN), (row < rows) & (column < 2 * HALF)
+        angles = _head_places(row, HEADS, 2 * HALF, 0) + column
+        other = _read(Heads + partner, is_turned) * _norm_scale(Weight, partner, DIM, OFFSET)
+        result *= tl.load(Cos + angles, is_turned, 1.0).to(tl.float32)
+        result += tl.where(column < HALF, -other, other) * _read(Sin + angles, is_turned)
+    if epsilon is not None:
+        result *= _inverse_rms(states, epsilon, DIM)
+    tl.store(Output + row.to(tl.int64) * DIM + column, result, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_rotate_backward_kernel(
+    Heads: Pointer, Weight: Pointer, Cos: Pointer, Sin: Pointer, Upstream: Pointer, HeadsGrad: Pointer,
+    WeightGradParts: Pointer, rows: tl.tensor, epsilon: tl.tensor, OFFSET: tl.constexpr, HEADS: tl.constexpr,
+    DIM: tl.constexpr, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, ROUNDS: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, COLUMNS)[None, :]
+    scale, weight_grad_part = _norm_scale(Weight, column, DIM, OFFSET), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for round in range(ROUNDS):
+        row = (tl.program_id(0) * ROUNDS + round) * ROWS + tl.arange(0, ROWS)[:, None]
+        place, mask = _head_places(row, HEADS, TOKEN_STRIDE, HEAD_STRIDE) + column, (row < rows) & (column < DIM)
+        Rows = Upstream + row.to(tl.int64) * DIM
+        gradient = _read(Rows + column, mask)
+        if epsilon is not None:
+            states = _read(Heads + place, mask)
+        if Cos is not None:
+            partner, is_turned = _partners(column, HALF, RUN), (row < rows) & (column < 2 * HALF)
+            angles = _head_places(row, HEADS, 2 * HALF, 0)
+            other = _read(Rows + partner, is_turned) * _read(Sin + angles + partner, is_turned)
+            gradient *= tl.load(Cos + angles + column, is_turned, 1.0).to(tl.float32)
+            gradient += tl.where(column < HALF, other, -other)
+        if epsilon is not None:
+            gradient, shares = _norm_gradients(states, scale, gradient, row < rows, epsilon, DIM)
+            weight_grad_part += shares
+        tl.store(HeadsGrad + place, gradient, mask)
+    if WeightGradParts is not None:
+        Part = WeightGradParts + tl.program_id(0).to(tl.int64) * DIM
+        tl.store(Part + column, tl.sum(weight_grad_part, 0)[None, :], column < DIM)
+
+
+@triton.jit
+def _move_heads(
+    Whole: Pointer, Part: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Applies RoPE to one token's heads. Without angles it copies them."""
+    Part += tl.program_id(0).to(tl.int64) * (2 * HALF * HEADS)
+    States, Output = Part if BACKWARD else Whole, Whole if BACKWARD else Part
     column = tl.arange(0, COLUMNS)[None, :]
     is_column = column < HALF
     if Cos is not None:
@@ -201,41 +295,12 @@ def _rotate_heads(
             first_sin, second_sin = -second_sin, -first_sin
     for start in tl.static_range(0, HEADS, ROWS):
         head = start + tl.arange(0, ROWS)[:, None]
-        place, mask = head * DIM + column, (head < HEADS) & is_column
+        place, mask = head * (2 * HALF) + column, (head < HEADS) & is_column
         first, second = _read(States + place, mask), _read(States + place + HALF, mask)
         if Cos is not None:
             first, second = first * first_cos - second * first_sin, second * second_cos + first * second_sin
         tl.store(Output + place, first, mask)
         tl.store(Output + place + HALF, second, mask)
-        for rest in tl.static_range(2 * HALF, DIM, COLUMNS):
-            mask = (head < HEADS) & (rest + column < DIM)
-            tl.store(Output + place + rest, tl.load(States + place + rest, mask), mask)
-
-
-@triton.jit(do_not_specialize=["positions"])
-def _rotate_kernel(
-    Query: Pointer, Key: Pointer, RotatedQuery: Pointer, RotatedKey: Pointer, Cos: Pointer, Sin: Pointer,
-    positions: tl.tensor, QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program per token. The rows of a batch may share their `positions` angles."""
-    angles = (tl.program_id(0) % positions).to(tl.int64) * (2 * HALF)
-    Cos, Sin, start = Cos + angles, Sin + angles, tl.program_id(0).to(tl.int64) * DIM
-    query, key = start * QUERY_HEADS, start * KEY_HEADS
-    _rotate_heads(Query + query, RotatedQuery + query, Cos, Sin, QUERY_HEADS, DIM, HALF, ROWS, COLUMNS, BACKWARD)
-    _rotate_heads(Key + key, RotatedKey + key, Cos, Sin, KEY_HEADS, DIM, HALF, ROWS, COLUMNS, BACKWARD)
-
-
-@triton.jit
-def _move_heads(
-    Whole: Pointer, Part: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, HALF: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
-) -> None:  # fmt: skip
-    Part += tl.program_id(0).to(tl.int64) * (2 * HALF * HEADS)
-    _rotate_heads(
-        Part if BACKWARD else Whole, Whole if BACKWARD else Part, Cos, Sin, HEADS, 2 * HALF, HALF, ROWS, COLUMNS,
-        BACKWARD,
-    )  # fmt: skip
 
 
 @triton.jit
@@ -281,7 +346,16 @@ def norm_backward(
         states, rms.weight, upstream, residual_grad, gradient, parts, rows, rms.epsilon, rms.offset, width, together,
         columns, rounds, num_warps=warps,
     )  # fmt: skip
-    return gradient, None if parts is None else parts.sum(0)
+    return gradient, _weight_gradient(parts, rms.weight)
+
+
+def _weight_gradient(parts: Tensor | None, weight: Tensor | None) -> Tensor | None:
+    """torch's own sum over rows takes several times as long on these shapes, and the cast another launch."""
+    if parts is None or weight is None:
+        return None
+    (rows, width), total = parts.shape, torch.empty_like(weight)
+    _sum_rows_kernel[(-(-width // _SUM_COLUMNS.value),)](parts, total, rows, width, num_warps=8)
+    return total
 
 
 def _gate_grid(gates: Tensor) -> tuple[int]:
@@ -337,14 +411,38 @@ def _launch_expert_gate(form: ExpertGate, both: Tensor, *others: Tensor | None) 
     _expert_gate_kernel[(len(both),)](both, *others, inner, columns, is_gelu, form.limit, form.alpha)
 
 
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, backward: bool = False) -> tuple[Tensor, Tensor]:
-    (*_, heads, head_dim), half = query.shape, cos.shape[-1] // 2
-    rotated = torch.empty_like(query), torch.empty_like(key)
-    _rotate_kernel[(query.numel() // (heads * head_dim),)](
-        query, key, *rotated, cos, sin, cos.numel() // (2 * half), heads, key.shape[-2], head_dim, half, _HEADS_AT_ONCE,
-        _power_of_2(half), backward, num_warps=2,
+_NO_NORM: Any = None, None, 1.0
+
+
+@functools.cache
+def _head_constants(heads: int, dim: int, strides: tuple[int, ...], turned: int) -> tuple[int, ...]:
+    columns = _power_of_2(dim)
+    return heads, dim, *strides[:2], turned // 2, math.gcd(turned // 2, 8), max(1, _HEAD_BLOCK // columns), columns
+
+
+def norm_rotate(heads: Tensor, rms: RmsNorm | None, angles: Angles | None) -> Tensor:
+    (tokens, count, dim), (weight, epsilon, offset), (cos, sin) = heads.shape, rms or _NO_NORM, angles or (None, None)
+    constants = _head_constants(count, dim, heads.stride(), 0 if cos is None else cos.shape[1])
+    output = heads.new_empty(heads.shape)
+    _norm_rotate_kernel[(-(-tokens * count // constants[-2]),)](
+        heads, weight, cos, sin, output, tokens * count, epsilon, offset, *constants, num_warps=_norm_tiling(dim)[2]
+    )
+    return output
+
+
+def norm_rotate_backward(
+    heads: Tensor | None, rms: RmsNorm | None, angles: Angles | None, upstream: Tensor, into: Tensor, wants_weight: bool
+) -> Tensor | None:
+    (tokens, count, dim), (weight, epsilon, offset), (cos, sin) = into.shape, rms or _NO_NORM, angles or (None, None)
+    constants = _head_constants(count, dim, into.stride(), 0 if cos is None else cos.shape[1])
+    rounds = _HEAD_ROUNDS if wants_weight else 1
+    programs = -(-tokens * count // (constants[-2] * rounds))
+    parts = into.new_empty(programs, dim, dtype=torch.float32) if wants_weight else None
+    _norm_rotate_backward_kernel[(programs,)](
+        heads, weight, cos, sin, upstream, into, parts, tokens * count, epsilon, offset, *constants, rounds,
+        num_warps=_norm_tiling(dim)[2],
     )  # fmt: skip
-    return rotated
+    return _weight_gradient(parts, weight)
 
 
 def split_rotated(whole: Tensor, key_heads: int, cos: Tensor, sin: Tensor) -> list[Tensor]:

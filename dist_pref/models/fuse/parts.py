@@ -69,17 +69,17 @@ def _children(module: nn.Module, *names: str) -> list[Any]:
     return [child for name in names if (child := getattr(module, name, None)) is not None]
 
 
-def _rms(norm: Any, offset: float) -> RmsNorm:
-    weight, epsilon = getattr(norm, "weight", None), vars(norm).get("variance_epsilon", vars(norm).get("eps"))
-    return RmsNorm(weight, epsilon, 1.0 if weight is None else offset)
-
-
 class NormPart(Part):
-    def __init__(self, module: nn.Module, habits: Habits) -> None:
+    def __init__(self, module: Any, habits: Habits) -> None:
         self._module, self._offset = module, habits.norm_offset
 
+    def rms(self) -> RmsNorm:
+        weight, settings = getattr(self._module, "weight", None), vars(self._module)
+        epsilon = settings.get("variance_epsilon", settings.get("eps"))
+        return RmsNorm(weight, epsilon, 1.0 if weight is None else self._offset)
+
     def op(self, call: Call) -> ops.Norm:
-        return ops.Norm(call.tape, _rms(self._module, self._offset))
+        return ops.Norm(call.tape, self.rms())
 
 
 class AttentionPart(Part):
@@ -100,9 +100,9 @@ class AttentionPart(Part):
             heads, heads // module.num_key_value_groups, module.head_dim, habits.gates_attention,
             key_is_value=not self._reuses and len(self.stacks[0]) == 2, shares=shares,
         )  # fmt: skip
-        # Q and the output; K and V, a prompt's perhaps twice; the norms' inputs; the gates and the gated output.
+        # Q and the output; K and V, a prompt's perhaps twice; the norms' input; the gates and the gated output.
         queries, keys = (count * module.head_dim for count in self.form[:2])
-        normed = sum(width for width, norm in zip((queries, keys, keys), self._norms, strict=True) if norm)
+        normed = sum(linear.out_features for linear in self.stacks[0]) * any(self._norms)
         self.kept_values = 2 * queries + 4 * keys + normed + 2 * queries * habits.gates_attention
 
     def op(self, call: Call) -> ops.Op:
@@ -124,14 +124,13 @@ class AttentionPart(Part):
         )
 
     def _heads(self, call: Call) -> ops.Op:
-        form, norms = self.form, [norm.op(call) if norm else None for norm in self._norms]
-        cos, sin = self._angles(call)
-        if self._reuses and norms[0]:
+        form, norms, angles = self.form, [norm.rms() if norm else None for norm in self._norms], self._angles(call)
+        if self._reuses:
             reused = call.arguments["shared_kv_states"][self._module.layer_type]
-            return attention.ReusedHeads(call.tape, norms[0], [x.squeeze(0).transpose(0, 1) for x in reused], cos, sin)
-        if any(norms) or any(form[3:]) or cos.shape[1] != form.head_dim:
-            return attention.Heads(call.tape, form, norms, cos, sin)
-        return attention.PlainHeads(call.tape, form.key_heads, cos, sin)
+            return attention.ReusedHeads(call.tape, norms[0], [x.squeeze(0).transpose(0, 1) for x in reused], angles)
+        if any(norms) or any(form[3:]) or angles[0].shape[1] != form.head_dim:
+            return attention.Heads(call.tape, form, norms, angles)
+        return attention.PlainHeads(call.tape, form.key_heads, *angles)
 
     def _angles(self, call: Call) -> list[Tensor]:
         """RoPE's cosines and sines as [tokens, columns]. The layers that are given the same ones share them."""
