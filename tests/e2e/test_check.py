@@ -61,17 +61,19 @@ def test_a_missed_soft_cap_fails(check, monkeypatch, model_pair):
 def test_a_model_with_an_embedding_for_each_layer_is_not_cut(check, monkeypatch, model_pair):
     monkeypatch.setattr(command, "_LARGE_MODEL", 1000)
     sizes = {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
-    status, _, text = check(models=model_pair("gemma4_text", num_hidden_layers=6, **sizes))
+    status, _, text = check(models=model_pair("gemma4_text", num_hidden_layers=7, **sizes))
     assert status == 0 and "all the layers" in text
 
 
-def test_a_large_model_is_cut_to_its_first_layers(check, monkeypatch, model_pair):
+@pytest.mark.parametrize("first_full, kept", [(1, 4), (4, 5)])
+def test_a_large_model_is_cut_to_its_first_layers(check, monkeypatch, model_pair, first_full, kept):
     def note(module, *_):
         if hasattr(module, "layer_idx"):
             ran.add(module.layer_idx)
 
     monkeypatch.setattr(command, "_LARGE_MODEL", 1000)
-    ran, models = set(), model_pair("gemma2", num_hidden_layers=6)
+    types = ("sliding_attention",) * first_full + ("full_attention",) * (6 - first_full)
+    ran, models = set(), model_pair("gemma2", num_hidden_layers=6, layer_types=types)
     with torch.nn.modules.module.register_module_forward_hook(note):
         status, _, text = check(models=models)
-    assert status == 0 and "the first 4 layers" in text and ran == {0, 1, 2, 3}
+    assert status == 0 and f"the first {kept} layers" in text and ran == set(range(kept))

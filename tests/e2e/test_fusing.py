@@ -111,14 +111,15 @@ def test_only_layers_beyond_the_budget_are_recomputed(
     assert_equals_oracle(config, rows, device)
 
 
-@pytest.mark.parametrize("outputs_worth, attended_again", [(0, 2), (1.1, 1), (2.1, 0)])
+@pytest.mark.parametrize("outputs_worth, attended_again", [(0, 3), (1.1, 1), (2.1, 0)])
 def test_a_long_row_keeps_attentions_output_first(
     tmp_path, model_pair, cudnn_in_plain_torch, outputs_worth, attended_again
 ):
     rows = [{"prompt_ids": [*range(43)], "chosen_ids": [*range(50, 70)], "rejected_ids": [*range(80, 110)]}]
     config = run(tmp_path, rows, **model_pair(), layer_memory_gib=outputs_worth * 93 * 64 * 4 / 2**30)
-    # One rectangle for each layer of the reference and of the policy, and for each that attends again.
-    assert cudnn_in_plain_torch.count(False) == 4 + attended_again
+    # The first layer has one rectangle, and the last, which skips the prompt, has two: in the reference, in the
+    # policy, and where it attends again.
+    assert cudnn_in_plain_torch.count(False) == 6 + attended_again
     assert_equals_oracle(config, rows)
 
 

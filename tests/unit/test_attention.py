@@ -57,7 +57,7 @@ def test_attention(device, dtype, tolerance, head_dim, softcap, has_sinks):
         assert_equals_each_sequence_alone(got, states, lengths, tolerance, window, softcap)
 
 
-def assert_equals_each_sequence_alone(got, states, lengths, tolerance, window=None, softcap=None):
+def assert_equals_each_sequence_alone(got, states, lengths, tolerance, window=None, softcap=None, rows=slice(None)):
     exact = [tensor.detach().double().requires_grad_() for tensor in states]
     outputs, start = [], 0
     for prompt, *answers in lengths:
@@ -66,7 +66,7 @@ def assert_equals_each_sequence_alone(got, states, lengths, tolerance, window=No
             sequence = own + list(range(start, start := start + length))
             output = plain_attention(*(tensor[sequence] for tensor in exact[:3]), window, softcap, *exact[3:])
             outputs.append(output[prompt if number else 0 :])
-    want = torch.cat(outputs)
+    got, want = got[rows], torch.cat(outputs)[rows]
 
     upstream = torch.randn_like(got)
     grads = torch.autograd.grad(got, states, upstream), torch.autograd.grad(want, exact, upstream.double())
@@ -84,6 +84,18 @@ def test_tiles_of_long_rows(cudnn_in_plain_torch, has_sinks):
         dispatch.AttentionKind(torch.float32, 4, 2, 8, 8), Segments.of(lengths, torch.device("cpu"))
     )
     assert_equals_each_sequence_alone(kernel(*states, scale=0.2), states, lengths, 1e-5)
+
+
+def test_the_last_layer_attends_only_from_each_prompts_last_token_on(cudnn_in_plain_torch):
+    lengths = np.array([[65, 16, 8], [1, 1, 1], [91, 0, 70], [5, 150, 0]])
+    torch.manual_seed(0)
+    states = [torch.randn(lengths.sum(), heads, 8) for heads in (4, 2, 2)] + [3 + torch.randn(4)]
+    states = [tensor.requires_grad_() for tensor in states]
+    kind = dispatch.AttentionKind(torch.float32, 4, 2, 8, 8, has_sinks=True)
+    got = dispatch.Cudnn(kind, Segments.of(lengths, torch.device("cpu"))).skipping_prompts()(*states, scale=0.2)
+    is_read = torch.cat([torch.arange(sum(example)) >= example[0] - 1 for example in lengths])
+    assert not got[~is_read].any()
+    assert_equals_each_sequence_alone(got, states, lengths, 1e-5, rows=is_read)
 
 
 def test_long_rows_come_in_few_shapes():
@@ -106,6 +118,8 @@ def test_cudnn_attention(head_dim, has_sinks):
     kernel = dispatch.RowAttention(Segments.of(lengths, states[0].device), plans).kernel(kind)
     assert kernel.name == "cuDNN"
     assert_equals_each_sequence_alone(kernel(*states, scale=0.2), states, lengths, 1e-2)
+    skipping = kernel.skipping_prompts()(*states, scale=0.2)
+    assert_equals_each_sequence_alone(skipping, states, lengths, 1e-2, rows=slice(7299, 8600))
 
 
 @on("interpreter", "hopper", dtypes=[torch.bfloat16, torch.float16])

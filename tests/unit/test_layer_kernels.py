@@ -56,6 +56,19 @@ def test_norm(kernels, draw, dtype, shape, is_mixed, has_residual):
 
 
 @on()
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_branch_with_a_norm_of_its_own(kernels, draw, dtype, is_mixed):
+    stream = torch.float32 if is_mixed else dtype
+    states, branch, weights = draw(19, 2560, dtype=stream), 3 * draw(19, 2560), draw(2, 2560, dtype=stream)
+    rms, of_branch = RmsNorm(weights[0], 0.1), RmsNorm(weights[1], 0.3, offset=1.0)
+    total, normed = kernels.norm(states, rms, dtype, branch, of_branch)
+    want = states + (1 + weights[1].double()) * branch / (branch.double().square().mean(1, keepdim=True) + 0.3).sqrt()
+    want_normed = weights[0].double() * total / (total.double().square().mean(1, keepdim=True) + 0.1).sqrt()
+    for got, exact in [(total, want), (kernels.add_normed(states, branch, of_branch), want), (normed, want_normed)]:
+        assert (got - exact).norm() <= TOLERANCE[got.dtype] * exact.norm()
+
+
+@on()
 @pytest.mark.parametrize("shape", [(2, 3, 2100), (5, 96), (1, 0, 64)])
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize("size", [2, 60])

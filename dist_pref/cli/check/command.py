@@ -69,17 +69,19 @@ def _check(config: Config, backend: Backend, inputs: Inputs) -> list[Result]:
 
 
 def _keep_first_layers(source: ModelSource) -> None:
-    """The oracle must fit one device, in float32."""
+    """The oracle must fit one device, in float32. Each type of layer is there at least once."""
     config = source.config.get_text_config()
-    if config.num_hidden_layers <= _LAYERS_KEPT or (whole := source.skeleton()).num_parameters() <= _LARGE_MODEL:
+    types = list(getattr(config, "layer_types", None) or ())
+    kept = max([_LAYERS_KEPT, *(types.index(each) + 1 for each in types)])
+    if config.num_hidden_layers <= kept or (whole := source.skeleton()).num_parameters() <= _LARGE_MODEL:
         return
     uncut = copy.deepcopy(vars(config))
     for key, value in config.to_dict().items():
         if isinstance(value, list) and len(value) == config.num_hidden_layers:
-            setattr(config, key, value[:_LAYERS_KEPT])
-    config.num_hidden_layers = _LAYERS_KEPT
+            setattr(config, key, value[:kept])
+    config.num_hidden_layers = kept
     if _shapes(source.skeleton()) <= _shapes(whole):
-        logger.info("Checking the first %d layers of %s, with its own head.", _LAYERS_KEPT, source.name)
+        logger.info("Checking the first %d layers of %s, with its own head.", kept, source.name)
     else:
         vars(config).update(uncut)
         logger.info("Checking all the layers of %s, since their number shapes its other weights.", source.name)

@@ -74,6 +74,10 @@ class Kernel(ABC):
         """For a layer that will be recomputed: a kernel whose second call may reuse the result of its first."""
         return self
 
+    def skipping_prompts(self) -> "Kernel":
+        """For the last layer: a kernel that may give zeros for all of a prompt but its last token."""
+        return self
+
     def _per_segment(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """K and V with a copy of the prompt's for each segment. Only our own kernel reads them in place."""
         return [states.index_select(0, self.segments.key_index) for states in (key, value)]
@@ -128,6 +132,11 @@ class Cudnn(Kernel):
     def remembering(self) -> Kernel:
         own = copy.copy(self)
         own._memory = []
+        return own
+
+    def skipping_prompts(self) -> Kernel:
+        own = copy.copy(self)
+        own._tiles = long.tiles_of(self.segments.example_lengths, skips_prompts=True)
         return own
 
     def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:

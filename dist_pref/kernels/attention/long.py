@@ -59,28 +59,33 @@ def _rounded(size: int, bits: int, *, up: bool) -> int:
     return (size + (unit - 1) * up) // unit * unit
 
 
-def tiles_of(example_lengths: np.ndarray) -> list[Tile]:
+def tiles_of(example_lengths: np.ndarray, *, skips_prompts: bool = False) -> list[Tile]:
     """The prompt and the first answer make a square. Each other answer has a rectangle on most of the prompt's keys,
-    and a square with the rest of them."""
+    and a square with the rest of them. If it `skips_prompts`, so has the first, with the prompt's last query."""
     tiles, end = [], 0
     for prompt, first, *others in example_lengths.tolist():
         start, end = end, end + prompt + first
-        tiles.append(
-            Tile(slice(start, end), (slice(start, end),), 0, _rounded(end - start, _SQUARE_BITS, up=True), True)
-        )
-        most = _rounded(prompt, _RECTANGLE_BITS, up=False)
+        if skips_prompts:
+            tiles += _answer_tiles(start, prompt - 1, slice(end - first - 1, end))
+        else:
+            whole = slice(start, end)
+            tiles.append(Tile(whole, (whole,), 0, _rounded(end - start, _SQUARE_BITS, up=True), True))
         for length in filter(None, others):
-            own, rest = slice(end, end := end + length), slice(start + most, start + prompt)
-            side = _rounded(prompt - most + length, _SQUARE_BITS, up=True)
-            tiles.append(Tile(own, (rest, own), prompt - most, side, True))
-            if most:
-                rows = _rounded(length, _RECTANGLE_BITS, up=True)
-                tiles.append(Tile(own, (slice(start, start + most),), 0, rows, False))
+            tiles += _answer_tiles(start, prompt, slice(end, end := end + length))
     return tiles
 
 
+def _answer_tiles(start: int, prompt: int, own: slice) -> list[Tile]:
+    most, length = _rounded(prompt, _RECTANGLE_BITS, up=False), own.stop - own.start
+    rest, side = slice(start + most, start + prompt), _rounded(prompt - most + length, _SQUARE_BITS, up=True)
+    square = Tile(own, (rest, own), prompt - most, side, True)
+    rectangle = Tile(own, (slice(start, start + most),), 0, _rounded(length, _RECTANGLE_BITS, up=True), False)
+    return [square, rectangle] if most else [square]
+
+
 def _attend(tiles: Sequence[Tile], scale: float, query: Tensor, key: Tensor, value: Tensor, *sinks: Tensor) -> Attended:
-    output, log_sums = query.new_empty(query.shape), query.new_empty(*query.shape[:2], 1, dtype=torch.float32)
+    # Zeros, for the queries that no tile has.
+    output, log_sums = query.new_zeros(query.shape), query.new_zeros(*query.shape[:2], 1, dtype=torch.float32)
     for tile in tiles:
         heads = tile.of_queries(query), tile.of_keys(key), tile.of_keys(value)
         part, sums = map(tile.real_queries, private.cudnn_attention(*heads, tile.is_causal, scale))

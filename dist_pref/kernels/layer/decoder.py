@@ -1,6 +1,6 @@
 """A whole decoder layer as one autograd node with its own recomputation. It is a list of residual sublayers:
 
-    states = states + op(norm(states))
+    states = states + post_norm(op(norm(states)))
 
 On short pairs the CPU is the bottleneck: modules, autograd nodes and checkpoint hooks take several times as long as the
 kernel launches. One node avoids those, and lets the residual additions run inside the neighbouring kernels.
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dist_pref.kernels.layer.ops import Norm, Op, Tape
+from dist_pref.kernels.layer.ops import Chain, Norm, Op, Tape
 
 # A layer that recomputes keeps LoRA's inner activations if they are at most this fraction of its input's size.
 _LORA_HIDDEN_FRACTION = 1 / 32
@@ -22,6 +22,10 @@ _LORA_HIDDEN_FRACTION = 1 / 32
 class Sublayer(NamedTuple):
     norm: Norm | None
     op: Op
+    post_norm: Norm | None = None
+
+    def added(self, states: Tensor, branch: Tensor) -> Tensor:
+        return self.post_norm.added_to(states, branch) if self.post_norm else states + branch
 
 
 class DecoderLayer(NamedTuple):
@@ -41,39 +45,37 @@ class DecoderLayer(NamedTuple):
         return result, dict(zip(self.tape.outputs, others, strict=True))
 
     def forward(self, states: Tensor) -> Tensor:
-        middle, rows = self._up_to_last_op(states)
-        branch = self.sublayers[-1].op.forward(rows)
-        if self.only is None:
-            return middle.view(states.shape) + branch.view(states.shape)
-        return states.index_copy(-2, self.only, (middle + branch).view(*states.shape[:-2], *branch.shape))
+        (middle, rows), last = self._up_to_last_op(states), self.sublayers[-1]
+        shape = *states.shape[:-2], *middle.shape
+        result = last.added(middle.view(shape), last.op.forward(rows).view(shape))
+        return result if self.only is None else states.index_copy(-2, self.only, result)
 
     def recompute(self, states: Tensor) -> None:
         self.tape.keeps = True
-        self.sublayers[-1].op.recompute(self._up_to_last_op(states)[1])
+        Chain(*self.sublayers[-1][1:]).recompute(self._up_to_last_op(states)[1])
 
     def _up_to_last_op(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        states, rows = self._enter(self.sublayers[0].norm, states.view(-1, states.shape[-1]), None)
+        states, first = states.view(-1, states.shape[-1]), self.sublayers[0].norm
+        rows = first.forward(states) if first else states.to(self.tape.dtype)
         states = states if self.only is None else states.index_select(0, self.only)
-        for (_, op), (next_norm, _) in zip(self.sublayers, self.sublayers[1:], strict=False):
-            states, rows = self._enter(next_norm, states, op.forward(rows))
+        for sublayer, following in zip(self.sublayers, self.sublayers[1:], strict=False):
+            if following.norm:
+                states, rows = following.norm.of_sum(states, sublayer.op.forward(rows), sublayer.post_norm)
+            else:
+                states = sublayer.added(states, sublayer.op.forward(rows))
+                rows = states.to(self.tape.dtype)
         return states, rows
-
-    def _enter(self, norm: Norm | None, states: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The states with the last sublayer's branch added, and the next op's input."""
-        if norm:
-            return norm.of_sum(states, branch)
-        states = states if branch is None else states + branch
-        return states, states.to(self.tape.dtype)
 
     def backward(self, upstream: Tensor) -> Tensor:
         whole = upstream.contiguous().view(-1, upstream.shape[-1])
         gradient = whole if self.only is None else whole.index_select(0, self.only)
         for sublayer in reversed(self.sublayers):
-            rows_grad = sublayer.op.backward(gradient.to(self.tape.dtype))
+            branch_grad = sublayer.post_norm.backward(gradient) if sublayer.post_norm else gradient.to(self.tape.dtype)
+            rows_grad = sublayer.op.backward(branch_grad.view(gradient.shape))
             if self.only is not None and sublayer is self.sublayers[0]:
                 gradient = whole.index_copy(0, self.only, gradient)
             gradient = sublayer.norm.backward(rows_grad, gradient) if sublayer.norm else gradient + rows_grad
-            del rows_grad
+            del branch_grad, rows_grad
         return gradient.view(upstream.shape)
 
 

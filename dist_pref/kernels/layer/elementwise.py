@@ -29,6 +29,8 @@ def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
     transform = of_heads, draw(2, 37, 8).unbind()
     return [
         *kernels.norm(states, rms, draw.dtype, other),
+        *kernels.norm(states, rms, draw.dtype, other, RmsNorm(None, 1e-5, 2.0)),
+        kernels.add_normed(states, other, rms),
         *kernels.norm_backward(states, rms, upstream, other, True),
         kernels.norm(states, RmsNorm(None, 1e-5, 1.0), draw.dtype)[1],
         kernels.gate(states, other, "silu"),

@@ -186,10 +186,16 @@ class Norm(Op):
     def forward(self, rows: Tensor) -> Tensor:
         return self.of_sum(rows, None)[1]
 
-    def of_sum(self, states: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The sum, and its norm, from one kernel."""
-        states, normed = self._tape.kernels.norm(states, self.rms, self._tape.dtype, branch)
-        return self._tape.keep(states), normed
+    def of_sum(self, states: Tensor, branch: Tensor | None, of_branch: "Norm | None" = None) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm, from one kernel. That also does the forward `of_branch`."""
+        tape = self._tape
+        if of_branch:
+            tape.keep(branch)
+        states, normed = tape.kernels.norm(states, self.rms, tape.dtype, branch, of_branch and of_branch.rms)
+        return tape.keep(states), normed
+
+    def added_to(self, states: Tensor, rows: Tensor) -> Tensor:
+        return self._tape.kernels.add_normed(states, self._tape.keep(rows), self.rms)
 
     def recompute(self, rows: Tensor) -> None:
         self._tape.keep(rows)

@@ -41,10 +41,17 @@ class ExpertGate(NamedTuple):
     alpha: float = 1.0
 
 
-def norm(states: Tensor, rms: RmsNorm, dtype: torch.dtype, branch: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`states` with `branch` added, and their norm in `dtype`."""
-    states = states if branch is None else states + branch
+def norm(
+    states: Tensor, rms: RmsNorm, dtype: torch.dtype, branch: Tensor | None = None, of_branch: RmsNorm | None = None
+) -> tuple[Tensor, Tensor]:
+    """`states` with `branch` added, which may have a norm of its own, and the sum's norm in `dtype`."""
+    if branch is not None:
+        states = add_normed(states, branch, of_branch) if of_branch else states + branch
     return states, (functional.rms_norm(states.float(), states.shape[-1:], None, rms.epsilon) * rms.scale()).to(dtype)
+
+
+def add_normed(states: Tensor, branch: Tensor, of_branch: RmsNorm) -> Tensor:
+    return (states + norm(branch, of_branch, torch.float32)[1]).to(states.dtype)
 
 
 def norm_backward(

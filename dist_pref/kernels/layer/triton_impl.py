@@ -26,6 +26,7 @@ _GATE_BLOCK = 2048
 _HEAD_BLOCK, _HEAD_ROUNDS = 1024, 8
 _SUM_ROWS, _SUM_COLUMNS = tl.constexpr(512), tl.constexpr(16)
 _HEADS_AT_ONCE = 8
+_NO_NORM: Any = None, None, 1.0  # in place of an `RmsNorm`
 _power_of_2 = functools.cache(triton.next_power_of_2)
 
 
@@ -61,19 +62,25 @@ def _norm_gradients(
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_forward_kernel(
-    States: Pointer, Branch: Pointer, Total: Pointer, Weight: Pointer, Output: Pointer, rows: tl.tensor,
-    epsilon: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    States: Pointer, Total: Pointer, Output: Pointer, Weight: Pointer, epsilon: tl.tensor, OFFSET: tl.constexpr,
+    Branch: Pointer, BranchWeight: Pointer, branch_epsilon: tl.tensor, BRANCH_OFFSET: tl.constexpr, rows: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     place, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
     states = _read(States + place, mask)
     if Branch is not None:
-        total = (states + _read(Branch + place, mask)).to(Total.dtype.element_ty)
+        branch = _read(Branch + place, mask)
+        if branch_epsilon is not None:
+            scale = _norm_scale(BranchWeight, column, WIDTH, BRANCH_OFFSET)
+            branch *= _inverse_rms(branch, branch_epsilon, WIDTH) * scale
+        total = (states + branch).to(Total.dtype.element_ty)
         tl.store(Total + place, total, mask)
         states = total.to(tl.float32)
-    normed = states * _inverse_rms(states, epsilon, WIDTH)
-    tl.store(Output + place, normed * _norm_scale(Weight, column, WIDTH, OFFSET), mask)
+    if Output is not None:
+        normed = states * _inverse_rms(states, epsilon, WIDTH)
+        tl.store(Output + place, normed * _norm_scale(Weight, column, WIDTH, OFFSET), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -324,15 +331,23 @@ def _norm_tiling(width: int) -> tuple[int, int, int]:
     return max(1, _NORM_BLOCK // columns), columns, min(max(4, columns // 512), 16)
 
 
-def norm(states: Tensor, rms: RmsNorm, dtype: torch.dtype, branch: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def norm(
+    states: Tensor, rms: RmsNorm, dtype: torch.dtype, branch: Tensor | None = None, of_branch: RmsNorm | None = None
+) -> tuple[Tensor, Tensor]:
+    total, output = states if branch is None else torch.empty_like(states), torch.empty_like(states, dtype=dtype)
+    _launch_norm(states, total, output, *rms, branch, *of_branch or _NO_NORM)
+    return total, output
+
+
+def add_normed(states: Tensor, branch: Tensor, of_branch: RmsNorm) -> Tensor:
+    _launch_norm(states, total := torch.empty_like(states), None, *_NO_NORM, branch, *of_branch)
+    return total
+
+
+def _launch_norm(states: Tensor, *others: Any) -> None:
     width = states.shape[-1]
     rows, (together, columns, warps) = states.numel() // width, _norm_tiling(width)
-    total, output = states if branch is None else torch.empty_like(states), torch.empty_like(states, dtype=dtype)
-    _norm_forward_kernel[(-(-rows // together),)](
-        states, branch, total, rms.weight, output, rows, rms.epsilon, rms.offset, width, together, columns,
-        num_warps=warps,
-    )  # fmt: skip
-    return total, output
+    _norm_forward_kernel[(-(-rows // together),)](states, *others, rows, width, together, columns, num_warps=warps)
 
 
 def norm_backward(
@@ -409,9 +424,6 @@ def _launch_expert_gate(form: ExpertGate, both: Tensor, *others: Tensor | None) 
     inner, is_gelu = both.shape[1] // 2, form.activation == "gelu_tanh"
     columns = min(_power_of_2(inner), _GATE_BLOCK // 2)
     _expert_gate_kernel[(len(both),)](both, *others, inner, columns, is_gelu, form.limit, form.alpha)
-
-
-_NO_NORM: Any = None, None, 1.0
 
 
 @functools.cache

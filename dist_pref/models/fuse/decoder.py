@@ -18,7 +18,7 @@ from dist_pref.kernels.layer.elementwise import why_plain_expert_gate
 from dist_pref.kernels.layer.experts import ROUTER_LOGITS, why_no_grouped_matmul
 from dist_pref.kernels.layer.linear import make_adjacent
 from dist_pref.kernels.layer.mlp import why_no_gated_matmul
-from dist_pref.kernels.layer.ops import Chain, Tape
+from dist_pref.kernels.layer.ops import Tape
 from dist_pref.models.fuse.budget import TokenBytes
 from dist_pref.models.fuse.families import family_of
 from dist_pref.models.fuse.guard import FallbackGuard
@@ -50,9 +50,7 @@ class FusedLayer:
         call = Call(Tape(states.device, matmul_dtype(states)), row, arguments, only, self._mlp_tiles, keeps)
         recomputes = keeps is not Keeps.EVERYTHING
         sublayers = [
-            Sublayer(
-                before.op(call) if before else None, Chain(part.op(call), after.op(call)) if after else part.op(call)
-            )
+            Sublayer(before.op(call) if before else None, part.op(call), after.op(call) if after else None)
             for part, (before, after) in zip(self.parts, self._norms, strict=True)
         ]
         # A node that recomputes saves only its input.

@@ -110,6 +110,7 @@ class AttentionPart(Part):
         window, sinks = call.arguments["attention_mask"].window, [self._module.sinks] if self._has_sinks else []
         kind = AttentionKind(tape.dtype, *form[:3], form.head_dim, window, self._softcap, self._has_sinks)
         kernel, scale = row.attention.kernel(kind), self._module.scaling
+        kernel = kernel if call.only is None else kernel.skipping_prompts()
         kernel = kernel.remembering() if call.keeps is Keeps.ATTENTION else kernel
         attend: attention.Attention = attention.ThroughAutograd(functools.partial(row.attend, kernel, scale, 0.0))
         if isinstance(kernel, Triton) and row.sequence.size == 1:  # calling its backward directly saves CPU time
