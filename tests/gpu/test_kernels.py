@@ -48,7 +48,7 @@ def test_sound_attention_kernels_pass_their_trial(kernel, head_dim, window, soft
 @pytest.mark.parametrize("keys", [{}, {"use_peft": True, "dtype": "bfloat16"}], ids=["full", "lora"])
 def test_no_kernel_falls_back(tmp_path, policy, log, keys):
     run(tmp_path, ROWS, "cuda", **policy, **keys, bf16=True, optim="adamw")
-    assert "else Triton" in log.text and "plain torch" not in log.text and "slower kernel" not in log.text
+    assert "Attention: Triton" in log.text and "plain torch" not in log.text and "slower kernel" not in log.text
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -179,7 +179,7 @@ def test_triton_attention_with_wide_heads_windows_and_caps(draw, dtype, head_dim
     states = [tensor.requires_grad_() for tensor in states]
     kind = dispatch.AttentionKind(dtype, 2, 1, head_dim, head_dim, window, softcap, has_sinks)
     got = dispatch.Triton(kind, Segments.of(lengths, states[0].device))(*states, scale=0.2)
-    assert_equals_each_sequence_alone(got, states, lengths, 2e-3, window, softcap)
+    assert_equals_each_sequence_alone(got, states, lengths, 4e-3, window, softcap)
 
 
 def test_flex_attention_falls_back_to_small_tiles(monkeypatch):

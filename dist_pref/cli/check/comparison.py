@@ -1,6 +1,6 @@
 """Compares an observed step with the oracle's, and words the result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from dist_pref.models.load import Recipe
 
 _FLOAT32_LIMIT = 1e-4
 _TIMES_UNFUSED = 1.5
+_PIECE = 2**24
 
 
 class Observed(NamedTuple):
@@ -74,21 +75,21 @@ class Comparison:
             gradients.append(model.gradients(self.examples, upstream))
             del model
 
-        results = [_result("policy log-probs", [observed.policy.logps], *([part] for part in logps))]
+        results = [self._result("policy log-probs", [observed.policy.logps], *([part] for part in logps))]
         if observed.reference is not None:
             logps = [
                 OracleModel(reference, self.device, arithmetic).logps(self.examples) for arithmetic in self._arithmetics
             ]
-            results.append(_result("reference log-probs", [observed.reference], *([part] for part in logps)))
+            results.append(self._result("reference log-probs", [observed.reference], *([part] for part in logps)))
         # Attention may take another kernel when gradients are wanted, and round differently.
         results.append(Result("loss", abs(observed.loss - loss) / max(abs(loss), 1e-3), results[0].unfused_error))
         # A run on text does not train a vision tower, so the oracle's gradient there must be zero.
         untrained = {name: torch.zeros(()) for name in gradients[0]}
         sides = [untrained | observed.gradients, *gradients]
         for group, names in _groups(list(gradients[0])).items():
-            results.append(_result(f"gradient: {group}", *([side[name] for name in names] for side in sides)))
-        whole = _result("", *([side[name] for name in gradients[0]] for side in sides))
-        norm = _norm(list(gradients[0].values()))
+            results.append(self._result(f"gradient: {group}", *([side[name] for name in names] for side in sides)))
+        whole = self._result("", *([side[name] for name in gradients[0]] for side in sides))
+        norm = self._norm(list(gradients[0].values()))
         return [
             *results,
             Result("gradient norm", abs(observed.grad_norm - norm) / max(norm, 1e-30), whole.unfused_error),
@@ -125,6 +126,22 @@ class Comparison:
         loss = torch.cat(losses).mean()
         return loss.item(), torch.autograd.grad(loss, logps)[0]
 
+    def _norm(self, tensors: Iterable[Tensor]) -> float:
+        """On the run's device, a piece at a time: a real vocabulary's gradient would take the CPU a minute."""
+        pieces = (piece.to(self.device) for tensor in tensors for piece in tensor.flatten().split(_PIECE))
+        return sum(torch.linalg.vector_norm(piece, dtype=torch.float64).item() ** 2 for piece in pieces) ** 0.5
+
+    def _result(
+        self, quantity: str, ours: list[Tensor], oracle: list[Tensor], unfused: list[Tensor] | None = None
+    ) -> Result:
+        size = max(self._norm(oracle), 1e-30)
+
+        def error(tensors: list[Tensor]) -> float:
+            pairs = zip(tensors, oracle, strict=True)
+            return self._norm(got.to(self.device) - want.to(self.device) for got, want in pairs) / size
+
+        return Result(quantity, error(ours), error(unfused) if unfused else None)
+
 
 def _groups(names: list[str]) -> dict[str, list[str]]:
     """Parameters by the part of the model they are in. The head and the embedding are where backends go wrong."""
@@ -133,15 +150,3 @@ def _groups(names: list[str]) -> dict[str, list[str]]:
         in_layers = any(part.isdigit() for part in name.split("."))
         groups.setdefault("layers" if in_layers else name.split(".")[-2], []).append(name)
     return groups
-
-
-def _norm(tensors: Sequence[Tensor]) -> float:
-    return sum(torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2 for tensor in tensors) ** 0.5
-
-
-def _result(quantity: str, ours: list[Tensor], oracle: list[Tensor], unfused: list[Tensor] | None = None) -> Result:
-    def error(tensors: list[Tensor]) -> float:
-        gaps = sum(_norm([got - want]) ** 2 for got, want in zip(tensors, oracle, strict=True))
-        return gaps**0.5 / max(_norm(oracle), 1e-30)
-
-    return Result(quantity, error(ours), error(unfused) if unfused else None)

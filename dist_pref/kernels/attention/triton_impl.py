@@ -229,8 +229,8 @@ _MAX_COLUMNS = 256
 _TILINGS = {
     64: (Tiling(64, 3), Tiling(64, 3), Tiling(64, 3)),
     128: (Tiling(64, 3), Tiling(32, 4), Tiling(32, 4)),
-    256: (Tiling(32, 2), Tiling(32, 3), Tiling(32, 3), Tiling(32, 2)),
-    512: (Tiling(32, 3), Tiling(16, 2), Tiling(16, 2), Tiling(32, 3)),
+    256: (Tiling(64, 2, rows=128), Tiling(16, 3), Tiling(32, 3), Tiling(32, 3)),
+    512: (Tiling(32, 3), Tiling(32, 1), Tiling(32, 1), Tiling(32, 3)),
 }
 
 
