@@ -21,7 +21,7 @@ from dist_pref import private
 from dist_pref.kernels.layer import elementwise
 from dist_pref.kernels.layer.torch_impl import RmsNorm
 from dist_pref.kernels.recurrent.conv import convolve
-from dist_pref.kernels.recurrent.forks import MixerKind, ScanKind
+from dist_pref.kernels.recurrent.forks import CHUNK, MixerKind, ScanKind
 from dist_pref.kernels.recurrent.scan import scan, why_no_fla, why_plain_scan
 from dist_pref.models.score.attention import PackedRow, running_row
 from dist_pref.parallel.wrappers import replaced_forward
@@ -224,7 +224,8 @@ def keep_fla_where_it_runs(model: nn.Module) -> None:
 
 
 def _fla_or_plain(name: str, function: Callable[..., Any], query: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    is_plain = why_no_fla(query.device, query.dtype)
+    # On the probes' short rows, fla would spend half a minute compiling kernels that a packed row never runs.
+    is_plain = why_no_fla(query.device, query.dtype) or (name == _DELTA_RULE and query.shape[1] <= CHUNK)
     if not is_plain and name == _DELTA_RULE:  # its trial also turns autotuning off
         (key_heads, key_dim), (heads, value_dim) = query.shape[2:], args[1].shape[2:]
         kind = ScanKind("gated delta rule", heads, key_heads, key_dim, value_dim)
