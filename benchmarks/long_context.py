@@ -41,7 +41,7 @@ class StepTable(Hook):
 
 
 def with_short_window(model: Path, folder: Path) -> Path:
-    """Mistral is Llama with a window. Flash attention allocates the same with one, and takes next to no time."""
+    """Mistral is Llama with a window. With one, attention takes next to no time."""
     folder.mkdir()
     for file in model.iterdir():
         if file.name != "config.json":

@@ -133,8 +133,10 @@ def _run_rank(file: Path) -> None:
             train(config.with_keys({"logging_steps": config.max_steps, "logging_first_step": None}), [clock])
         peak = torch.cuda.max_memory_allocated() / 2**30 if config.on_gpu else None
         report(tokens_per_second=statistics.median(clock.rates[_WARM_UP_STEPS:]), peak_gib=peak)
-        failed = [row.quantity for row in check(config) if not row.passes]
-        report(parity=f"MISMATCH in {', '.join(failed)}" if failed else "ok")
+        rows = check(config)
+        failed = [row.quantity for row in rows if not row.passes]
+        passed = "ok" if all(row.verdict == "ok" for row in rows) else "inconclusive in 16 bits"
+        report(parity=f"MISMATCH in {', '.join(failed)}" if failed else passed)
     except UsageError as error:
         report(**_failure(result, str(error)))
 

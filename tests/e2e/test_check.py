@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from dist_pref.backends.torch_engine import TorchEngine
 from dist_pref.cli.check import command
@@ -41,7 +42,7 @@ def check(tmp_path, model_pair, capsys):
 def test_a_sound_run_passes(check, flags):
     status, mismatches, text = check(*flags.split())
     assert (status, mismatches) == (0, []), text
-    assert "policy log-probs" in text and "gradient: layers" in text
+    assert "policy log-probs" in text and "gradient: layers" in text and "inconclusive" not in text
 
 
 @pytest.mark.parametrize("flags", [[], ["--bf16"]])
@@ -49,6 +50,15 @@ def test_a_wrong_gradient_scale_fails(check, monkeypatch, flags):
     monkeypatch.setattr(TorchEngine, "backward", lambda self, loss: (1.1 * loss).backward())
     status, mismatches, _ = check(*flags)
     assert status == 1 and "gradient: lm_head" in mismatches and "policy log-probs" not in mismatches
+
+
+def test_a_model_that_rounding_makes_chaotic_is_not_called_ok(check, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(folder := tiny.save_model(tmp_path / "sharp", "qwen3"))
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data *= 300
+    model.save_pretrained(folder)
+    text = check("--dtype=bfloat16", models={"model_name_or_path": folder})[2]
+    assert "inconclusive" in text and "in float32 as well" in text
 
 
 def test_a_missed_soft_cap_fails(check, monkeypatch, model_pair):

@@ -30,7 +30,7 @@ from dist_pref.training.step import Pass
 
 logger = logging.getLogger(__name__)
 
-_LARGE_MODEL, _LAYERS_KEPT = 400e6, 4
+_LARGE_MODEL, _LAYERS_KEPT, _MOST_LAYERS = 400e6, 4, 8
 _ROWS_PER_DEVICE, _MAX_TOKENS = 2, 256
 # Every backend's gradient can be read off one SGD step. A step this large drowns the rounding of the weights.
 _LEARNING_RATE = 2.0**16
@@ -69,9 +69,9 @@ def _check(config: Config, backend: Backend, inputs: Inputs) -> list[Result]:
 
 
 def _keep_first_layers(source: ModelSource) -> None:
-    """The oracle must fit one device, in float32. Each type of layer is there at least once."""
+    """The oracle must fit one device, in float32. A few more layers are kept if that adds a type of layer."""
     config = source.config.get_text_config()
-    types = list(getattr(config, "layer_types", None) or ())
+    types = list(getattr(config, "layer_types", None) or ())[:_MOST_LAYERS]
     kept = max([_LAYERS_KEPT, *(types.index(each) + 1 for each in types)])
     if config.num_hidden_layers <= kept or (whole := source.skeleton()).num_parameters() <= _LARGE_MODEL:
         return

@@ -19,6 +19,8 @@ from dist_pref.models.load import Recipe
 
 _FLOAT32_LIMIT = 1e-4
 _TIMES_UNFUSED = 1.5
+# From this limit on, a result of half the size could pass.
+_USELESS_LIMIT = 0.5
 _PIECE = 2**24
 
 
@@ -47,13 +49,18 @@ class Result(NamedTuple):
     def passes(self) -> bool:
         return self.error <= self.limit
 
+    @property
+    def verdict(self) -> str:
+        return "MISMATCH" if not self.passes else "ok" if self.limit < _USELESS_LIMIT else "inconclusive"
+
 
 def as_table(results: Sequence[Result]) -> str:
     lines = [f"{'Relative error of':24}{'this run':>10}{'unfused':>10}{'limit':>10}"]
     for result in results:
         unfused = "" if result.unfused_error is None else f"{result.unfused_error:.1e}"
-        verdict = "ok" if result.passes else "MISMATCH"
-        lines.append(f"{result.quantity:24}{result.error:10.1e}{unfused:>10}{result.limit:10.1e}  {verdict}")
+        lines.append(f"{result.quantity:24}{result.error:10.1e}{unfused:>10}{result.limit:10.1e}  {result.verdict}")
+    if any(result.verdict == "inconclusive" for result in results):
+        lines.append("In 16 bits this model's own forward is too far off to judge by. Check it in float32 as well.")
     return "\n".join(lines)
 
 
