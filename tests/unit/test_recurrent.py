@@ -9,6 +9,7 @@ import triton.language as tl
 
 from dist_pref.kernels.recurrent import conv, scan
 from dist_pref.kernels.recurrent.forks import Forks, MixerKind, ScanKind
+from dist_pref.models.score import mixers
 from tests.unit.test_layer_kernels import TOLERANCE, assert_matches
 from tests.ways import device_of, on
 
@@ -90,6 +91,15 @@ def test_the_delta_rule_from_flas_stages(draw, way, dtype, monkeypatch):
     monkeypatch.setattr("fla.ops.common.chunk_delta_h.range", compiled_range, raising=False)
     monkeypatch.setattr(scan, "why_plain_scan", lambda *_: None)
     assert_scan_matches(draw, ScanKind("gated delta rule", 2, 1, 32, 16), torch.device("cpu"), 1e-5)
+
+
+@pytest.mark.parametrize("tokens, starts, expected", [(64, None, "plain"), (65, None, "fla"), (9, [0, 4, 9], "fla")])
+def test_the_models_own_forward_takes_fla_unless_a_row_is_one_short_sequence(monkeypatch, tokens, starts, expected):
+    for name in ("why_no_fla", "why_plain_scan"):
+        monkeypatch.setattr(mixers, name, lambda *_: None)
+    function = functools.wraps(lambda *_, **__: "plain")(lambda *_, **__: "fla")
+    heads = torch.zeros(3, 1, tokens, 2, 8)
+    assert mixers._fla_or_plain("torch_chunk_gated_delta_rule", function, *heads, cu_seqlens=starts) == expected
 
 
 def test_a_triton_that_miscompiles_fla_is_named_with_the_fix(monkeypatch):

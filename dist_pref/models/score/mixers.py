@@ -225,7 +225,9 @@ def keep_fla_where_it_runs(model: nn.Module) -> None:
 
 def _fla_or_plain(name: str, function: Callable[..., Any], query: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     # On the probes' short rows, fla would spend half a minute compiling kernels that a packed row never runs.
-    is_plain = why_no_fla(query.device, query.dtype) or (name == _DELTA_RULE and query.shape[1] <= CHUNK)
+    # Only fla reads `cu_seqlens`.
+    is_short = name == _DELTA_RULE and query.shape[1] <= CHUNK and kwargs.get("cu_seqlens") is None
+    is_plain = why_no_fla(query.device, query.dtype) or is_short
     if not is_plain and name == _DELTA_RULE:  # its trial also turns autotuning off
         (key_heads, key_dim), (heads, value_dim) = query.shape[2:], args[1].shape[2:]
         kind = ScanKind("gated delta rule", heads, key_heads, key_dim, value_dim)
