@@ -227,9 +227,9 @@ def _fla_or_plain(name: str, function: Callable[..., Any], query: Tensor, /, *ar
     # On the probes' short rows, fla would spend half a minute compiling kernels that a packed row never runs.
     # Only fla reads `cu_seqlens`.
     is_short = name == _DELTA_RULE and query.shape[1] <= CHUNK and kwargs.get("cu_seqlens") is None
-    is_plain = why_no_fla(query.device, query.dtype) or is_short
+    is_plain = is_short or bool(why_no_fla(query.device, query.dtype))
     if not is_plain and name == _DELTA_RULE:  # its trial also turns autotuning off
         (key_heads, key_dim), (heads, value_dim) = query.shape[2:], args[1].shape[2:]
         kind = ScanKind("gated delta rule", heads, key_heads, key_dim, value_dim)
-        is_plain = why_plain_scan(kind, query.device, query.dtype)
+        is_plain = bool(why_plain_scan(kind, query.device, query.dtype))
     return (private.plain_function(function) if is_plain else function)(query, *args, **kwargs)
