@@ -188,4 +188,5 @@ def test_flex_attention_falls_back_to_small_tiles(monkeypatch):
     plan = dispatch.plan_attention(
         dispatch.AttentionKind(torch.bfloat16, 4, 2, 256, 256, None, 50.0), torch.device("cpu")
     )
-    assert plan.kernels == (dispatch.FlexInSmallTiles,) and "out of resource" in plan.why_not_faster
+    reasons = "our Triton kernels need an NVIDIA GPU from Ampere on", "out of resource"
+    assert plan == ((dispatch.FlexInSmallTiles,), reasons)

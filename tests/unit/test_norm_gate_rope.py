@@ -127,4 +127,4 @@ def test_only_the_usual_rope_is_fused_and_only_in_this_model(monkeypatch, kind, 
     monkeypatch.setattr(elementwise._Rotation, "apply", lambda *args: calls.append(1) or apply(*args))
     arguments = torch.randn(2, 5, 16), tuple(torch.randn(2, 1, 5, 8)), None
     torch.testing.assert_close(ours(*arguments)[0], own(*arguments)[0])
-    assert bool(calls) == is_fused
+    assert len(calls) == 2 * is_fused  # for Q and for K
