@@ -11,7 +11,7 @@ import torch
 from dist_pref.data.batch.plan import Layout
 from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, extend_over_answer, process
-from dist_pref.kernels.attention.segments import offsets, ranges
+from dist_pref.kernels.attention.segments import offsets, ranges, sequence_positions
 
 IGNORED = -100
 # Among an encoder-decoder's inputs: for each row of `labels`, the row of `input_ids` that it answers.
@@ -106,13 +106,13 @@ def _share_prompts(
     image_positions: ImagePositions | None,
 ) -> HostBatch:
     """`parts` has the length of each example's prompt and answers, which follow one another in the row."""
-    prompts, lengths = parts[:, :1], parts[:, 1:].T
+    lengths = parts[:, 1:].T
     starts, is_answer = offsets(parts.ravel())[:-1].reshape(parts.shape), np.arange(parts.shape[1]) > 0
 
     per_token, others = process(images)
     sequences = [(example.prompt_ids, [*itertools.chain(*example.answers)]) for example in examples]
     inputs = {name: np.concatenate(rows)[None] for name, rows in _token_inputs(sequences, per_token).items()}
-    inputs["position_ids"] = ranges((prompts * is_answer).ravel(), parts.ravel())[None]
+    inputs["position_ids"] = sequence_positions(parts)[None]
     if image_positions and any(images):
         grids = others["image_grid_thw"].split([len(prompt.images) if prompt else 0 for prompt in images])
         others["position_ids"] = _on_several_axes(inputs, parts, grids, image_positions)

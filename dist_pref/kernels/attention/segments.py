@@ -63,5 +63,11 @@ def ranges(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(firsts - offsets(lengths)[:-1], lengths)
 
 
+def sequence_positions(example_lengths: np.ndarray) -> np.ndarray:
+    """Each token's position in its sequence. Every answer counts on from its prompt's end."""
+    firsts = example_lengths[:, :1] * (np.arange(example_lengths.shape[1]) > 0)
+    return ranges(firsts.ravel(), example_lengths.ravel())
+
+
 def interleave(*arrays: np.ndarray) -> np.ndarray:
     return np.stack(arrays, axis=1).ravel()

@@ -5,7 +5,6 @@ A program takes one head and one block of one segment. Scores are base-2 logs, a
 Tile shapes are tuned for Hopper, and a new token count compiles nothing.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dist_pref.host import to_device
-from dist_pref.kernels.attention.segments import Segments, ranges
+from dist_pref.kernels.attention.segments import Segments, sequence_positions
 
 Pointer: TypeAlias = tl.tensor
 
@@ -250,12 +249,12 @@ def _list_blocks(example_lengths: np.ndarray, rows: int) -> list[tuple[int, ...]
     return blocks
 
 
-def _sorted_blocks(example_lengths: np.ndarray, rows: int, *, of_keys: bool) -> np.ndarray:
-    """With the most work first, so that all SMs finish at about the same time."""
+def _sorted_blocks(example_lengths: np.ndarray, rows: int) -> list[np.ndarray]:
+    """For queries and for keys, with the most work first, so that all SMs finish at about the same time."""
     blocks = np.array(_list_blocks(example_lengths, rows), np.int32)
     first, start, _, prompt_start, prompt_end, _, last_query = blocks.T
-    work = last_query - first if of_keys else first - start + prompt_end - prompt_start
-    return blocks[np.argsort(-work, kind="stable")]
+    work = first - start + prompt_end - prompt_start, last_query - first
+    return [blocks[np.argsort(-each, kind="stable")] for each in work]
 
 
 class Launches(NamedTuple):
@@ -270,16 +269,12 @@ class Launches(NamedTuple):
     @classmethod
     def of(cls, segments: Segments, head_dim: int, window: int | None, softcap: float | None) -> "Launches":
         lengths, device, tilings = segments.example_lengths, segments.key_index.device, _TILINGS[max(head_dim, 64)]
-
-        @functools.cache
-        def blocks(rows: int, of_keys: bool) -> Tensor:
-            return to_device(_sorted_blocks(lengths, rows, of_keys=of_keys), device)
-
-        positions = None
-        if window:
-            firsts = lengths[:, :1] * (np.arange(lengths.shape[1]) > 0)
-            positions = to_device(ranges(firsts.ravel(), lengths.ravel()).astype(np.int32), device)
-        tables = [blocks(tiling.rows, stage > 1) for stage, tiling in enumerate(tilings)]
+        by_rows = {
+            rows: [to_device(blocks, device) for blocks in _sorted_blocks(lengths, rows)]
+            for rows in {tiling.rows for tiling in tilings}
+        }
+        tables = [by_rows[tiling.rows][stage > 1] for stage, tiling in enumerate(tilings)]
+        positions = to_device(sequence_positions(lengths).astype(np.int32), device) if window else None
         return cls(tilings, tables, window, positions, softcap)
 
 

@@ -51,8 +51,8 @@ class DecoderLayer(NamedTuple):
         return result if self.only is None else states.index_copy(-2, self.only, result)
 
     def recompute(self, states: Tensor) -> None:
-        self.tape.keeps = True
-        Chain(*self.sublayers[-1][1:]).recompute(self._up_to_last_op(states)[1])
+        self.tape.keeps, last = True, self.sublayers[-1]
+        Chain(last.op, last.post_norm).recompute(self._up_to_last_op(states)[1])
 
     def _up_to_last_op(self, states: Tensor) -> tuple[Tensor, Tensor]:
         states, first = states.view(-1, states.shape[-1]), self.sublayers[0].norm
