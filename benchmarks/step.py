@@ -47,7 +47,7 @@ def run(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path,
 
 
 def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], scratch: Path) -> dict[str, Result]:
-    """One run takes each data's largest step to warm up, and then all the data in turn."""
+    """One run warms up, and then takes all the data in turn."""
     is_sorted = trainer.startswith("TRL-")
     data = {name: cases.grouped_by_length(pairs) if is_sorted else pairs for name, pairs in data.items()}
     timed = [pair for pairs in data.values() for pair in pairs]
@@ -55,10 +55,9 @@ def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], 
     # meets those that are timed, and cuDNN plans them. Unpadded ones are new at each step, so it meets others.
     shift = 0 if trainer.startswith("TRL") else cases.PAIRS // 2
     run(trainer, case, timed[shift:], scratch, num_hidden_layers=case.rehearsed_layers, vocab_size=WORDS)
-    stamps = run(
-        trainer, case, [pair for pairs in data.values() for pair in cases.largest_step(pairs)] + timed, scratch
-    )
-    steps, results = itertools.pairwise(stamps[len(data) - 1 :]), {}
+    warm_up = cases.warm_up(list(data.values()))
+    stamps = run(trainer, case, warm_up + timed, scratch)
+    steps, results = itertools.pairwise(stamps[len(warm_up) // cases.PAIRS - 1 :]), {}
     for name, pairs in data.items():
         lengths, own = cases.lengths_by_step(pairs), list(itertools.islice(steps, cases.TIMED))
         results[name] = Result(

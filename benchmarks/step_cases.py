@@ -74,9 +74,15 @@ def grouped_by_length(pairs: list[Words]) -> list[Words]:
     return sorted(pairs, key=lambda pair: len(pair[0]) + max(map(len, pair[1:])), reverse=True)
 
 
-def largest_step(pairs: list[Words]) -> list[Words]:
-    first = PAIRS * lengths_by_step(pairs).sum((1, 2)).argmax()
-    return pairs[first : first + PAIRS]
+def warm_up(data: list[list[Words]]) -> list[Words]:
+    """A small step twice, since wrappers plan from the first steps. Then each data's largest, in rising order."""
+
+    def tokens(step: list[Words]) -> int:
+        return lengths_by_step(step).sum()
+
+    steps = [[pairs[first : first + PAIRS] for first in range(0, len(pairs), PAIRS)] for pairs in data]
+    largest = sorted((max(own, key=tokens) for own in steps), key=tokens)
+    return [pair for step in [min(steps[0], key=tokens)] * 2 + largest for pair in step]
 
 
 def write_pairs(pairs: list[Words], file: Path) -> Path:

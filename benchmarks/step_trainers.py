@@ -1,12 +1,11 @@
 """Runs each trainer of the whole-step benchmark through a file of pairs, in order, and notes every step."""
 
-import gc
 import math
 import os
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +36,8 @@ KEYS = {
 FASTEST = {"use_liger_kernel": DEVICE == "cuda", "pad_to_multiple_of": 16, "logging_nan_inf_filter": False}
 # Reentrant checkpointing costs the host less and the GPU more, so TRL at its best has it for the small batches.
 _HOST_BOUND_STATES = 14e6
+# Of the GPU's memory. The rest is lost to gaps between the allocator's blocks.
+_USABLE_FRACTION = 0.9
 OURS, BEST, WHOLE_CARD = "dist_pref", "TRL-best", "TRL-whole-card"
 UNSLOTH = "Unsloth", "Unsloth-whole-card"  # benchmarks.step_unsloth adds these to TRAINERS
 _ZERO3 = Path(dist_pref.__file__).parent / "ds_configs/zero3.json"
@@ -64,6 +65,36 @@ class Stamp(NamedTuple):
         return earlier.moment.elapsed_time(self.moment) / 1000
 
 
+class WholeCard:
+    """Turns a peer's checkpointing off for each batch that fits without it, as judged from the largest that has."""
+
+    def __init__(self) -> None:
+        self._largest, self._bytes_per_position = 0, 0.0
+
+    @contextmanager
+    def step(self, model: torch.nn.Module, positions: int) -> Iterator[None]:
+        held, total = torch.cuda.memory_allocated(), torch.cuda.get_device_properties().total_memory
+        if held + positions * self._bytes_per_position > _USABLE_FRACTION * total:
+            print(f"A batch of {positions} positions needs checkpointing.", file=sys.stderr)
+            yield
+            return
+        with _without_checkpointing(model):
+            yield
+        if positions >= self._largest:
+            self._largest, self._bytes_per_position = positions, (torch.cuda.max_memory_allocated() - held) / positions
+
+
+@contextmanager
+def _without_checkpointing(model: torch.nn.Module) -> Iterator[None]:
+    if "_checkpointed" not in vars(model):  # walking a model takes milliseconds
+        vars(model)["_checkpointed"] = [each for each in model.modules() if vars(each).get("gradient_checkpointing")]
+    for module in vars(model)["_checkpointed"]:
+        module.gradient_checkpointing = False
+    yield
+    for module in vars(model)["_checkpointed"]:
+        module.gradient_checkpointing = True
+
+
 def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[Stamp]:
     per_step = cases.PAIRS * keys.get("gradient_accumulation_steps", 1)
     rows = data.read_text().splitlines(keepends=True)
@@ -87,8 +118,10 @@ def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **
     return stamps
 
 
-def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[Stamp]:
-    stamps, positions = [], []
+def run_trl(
+    kind: type, model: Path, data: Path, case: cases.Case, output_dir: str, whole_card: bool = False, **keys: Any
+) -> list[Stamp]:
+    stamps, positions, card = [], [], WholeCard()
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -98,10 +131,11 @@ def run_trl(kind: type, model: Path, data: Path, case: cases.Case, output_dir: s
         def training_step(self, model: Any, inputs: dict[str, Any], *others: Any) -> Any:
             positions.append(inputs["input_ids"].numel())
             checkpointing = {"use_reentrant": positions[-1] * self.model.config.hidden_size < _HOST_BOUND_STATES}
-            if keys == FASTEST and checkpointing != self.args.gradient_checkpointing_kwargs:
+            if keys == FASTEST and not whole_card and checkpointing != self.args.gradient_checkpointing_kwargs:
                 self.args.gradient_checkpointing_kwargs = checkpointing
                 model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=checkpointing)
-            return super().training_step(model, inputs, *others)
+            with card.step(self.model, positions[-1]) if whole_card else nullcontext():
+                return super().training_step(model, inputs, *others)
 
     loading = {"model_init_kwargs": {"dtype": getattr(torch, case.dtype)}}
     without_liger = {} if case.liger_helps else {"use_liger_kernel": False}
@@ -126,16 +160,6 @@ def run_trl_sharded(*arguments: Any, **sharding: Any) -> list[Stamp]:
     return run_trl(DPOTrainer, *arguments, **FASTEST, **sharding)
 
 
-def on_the_whole_card(run: Callable[..., list[Stamp]], *arguments: Any) -> list[Stamp]:
-    """Without checkpointing, unless that does not fit."""
-    with suppress(torch.OutOfMemoryError):
-        return run(*arguments, gradient_checkpointing=False)
-    gc.collect()
-    torch.cuda.empty_cache()
-    print("It does not fit without checkpointing.", file=sys.stderr)
-    return run(*arguments)
-
-
 TRAINERS: dict[str, Callable[..., list[Stamp]]] = {
     OURS: run_dist_pref,
     "all-recomputed": partial(run_dist_pref, layer_memory_gib=0),
@@ -143,7 +167,7 @@ TRAINERS: dict[str, Callable[..., list[Stamp]]] = {
     "drop-in": run_drop_in,
     "TRL": partial(run_trl, DPOTrainer),
     BEST: partial(run_trl, DPOTrainer, **FASTEST),
-    WHOLE_CARD: partial(on_the_whole_card, partial(run_trl, DPOTrainer, **FASTEST)),
+    WHOLE_CARD: partial(run_trl, DPOTrainer, whole_card=True, **FASTEST),
     "TRL-fsdp2": partial(run_trl_sharded, fsdp=True, fsdp_config={"version": 2}),
     "TRL-zero3": partial(run_trl_sharded, deepspeed=str(_ZERO3)),
 }

@@ -10,6 +10,7 @@ from unsloth import FastLanguageModel
 import json
 import pickle
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,29 +24,33 @@ from trl import DPOConfig, DPOTrainer
 from benchmarks import step_cases as cases
 from benchmarks.common import word_tokenizer
 from benchmarks.step import measure
-from benchmarks.step_trainers import KEYS, TRAINERS, UNSLOTH, Stamp, on_the_whole_card
+from benchmarks.step_trainers import KEYS, TRAINERS, UNSLOTH, Stamp, WholeCard
 
 
-def run_unsloth(
-    folder: Path, data: Path, case: cases.Case, output_dir: str, gradient_checkpointing: bool = True
-) -> list[Stamp]:
+def run_unsloth(folder: Path, data: Path, case: cases.Case, output_dir: str, whole_card: bool = False) -> list[Stamp]:
     """Padding-free, with its fused head."""
     rows = [json.loads(line) for line in data.read_text().splitlines()]
     words = np.array([[len(text.split()) for text in row.values()] for row in rows])
-    per_pair, stamps = words @ [2, 1, 1] + 2, []
+    positions = np.add.reduceat(words @ [2, 1, 1] + 2, range(0, len(rows), cases.PAIRS))
+    stamps, card, in_step = [], WholeCard(), ExitStack()
 
     class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            stamps.append(Stamp.now(per_pair[len(stamps) * cases.PAIRS :][: cases.PAIRS].sum()))
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            if whole_card:
+                in_step.enter_context(card.step(model, positions[len(stamps)]))
 
-    checkpointing = {"use_gradient_checkpointing": gradient_checkpointing}
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            in_step.close()
+            stamps.append(Stamp.now(positions[len(stamps)]))
+
+    checkpointing = {"use_gradient_checkpointing": True}
     loading = {"dtype": getattr(torch, case.dtype), "load_in_4bit": False, "full_finetuning": not case.lora}
     model, _ = FastLanguageModel.from_pretrained(str(folder), cases.MAX_LENGTH, **loading, **checkpointing)
     if case.lora:
         linear = {name.rpartition(".")[2] for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
         targets = sorted(linear - {"lm_head"})
         model = FastLanguageModel.get_peft_model(model, r=16, lora_alpha=32, target_modules=targets, **checkpointing)
-    keys = KEYS | {"gradient_checkpointing": gradient_checkpointing, "gradient_accumulation_steps": 1}
+    keys = KEYS | {"gradient_accumulation_steps": 1}
     quiet = {"logging_strategy": "no", "logging_nan_inf_filter": False, "report_to": "none", "dataset_num_proc": 1}
     config = DPOConfig(output_dir, **keys, **quiet, optim="adamw_torch_fused", padding_free=True)
     pairs = datasets.Dataset.from_list(rows)
@@ -57,7 +62,7 @@ def run_unsloth(
     return stamps
 
 
-TRAINERS.update(zip(UNSLOTH, [run_unsloth, partial(on_the_whole_card, run_unsloth)], strict=True))
+TRAINERS.update(zip(UNSLOTH, [run_unsloth, partial(run_unsloth, whole_card=True)], strict=True))
 
 if __name__ == "__main__":
     file = Path(sys.argv[1])

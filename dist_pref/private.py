@@ -54,13 +54,19 @@ OWNERS = {
     "_active_adapter": "peft.tuners.tuners_utils",
     "_cast_input_dtype": "peft.tuners.tuners_utils",
     "support_avx512bf16_for_cpu": "bitsandbytes.nn.modules",
-    "ds_id": "deepspeed.runtime.zero.partition_parameters",
-    "ds_tensor": "deepspeed.runtime.zero.partition_parameters",
+    **dict.fromkeys(("ds_id", "ds_tensor", "ds_numel"), "deepspeed.runtime.zero.partition_parameters"),
+    **dict.fromkeys(
+        ("ds_persist", "is_invalid_trace", "_invalidate_trace"), "deepspeed.runtime.zero.partitioned_param_coordinator"
+    ),
+    **dict.fromkeys(("_get_param_coordinator", "get_grad_norm_direct"), "deepspeed.runtime.zero.stage3"),
     "_get_zero_param_shapes": "deepspeed.runtime.engine",
     "__compatible_ops__": "deepspeed.comm.torch",
     **dict.fromkeys(
         ("reduce_independent_p_g_buckets_and_remove_grads", "custom_loss_scaler", "external_loss_scale"),
         "deepspeed.runtime.zero.stage_1_and_2",
+    ),
+    **dict.fromkeys(
+        ("has_overflow_partitioned_grads_serial", "averaged_gradients"), "deepspeed.runtime.zero.stage_1_and_2"
     ),
 }
 
@@ -391,6 +397,45 @@ def is_zero3(parameter: Tensor | None) -> bool:
 
 def zero3_shard(parameter: Tensor) -> Tensor | None:
     return getattr(parameter, _checked("ds_tensor"), None)
+
+
+def zero3_numel(parameter: Tensor) -> int:
+    return getattr(parameter, _checked("ds_numel"))
+
+
+def keep_zero3_gathered(parameter: Tensor) -> None:
+    """From its first use in a step until the update."""
+    setattr(parameter, _checked("ds_persist"), True)
+
+
+def has_zero3_trace(optimizer: Any) -> bool:
+    """Whether the order of the modules' calls is recorded, or being recorded."""
+    return not getattr(_zero3_coordinator(optimizer), _checked("is_invalid_trace"))()
+
+
+def drop_zero3_trace(optimizer: Any) -> None:
+    if has_zero3_trace(optimizer):
+        getattr(_zero3_coordinator(optimizer), _checked("_invalidate_trace"))()
+
+
+def _zero3_coordinator(optimizer: Any) -> Any:
+    return getattr(optimizer, _checked("_get_param_coordinator"))()
+
+
+def replace_zero_gradient_norms(optimizer: Any, norm: Callable[[Sequence[Tensor]], Tensor]) -> None:
+    """ZeRO still sums over the ranks: it is given the `norm` of this rank's gradients as its only gradient."""
+    if not (own := getattr(optimizer, name := _checked("get_grad_norm_direct"), None)):
+        return  # BF16_Optimizer norms them in its own way
+
+    def norm_over_ranks(gradients: Sequence[Tensor], parameters: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return own([norm(gradients)], parameters[:1], *args, **kwargs)
+
+    def has_overflow() -> Tensor:
+        groups = getattr(optimizer, _checked("averaged_gradients")).values()
+        return ~norm([each for group in groups for each in group or () if each is not None]).isfinite()[None]
+
+    setattr(optimizer, name, norm_over_ranks)
+    setattr(optimizer, _checked("has_overflow_partitioned_grads_serial"), has_overflow)
 
 
 def zero_buffer_shapes(engine: Any) -> list[dict[str, torch.Size]]:

@@ -61,9 +61,13 @@ def trained_parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
 
 
 @torch.no_grad()
-def squared_gradient_norm(optimizer: torch.optim.Optimizer) -> Tensor:
-    """The sum of squares of this rank's gradient shards, in float64."""
-    gradients = [local_shard(p.grad) for p in trained_parameters(optimizer) if p.grad is not None]
+def gradient_shards(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [local_shard(p.grad) for p in trained_parameters(optimizer) if p.grad is not None]
+
+
+@torch.no_grad()
+def squared_norm(gradients: Sequence[Tensor]) -> Tensor:
+    """The sum of all their squares, in float64."""
     if not (gradients := [gradient for gradient in gradients if gradient.numel()]):
         return torch.zeros((), dtype=torch.float64)
     dtype = torch.float32
@@ -106,8 +110,7 @@ def step(optimizer: torch.optim.Optimizer, divisor: Tensor, is_finite: Tensor) -
         for parameters in by_dtype.values():
             _step_alike(optimizer, group, parameters, divisor, is_finite)
 
-    left = [local_shard(p.grad) for p in trained_parameters(optimizer) if p.grad is not None]
-    if left and is_finite:
+    if (left := gradient_shards(optimizer)) and is_finite:
         private.foreach_div_(left, divisor.item())
         optimizer.step()
     optimizer.zero_grad()

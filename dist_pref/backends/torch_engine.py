@@ -59,7 +59,7 @@ class TorchEngine(Backend):
         return nullcontext()
 
     def _clip_and_update(self, learning_rate: float) -> Pending[float]:
-        squared = optimizer.squared_gradient_norm(self._optimizer).to(self.world.device)
+        squared = optimizer.squared_norm(optimizer.gradient_shards(self._optimizer)).to(self.world.device)
         if self._shard_group is not None:
             dist.all_reduce(squared, group=self._shard_group)
         norm = squared.sqrt() / self._loss_scale

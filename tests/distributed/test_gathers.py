@@ -6,6 +6,7 @@ from tests import tiny
 from tests.distributed.test_ranks_agree import LORA, train  # noqa: F401  (a fixture)
 from tests.launching import SHARDED
 from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle
+from tests.unit.test_backend_config import write
 
 ROWS, LAYERS = tiny.random_rows(23), 4
 # A tiny layer's matrices. ZeRO-3 keeps its norms whole.
@@ -41,6 +42,23 @@ def test_the_next_layers_gather_is_issued_before_this_layers_work(trace, backend
     if backend != "zero3":  # which still holds so small a model
         first_backward = events.index(["backward", 0])
         assert gathered(starts[-1], first_backward) >= 2 * LAYER
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_zero3_gathers_ahead_where_the_reference_is_the_policy_without_its_adapter(tmp_path, trace, device):
+    zero = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 64}
+    file = write(tmp_path, {"zero_optimization": zero | {"stage3_prefetch_bucket_size": "auto"}})
+    config, events = trace(device, deepspeed=file, **LORA, ref_model_name_or_path=None, per_device_train_batch_size=3)
+    starts = [place for place, (kind, _) in enumerate(events) if kind in ("forward", "backward")]
+    assert len(starts) == 3 * LAYERS
+
+    def gathered(first, last):
+        return sum(values for _, values in events[first:last])
+
+    assert gathered(0, starts[0]) >= 2 * LAYER
+    # No last layer waits for its own gather: in the reference, the policy, or its backward.
+    assert [gathered(*starts[end - 2 : end]) for end in (LAYERS, 2 * LAYERS, 3 * LAYERS)] == [0, 0, 0]
+    assert_equals_oracle(config, ROWS, device, ranks=2)
 
 
 @pytest.mark.parametrize("device", DEVICES)

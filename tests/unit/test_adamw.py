@@ -116,4 +116,4 @@ def test_a_weight_that_is_not_contiguous_is_left_to_torch(launches, dtype):
 def test_the_norm_of_a_large_gradient_in_host_memory():
     weight = torch.nn.Parameter(torch.empty(2**26))
     weight.grad = torch.full_like(weight, 0.3)
-    assert stepping.squared_gradient_norm(torch.optim.SGD([weight])) == pytest.approx(0.09 * 2**26, rel=1e-6)
+    assert stepping.squared_norm([weight.grad]) == pytest.approx(0.09 * 2**26, rel=1e-6)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from dist_pref import private
 from dist_pref.backends.base import Backend, Hold, Write
+from dist_pref.backends.deepspeed import overhead
 from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.backends.deepspeed.order import GradientOrder
 from dist_pref.backends.deepspeed.state import (
@@ -81,8 +82,12 @@ class DeepSpeed(Backend):
             for group in optimizer.param_groups:
                 group["params"] = [parameter for rank in range(ranks) for parameter in group["params"][rank::ranks]]
         self._engine = self._held[model] = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-        for leaf in _leaves(model) if self.shards_weights else ():
-            leaf.register_forward_pre_hook(_with_input_gradient, prepend=True)
+        overhead.norm_gradients_together(self._engine)
+        if self.shards_weights:
+            for leaf in _leaves(model):
+                leaf.register_forward_pre_hook(_with_input_gradient, prepend=True)
+            model.register_forward_pre_hook(overhead.TraceOfTraining(self._engine), prepend=True)
+            overhead.keep_small_adapter_gathered(model, layers)
         self._order = GradientOrder(self._engine)
         # Before they are set: a write and a read through the same wrong map would agree.
         if name := check_masters(model, self.world):

@@ -113,8 +113,8 @@ class Timeline(TorchDispatchMode):
             self.events += [["gather", sum(each.numel() for each in gathered)]] * bool(gathered)
         elif "reducescatter" in name:
             self.events.append(["reduce", 0])
-        elif function is torch.ops.aten.mm.default and args[0].stride(1) == 1:
-            self.events += [[mark, 0] for mark in [self.MARKS.get((args[1].shape, args[1].stride()))] if mark]
+        elif function in (torch.ops.aten.mm.default, torch.ops.aten.addmm_.default) and args[-2].stride(1) == 1:
+            self.events += [[mark, 0] for mark in [self.MARKS.get((args[-1].shape, args[-1].stride()))] if mark]
         return function(*args, **kwargs or {})
 
 

@@ -1,0 +1,44 @@
+"""Takes work for each parameter out of ZeRO's step. A LoRA adapter has hundreds, and the GPU would wait for the CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dist_pref import private
+from dist_pref.backends.optimizer import squared_norm
+
+
+def norm_gradients_together(engine: Any) -> None:
+    """ZeRO would copy each gradient to float64 for its norm, and read it twice more to look for an overflow."""
+
+    def norm(gradients: Sequence[Tensor]) -> Tensor:
+        return squared_norm(gradients).to(engine.device).sqrt()
+
+    private.replace_zero_gradient_norms(engine.optimizer, norm)
+
+
+def keep_small_adapter_gathered(model: nn.Module, layers: Sequence[nn.Module]) -> None:
+    """Through each step of ZeRO-3, if all that is trained takes no more memory than one gathered layer."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    if layers and sum(map(private.zero3_numel, trained)) <= sum(map(private.zero3_numel, layers[0].parameters())):
+        for weight in trained:
+            private.keep_zero3_gathered(weight)
+
+
+class TraceOfTraining:
+    """A hook that has ZeRO-3 plan its prefetching from a pass with a backward.
+
+    ZeRO-3 records the order of modules in one pass, and prefetches for as long as later ones follow it. With LoRA the
+    reference is the same engine. Recorded on that, the trace would be dropped in every backward.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._optimizer, self._has_backward = engine.optimizer, False
+
+    def __call__(self, *_: Any) -> None:
+        if torch.is_grad_enabled() and not self._has_backward:
+            private.drop_zero3_trace(self._optimizer)
+        if not private.has_zero3_trace(self._optimizer):  # so this pass is recorded
+            self._has_backward = torch.is_grad_enabled()
