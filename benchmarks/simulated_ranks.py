@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from dist_pref.backends.read_back import LoadedWeights
 from dist_pref.parallel import world
 from dist_pref.parallel.sequence import SequenceGroup
 
@@ -53,6 +54,7 @@ def simulated_ranks(size: int) -> Iterator[Counter[str]]:
         patch.multiple(dist, create=True, **fakes),
         patch.object(world, "SequenceGroup", lambda _, size, group: SequenceGroup(last, size, group)),
         patch.object(world.World, "sum", lambda _, tensor: tensor),
+        patch.object(LoadedWeights, "check_held_by"),  # the other ranks' shards are made up
         patch.object(world.World, "on_hosts", lambda _: nullcontext()),  # gloo cannot meet through the fake store
     ):
         yield sent

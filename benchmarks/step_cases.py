@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.common import WORDS, config_of
 from dist_pref import Config
+from dist_pref.models.fuse.graphs import MAX_GRAPHED_TOKENS
 from dist_pref.training.setup.data import train_sources
 from dist_pref.training.setup.inputs import Inputs
 
@@ -83,6 +84,11 @@ def warm_up(data: list[list[Words]]) -> list[Words]:
     steps = [[pairs[first : first + PAIRS] for first in range(0, len(pairs), PAIRS)] for pairs in data]
     largest = sorted((max(own, key=tokens) for own in steps), key=tokens)
     return [pair for step in [min(steps[0], key=tokens)] * 2 + largest for pair in step]
+
+
+def short_steps(pairs: list[Words]) -> list[Words]:
+    is_short = lengths_by_step(pairs).sum((1, 2)) <= MAX_GRAPHED_TOKENS
+    return list(itertools.compress(pairs, is_short.repeat(PAIRS)))
 
 
 def write_pairs(pairs: list[Words], file: Path) -> Path:

@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
-foreach_add_, foreach_div_, foreach_norm = torch._foreach_add_, torch._foreach_div_, torch._foreach_norm
+foreach_add_, foreach_div_ = torch._foreach_add_, torch._foreach_div_
+foreach_mul, foreach_norm = torch._foreach_mul, torch._foreach_norm
 # Whether the running backward was called with `retain_graph`.
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -54,10 +55,8 @@ OWNERS = {
     "_active_adapter": "peft.tuners.tuners_utils",
     "_cast_input_dtype": "peft.tuners.tuners_utils",
     "support_avx512bf16_for_cpu": "bitsandbytes.nn.modules",
-    **dict.fromkeys(("ds_id", "ds_tensor", "ds_numel"), "deepspeed.runtime.zero.partition_parameters"),
-    **dict.fromkeys(
-        ("ds_persist", "is_invalid_trace", "_invalidate_trace"), "deepspeed.runtime.zero.partitioned_param_coordinator"
-    ),
+    **dict.fromkeys(("ds_id", "ds_tensor"), "deepspeed.runtime.zero.partition_parameters"),
+    **dict.fromkeys(("is_invalid_trace", "_invalidate_trace"), "deepspeed.runtime.zero.partitioned_param_coordinator"),
     **dict.fromkeys(("_get_param_coordinator", "get_grad_norm_direct"), "deepspeed.runtime.zero.stage3"),
     "_get_zero_param_shapes": "deepspeed.runtime.engine",
     "__compatible_ops__": "deepspeed.comm.torch",
@@ -397,15 +396,6 @@ def is_zero3(parameter: Tensor | None) -> bool:
 
 def zero3_shard(parameter: Tensor) -> Tensor | None:
     return getattr(parameter, _checked("ds_tensor"), None)
-
-
-def zero3_numel(parameter: Tensor) -> int:
-    return getattr(parameter, _checked("ds_numel"))
-
-
-def keep_zero3_gathered(parameter: Tensor) -> None:
-    """From its first use in a step until the update."""
-    setattr(parameter, _checked("ds_persist"), True)
 
 
 def has_zero3_trace(optimizer: Any) -> bool:

@@ -49,7 +49,7 @@ class Backend(ABC):
     def gather_whole(self, layers: list[nn.Module]) -> None:  # noqa: B027
         """Before wrapping: these layers always run, in this order, and read their modules' weights directly."""
 
-    def buffer_bytes(self, model: Any) -> float:
+    def buffer_bytes(self, model: Any, layers: list[nn.Module]) -> float:
         """The most that it allocates during a micro-batch, besides gradients and the copies of three layers."""
         return 0
 
@@ -63,11 +63,12 @@ class Backend(ABC):
         return torch.autocast(self.world.device.type, self.compute_dtype, enabled=self.compute_dtype is not None)
 
     def whole_pass(
-        self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool
+        self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool, goes_on: bool = False
     ) -> AbstractContextManager[Any]:
         """Encloses all the micro-batches of a step or an evaluation, through which no weight changes.
 
         The policy's wrapper comes first. The largest micro-batch takes `needed_bytes`, which is the same on all ranks.
+        If the pass `goes_on`, this is only its start, and the next call will enclose the rest.
         """
         return nullcontext()
 

@@ -69,7 +69,9 @@ class Fsdp2(Sharded):
             layer.set_modules_to_forward_prefetch([following])
 
     @contextmanager
-    def whole_pass(self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool) -> Iterator[None]:
+    def whole_pass(
+        self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool, goes_on: bool = False
+    ) -> Iterator[None]:
         """As far as memory goes, it keeps the policy gathered, then its gradients unreduced, then the reference."""
         policy, *others = sizes = list(map(self._sizes, dict.fromkeys(wrappers)))
         room = (1 - _LEFT_FREE) * self._capacity - sum(each.held for each in sizes) - needed_bytes
@@ -92,9 +94,11 @@ class Fsdp2(Sharded):
             _keep_gathered(each, True)
         try:
             yield
-        finally:  # the weights are about to change
+        finally:
             for each in kept:
                 _keep_gathered(each, False)
+            for unit in () if goes_on else (unit for each in sizes for unit in each.units):
+                unit.reshard()  # the weights are about to change
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
         if self._defers_reduction:
@@ -126,7 +130,8 @@ class Fsdp2(Sharded):
     def full_parameters(
         self, wrapper: Any, *, only_trained: bool = False, write: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
-        wrapper.reshard()  # after a forward with no backward, the root shows its gathered 16-bit copies
+        for unit in self._sizes(wrapper).units:
+            unit.reshard()  # after a forward with no backward, a unit may show its gathered 16-bit copies
         for name, parameter in wrapper.named_parameters():
             if parameter.requires_grad or not only_trained:
                 shard = parameter.detach()
@@ -142,8 +147,6 @@ def _keep_gathered(model: _Sizes, keeps: bool) -> None:
         is_trained_root = unit is model.units[0] and model.gradients > 0
         unit.set_reshard_after_forward(not (keeps or is_trained_root), recurse=False)
         unit.set_reshard_after_backward(not keeps, recurse=False)
-        if not keeps:
-            unit.reshard()
 
 
 def _in_4_bits(model: nn.Module) -> list[Any]:

@@ -16,10 +16,12 @@ from dist_pref.backends.read_back import LoadedWeights
 from dist_pref.data.read.images import ImagePrompt
 from dist_pref.errors import UsageError
 from dist_pref.kernels import trials
+from dist_pref.kernels.devices import why_no_hopper_kernels
 from dist_pref.kernels.recurrent.forks import MixerKind
 from dist_pref.models import towers
 from dist_pref.models.fuse.budget import ActivationBudget, Reserve
 from dist_pref.models.fuse.decoder import FusedLayer, fuse_layers, modules_after_skip
+from dist_pref.models.fuse.graphs import LayerGraphs
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.fuse.linear import fuse_lora
 from dist_pref.models.fuse.norm_gate_rope import fuse_parts
@@ -101,7 +103,7 @@ def prepare_model(
 
     scorer = Scorer(
         wrapper=wrapper, model=model, plan=plan, backend=backend, guard=guard, budget=budget,
-        head_memory_gib=options.head_memory_gib,
+        graphs=_layer_graphs(fused, model, budget, backend), head_memory_gib=options.head_memory_gib,
     )  # fmt: skip
     return PreparedModel(scorer, found.fingerprint, found.parameters, loaded.shell)
 
@@ -197,9 +199,31 @@ def _activation_budget(
         head=head.numel(),
         largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
         trains_head=head.requires_grad,
-        buffer_bytes=backend.buffer_bytes(model),
+        buffer_bytes=backend.buffer_bytes(model, layers),
     )
     return ActivationBudget.of(gib, backend.world.device, [each.token_bytes(states, dtype) for each in fused], reserve)
+
+
+def _layer_graphs(
+    fused: list[FusedLayer], model: nn.Module, budget: ActivationBudget | None, backend: Backend
+) -> LayerGraphs | None:
+    """Graphs need weights that stay in place, and the memory to keep all activations."""
+    device = backend.world.device
+    if not budget or budget.gib not in (None, math.inf) or backend.shards_weights or backend.world.sequence.size > 1:
+        return None
+    dtype = backend.compute_dtype or next(model.parameters()).dtype
+    if why_no_hopper_kernels(device, dtype) or torch.cuda.get_allocator_backend() != "native":
+        return None
+    layers = decoder_layers(model)
+    if len(fused) < len(layers) or not all(layer.can_be_graphed for layer in fused):
+        return None
+    matrices = [weight for layer in fused for part in layer.parts for weight in part.matrices()]
+    return LayerGraphs(
+        budget,
+        largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
+        cast_bytes=sum(weight.numel() * dtype.itemsize for weight in matrices if weight.dtype != dtype),
+        gradient_bytes=sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad),
+    )
 
 
 def _wrap(

@@ -120,6 +120,8 @@ class Loop:
             learning_rate = learning_rate_after(step - 1)
             metrics = training_pass.run()
             self._queued = _Queued(data, learning_rate, metrics, state.backend.step(learning_rate), began)
+            if graphs := state.models.policy.graphs:
+                graphs.begin()
 
             needs_models = any(hook.needs_models and hook.due(state, step) for hook in self._hooks)
             if step == state.total_steps:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,11 @@ class Pass:
         )
         self._by_index = np.argsort(indices)
         self.micro_batches = self._plan(data)
-        self._first = [self._make_ready(data, self.micro_batches[0])]
+        wrappers = [scorer.wrapper for scorer in (models.policy, models.reference) if scorer]
+        accumulates = trains and len(self.micro_batches) > 1
+        self._whole_pass = partial(backend.whole_pass, wrappers, self._needed_bytes(data), accumulates=accumulates)
+        with self._whole_pass(goes_on=True):
+            self._first = [self._make_ready(data, self.micro_batches[0])]
         # For each of `indices`, once it has run, if the loss needs it.
         self.kl: Tensor | None = None
 
@@ -66,9 +71,7 @@ class Pass:
         `after_micro_batch` is told how many examples all the ranks have finished with each.
         """
         metrics, backend, data = self._metrics, self._backend, self._batched.data
-        wrappers = [scorer.wrapper for scorer in (self._models.policy, self._models.reference) if scorer]
-        accumulates = self._trains and len(self.micro_batches) > 1
-        with backend.whole_pass(wrappers, self._needed_bytes(data), accumulates=accumulates):
+        with self._whole_pass():
             if mismatched := self._batched.mismatched:
                 self.kl = self._estimate_kl(mismatched, after_micro_batch)
             for micro_batch in self.micro_batches:

@@ -64,9 +64,8 @@ def test_zero3_gathers_ahead_where_the_reference_is_the_policy_without_its_adapt
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "models_worth, gathers, reductions",
-    # In float32, the policy, its gradients and the reference take the same. A step has three micro-batches, and the
-    # first one's reference runs ahead of it.
-    [(0, 9, 3), (1.1, 4, 3), (2.1, 4, 1), (3.1, 3, 1)],
+    # In float32, the policy, its gradients and the reference take the same. A step has three micro-batches.
+    [(0, 9, 3), (1.1, 4, 3), (2.1, 4, 1), (3.1, 2, 1)],
 )
 def test_fsdp2_keeps_what_fits_through_a_step(trace, device, models_worth, gathers, reductions):
     model_gib = 4 * (LAYERS * LAYER + 2 * 64 * tiny.VOCAB) / 2**30

@@ -17,6 +17,7 @@ _SCHEDULES = {
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine",),
 }
+_MAX_REDUCED = 200_000_000  # values in a bucket of gradients
 _DTYPE_NAMES = {
     torch.float32: ("fp32", "float32", "float", "torch.float32"),
     torch.bfloat16: ("bf16", "bfloat16", "torch.bfloat16"),
@@ -72,11 +73,11 @@ class ZeroConfig:
         schedule = f", scheduler {json.dumps(self._scheduler, sort_keys=True)}" if self._scheduler else ""
         return f"{self._offload_by_sections} offloaded{schedule}"
 
-    def for_model(self, hidden_size: int, largest_layer: int = 0) -> dict[str, Any]:
-        """The config to give DeepSpeed. "auto" sizes are transformers', but a whole layer is gathered ahead."""
+    def for_model(self, hidden_size: int, largest_layer: int = 0, trained_in_layer: int = 0) -> dict[str, Any]:
+        """The config to give DeepSpeed. "auto" sizes are transformers', but a layer is gathered and reduced whole."""
         values = copy.deepcopy(self._values)
         sizes = {
-            "reduce_bucket_size": hidden_size**2,
+            "reduce_bucket_size": max(hidden_size**2, min(trained_in_layer, _MAX_REDUCED)),
             "prefetch_bucket_size": max(int(0.9 * hidden_size**2), largest_layer),
             "param_persistence_threshold": 10 * hidden_size,
         }

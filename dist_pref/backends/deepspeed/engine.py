@@ -87,7 +87,8 @@ class DeepSpeed(Backend):
             for leaf in _leaves(model):
                 leaf.register_forward_pre_hook(_with_input_gradient, prepend=True)
             model.register_forward_pre_hook(overhead.TraceOfTraining(self._engine), prepend=True)
-            overhead.keep_small_adapter_gathered(model, layers)
+            for module in (model, *_leaves(model)):
+                overhead.remember_members(module)
         self._order = GradientOrder(self._engine)
         # Before they are set: a write and a read through the same wrong map would agree.
         if name := check_masters(model, self.world):
@@ -110,8 +111,7 @@ class DeepSpeed(Backend):
 
     def _distribute(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
         self._held[model] = None
-        largest = max((sum(weight.numel() for weight in layer.parameters()) for layer in layers), default=0)
-        config = self._zero.for_model(model.config.get_text_config().hidden_size, largest)
+        config = self._config_for(model, layers)
         dtype = self.compute_dtype or torch.float32
         # ZeRO-3 gathers each module as it is called, which ranks that use different experts would do out of step.
         for block in blocks_of_separate_experts(model):
@@ -128,8 +128,14 @@ class DeepSpeed(Backend):
                 )
         return config
 
-    def buffer_bytes(self, model: Any) -> float:
-        zero = deepspeed.DeepSpeedConfig(self._zero.for_model(model.config.get_text_config().hidden_size)).zero_config
+    def _config_for(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
+        by_layer = [list(layer.parameters()) for layer in layers] or [[]]
+        largest = max(sum(weight.numel() for weight in weights) for weights in by_layer)
+        trained = max(sum(weight.numel() for weight in weights if weight.requires_grad) for weights in by_layer)
+        return self._zero.for_model(model.config.get_text_config().hidden_size, largest, trained)
+
+    def buffer_bytes(self, model: Any, layers: list[nn.Module]) -> float:
+        zero = deepspeed.DeepSpeedConfig(self._config_for(model, layers)).zero_config
         # Two buckets of gradients take turns, and each may be copied to be reduced.
         values = 4 * zero.reduce_bucket_size
         if self.shards_weights:

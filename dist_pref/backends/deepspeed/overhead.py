@@ -1,6 +1,6 @@
 """Takes work for each parameter out of ZeRO's step. A LoRA adapter has hundreds, and the GPU would wait for the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +19,14 @@ def norm_gradients_together(engine: Any) -> None:
     private.replace_zero_gradient_norms(engine.optimizer, norm)
 
 
-def keep_small_adapter_gathered(model: nn.Module, layers: Sequence[nn.Module]) -> None:
-    """Through each step of ZeRO-3, if all that is trained takes no more memory than one gathered layer."""
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    if layers and sum(map(private.zero3_numel, trained)) <= sum(map(private.zero3_numel, layers[0].parameters())):
-        for weight in trained:
-            private.keep_zero3_gathered(weight)
+def remember_members(module: nn.Module) -> None:
+    """ZeRO-3 walks a leaf's modules whenever it gathers or frees it, and the whole model several times a step."""
+    walk, parameters, modules = module.named_parameters, list(module.named_parameters()), list(module.modules())
+
+    def named_parameters(*args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return iter(parameters) if not args and kwargs == {"recurse": True} else walk(*args, **kwargs)
+
+    vars(module).update(named_parameters=named_parameters, modules=modules.__iter__)
 
 
 class TraceOfTraining:

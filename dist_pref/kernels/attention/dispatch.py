@@ -7,7 +7,7 @@ that suits a row's lengths. That choice may differ between ranks: it changes no 
 import copy
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -90,9 +90,9 @@ class Triton(Kernel):
         from dist_pref.kernels.attention import triton_impl
 
         super().__init__(kind, segments)
-        launches = triton_impl.Launches.of(segments, kind.head_dim, kind.window, kind.softcap)
+        self.launches = triton_impl.Launches.of(segments, kind.head_dim, kind.window, kind.softcap)
         # From a scale, the kernels' forward and backward, for a caller that has its own autograd node.
-        self.with_scale = functools.partial(triton_impl.SharedPromptAttention, launches)
+        self.with_scale = functools.partial(triton_impl.SharedPromptAttention, self.launches)
 
     @staticmethod
     def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
@@ -343,6 +343,11 @@ class RowAttention:
             for kind, plan in plans.items()
             if kind == self._effective(kind)
         }
+
+    @property
+    def shape(self) -> Hashable:
+        """Rows that agree in it launch our kernels alike."""
+        return self.segments.tokens, self.segments.rounded_count, *self._kernels
 
     def kernel(self, kind: AttentionKind, *, with_dropout: bool = False) -> Kernel:
         kind = self._effective(kind)

@@ -49,6 +49,11 @@ class Segments:
         return sum(self.query_lengths)
 
     @property
+    def rounded_count(self) -> int:
+        """More than the number of segments, and the same for similar rows."""
+        return len(self.query_lengths) // 8 * 8 + 8
+
+    @property
     def varlen_arguments(self) -> tuple[Tensor, Tensor, int, int]:
         return self.query_starts, self.key_starts, max(self.query_lengths), max(self.key_lengths)
 

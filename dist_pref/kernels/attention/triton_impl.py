@@ -5,7 +5,7 @@ A program takes one head and one block of one segment. Scores are base-2 logs, a
 Tile shapes are tuned for Hopper, and a new token count compiles nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -249,9 +249,14 @@ def _list_blocks(example_lengths: np.ndarray, rows: int) -> list[tuple[int, ...]
     return blocks
 
 
-def _sorted_blocks(example_lengths: np.ndarray, rows: int) -> list[np.ndarray]:
-    """For queries and for keys, with the most work first, so that all SMs finish at about the same time."""
-    blocks = np.array(_list_blocks(example_lengths, rows), np.int32)
+def _sorted_blocks(segments: Segments, rows: int) -> list[np.ndarray]:
+    """For queries and for keys, with the most work first, so that all SMs finish at about the same time.
+
+    Empty blocks fill the lists up, so that one CUDA graph's grid serves all the rows of a length.
+    """
+    listed = _list_blocks(segments.example_lengths, rows)
+    blocks = np.zeros((segments.tokens // rows + segments.rounded_count, 7), np.int32)
+    blocks[: len(listed)] = listed
     first, start, _, prompt_start, prompt_end, _, last_query = blocks.T
     work = first - start + prompt_end - prompt_start, last_query - first
     return [blocks[np.argsort(-each, kind="stable")] for each in work]
@@ -270,12 +275,20 @@ class Launches(NamedTuple):
     def of(cls, segments: Segments, head_dim: int, window: int | None, softcap: float | None) -> "Launches":
         lengths, device, tilings = segments.example_lengths, segments.key_index.device, _TILINGS[max(head_dim, 64)]
         by_rows = {
-            rows: [to_device(blocks, device) for blocks in _sorted_blocks(lengths, rows)]
+            rows: [to_device(blocks, device) for blocks in _sorted_blocks(segments, rows)]
             for rows in {tiling.rows for tiling in tilings}
         }
         tables = [by_rows[tiling.rows][stage > 1] for stage, tiling in enumerate(tilings)]
         positions = to_device(sequence_positions(lengths).astype(np.int32), device) if window else None
         return cls(tilings, tables, window, positions, softcap)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.blocks] if self.positions is None else [*self.blocks, self.positions]
+
+    def reading(self, stand_in: Callable[[Tensor], Tensor]) -> "Launches":
+        positions = None if self.positions is None else stand_in(self.positions)
+        return self._replace(blocks=list(map(stand_in, self.blocks)), positions=positions)
 
 
 class SharedPromptAttention(NamedTuple):

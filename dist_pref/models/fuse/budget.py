@@ -76,15 +76,28 @@ class ActivationBudget:
         every = self.sums[-1]
         return tokens * (every.input + every.everything) + self.reserve.bytes(tokens, every.working, 0)
 
+    def layer_bytes(self, tokens: int) -> int:
+        """What the layers alone take if nothing is recomputed."""
+        every = self.sums[-1]
+        return tokens * (every.input + every.everything + every.working)
+
+    def keeps_all_beside(self, tokens: int, other_bytes: float, spare_fraction: float) -> bool:
+        limit, allowed = self._limit(tokens)
+        return _taken_bytes(self.device) + self.layer_bytes(tokens) + other_bytes + spare_fraction * allowed <= limit
+
     def for_micro_batch(self, tokens: int) -> Callable[[PackedRow, int], Keeps]:
         """What a layer keeps, from the number of layers that follow it."""
         if (gib := self.gib) is not None:
             return lambda row, following: self._within(gib * 2**30 / tokens, row, following)
+        limit, _ = self._limit(tokens)
+        return lambda row, following: self._fitting((limit - _taken_bytes(self.device)) / tokens, row, following)
+
+    def _limit(self, tokens: int) -> tuple[float, float]:
+        """The most that may be taken when the last layer has run, and all that this process is allowed."""
         ours = leave_room_outside_torch(self.device) + torch.cuda.memory_reserved(self.device)
         total = torch.cuda.get_device_properties(self.device).total_memory
         allowed = total * torch.cuda.get_per_process_memory_fraction(self.device)
-        limit = min(ours, allowed) - self.reserve.bytes(tokens, self.sums[-1].working, allowed)
-        return lambda row, following: self._fitting((limit - _taken_bytes(self.device)) / tokens, row, following)
+        return min(ours, allowed) - self.reserve.bytes(tokens, self.sums[-1].working, allowed), allowed
 
     def _within(self, per_token: float, row: PackedRow, following: int) -> Keeps:
         rest = self.sums[following]

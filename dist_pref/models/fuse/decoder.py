@@ -21,6 +21,7 @@ from dist_pref.kernels.layer.mlp import why_no_gated_matmul
 from dist_pref.kernels.layer.ops import Tape
 from dist_pref.models.fuse.budget import TokenBytes
 from dist_pref.models.fuse.families import family_of
+from dist_pref.models.fuse.graphs import LayerCall
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.fuse.linear import as_projection
 from dist_pref.models.fuse.parts import AttentionPart, Call, ExpertsPart, MlpPart, NormPart
@@ -47,21 +48,55 @@ class FusedLayer:
     def __call__(
         self, row: PackedRow, states: Tensor, arguments: Mapping[str, Any], only: Tensor | None, keeps: Keeps
     ) -> Tensor:
-        call = Call(Tape(states.device, matmul_dtype(states)), row, arguments, only, self._mlp_tiles, keeps)
         recomputes = keeps is not Keeps.EVERYTHING
-        sublayers = [
-            Sublayer(before.op(call) if before else None, part.op(call), after.op(call) if after else None)
-            for part, (before, after) in zip(self.parts, self._norms, strict=True)
-        ]
+        layer = self._layer_of(
+            Call(Tape(states.device, matmul_dtype(states)), row, arguments, only, self._mlp_tiles, keeps)
+        )
         # A node that recomputes saves only its input.
         with torch.autograd.graph.save_on_cpu(pin_memory=True) if self._offloads and recomputes else nullcontext():
-            states, outputs = DecoderLayer(call.tape, sublayers, only).run(states, recomputes=recomputes)
+            states, outputs = layer.run(states, recomputes=recomputes)
         if KEY in outputs:
             shared = tuple(outputs[name].transpose(0, 1)[None] for name in (KEY, VALUE))
             arguments["shared_kv_states"][self._layer.self_attn.layer_type] = shared
         if ROUTER_LOGITS in outputs and row.router_logits is not None:
             row.router_logits.append(outputs[ROUTER_LOGITS])
+        return self._scaled(states)
+
+    def replayed(self, row: PackedRow, states: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
+        """The same from a CUDA graph, or None if there is none for this call."""
+        first: Any = self.parts[0]
+        dtype = matmul_dtype(states)
+        if not (row.replay and self.can_be_graphed and (inputs := first.row_inputs(row, arguments, dtype))):
+            return None
+        projections = [as_projection(linear) for part in self.parts for stack in part.stacks for linear in stack]
+        norms = [norm.rms().weight for pair in self._norms for norm in pair if norm]
+        weights = [*(each for projection in projections for each in projection[:4]), *norms, *first.vectors()]
+
+        def build(stand_in: Callable[[Tensor], Tensor]) -> DecoderLayer:
+            return self._layer_of(Call(Tape(states.device, dtype), row, arguments, None, 1, Keeps.EVERYTHING, stand_in))
+
+        constants = inputs[1], *(projection.scale for projection in projections)
+        call = LayerCall([each for each in weights if each is not None], inputs[0], constants, build)
+        result = row.replay(call, states)
+        return None if result is None else self._scaled(result)
+
+    def _layer_of(self, call: Call) -> DecoderLayer:
+        sublayers = [
+            Sublayer(before.op(call) if before else None, part.op(call), after.op(call) if after else None)
+            for part, (before, after) in zip(self.parts, self._norms, strict=True)
+        ]
+        return DecoderLayer(call.tape, sublayers, call.only)
+
+    def _scaled(self, states: Tensor) -> Tensor:
         return states * self._layer.layer_scalar.to(states.dtype) if self._is_scaled else states
+
+    @functools.cached_property
+    def can_be_graphed(self) -> bool:
+        """Experts and recurrent layers have shapes that change with the data."""
+        first, *others = self.parts
+        is_dense = isinstance(first, AttentionPart) and first.is_self_contained and list(map(type, others)) == [MlpPart]
+        weights = [as_projection(linear).weight for part in self.parts for stack in part.stacks for linear in stack]
+        return is_dense and self._mlp_tiles == 1 and all(isinstance(weight, Tensor) for weight in weights)
 
     @property
     def width(self) -> int:
@@ -136,5 +171,8 @@ def _fused(
     if row is None or len(args) not in (1, 2) or not has_usual_mask or guard.falls_back:
         return forward(*args, **kwargs)  # a padded batch, or a forward that is not ours, as in generation
     arguments = {"per_layer_input": args[-1], **kwargs}  # only Gemma 4 has it
+    # The last layer's shapes depend on which tokens are scored.
+    if row.replay and following and (replayed := layer.replayed(row, args[0], arguments)) is not None:
+        return replayed
     only = row.needed_positions if skips_prompt else None
     return layer(row, args[0], arguments, only, row.keeps(row, following) if row.keeps else Keeps.INPUT)

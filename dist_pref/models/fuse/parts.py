@@ -6,12 +6,13 @@ It gives an op the parameters themselves: a view would keep ZeRO-3's gathered co
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from dist_pref.kernels.attention.dispatch import AttentionKind, Triton
+from dist_pref.kernels.attention.dispatch import AttentionKind, Kernel, Triton
 from dist_pref.kernels.layer import attention, elementwise, ops
 from dist_pref.kernels.layer.experts import Experts, TopK
 from dist_pref.kernels.layer.linear import Projection
@@ -40,6 +41,8 @@ class Call(NamedTuple):
     only: Tensor | None  # as in `DecoderLayer`
     mlp_tiles: int
     keeps: Keeps
+    # Gives the tensor that a CUDA graph reads in place of each of `AttentionPart.row_inputs`.
+    stand_in: Callable[[Tensor], Tensor] | None = None
 
 
 class Part(ABC):
@@ -107,25 +110,52 @@ class AttentionPart(Part):
 
     def op(self, call: Call) -> ops.Op:
         form, tape, row = self.form, call.tape, call.row
-        window, sinks = call.arguments["attention_mask"].window, [self._module.sinks] if self._has_sinks else []
-        kind = AttentionKind(tape.dtype, *form[:3], form.head_dim, window, self._softcap, self._has_sinks)
-        kernel, scale = row.attention.kernel(kind), self._module.scaling
+        kernel, scale = self._kernel(row, call.arguments, tape.dtype), self._module.scaling
         kernel = kernel if call.only is None else kernel.skipping_prompts()
         kernel = kernel.remembering() if call.keeps is Keeps.ATTENTION else kernel
         attend: attention.Attention = attention.ThroughAutograd(functools.partial(row.attend, kernel, scale, 0.0))
         if isinstance(kernel, Triton) and row.sequence.size == 1:  # calling its backward directly saves CPU time
-            attend = kernel.with_scale(scale)
+            launches = kernel.launches.reading(call.stand_in) if call.stand_in else kernel.launches
+            attend = kernel.with_scale(scale)._replace(launches=launches)
         return ops.Chain(
             _linear(call, self.stacks[0]),
             self._heads(call),
-            attention.Attend(tape, attend, sinks),
+            attention.Attend(tape, attend, self._sinks()),
             ops.SigmoidGate(tape) if form.has_gate else None,
             _pick(call),
             _linear(call, self.stacks[1]),
         )
 
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it shares no keys with other layers."""
+        return not (self._reuses or self.form.shares)
+
+    def vectors(self) -> list[Tensor | None]:
+        """The weights outside its linear layers."""
+        return [*(norm.rms().weight for norm in self._norms if norm), *self._sinks()]
+
+    def row_inputs(
+        self, row: PackedRow, arguments: Mapping[str, Any], dtype: torch.dtype
+    ) -> tuple[list[Tensor], Hashable] | None:
+        """The row's tensors that it reads, and its kernels' constants. None unless the kernels are ours."""
+        if not isinstance(kernel := self._kernel(row, arguments, dtype), Triton):
+            return None
+        return [*self._angles(row, arguments), *kernel.launches.tensors], (kernel.kind, self._module.scaling)
+
+    def _kernel(self, row: PackedRow, arguments: Mapping[str, Any], dtype: torch.dtype) -> Kernel:
+        form, window = self.form, arguments["attention_mask"].window
+        return row.attention.kernel(
+            AttentionKind(dtype, *form[:3], form.head_dim, window, self._softcap, self._has_sinks)
+        )
+
+    def _sinks(self) -> list[Tensor]:
+        return [self._module.sinks] if self._has_sinks else []
+
     def _heads(self, call: Call) -> ops.Op:
-        form, norms, angles = self.form, [norm.rms() if norm else None for norm in self._norms], self._angles(call)
+        form, norms = self.form, [norm.rms() if norm else None for norm in self._norms]
+        angles = self._angles(call.row, call.arguments)
+        angles = list(map(call.stand_in, angles)) if call.stand_in else angles
         if self._reuses:
             reused = call.arguments["shared_kv_states"][self._module.layer_type]
             return attention.ReusedHeads(call.tape, norms[0], [x.squeeze(0).transpose(0, 1) for x in reused], angles)
@@ -133,13 +163,13 @@ class AttentionPart(Part):
             return attention.Heads(call.tape, form, norms, angles)
         return attention.PlainHeads(call.tape, form.key_heads, *angles)
 
-    def _angles(self, call: Call) -> list[Tensor]:
+    def _angles(self, row: PackedRow, arguments: Mapping[str, Any]) -> list[Tensor]:
         """RoPE's cosines and sines as [tokens, columns]. The layers that are given the same ones share them."""
-        given, is_paired = call.arguments["position_embeddings"], self._habits.rope == "paired"
-        if (key := id(given[0])) not in call.row.angles:
+        given, is_paired = arguments["position_embeddings"], self._habits.rope == "paired"
+        if (key := id(given[0])) not in row.angles:
             ready = [angles[0].repeat(1, 2) if is_paired else angles[0].contiguous() for angles in given]
-            call.row.angles[key] = given, ready  # `given` stays alive, so that nothing else gets its id
-        return call.row.angles[key][1]
+            row.angles[key] = given, ready  # `given` stays alive, so that nothing else gets its id
+        return row.angles[key][1]
 
 
 class MixerPart(Part):

@@ -61,6 +61,8 @@ class PackedRow:
     needed_positions: Tensor | None = None
     # From this row and the number of fused layers that follow one. None if there will be no backward.
     keeps: "Callable[[PackedRow, int], Keeps] | None" = None
+    # If given, fused layers run as its CUDA graphs. It is a `graphs.Replay`.
+    replay: Callable[[Any, Tensor], Tensor | None] | None = None
     # If given, fused layers add their routers' logits to it.
     router_logits: list[Tensor] | None = None
     # RoPE's angles as fused layers take them, by the id of the model's.

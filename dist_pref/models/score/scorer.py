@@ -14,6 +14,7 @@ from dist_pref.data.batch.device_batch import DeviceBatch, RankBatch
 from dist_pref.kernels.head.torch_impl import score_logits
 from dist_pref.kernels.head.types import HeadOptions, TokenScores
 from dist_pref.models.fuse.budget import ActivationBudget
+from dist_pref.models.fuse.graphs import LayerGraphs, Replay
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.plan import ExecutionPlan
 from dist_pref.models.score.attention import Keeps, PackedRow, running_packed
@@ -41,6 +42,7 @@ class Scorer:
     head_memory_gib: float
     guard: FallbackGuard
     budget: ActivationBudget | None
+    graphs: LayerGraphs | None = None  # policy and reference share them
     # Turns a policy with LoRA into the reference that shares its base weights.
     switch: Callable[[], Any] = nullcontext
 
@@ -57,11 +59,12 @@ class Scorer:
         inputs, real = batch.for_model(self.plan), len(batch.indices)
         options = HeadOptions(memory_gib=self.head_memory_gib, statistics=statistics, collision=collision)
         top_k = self.plan.top_k if routing else None
+        replay = self.graphs.replay_for(inputs, (id(self), trains)) if self.graphs else None
         keeps = self.budget.for_micro_batch(inputs.positions) if trains and self.budget else None
         self.guard.agree(self.backend.world)
         with torch.set_grad_enabled(trains), self.backend.autocast(), self.switch():
             tokens, lengths, sums = redirect_forward(
-                self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, keeps)
+                self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, keeps, replay)
             )
             return Scored(tokens.map(lambda scores: scores[:, :real]), lengths[:, :real], sums)
 
@@ -73,12 +76,13 @@ def score(
     options: HeadOptions,
     top_k: int | None = None,
     keeps: Callable[[PackedRow, int], Keeps] | None = None,
+    replay: Replay | None = None,
 ) -> Scored:
     """Call it within the forward of the model's wrapper. With `top_k`, it also sums up the experts' routing."""
     routers = plan.layers.routers if plan.layers and plan.top_k else ()
     asked: dict[str, Any] = {"output_router_logits": not routers} if top_k or routers else {}
     recording: AbstractContextManager[Any] = recording_routers(model, routers) if top_k else nullcontext()
-    row_fields = {"needed_positions": batch.needed_positions, "keeps": keeps}
+    row_fields = {"needed_positions": batch.needed_positions, "keeps": keeps, "replay": replay}
     with recording as router_logits, arranged_for(batch, model, plan, router_logits=router_logits, **row_fields):
         if isinstance(plan.head, HeadShape):
             hidden = batch.predictors(head_input(model, batch, **asked))

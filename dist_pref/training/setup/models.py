@@ -149,7 +149,10 @@ class _Loader:
         if config.sync_ref_model and [entry[:2] for entry in policy.parameters] != [entry[:2] for entry in parameters]:
             raise UsageError("sync_ref_model needs a reference with the policy's architecture; remove one of the two.")
         return replace(
-            self.as_policy(policy), reference_fingerprint=fingerprint, reference=reference, precomputed=precomputed
+            self.as_policy(policy),
+            reference_fingerprint=fingerprint,
+            reference=reference and replace(reference, graphs=policy.scorer.graphs),
+            precomputed=precomputed,
         )
 
     def prepare(self, recipe: Recipe, base: LoadedModel | None = None) -> PreparedModel:

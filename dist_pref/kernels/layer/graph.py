@@ -1,0 +1,115 @@
+"""A fused layer as CUDA graphs, one for its forward and one for its backward. Each takes a single launch.
+
+All graphs share one pool of memory, in which only a layer's kept activations outlast a replay. Whatever leaves a graph
+is copied out at once.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from dist_pref import private
+from dist_pref.kernels.layer.decoder import DecoderLayer
+
+
+class Pool:
+    """Graphs must be replayed in the order of their capture, and the passes that they serve may not overlap."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self._handle, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._threads: set[int] = set()
+        self.passes = 0
+        # The allocator splits one large block to fit rows of any length. Separate blocks would fit only shorter ones.
+        self._first = torch.cuda.CUDAGraph()
+        with self.capturing(self._first):
+            torch.empty(size, dtype=torch.uint8, device=device)[:1].zero_()
+
+    @contextmanager
+    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """Unlike `torch.cuda.graph`, it neither waits for the GPU nor empties the allocator's cache."""
+        with torch.cuda.stream(self._stream), torch.no_grad(), torch.autocast("cuda", enabled=False):
+            if threading.get_ident() not in self._threads:
+                # cuBLAS keeps workspaces for each thread and stream. Made within the pool, they would pin it.
+                self._threads.add(threading.get_ident())
+                matrix = torch.zeros(16, 16, dtype=torch.float16, device=self._stream.device)
+                torch.addmm(matrix[0], matrix @ matrix, matrix)
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")  # NCCL and checkpoints have threads
+            try:
+                yield
+            finally:
+                graph.capture_end()
+
+
+class _Graph:
+    def __init__(self, pool: Pool, function: Callable[[Tensor], Sequence[Tensor]], like: Tensor) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        with pool.capturing(self._graph):
+            given = like.new_empty(like.shape)
+            results = [each.contiguous() for each in function(given)]
+        self._given, self._first, *self._others = map(_borrowed, (given, *results))
+
+    def __call__(self, given: Tensor) -> list[Tensor]:
+        self._given.copy_(given)
+        self._graph.replay()
+        return [self._first.clone(), *(private.foreach_mul(self._others, 1) if self._others else ())]
+
+
+def _borrowed(tensor: Tensor) -> Tensor:
+    """An alias that does not own the memory, so that the pool can give that to later graphs."""
+    interface = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False), "version": 2}
+    alias = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)
+    return alias.view(tensor.dtype).view(tensor.shape)
+
+
+class GraphedLayer:
+    """It keeps all its activations. The backward is captured when it first runs."""
+
+    def __init__(self, pool: Pool, layer: DecoderLayer, states: Tensor, *, keeps_casts: bool) -> None:
+        self.pool, tape = pool, layer.tape
+        self._has_backward = tape.keeps = bool(tape.inputs) or (states.requires_grad and torch.is_grad_enabled())
+        self._forward = _Graph(pool, lambda given: [layer.forward(given)], states)
+        for stacked in () if keeps_casts else tape.linears:
+            stacked.release()
+        self._backward: _Graph | DecoderLayer | None = layer if self._has_backward else None
+
+    @property
+    def is_complete(self) -> bool:
+        return not isinstance(self._backward, DecoderLayer)
+
+    def __call__(self, states: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        """`inputs` are the tape's, in its order."""
+        return _Node.apply(self, states, *inputs) if self._has_backward else self.forward(states)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self._forward(states)[0]
+
+    def backward(self, upstream: Tensor) -> list[Tensor]:
+        if isinstance(layer := self._backward, DecoderLayer):
+            tape = layer.tape
+            self._backward = _Graph(
+                self.pool, lambda given: [layer.backward(given), *map(tape.gradients.pop, tape.inputs)], upstream
+            )
+        assert isinstance(self._backward, _Graph)
+        return self._backward(upstream)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: GraphedLayer, states: Tensor, *_: Tensor) -> Tensor:
+        ctx.layer, ctx.passes = layer, layer.pool.passes
+        return layer.forward(states)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        layer = ctx.layer
+        del ctx.layer  # the node lives on into the next micro-batch
+        if layer.pool.passes != ctx.passes:
+            raise RuntimeError("Another forward has overwritten this one's activations. Run each backward first.")
+        return None, *layer.backward(upstream)

@@ -1,0 +1,142 @@
+"""Decides which passes replay CUDA graphs. On a short row, launching a layer's kernels takes longer than running them.
+
+A replay runs the same kernels on the same values, so ranks need not agree on it, and any layer may do without.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_pref.data.batch.device_batch import ROW_MULTIPLE, DeviceBatch
+from dist_pref.kernels.layer.decoder import DecoderLayer
+from dist_pref.kernels.layer.graph import GraphedLayer, Pool
+from dist_pref.models.fuse.budget import ActivationBudget
+
+logger = logging.getLogger(__name__)
+
+# Past either, the GPU is the slower: a row's tokens, and those times a layer's parameters.
+MAX_GRAPHED_TOKENS, _MAX_WORK = 4096, 7e11
+_MAX_RECORDINGS = 256
+# Of the GPU's memory, for the graphs themselves and for work between steps.
+_SPARE_FRACTION = 0.1
+
+
+class LayerCall(NamedTuple):
+    """What a layer reads, besides its hidden states."""
+
+    weights: Sequence[Tensor]
+    row_tensors: Sequence[Tensor]  # new for each row, such as RoPE's angles
+    constants: Hashable
+    # Makes the layer's ops. They read the stand-in that the argument gives for each of `row_tensors`.
+    build: Callable[[Callable[[Tensor], Tensor]], DecoderLayer]
+
+    def signature(self, states: Tensor) -> Hashable:
+        """All that a graph takes for granted."""
+        weights = [(each.data_ptr(), each.dtype, each.requires_grad) for each in self.weights]
+        given = [(each.shape, each.dtype, each.requires_grad) for each in (states, *self.row_tensors)]
+        return *weights, *given, self.constants
+
+
+class _Recorded(NamedTuple):
+    layer: GraphedLayer
+    signature: Hashable
+    stand_ins: list[Tensor]
+    trained: list[int]  # among the weights
+
+
+class Replay:
+    """One forward. It captures each layer if the recording is empty."""
+
+    def __init__(self, pool: Pool, recording: list[_Recorded], *, keeps_casts: bool) -> None:
+        self._pool, self._recording, self._keeps_casts = pool, recording, keeps_casts
+        self._captures, self._done = not recording, 0
+        self._stand_ins: dict[int, Tensor] = {}  # by the id of the row's tensor
+        self._filled: set[int] = set()
+        self._is_stale = False
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the recording has matched the model, and no backward is left to capture."""
+        return not self._is_stale and all(each.layer.is_complete for each in self._recording)
+
+    def __call__(self, call: LayerCall, states: Tensor) -> Tensor | None:
+        """The layer's output, or None if it must run without a graph."""
+        if self._captures:
+            self._recording.append(self._capture(call, states))
+        recorded = self._recording[self._done] if self._done < len(self._recording) else None
+        self._done += 1
+        if not recorded or recorded.signature != call.signature(states):
+            self._is_stale = True
+            return None
+        for stand_in, tensor in zip(recorded.stand_ins, call.row_tensors, strict=True):
+            if id(stand_in) not in self._filled:  # layers share them
+                self._filled.add(id(stand_in.copy_(tensor)))
+        return recorded.layer(states, [call.weights[place] for place in recorded.trained])
+
+    def _capture(self, call: LayerCall, states: Tensor) -> _Recorded:
+        stand_ins = [self._stand_ins.setdefault(id(each), torch.empty_like(each)) for each in call.row_tensors]
+        layer, places = call.build(lambda each: self._stand_ins[id(each)]), list(map(id, call.weights))
+        graphed = GraphedLayer(self._pool, layer, states, keeps_casts=self._keeps_casts)
+        return _Recorded(graphed, call.signature(states), stand_ins, list(map(places.index, layer.tape.inputs)))
+
+
+class LayerGraphs:
+    """A run's recordings: one for each kind of pass and shape of row that recurs."""
+
+    def __init__(self, budget: ActivationBudget, largest_layer: int, cast_bytes: int, gradient_bytes: int) -> None:
+        """`cast_bytes` are the 16-bit copies of weights that a forward keeps for its backward."""
+        self._budget, self._gradient_bytes, self._keeps_casts = budget, gradient_bytes, cast_bytes > 0
+        self._max_tokens = min(MAX_GRAPHED_TOKENS, int(_MAX_WORK / largest_layer))
+        # A layer's backward also has copies of its weights, and their gradients.
+        self._pool_bytes = int(budget.layer_bytes(self._max_tokens) + cast_bytes + 8 * largest_layer)
+        self._pool: Pool | None = None
+        self._met: Counter[Hashable] = Counter()
+        self._recordings: dict[Hashable, list[_Recorded]] = {}
+        self._last: Replay | None = None
+        self._has_begun = self._has_ended = False
+
+    def begin(self) -> None:
+        """After the first update, when the optimizer's state has taken its memory."""
+        self._has_begun = True
+
+    def replay_for(self, batch: DeviceBatch, kind: Hashable) -> Replay | None:
+        """Call it before every forward, since it also frees the pool for a batch that needs the room."""
+        if self._has_ended or not self._has_begun:
+            return None
+        if self._last and not self._last.is_sound:
+            self._end("the layers have changed")
+            return None
+        tokens = batch.positions
+        is_short = batch.attention is not None and tokens <= self._max_tokens and tokens % ROW_MULTIPLE == 0
+        if (is_short or self._pool) and not self._fits(tokens):
+            self._end("memory is short")
+            return None
+        if not is_short or batch.attention is None:
+            return None
+        self._met[key := (kind, batch.attention.shape)] += 1
+        if self._met[key] == 1 or (key not in self._recordings and len(self._recordings) == _MAX_RECORDINGS):
+            return None
+        if not self._pool:
+            logger.info("Short rows replay CUDA graphs, which hold %.1f GiB.", self._pool_bytes / 2**30)
+            self._pool = Pool(self._budget.device, self._pool_bytes)
+        self._pool.passes += 1
+        self._last = Replay(self._pool, self._recordings.setdefault(key, []), keeps_casts=self._keeps_casts)
+        return self._last
+
+    def _fits(self, tokens: int) -> bool:
+        """With every activation kept, since the budget knows nothing of the pool."""
+        return self._budget.keeps_all_beside(tokens, self._pool_bytes + self._gradient_bytes, _SPARE_FRACTION)
+
+    def _end(self, reason: str) -> None:
+        """All go together: newer versions of torch free cuBLAS's workspace with any one graph."""
+        self._has_ended = True
+        if self._pool:
+            logger.info("CUDA graphs are given up, since %s.", reason)
+            torch.cuda.synchronize(self._budget.device)
+            self._pool = self._last = None
+            self._recordings.clear()
+            torch.cuda.empty_cache()
