@@ -105,7 +105,8 @@ def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **
     class Clock(Hook):
         def before_step(self, state: RunState, step: int) -> None:
             if step > 1:
-                stamps.append(Stamp.now())
+                stamp, graphs = Stamp.now(), state.models.policy.graphs
+                stamps.append(stamp._replace(peak_gib=stamp.peak_gib + (graphs.held_bytes / 2**30 if graphs else 0)))
             if step > steps:
                 raise Finished
 

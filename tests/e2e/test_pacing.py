@@ -159,6 +159,17 @@ def test_rows_are_padded_to_a_few_lengths(tmp_path, model_pair, events, monkeypa
     assert_equals_oracle(config, rows, device)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_rows_of_short_sequences_are_padded_too(tmp_path, model_pair, events, monkeypatch, device):
+    """No dummy is longer than a real sequence. Only the last row's are too short to make one from."""
+    monkeypatch.setattr(device_batch, "_pads_rows", lambda device: True)
+    lengths = [(2, 2, 1), (3, 4, 2), (20, 20, 22), (30, 25, 10), (2, 1, 1)]
+    rows = [{"prompt_ids": [3] * a, "chosen_ids": [4] * b, "rejected_ids": [5] * c} for a, b, c in lengths]
+    config = run(tmp_path, rows, device, [events], **model_pair(), per_device_train_batch_size=1, learning_rate=0.002)
+    assert [tokens for name, tokens in events if name == "policy"] == [64, 64, 128, 128, 4]
+    assert_equals_oracle(config, rows, device)
+
+
 def test_the_collector_gets_its_objects_back():
     with pytest.raises(ArithmeticError), host.frozen_gc(torch.device("cuda")):
         frozen = gc.get_freeze_count()

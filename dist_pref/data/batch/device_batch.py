@@ -20,7 +20,7 @@ from dist_pref.parallel.sequence import SequenceGroup
 from dist_pref.parallel.world import World
 
 # cuBLAS blocks the CPU to plan each matmul of a new shape. So on a GPU, rows are padded to a multiple of this, and
-# shapes recur. Longer rows keep the GPU busy while it plans.
+# shapes recur, as CUDA graphs need too. Longer rows keep the GPU busy while it plans.
 ROW_MULTIPLE, _LONGEST_PADDED_ROW = 64, 16384
 # The last layer skips positions that predict nothing, unless they are too few to repay the copies that it takes.
 _MAX_NEEDED_FRACTION = 0.9
@@ -167,13 +167,14 @@ def _pads_rows(device: torch.device) -> bool:
 
 
 def _padding(examples: list[Example]) -> list[Example]:
-    """A dummy that pads the packed row to a multiple of `ROW_MULTIPLE`, or none.
+    """Dummy pairs that pad the packed row to a multiple of `ROW_MULTIPLE`. Each has at least three tokens.
 
-    It repeats the start of a real sequence, so its scores are finite whenever that sequence's are.
+    They repeat the start of a real sequence, so their scores are finite whenever that sequence's are.
     """
     tokens = sum(sum(example.lengths) for example in examples)
     longest = max(examples, key=lambda example: len(example.prompt_ids) + max(example.lengths[1:]))
-    ids, prompt = longest.prompt_ids + max(longest.answers, key=len), -(tokens + 3) % ROW_MULTIPLE + 1
-    if tokens % ROW_MULTIPLE == 0 or tokens > _LONGEST_PADDED_ROW or len(ids) < 2 * ROW_MULTIPLE:
+    ids, missing = longest.prompt_ids + max(longest.answers, key=len), -(tokens + 3) % ROW_MULTIPLE + 3
+    if tokens % ROW_MULTIPLE == 0 or tokens > _LONGEST_PADDED_ROW or len(ids) < 4:
         return []
-    return [Example(ids[:prompt], [[ids[prompt]]] * 2)]
+    sizes = map(len, np.array_split(range(missing), -(-missing // (len(ids) + 1))))
+    return [Example(ids[: size - 2], [[ids[size - 2]]] * 2) for size in sizes]

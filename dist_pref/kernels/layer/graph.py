@@ -24,14 +24,14 @@ class Pool:
     def __init__(self, device: torch.device, size: int) -> None:
         self._handle, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self._threads: set[int] = set()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self.passes = 0
         # The allocator splits one large block to fit rows of any length. Separate blocks would fit only shorter ones.
-        self._first = torch.cuda.CUDAGraph()
-        with self.capturing(self._first):
+        with self.capturing():
             torch.empty(size, dtype=torch.uint8, device=device)[:1].zero_()
 
     @contextmanager
-    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Unlike `torch.cuda.graph`, it neither waits for the GPU nor empties the allocator's cache."""
         with torch.cuda.stream(self._stream), torch.no_grad(), torch.autocast("cuda", enabled=False):
             if threading.get_ident() not in self._threads:
@@ -39,17 +39,24 @@ class Pool:
                 self._threads.add(threading.get_ident())
                 matrix = torch.zeros(16, 16, dtype=torch.float16, device=self._stream.device)
                 torch.addmm(matrix[0], matrix @ matrix, matrix)
+            self._graphs.append(graph := torch.cuda.CUDAGraph())
             graph.capture_begin(self._handle, capture_error_mode="thread_local")  # NCCL and checkpoints have threads
             try:
-                yield
+                yield graph
             finally:
                 graph.capture_end()
+
+    def free(self) -> None:
+        """Graphs go all together or not at all: with any one, newer versions of torch free cuBLAS's workspace."""
+        torch.cuda.synchronize(self._stream.device)
+        while self._graphs:
+            self._graphs.pop().reset()
+        torch.cuda.empty_cache()
 
 
 class _Graph:
     def __init__(self, pool: Pool, function: Callable[[Tensor], Sequence[Tensor]], like: Tensor) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        with pool.capturing(self._graph):
+        with pool.capturing() as self._graph:
             given = like.new_empty(like.shape)
             results = [each.contiguous() for each in function(given)]
         self._given, self._first, *self._others = map(_borrowed, (given, *results))

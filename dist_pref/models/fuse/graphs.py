@@ -99,6 +99,11 @@ class LayerGraphs:
         self._last: Replay | None = None
         self._has_begun = self._has_ended = False
 
+    @property
+    def held_bytes(self) -> int:
+        """torch does not count them as allocated."""
+        return self._pool_bytes if self._pool else 0
+
     def begin(self) -> None:
         """After the first update, when the optimizer's state has taken its memory."""
         self._has_begun = True
@@ -132,11 +137,9 @@ class LayerGraphs:
         return self._budget.keeps_all_beside(tokens, self._pool_bytes + self._gradient_bytes, _SPARE_FRACTION)
 
     def _end(self, reason: str) -> None:
-        """All go together: newer versions of torch free cuBLAS's workspace with any one graph."""
         self._has_ended = True
         if self._pool:
             logger.info("CUDA graphs are given up, since %s.", reason)
-            torch.cuda.synchronize(self._budget.device)
-            self._pool = self._last = None
             self._recordings.clear()
-            torch.cuda.empty_cache()
+            self._pool.free()
+            self._pool = self._last = None
