@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +56,6 @@ class Pass:
         )
         self._by_index = np.argsort(indices)
         self.micro_batches = self._plan(data)
-        wrappers = [scorer.wrapper for scorer in (models.policy, models.reference) if scorer]
-        accumulates = trains and len(self.micro_batches) > 1
-        self._whole_pass = partial(backend.whole_pass, wrappers, self._needed_bytes(data), accumulates=accumulates)
         with self._whole_pass(goes_on=True):
             self._first = [self._make_ready(data, self.micro_batches[0])]
         # For each of `indices`, once it has run, if the loss needs it.
@@ -91,6 +87,11 @@ class Pass:
         layouts = [plan.layout_for(data.lengths[self._indices]) for plan in self._models.plans]
         ranks, has_experts = self._backend.world.data_size, bool(self._models.policy.plan.top_k)
         return self._batched.batching.plan(self._indices, data.lengths, ranks, layouts, has_experts=has_experts)
+
+    def _whole_pass(self, *, goes_on: bool = False) -> AbstractContextManager[None]:
+        wrappers = [scorer.wrapper for scorer in (self._models.policy, self._models.reference) if scorer]
+        needed, accumulates = self._needed_bytes(self._batched.data), self._trains and len(self.micro_batches) > 1
+        return self._backend.whole_pass(wrappers, needed, accumulates=accumulates, goes_on=goes_on)
 
     def _needed_bytes(self, data: ExampleDataset) -> float:
         """For the largest micro-batch of any rank. Only fused layers on text are counted."""

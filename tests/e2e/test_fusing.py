@@ -97,6 +97,13 @@ def test_frozen_matrices_are_held_as_autocast_would_round_them(tmp_path, policy,
     assert {p.dtype for p in loaded[0].policy.model.parameters() if p.requires_grad} == {torch.float32}
 
 
+@pytest.fixture
+def unpadded(monkeypatch):
+    """For tests that count tokens."""
+    monkeypatch.setattr("dist_pref.data.batch.device_batch._pads_rows", lambda device: False)
+
+
+@pytest.mark.usefixtures("unpadded")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layers_worth, recomputed", [(0, 2), (0.9, 2), (1.1, 1), (99, 0)])
 def test_only_layers_beyond_the_budget_are_recomputed(
@@ -129,6 +136,7 @@ def test_a_budget_that_no_layer_can_use_is_refused(tmp_path, policy, keys):
         run(tmp_path, ROWS, **policy, layer_memory_gib=1, **keys)
 
 
+@pytest.mark.usefixtures("unpadded")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("prompt, in_last_layer", [(40, 1 + 1 + 19 + 29), (2, 2 + 20 + 30)])
 def test_the_last_mlp_skips_a_long_prompt(tmp_path, model_pair, device, prompt, in_last_layer):
