@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import step_cases as cases
 from benchmarks.common import DEVICE, WORDS, describe_machine, save_random_model, word_tokenizer
-from benchmarks.step_trainers import BEST, OURS, TRAINERS, UNSLOTH, Stamp
+from benchmarks.step_trainers import BEST, OURS, TRAINERS, UNSLOTH, WHOLE_CARD, Stamp, is_sorted
 
 
 class Result(NamedTuple):
@@ -48,12 +48,12 @@ def run(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path,
 
 def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], scratch: Path) -> dict[str, Result]:
     """One run warms up, and then takes all the data in turn."""
-    is_sorted = trainer.startswith("TRL-")
-    data = {name: cases.grouped_by_length(pairs) if is_sorted else pairs for name, pairs in data.items()}
+    sorts = is_sorted(trainer, case)
+    data = {name: cases.grouped_by_length(pairs) if sorts else pairs for name, pairs in data.items()}
     timed = [pair for pairs in data.values() for pair in pairs]
     # A model of few layers goes first, for what a long run pays only once. Padded batches come in few shapes, so it
     # meets those that are timed, and cuDNN plans them. Unpadded ones are new at each step, so it meets others.
-    shift = 0 if trainer.startswith("TRL") else cases.PAIRS // 2
+    shift = 0 if sorts or trainer == "TRL" else cases.PAIRS // 2
     run(trainer, case, timed[shift:], scratch, num_hidden_layers=case.rehearsed_layers, vocab_size=WORDS)
     warm_up = cases.warm_up(list(data.values()))
     if trainer in (OURS, "zero2"):
@@ -81,6 +81,12 @@ def measure_unsloth(packages: Path, *arguments: object) -> dict[str, Result]:
         command = [sys.executable, "-m", "benchmarks.step_unsloth", file]
         subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
         return pickle.loads(file.read_bytes())
+
+
+def set_allocator(trainer: str) -> None:
+    """A peer that fills the card would otherwise lose a fifth of it to gaps between blocks."""
+    if trainer in (WHOLE_CARD, UNSLOTH[1]):
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def matmul_rate() -> float:
@@ -145,7 +151,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for trainer in (OURS, *arguments.beside):
             # Each has its own process, since Liger patches transformers for good, and we turn fla's autotuning off.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_allocator, (trainer,)) as process:
                 function = partial(measure_unsloth, arguments.unsloth) if trainer in UNSLOTH else measure
                 for case in arguments.cases:
                     settings = cases.CASES[case]._replace(layer_memory_gib=arguments.layer_memory_gib)

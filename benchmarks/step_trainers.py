@@ -36,11 +36,16 @@ KEYS = {
 FASTEST = {"use_liger_kernel": DEVICE == "cuda", "pad_to_multiple_of": 16, "logging_nan_inf_filter": False}
 # Reentrant checkpointing costs the host less and the GPU more, so TRL at its best has it for the small batches.
 _HOST_BOUND_STATES = 14e6
-# Of the GPU's memory. The rest is lost to gaps between the allocator's blocks.
+# Of the GPU's memory. The rest allows for gaps between blocks, and for the error of the prediction.
 _USABLE_FRACTION = 0.9
 OURS, BEST, WHOLE_CARD = "dist_pref", "TRL-best", "TRL-whole-card"
 UNSLOTH = "Unsloth", "Unsloth-whole-card"  # benchmarks.step_unsloth adds these to TRAINERS
 _ZERO3 = Path(dist_pref.__file__).parent / "ds_configs/zero3.json"
+
+
+def is_sorted(trainer: str, case: cases.Case) -> bool:
+    """Whether it pads, and so is at its best on pairs sorted by length. Unsloth has varlen attention only with LoRA."""
+    return trainer.startswith("TRL-") or (trainer in UNSLOTH and not case.lora)
 
 
 class Stamp(NamedTuple):

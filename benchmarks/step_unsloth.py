@@ -24,14 +24,16 @@ from trl import DPOConfig, DPOTrainer
 from benchmarks import step_cases as cases
 from benchmarks.common import word_tokenizer
 from benchmarks.step import measure
-from benchmarks.step_trainers import KEYS, TRAINERS, UNSLOTH, Stamp, WholeCard
+from benchmarks.step_trainers import KEYS, TRAINERS, UNSLOTH, Stamp, WholeCard, is_sorted
 
 
 def run_unsloth(folder: Path, data: Path, case: cases.Case, output_dir: str, whole_card: bool = False) -> list[Stamp]:
-    """Padding-free, with its fused head."""
+    """With its fused head, and padding-free unless its pairs are sorted."""
     rows = [json.loads(line) for line in data.read_text().splitlines()]
     words = np.array([[len(text.split()) for text in row.values()] for row in rows])
-    positions = np.add.reduceat(words @ [2, 1, 1] + 2, range(0, len(rows), cases.PAIRS))
+    pads, sequences = is_sorted(UNSLOTH[0], case), words[:, :1] + words[:, 1:] + 1
+    steps = np.split(sequences, range(cases.PAIRS, len(rows), cases.PAIRS))
+    positions = [step.size * step.max() if pads else step.sum() for step in steps]
     stamps, card, in_step = [], WholeCard(), ExitStack()
 
     class Clock(TrainerCallback):
@@ -52,7 +54,7 @@ def run_unsloth(folder: Path, data: Path, case: cases.Case, output_dir: str, who
         model = FastLanguageModel.get_peft_model(model, r=16, lora_alpha=32, target_modules=targets, **checkpointing)
     keys = KEYS | {"gradient_accumulation_steps": 1}
     quiet = {"logging_strategy": "no", "logging_nan_inf_filter": False, "report_to": "none", "dataset_num_proc": 1}
-    config = DPOConfig(output_dir, **keys, **quiet, optim="adamw_torch_fused", padding_free=True)
+    config = DPOConfig(output_dir, **keys, **quiet, optim="adamw_torch_fused", padding_free=not pads)
     pairs = datasets.Dataset.from_list(rows)
     trainer = DPOTrainer(
         model, args=config, train_dataset=pairs, processing_class=word_tokenizer(), callbacks=[Clock()]

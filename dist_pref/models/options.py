@@ -41,7 +41,8 @@ class ModelOptions(Options):
     gradient_checkpointing: bool = True
     """Recompute each decoder layer in backward, to save memory."""
     layer_memory_gib: float | None = Field(default=None, ge=0)
-    """What the last fused layers may keep, in place of being recomputed. If unset: what the GPU has room for."""
+    """What the last fused layers may keep, in place of being recomputed. If unset: what the GPU has room for.
+    Setting it also turns CUDA graphs off."""
     activation_offloading: bool = False
     """Keep what checkpointing saves, each layer's input, in host memory."""
     mlp_tiles: int = Field(default=1, ge=1, le=64)

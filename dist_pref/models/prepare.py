@@ -16,7 +16,8 @@ from dist_pref.backends.read_back import LoadedWeights
 from dist_pref.data.read.images import ImagePrompt
 from dist_pref.errors import UsageError
 from dist_pref.kernels import trials
-from dist_pref.kernels.devices import why_no_hopper_kernels
+from dist_pref.kernels.attention.dispatch import Triton
+from dist_pref.kernels.layer.graph import Pool
 from dist_pref.kernels.recurrent.forks import MixerKind
 from dist_pref.models import towers
 from dist_pref.models.fuse.budget import ActivationBudget, Reserve
@@ -103,7 +104,7 @@ def prepare_model(
 
     scorer = Scorer(
         wrapper=wrapper, model=model, plan=plan, backend=backend, guard=guard, budget=budget,
-        graphs=_layer_graphs(fused, model, budget, backend), head_memory_gib=options.head_memory_gib,
+        graphs=_layer_graphs(fused, model, plan, budget, backend), head_memory_gib=options.head_memory_gib,
     )  # fmt: skip
     return PreparedModel(scorer, found.fingerprint, found.parameters, loaded.shell)
 
@@ -205,24 +206,22 @@ def _activation_budget(
 
 
 def _layer_graphs(
-    fused: list[FusedLayer], model: nn.Module, budget: ActivationBudget | None, backend: Backend
+    fused: list[FusedLayer], model: nn.Module, plan: ExecutionPlan, budget: ActivationBudget | None, backend: Backend
 ) -> LayerGraphs | None:
-    """Graphs need weights that stay in place, and the memory to keep all activations."""
-    device = backend.world.device
+    """Graphs need weights that stay in place, our attention kernel, and the memory to keep all activations."""
     if not budget or budget.gib not in (None, math.inf) or backend.shards_weights or backend.world.sequence.size > 1:
         return None
-    dtype = backend.compute_dtype or next(model.parameters()).dtype
-    if why_no_hopper_kernels(device, dtype) or torch.cuda.get_allocator_backend() != "native":
+    layers, dtype = decoder_layers(model), backend.compute_dtype or next(model.parameters()).dtype
+    if plan.fused_layers < len(layers) or not all(layer.can_be_graphed for layer in fused):
         return None
-    layers = decoder_layers(model)
-    if len(fused) < len(layers) or not all(layer.can_be_graphed for layer in fused):
+    if not all(Triton in each.kernels for each in plan.attention.values()) or not Pool.is_possible():
         return None
     matrices = [weight for layer in fused for part in layer.parts for weight in part.matrices()]
     return LayerGraphs(
         budget,
         largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
         cast_bytes=sum(weight.numel() * dtype.itemsize for weight in matrices if weight.dtype != dtype),
-        gradient_bytes=sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad),
+        gradient_bytes=sum(weight.nbytes for weight in model.parameters() if weight.requires_grad),
     )
 
 

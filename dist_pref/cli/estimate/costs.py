@@ -25,11 +25,11 @@ GIB = 2**30
 _LAYER_RATE, _ATTENTION_RATE, _CUDNN_RATE, _FLOAT32_RATE = 0.84, 0.44, 0.73, 0.07
 # The same for experts' matmuls with their routing, and for a recurrent layer's with its scan.
 _EXPERT_RATE, _RECURRENT_RATE = 0.55, 0.48
-# The host's seconds to launch one pass through one layer.
-_LAUNCH_SECONDS = 0.9e-3
+# The host's seconds to launch one pass through one layer, kernel by kernel and as a CUDA graph.
+_LAUNCH_SECONDS, _REPLAY_SECONDS = 0.9e-3, 0.4e-3
 _BETWEEN_NODES_GB_PER_SECOND, _HOST_GB_PER_SECOND, _GPUS_PER_NODE = 50, 25, 8
 # On one rank, where nothing is sent, over `single`.
-_BACKEND_SLOWDOWN = {"fsdp": 1.06, "fsdp2": 1.06, "zero1": 1.23, "zero2": 1.23, "zero3": 1.5}
+_BACKEND_SLOWDOWN = {"fsdp": 1.05, "fsdp2": 1.05, "zero1": 1.1, "zero2": 1.1, "zero3": 1.4}
 
 
 @dataclass(frozen=True)
@@ -203,7 +203,20 @@ class Costs:
         rate = self.gpu.tflops * 1e12 * (1 if self._compute == 2 else _FLOAT32_RATE)
         attention_rate = _CUDNN_RATE if self._uses_cudnn(lengths) else _ATTENTION_RATE
         on_gpu = 2 * (matmuls + attention / attention_rate) / rate
-        return max(on_gpu, _LAUNCH_SECONDS * sizes.layers * (forwards + 2))
+        on_host = _REPLAY_SECONDS if self._has_graphs and not recomputed else _LAUNCH_SECONDS
+        return max(on_gpu, on_host * sizes.layers * (forwards + 2))
+
+    @cached_property
+    def _has_graphs(self) -> bool:
+        config = self.config
+        is_allowed = config.layer_memory_gib is None and config.max_tokens_per_batch is None
+        is_possible = self.gpu.capability == 9 and self._compute == 2 and not self.is_quantised
+        is_whole = self.backend not in ("fsdp", "fsdp2", "zero3") and config.sequence_parallel_size == 1
+        layers = (
+            family_of(layer) and FusedLayer(layer, mlp_tiles=config.mlp_tiles).can_be_graphed
+            for layer in self.policy.modules
+        )
+        return is_allowed and is_possible and is_whole and all(layers)
 
     def _tokens(self, lengths: np.ndarray) -> float:
         return tokens_of(lengths, self.layout) / self.config.sequence_parallel_size

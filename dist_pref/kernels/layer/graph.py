@@ -30,6 +30,11 @@ class Pool:
         with self.capturing():
             torch.empty(size, dtype=torch.uint8, device=device)[:1].zero_()
 
+    @staticmethod
+    def is_possible() -> bool:
+        """Other allocators give each graph memory of its own."""
+        return torch.cuda.get_allocator_backend() == "native"
+
     @contextmanager
     def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Unlike `torch.cuda.graph`, it neither waits for the GPU nor empties the allocator's cache."""

@@ -81,9 +81,10 @@ class ActivationBudget:
         every = self.sums[-1]
         return tokens * (every.input + every.everything + every.working)
 
-    def keeps_all_beside(self, tokens: int, other_bytes: float, spare_fraction: float) -> bool:
+    def has_room(self, tokens: int, needed_bytes: float, spare_fraction: float) -> bool:
+        """Beside what is taken now, and the reserve for a micro-batch."""
         limit, allowed = self._limit(tokens)
-        return _taken_bytes(self.device) + self.layer_bytes(tokens) + other_bytes + spare_fraction * allowed <= limit
+        return _taken_bytes(self.device) + needed_bytes + spare_fraction * allowed <= limit
 
     def for_micro_batch(self, tokens: int) -> Callable[[PackedRow, int], Keeps]:
         """What a layer keeps, from the number of layers that follow it."""

@@ -134,7 +134,8 @@ class LayerGraphs:
 
     def _fits(self, tokens: int) -> bool:
         """With every activation kept, since the budget knows nothing of the pool."""
-        return self._budget.keeps_all_beside(tokens, self._pool_bytes + self._gradient_bytes, _SPARE_FRACTION)
+        in_backward = max(self._budget.layer_bytes(tokens), self._gradient_bytes)  # the one gives way to the other
+        return self._budget.has_room(tokens, self._pool_bytes + in_backward, _SPARE_FRACTION)
 
     def _end(self, reason: str) -> None:
         self._has_ended = True
