@@ -56,8 +56,8 @@ def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], 
     shift = 0 if sorts or trainer == "TRL" else cases.PAIRS // 2
     run(trainer, case, timed[shift:], scratch, num_hidden_layers=case.rehearsed_layers, vocab_size=WORDS)
     warm_up = cases.warm_up(list(data.values()))
-    if trainer in (OURS, "zero2"):
-        warm_up += 2 * cases.short_steps(timed)  # a long run captures the CUDA graphs of each length of row once
+    if trainer in (OURS, "zero2") and case.layer_memory_gib is None:
+        warm_up += 2 * cases.like_short_steps(timed)  # a long run captures each length's CUDA graphs once
     stamps = run(trainer, case, warm_up + timed, scratch)
     steps, results = itertools.pairwise(stamps[len(warm_up) // cases.PAIRS - 1 :]), {}
     for name, pairs in data.items():

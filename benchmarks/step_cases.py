@@ -86,9 +86,13 @@ def warm_up(data: list[list[Words]]) -> list[Words]:
     return [pair for step in [min(steps[0], key=tokens)] * 2 + largest for pair in step]
 
 
-def short_steps(pairs: list[Words]) -> list[Words]:
+def like_short_steps(pairs: list[Words]) -> list[Words]:
+    """Steps with as many tokens as the short ones, of which more are prompt, so that the head meets other shapes."""
     is_short = lengths_by_step(pairs).sum((1, 2)) <= MAX_GRAPHED_TOKENS
-    return list(itertools.compress(pairs, is_short.repeat(PAIRS)))
+    short = itertools.compress(pairs, is_short.repeat(PAIRS))
+    return [
+        [np.append(prompt, chosen[1:2]), np.delete(chosen, np.s_[1:2]), rejected] for prompt, chosen, rejected in short
+    ]
 
 
 def write_pairs(pairs: list[Words], file: Path) -> Path:

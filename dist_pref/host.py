@@ -34,9 +34,9 @@ def read_later(tensor: Tensor) -> Pending[Any]:
     return read
 
 
-def leave_room_outside_torch(device: torch.device) -> int:
+def leave_room_outside_torch(device: torch.device, wanted_bytes: int = _OUTSIDE_TORCH_BYTES) -> int:
     """Returns the GPU's free bytes. torch's cache grows until it is full, and NCCL or cuDNN cannot flush it."""
-    if (free := torch.cuda.mem_get_info(device)[0]) >= _OUTSIDE_TORCH_BYTES:
+    if (free := torch.cuda.mem_get_info(device)[0]) >= wanted_bytes:
         return free
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]

@@ -53,6 +53,10 @@ class Backend(ABC):
         """The most that it allocates during a micro-batch, besides gradients and the copies of three layers."""
         return 0
 
+    def update_bytes(self, trained: Sequence[Tensor]) -> int:
+        """What `step` allocates for a while, besides the gradients."""
+        return 0
+
     def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
         """Let go of a frozen model, so that its memory can be collected."""
 

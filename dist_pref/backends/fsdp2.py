@@ -90,15 +90,18 @@ class Fsdp2(Sharded):
         kept = [policy] if takes(policy.gathered) else []
         self._defers_reduction = accumulates and takes(policy.gradients)
         kept += [each for each in others if takes(each.gathered)]
-        for each in kept:
-            _keep_gathered(each, True)
+        for each in sizes:
+            if each in kept:
+                _keep_gathered(each, True)
+            else:  # a pass that was begun and then abandoned may have kept its layers
+                _reshard(each.units[1:])
         try:
             yield
         finally:
             for each in kept:
                 _keep_gathered(each, False)
-            for unit in () if goes_on else (unit for each in sizes for unit in each.units):
-                unit.reshard()  # the weights are about to change
+                if not goes_on:  # the weights are about to change
+                    _reshard(each.units)
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
         if self._defers_reduction:
@@ -110,8 +113,7 @@ class Fsdp2(Sharded):
     def _sizes(self, wrapper: nn.Module) -> _Sizes:
         if "_sharded_sizes" not in vars(wrapper):  # cached: walking a model takes milliseconds
             units = [module for module in wrapper.modules() if isinstance(module, FSDPModule)]
-            for unit in units:
-                unit.reshard()
+            _reshard(units)
             weights = list(wrapper.parameters())
             trained = sum(weight.numel() for weight in weights if weight.requires_grad)
             stored = sum(weight.numel() * weight.itemsize for weight in weights)
@@ -130,8 +132,7 @@ class Fsdp2(Sharded):
     def full_parameters(
         self, wrapper: Any, *, only_trained: bool = False, write: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
-        for unit in self._sizes(wrapper).units:
-            unit.reshard()  # after a forward with no backward, a unit may show its gathered 16-bit copies
+        _reshard(self._sizes(wrapper).units)  # after a forward with no backward, they may show gathered 16-bit copies
         for name, parameter in wrapper.named_parameters():
             if parameter.requires_grad or not only_trained:
                 shard = parameter.detach()
@@ -147,6 +148,11 @@ def _keep_gathered(model: _Sizes, keeps: bool) -> None:
         is_trained_root = unit is model.units[0] and model.gradients > 0
         unit.set_reshard_after_forward(not (keeps or is_trained_root), recurse=False)
         unit.set_reshard_after_backward(not keeps, recurse=False)
+
+
+def _reshard(units: Sequence[Any]) -> None:
+    for unit in units:
+        unit.reshard()
 
 
 def _in_4_bits(model: nn.Module) -> list[Any]:

@@ -217,11 +217,12 @@ def _layer_graphs(
     if not all(Triton in each.kernels for each in plan.attention.values()) or not Pool.is_possible():
         return None
     matrices = [weight for layer in fused for part in layer.parts for weight in part.matrices()]
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     return LayerGraphs(
         budget,
         largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
         cast_bytes=sum(weight.numel() * dtype.itemsize for weight in matrices if weight.dtype != dtype),
-        gradient_bytes=sum(weight.nbytes for weight in model.parameters() if weight.requires_grad),
+        gradient_bytes=sum(weight.nbytes for weight in trained) + backend.update_bytes(trained),
     )
 
 

@@ -55,6 +55,7 @@ class Hook:
     """Work between steps. Every rank calls each method at the same point, so they may use collectives."""
 
     # If false, the next step's first forward may already be queued when `run` is called, which keeps the GPU busy.
+    # Sharded weights may then show their gathered copies.
     needs_models = False
 
     def start(self, state: RunState) -> None:
@@ -120,8 +121,6 @@ class Loop:
             learning_rate = learning_rate_after(step - 1)
             metrics = training_pass.run()
             self._queued = _Queued(data, learning_rate, metrics, state.backend.step(learning_rate), began)
-            if graphs := state.models.policy.graphs:
-                graphs.begin()
 
             needs_models = any(hook.needs_models and hook.due(state, step) for hook in self._hooks)
             if step == state.total_steps:
@@ -168,6 +167,8 @@ class Loop:
         if progress.skipped_in_a_row:
             progress.skipped_steps += 1
             logger.warning("Step %d was skipped: its gradient is not finite.", progress.step)
+        elif graphs := self._state.models.policy.graphs:
+            graphs.begin()
 
     def _run_hooks(self) -> None:
         state = self._state

@@ -116,6 +116,23 @@ def test_the_pool_is_freed_when_memory_gets_short(tmp_path, model_pair, log):
     assert "given up, since memory is short" in log.text and pooled[18] > 0 and pooled[-1] == 0
 
 
+def test_the_allocators_cache_gives_way_to_the_pool(tmp_path, model_pair, replays):
+    """A capture cannot flush the cache, and here a cached block leaves the process too little beside it."""
+
+    class FillCache(Hook):
+        def before_step(self, state, step):
+            if step == 2:
+                torch.empty(2**31, dtype=torch.uint8, device="cuda")
+                total = torch.cuda.mem_get_info()[1]
+                torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**23) / total)
+
+    try:
+        run(tmp_path, ROWS, "cuda", [FillCache()], **KEYS, **model_pair(num_hidden_layers=LAYERS))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert replays
+
+
 @pytest.mark.parametrize("backend", ["ddp", "zero2"])
 def test_each_rank_replays_by_itself(tmp_path, model_pair, train, backend):  # noqa: F811
     keys = KEYS | model_pair(num_hidden_layers=LAYERS) | {"backend": backend, "gradient_accumulation_steps": 2}

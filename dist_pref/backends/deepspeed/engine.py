@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -142,6 +142,10 @@ class DeepSpeed(Backend):
             gathered = zero.max_live_parameters + zero.max_reuse_distance
             values += min(gathered, sum(weight.numel() for weight in model.parameters()))
         return values * (self.compute_dtype or torch.float32).itemsize
+
+    def update_bytes(self, trained: Sequence[Tensor]) -> int:
+        """This rank's part of the gradients is flattened, and then copied to float32."""
+        return sum(weight.numel() * (weight.itemsize + 4) for weight in trained) // self.world.size
 
     def _from_main(self, values: Tensor) -> Tensor:
         """On the other ranks, `values` gives only the shape."""

@@ -20,13 +20,20 @@ def norm_gradients_together(engine: Any) -> None:
 
 
 def remember_members(module: nn.Module) -> None:
-    """ZeRO-3 walks a leaf's modules whenever it gathers or frees it, and the whole model several times a step."""
-    walk, parameters, modules = module.named_parameters, list(module.named_parameters()), list(module.modules())
+    """ZeRO-3 walks a leaf's modules whenever it gathers or frees it, and the whole model several times a step.
+
+    It has hooked the members by now, and could not take others, so they are listed once.
+    """
+    parameters, modules = list(module.named_parameters()), list(module.modules())
+    walk_parameters, walk_modules = module.named_parameters, module.modules
 
     def named_parameters(*args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(parameters) if not args and kwargs == {"recurse": True} else walk(*args, **kwargs)
+        return iter(parameters) if not args and kwargs == {"recurse": True} else walk_parameters(*args, **kwargs)
 
-    vars(module).update(named_parameters=named_parameters, modules=modules.__iter__)
+    def members(*args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+        return walk_modules(*args, **kwargs) if args or kwargs else iter(modules)
+
+    vars(module).update(named_parameters=named_parameters, modules=members)
 
 
 class TraceOfTraining:

@@ -209,7 +209,7 @@ class Costs:
     @cached_property
     def _has_graphs(self) -> bool:
         config = self.config
-        is_allowed = config.layer_memory_gib is None and config.max_tokens_per_batch is None
+        is_allowed = config.layer_memory_gib in (None, np.inf) and config.max_tokens_per_batch is None
         is_possible = self.gpu.capability == 9 and self._compute == 2 and not self.is_quantised
         is_whole = self.backend not in ("fsdp", "fsdp2", "zero3") and config.sequence_parallel_size == 1
         layers = (

@@ -21,7 +21,7 @@ from dist_pref.parallel.world import World
 
 # cuBLAS blocks the CPU to plan each matmul of a new shape. So on a GPU, rows are padded to a multiple of this, and
 # shapes recur, as CUDA graphs need too. Longer rows keep the GPU busy while it plans.
-ROW_MULTIPLE, _LONGEST_PADDED_ROW = 64, 16384
+_ROW_MULTIPLE, _LONGEST_PADDED_ROW = 64, 16384
 # The last layer skips positions that predict nothing, unless they are too few to repay the copies that it takes.
 _MAX_NEEDED_FRACTION = 0.9
 # The number of positions that it keeps is a multiple of cuBLAS's tile height, again so that shapes recur.
@@ -43,8 +43,10 @@ class DeviceBatch:
         sequence: SequenceGroup | None = None,
         real_examples: int | None = None,
         mixers: Iterable[MixerKind] = (),
+        pads_rows: bool = False,
     ) -> None:
-        """Examples past the first `real_examples` are dummies."""
+        """Examples past the first `real_examples` are dummies. If the run `pads_rows`, lengths recur."""
+        self.has_rounded_length = pads_rows and host.copies.size % _ROW_MULTIPLE == 0
         self.host, self.sequence = host, sequence or SequenceGroup()
         self.lengths = to_device(host.lengths, device)
         self.inputs: dict[str, Any] = {name: to_device(self._slice(rows), device) for name, rows in host.inputs.items()}
@@ -155,7 +157,9 @@ class RankBatch:
                     if pads
                     else lay_out(examples, layout, images, positions)
                 )
-                batches[key] = DeviceBatch(host, world.device, attention, world.sequence, len(self.indices), mixers)
+                batches[key] = DeviceBatch(
+                    host, world.device, attention, world.sequence, len(self.indices), mixers, pads
+                )
             self._batches[id(plan)] = batches[key]
 
     def for_model(self, plan: BatchNeeds) -> DeviceBatch:
@@ -167,14 +171,14 @@ def _pads_rows(device: torch.device) -> bool:
 
 
 def _padding(examples: list[Example]) -> list[Example]:
-    """Dummy pairs that pad the packed row to a multiple of `ROW_MULTIPLE`. Each has at least three tokens.
+    """Dummy pairs that pad the packed row to a multiple of `_ROW_MULTIPLE`. Each has at least three tokens.
 
     They repeat the start of a real sequence, so their scores are finite whenever that sequence's are.
     """
     tokens = sum(sum(example.lengths) for example in examples)
     longest = max(examples, key=lambda example: len(example.prompt_ids) + max(example.lengths[1:]))
-    ids, missing = longest.prompt_ids + max(longest.answers, key=len), -(tokens + 3) % ROW_MULTIPLE + 3
-    if tokens % ROW_MULTIPLE == 0 or tokens > _LONGEST_PADDED_ROW or len(ids) < 4:
+    ids, missing = longest.prompt_ids + max(longest.answers, key=len), -(tokens + 3) % _ROW_MULTIPLE + 3
+    if tokens % _ROW_MULTIPLE == 0 or tokens > _LONGEST_PADDED_ROW or len(ids) < 4:
         return []
     sizes = map(len, np.array_split(range(missing), -(-missing // (len(ids) + 1))))
     return [Example(ids[: size - 2], [[ids[size - 2]]] * 2) for size in sizes]

@@ -75,8 +75,9 @@ class FusedLayer:
         def build(stand_in: Callable[[Tensor], Tensor]) -> DecoderLayer:
             return self._layer_of(Call(Tape(states.device, dtype), row, arguments, None, 1, Keeps.EVERYTHING, stand_in))
 
-        constants = inputs[1], *(projection.scale for projection in projections)
-        call = LayerCall([each for each in weights if each is not None], inputs[0], constants, build)
+        row_tensors, of_attention = inputs
+        constants = of_attention, *(projection.scale for projection in projections)
+        call = LayerCall([each for each in weights if each is not None], row_tensors, constants, build)
         result = row.replay(call, states)
         return None if result is None else self._scaled(result)
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_pref.data.batch.device_batch import ROW_MULTIPLE, DeviceBatch
+from dist_pref.data.batch.device_batch import DeviceBatch
+from dist_pref.host import leave_room_outside_torch
 from dist_pref.kernels.layer.decoder import DecoderLayer
 from dist_pref.kernels.layer.graph import GraphedLayer, Pool
 from dist_pref.models.fuse.budget import ActivationBudget
@@ -23,6 +24,8 @@ MAX_GRAPHED_TOKENS, _MAX_WORK = 4096, 7e11
 _MAX_RECORDINGS = 256
 # Of the GPU's memory, for the graphs themselves and for work between steps.
 _SPARE_FRACTION = 0.1
+# Free at each capture, in case the pool must grow.
+_CAPTURE_BYTES = 2**32
 
 
 class LayerCall(NamedTuple):
@@ -35,7 +38,7 @@ class LayerCall(NamedTuple):
     build: Callable[[Callable[[Tensor], Tensor]], DecoderLayer]
 
     def signature(self, states: Tensor) -> Hashable:
-        """All that a graph takes for granted."""
+        """What may change between calls, although a graph takes it for granted."""
         weights = [(each.data_ptr(), each.dtype, each.requires_grad) for each in self.weights]
         given = [(each.shape, each.dtype, each.requires_grad) for each in (states, *self.row_tensors)]
         return *weights, *given, self.constants
@@ -74,7 +77,8 @@ class Replay:
             return None
         for stand_in, tensor in zip(recorded.stand_ins, call.row_tensors, strict=True):
             if id(stand_in) not in self._filled:  # layers share them
-                self._filled.add(id(stand_in.copy_(tensor)))
+                stand_in.copy_(tensor)
+                self._filled.add(id(stand_in))
         return recorded.layer(states, [call.weights[place] for place in recorded.trained])
 
     def _capture(self, call: LayerCall, states: Tensor) -> _Recorded:
@@ -105,37 +109,47 @@ class LayerGraphs:
         return self._pool_bytes if self._pool else 0
 
     def begin(self) -> None:
-        """After the first update, when the optimizer's state has taken its memory."""
+        """After an update that was not skipped, when the optimizer's state has taken its memory."""
         self._has_begun = True
 
-    def replay_for(self, batch: DeviceBatch, kind: Hashable) -> Replay | None:
+    def replay_for(self, batch: DeviceBatch, model: Hashable, *, trains: bool) -> Replay | None:
         """Call it before every forward, since it also frees the pool for a batch that needs the room."""
         if self._has_ended or not self._has_begun:
             return None
         if self._last and not self._last.is_sound:
             self._end("the layers have changed")
             return None
-        tokens = batch.positions
-        is_short = batch.attention is not None and tokens <= self._max_tokens and tokens % ROW_MULTIPLE == 0
-        if (is_short or self._pool) and not self._fits(tokens):
+        is_short = batch.has_rounded_length and batch.positions <= self._max_tokens
+        if (is_short or self._pool) and not self._fits(batch.positions, trains=trains):
             self._end("memory is short")
+        if self._has_ended or not is_short or batch.attention is None:
             return None
-        if not is_short or batch.attention is None:
-            return None
-        self._met[key := (kind, batch.attention.shape)] += 1
-        if self._met[key] == 1 or (key not in self._recordings and len(self._recordings) == _MAX_RECORDINGS):
-            return None
+        self._met[key := (model, trains, batch.attention.shape)] += 1
+        if key not in self._recordings:
+            if self._met[key] == 1 or len(self._recordings) == _MAX_RECORDINGS:
+                return None
+            if not self._has_room_to_capture():
+                self._end("memory is short")
+                return None
+            self._recordings[key] = []
         if not self._pool:
             logger.info("Short rows replay CUDA graphs, which hold %.1f GiB.", self._pool_bytes / 2**30)
             self._pool = Pool(self._budget.device, self._pool_bytes)
         self._pool.passes += 1
-        self._last = Replay(self._pool, self._recordings.setdefault(key, []), keeps_casts=self._keeps_casts)
+        self._last = Replay(self._pool, self._recordings[key], keeps_casts=self._keeps_casts)
         return self._last
 
-    def _fits(self, tokens: int) -> bool:
-        """With every activation kept, since the budget knows nothing of the pool."""
-        in_backward = max(self._budget.layer_bytes(tokens), self._gradient_bytes)  # the one gives way to the other
+    def _fits(self, tokens: int, *, trains: bool) -> bool:
+        """With every activation kept, since the budget knows nothing of the pool. Gradients then take their place."""
+        in_backward = max(self._budget.layer_bytes(tokens), self._gradient_bytes) if trains else 0
         return self._budget.has_room(tokens, self._pool_bytes + in_backward, _SPARE_FRACTION)
+
+    def _has_room_to_capture(self) -> bool:
+        """During a capture, the allocator cannot flush its cache to make room."""
+        if not self._pool:  # also where the process has only a share of the GPU
+            torch.cuda.empty_cache()
+        needed = self._pool_bytes - self.held_bytes + _CAPTURE_BYTES
+        return leave_room_outside_torch(self._budget.device, needed) >= needed
 
     def _end(self, reason: str) -> None:
         self._has_ended = True

@@ -59,7 +59,7 @@ class Scorer:
         inputs, real = batch.for_model(self.plan), len(batch.indices)
         options = HeadOptions(memory_gib=self.head_memory_gib, statistics=statistics, collision=collision)
         top_k = self.plan.top_k if routing else None
-        replay = self.graphs.replay_for(inputs, (id(self), trains)) if self.graphs else None
+        replay = self.graphs.replay_for(inputs, id(self), trains=trains) if self.graphs else None
         keeps = self.budget.for_micro_batch(inputs.positions) if trains and self.budget else None
         self.guard.agree(self.backend.world)
         with torch.set_grad_enabled(trains), self.backend.autocast(), self.switch():
