@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from dist_pref.cli.main import main
 from tests import tiny
 from tests.launching import ROOT
+from tests.unit.test_backend_config import write
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -76,6 +77,42 @@ def test_later_epochs_go_without_the_reference(estimate):
 def test_a_deepspeed_file_offloads_as_the_keys_do(estimate):
     by_file = estimate(f"--deepspeed {ROOT}/ds_configs/zero3_offload_all.json")
     assert by_file.startswith("It fits") and by_file == estimate("--backend zero3 --cpu_offload all")
+
+
+def test_a_deepspeed_file_may_ask_for_bf16_where_there_is_no_gpu(estimate, tmp_path):
+    zero = {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}
+    file = write(tmp_path, zero | {"bf16": {"enabled": True}, "communication_data_type": "bf16"})
+    assert estimate(f"--gpus 8 --deepspeed {file}") == estimate("--gpus 8 --backend zero2")
+
+
+@pytest.mark.parametrize(
+    "zero, values",
+    [
+        ({"stage": 2, "reduce_bucket_size": 1e9}, 4e9),
+        ({"stage": 3, "reduce_bucket_size": 1e8, "stage3_max_live_parameters": 3e9, "max_reuse_distance": 0}, 3.4e9),
+    ],
+)
+def test_zeros_buffers_follow_its_file(estimate, tmp_path, zero, values):
+    report = estimate(f"--gpus 8 --deepspeed {write(tmp_path, {'zero_optimization': zero})}")
+    assert figure("buffers", report) == pytest.approx(2 * values / GIB, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "flags, prompt, has_graphs",
+    [
+        ("", 100, True),
+        ("--gradient_checkpointing false", 100, True),
+        ("", 1000, False),
+        ("--gpu a100", 100, False),
+        ("--backend fsdp2", 100, False),
+        ("--layer_memory_gib 30", 100, False),
+        ("--activation_offloading", 100, False),
+        ("--layout padded --gradient_checkpointing false", 50, False),
+    ],
+)
+def test_graphs_are_counted_where_a_run_has_them(estimate, flags, prompt, has_graphs):
+    report = estimate(f"--use_peft --dtype bfloat16 {flags}", prompt)
+    assert ("for CUDA graphs" in report) == has_graphs
 
 
 @pytest.mark.parametrize("kind", ["gemma4_text", "gemma3_text", "qwen3_5_text", "gpt_oss", "lfm2", "olmo3"])

@@ -70,6 +70,21 @@ def test_a_contradiction_names_both_values(tmp_path, values, keys, message):
         ZeroConfig(config, processes=2).schedule(100)
 
 
+def test_buffers_that_the_file_leaves_out_have_deepspeeds_sizes(tmp_path):
+    theirs = pytest.importorskip("deepspeed.runtime.zero.config").DeepSpeedZeroConfig(stage=3)
+    config = dist_pref.Config(model_name_or_path="any", deepspeed=write(tmp_path, {"zero_optimization": {"stage": 3}}))
+    zero, buckets = ZeroConfig(config, processes=2), 4 * theirs.reduce_bucket_size
+    assert zero.buffered_values(64, [], 10**12) == buckets + theirs.max_live_parameters + theirs.max_reuse_distance
+    assert zero.buffered_values(64, [], 1000) == buckets + 1000
+
+
+def test_a_bucket_size_that_is_no_number_is_refused(tmp_path):
+    file = write(tmp_path, {"zero_optimization": {"stage": 2, "reduce_bucket_size": "large"}})
+    zero = ZeroConfig(dist_pref.Config(model_name_or_path="any", deepspeed=file), processes=2)
+    with pytest.raises(dist_pref.UsageError, match='reduce_bucket_size is "large"; give a number'):
+        zero.buffered_values(64, [], 1000)
+
+
 @pytest.mark.parametrize("file", sorted(ROOT.glob("ds_configs/*.json")), ids=lambda file: file.name)
 def test_each_bundled_file_is_what_its_keys_choose(file):
     backend, _, offload = file.stem.partition("_offload_")

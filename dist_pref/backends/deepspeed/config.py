@@ -2,11 +2,13 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from dist_pref.backends.deepspeed.keys import screen
 from dist_pref.backends.options import EngineOptions, in_steps
@@ -18,6 +20,8 @@ _SCHEDULES = {
     "WarmupCosineLR": ("cosine",),
 }
 _MAX_REDUCED = 200_000_000  # values in a bucket of gradients
+# DeepSpeed's own. `estimate` needs them where DeepSpeed is not installed.
+_DEFAULT_SIZES = {"reduce_bucket_size": 5e8, "max_live_parameters": 1e9, "max_reuse_distance": 1e9}
 _DTYPE_NAMES = {
     torch.float32: ("fp32", "float32", "float", "torch.float32"),
     torch.bfloat16: ("bf16", "bfloat16", "torch.bfloat16"),
@@ -73,12 +77,14 @@ class ZeroConfig:
         schedule = f", scheduler {json.dumps(self._scheduler, sort_keys=True)}" if self._scheduler else ""
         return f"{self._offload_by_sections} offloaded{schedule}"
 
-    def for_model(self, hidden_size: int, largest_layer: int = 0, trained_in_layer: int = 0) -> dict[str, Any]:
+    def for_model(self, hidden_size: int, layers: Sequence[nn.Module] = ()) -> dict[str, Any]:
         """The config to give DeepSpeed. "auto" sizes are transformers', but a layer is gathered and reduced whole."""
-        values = copy.deepcopy(self._values)
+        values, by_layer = copy.deepcopy(self._values), [list(layer.parameters()) for layer in layers] or [[]]
+        largest = max(sum(weight.numel() for weight in weights) for weights in by_layer)
+        trained = max(sum(weight.numel() for weight in weights if weight.requires_grad) for weights in by_layer)
         sizes = {
-            "reduce_bucket_size": max(hidden_size**2, min(trained_in_layer, _MAX_REDUCED)),
-            "prefetch_bucket_size": max(int(0.9 * hidden_size**2), largest_layer),
+            "reduce_bucket_size": max(hidden_size**2, min(trained, _MAX_REDUCED)),
+            "prefetch_bucket_size": max(int(0.9 * hidden_size**2), largest),
             "param_persistence_threshold": 10 * hidden_size,
         }
         zero = values["zero_optimization"]
@@ -90,6 +96,23 @@ class ZeroConfig:
         zero["leaf_module"] = {"classes": []}
         self._refuse_auto(values, "")
         return values | {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+
+    def buffered_values(self, hidden_size: int, layers: Sequence[nn.Module], parameters: int) -> float:
+        """The most that ZeRO's buckets and its gathered weights hold, for a model of so many `parameters`."""
+        zero = self.for_model(hidden_size, layers)["zero_optimization"]
+
+        def size(key: str) -> float:
+            value = zero.get(f"stage3_{key}", zero.get(key, _DEFAULT_SIZES[key]))
+            try:
+                return float(value)
+            except (TypeError, ValueError):
+                raise self.error(f"its {key} is {json.dumps(value)}; give a number") from None
+
+        # Two buckets of gradients take turns, and each may be copied to be reduced.
+        values = 4 * size("reduce_bucket_size")
+        if self.backend == "zero3":
+            values += min(size("max_live_parameters") + size("max_reuse_distance"), parameters)
+        return values
 
     def schedule(self, total_steps: int) -> tuple[str, dict[str, Any]] | None:
         """The name and arguments of the file's scheduler, if it has one."""

@@ -111,7 +111,7 @@ class DeepSpeed(Backend):
 
     def _distribute(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
         self._held[model] = None
-        config = self._config_for(model, layers)
+        config = self._zero.for_model(model.config.get_text_config().hidden_size, layers)
         dtype = self.compute_dtype or torch.float32
         # ZeRO-3 gathers each module as it is called, which ranks that use different experts would do out of step.
         for block in blocks_of_separate_experts(model):
@@ -128,19 +128,9 @@ class DeepSpeed(Backend):
                 )
         return config
 
-    def _config_for(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
-        by_layer = [list(layer.parameters()) for layer in layers] or [[]]
-        largest = max(sum(weight.numel() for weight in weights) for weights in by_layer)
-        trained = max(sum(weight.numel() for weight in weights if weight.requires_grad) for weights in by_layer)
-        return self._zero.for_model(model.config.get_text_config().hidden_size, largest, trained)
-
     def buffer_bytes(self, model: Any, layers: list[nn.Module]) -> float:
-        zero = deepspeed.DeepSpeedConfig(self._config_for(model, layers)).zero_config
-        # Two buckets of gradients take turns, and each may be copied to be reduced.
-        values = 4 * zero.reduce_bucket_size
-        if self.shards_weights:
-            gathered = zero.max_live_parameters + zero.max_reuse_distance
-            values += min(gathered, sum(weight.numel() for weight in model.parameters()))
+        parameters = sum(weight.numel() for weight in model.parameters())
+        values = self._zero.buffered_values(model.config.get_text_config().hidden_size, layers, parameters)
         return values * (self.compute_dtype or torch.float32).itemsize
 
     def update_bytes(self, trained: Sequence[Tensor]) -> int:

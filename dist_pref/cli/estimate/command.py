@@ -34,6 +34,7 @@ class Estimate(NamedTuple):
     backend: str
     memory: Memory
     least_bytes: float  # if the layers keep nothing that they need not
+    graph_bytes: float  # beside the peak
     tokens: int  # of the largest micro-batch
     steps: int
     step_seconds: float  # in the first epoch
@@ -43,6 +44,8 @@ class Estimate(NamedTuple):
 class Estimator:
     def __init__(self, config: Config, options: EstimateOptions) -> None:
         config.check_for_training()
+        if config.bf16 is None and not config.fp16:  # the default of the GPU that is asked about, not of this machine
+            config = config.with_keys({"bf16": True})
         self._config, self._options, self._gpu = config, options, GPUS[options.gpu]
         self._inputs = Inputs(config, with_checkpoints_exported(config))
         self._data = training_loader(self._inputs, World.alone(on_gpu=False)).sample(config.streaming_buffer_size)
@@ -75,7 +78,9 @@ class Estimator:
         )
         seconds = first * min(total, epoch) + later * max(total - epoch, 0)
         tokens = max(tokens_of(part, costs.layout) for part, _ in parts)
-        return Estimate(costs.backend, memory, least, tokens, total, first, seconds)
+        has_room = memory.total + costs.graph_bytes <= _USABLE * self._gpu.gib * GIB
+        graphs = costs.graph_bytes if has_room and any(costs.is_graphed(*each) for each in parts) else 0
+        return Estimate(costs.backend, memory, least, graphs, tokens, total, first, seconds)
 
     def fits(self, estimate: Estimate) -> bool:
         return estimate.least_bytes <= _USABLE * self._gpu.gib * GIB
@@ -178,7 +183,7 @@ class Estimator:
             "encoder_decoder" if inputs.policy.config.is_encoder_decoder else layout,
             is_quantised,
             zero.backend if zero else torch_backend(config, gpus, lambda: unsharded_bytes(config, inputs) / memory),
-            zero.offload if zero else config.cpu_offload,
+            zero,
         )
 
     def _assumptions(self) -> Iterator[str]:
@@ -221,6 +226,8 @@ def _describe(estimate: Estimate) -> Iterator[str]:
     yield f"  Peak:    {estimate.memory.total / GIB:.1f} GiB a GPU ({parts})"
     if estimate.least_bytes < estimate.memory.total:
         yield f"  Least:   {estimate.least_bytes / GIB:.1f} GiB a GPU, by recomputing when memory is short"
+    if estimate.graph_bytes:
+        yield f"  Graphs:  up to {estimate.graph_bytes / GIB:.1f} GiB more for CUDA graphs, while there is room"
     yield f"  Largest micro-batch: {estimate.tokens:,} tokens"
     hours, minutes = divmod(round(estimate.seconds / 60), 60)
     time = f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes > 1 else f"{estimate.seconds:.3g} s"

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.cli.options import Gpu
 from dist_pref.data.batch.plan import Layout, MicroBatch, tokens_of
 from dist_pref.kernels.attention.dispatch import MAX_SHORT
 from dist_pref.models.fuse.budget import Reserve, TokenBytes
 from dist_pref.models.fuse.decoder import FusedLayer
 from dist_pref.models.fuse.families import family_of
+from dist_pref.models.fuse.graphs import longest_graphed_row, pool_bytes
 from dist_pref.models.layers import decoder_layers
 from dist_pref.models.score.mixers import mixer_of
 from dist_pref.training.config import Config
@@ -89,6 +91,10 @@ class Sizes:
     def is_lora(self) -> bool:
         return self.trained < self.layer_matrices
 
+    @cached_property
+    def largest_layer(self) -> int:
+        return max((sum(each.numel() for each in layer.parameters()) for layer in self.modules), default=1)
+
     def token_bytes(self, states: torch.dtype, dtype: torch.dtype, mlp_tiles: int) -> TokenBytes:
         """Of the mean layer, and the largest working memory. Layers that can be fused are counted as in training."""
         counts = np.array(
@@ -132,6 +138,7 @@ class Memory(NamedTuple):
     optimizer: float
     reference: float
     activations: float
+    buffers: float = 0  # ZeRO's
 
     @property
     def total(self) -> float:
@@ -148,7 +155,7 @@ class Costs:
     layout: Layout
     is_quantised: bool
     backend: str
-    offload: str  # a DeepSpeed JSON may set it
+    zero: ZeroConfig | None
 
     def memory(self, lengths: np.ndarray, micro_batches: int, *, least: bool = False) -> Memory:
         """For a rank whose micro-batch has these `lengths`, in a step of several. The `least` is without what the
@@ -177,7 +184,7 @@ class Costs:
         )
         state = self._state()
         update = 2 * (state.optimizer + 2 * state.gradients) / (self.gpu.memory_tb_per_second * 1e12)
-        if self.offload != "none":
+        if self._offload != "none":
             update += 8 * sizes.trained / self.gpus / (_HOST_GB_PER_SECOND * 1e9)
         sent = 2 * sizes.trained * self._stored
         if self._shards > 1:  # each pass gathers the weights, and each backward reduces the gradients
@@ -203,20 +210,34 @@ class Costs:
         rate = self.gpu.tflops * 1e12 * (1 if self._compute == 2 else _FLOAT32_RATE)
         attention_rate = _CUDNN_RATE if self._uses_cudnn(lengths) else _ATTENTION_RATE
         on_gpu = 2 * (matmuls + attention / attention_rate) / rate
-        on_host = _REPLAY_SECONDS if self._has_graphs and not recomputed else _LAUNCH_SECONDS
+        on_host = _REPLAY_SECONDS if self.is_graphed(lengths, micro_batches) else _LAUNCH_SECONDS
         return max(on_gpu, on_host * sizes.layers * (forwards + 2))
+
+    def is_graphed(self, lengths: np.ndarray, micro_batches: int) -> bool:
+        is_short = self._has_graphs and self._tokens(lengths) <= longest_graphed_row(self.policy.largest_layer)
+        return is_short and self._kept_layers(lengths, micro_batches)[0] == self.policy.layers
+
+    @property
+    def graph_bytes(self) -> int:
+        sizes, layer = self.policy, self._layer
+        per_token = sizes.layers * (layer.input + layer.everything) + layer.working
+        is_cast = self._stored != self._compute and not (sizes.is_lora or self.zero)
+        casts = sizes.layer_matrices * self._compute * is_cast
+        return pool_bytes(longest_graphed_row(sizes.largest_layer) * per_token, casts, sizes.largest_layer)
 
     @cached_property
     def _has_graphs(self) -> bool:
+        """Training decides it from the loaded model and the GPU's trials, which are not to be had here."""
         config = self.config
-        is_allowed = config.layer_memory_gib in (None, np.inf) and config.max_tokens_per_batch is None
+        is_chosen = config.layer_memory_gib in (None, np.inf) or not config.gradient_checkpointing
+        is_padded = self.layout == "shared_prompt" and config.max_tokens_per_batch is None
         is_possible = self.gpu.capability == 9 and self._compute == 2 and not self.is_quantised
-        is_whole = self.backend not in ("fsdp", "fsdp2", "zero3") and config.sequence_parallel_size == 1
+        is_whole = not self._shards_weights and config.sequence_parallel_size == 1
         layers = (
             family_of(layer) and FusedLayer(layer, mlp_tiles=config.mlp_tiles).can_be_graphed
             for layer in self.policy.modules
         )
-        return is_allowed and is_possible and is_whole and all(layers)
+        return is_chosen and is_padded and is_possible and is_whole and all(layers)
 
     def _tokens(self, lengths: np.ndarray) -> float:
         return tokens_of(lengths, self.layout) / self.config.sequence_parallel_size
@@ -242,7 +263,7 @@ class Costs:
             state, total = self._state(), self.gpu.gib * GIB
             reserve = Reserve.of(
                 config.head_memory_gib, vocab=sizes.vocab, head=sizes.head, trains_head=not sizes.is_lora,
-                largest_layer=sizes.layer_matrices // sizes.layers, buffer_bytes=0,
+                largest_layer=sizes.largest_layer, buffer_bytes=0,
             )  # fmt: skip
             held = state.total - state.gradients * (micro_batches == 1) + self._inputs(tokens)
             budget = total - held - reserve.bytes(tokens, self._working_bytes, total)
@@ -269,10 +290,10 @@ class Costs:
         moments = 0 if config.optim == "sgd" else 2 if config.optim.endswith("8bit") else 2 * itemsize
         # The bytes of a trained parameter: its weight, gradient and optimizer state.
         trained: list[float] = [itemsize, itemsize, moments + 2 * (itemsize == 2)]
-        if backend.startswith("zero"):  # 16-bit weights and gradients, with float32 masters and their gradients
+        if self.zero:  # 16-bit weights and gradients, with float32 masters and their gradients
             gradients = self._compute / (1 if backend == "zero1" else ranks)
             trained = [self._compute / self._shards, gradients, (8 + 8 * bool(moments)) / ranks]
-            trained[2] *= self.offload == "none"
+            trained[2] *= self._offload == "none"
         else:
             trained = [each / self._shards for each in trained]
         weights, gradients, optimizer = (each * sizes.trained for each in trained)
@@ -280,19 +301,26 @@ class Costs:
         reference = (
             self._frozen(self.reference, self.reference.total) if self.reference and self._holds_reference else 0
         )
-        state = Memory(weights, gradients, optimizer, reference, 0)
-        if backend not in ("fsdp", "fsdp2", "zero3"):
+        state = Memory(weights, gradients, optimizer, reference, 0, self._buffer_bytes)
+        if not self._shards_weights:
             return state
         # What lies outside the layers is gathered whole, as are two layers at a time.
         gathered = (sizes.total - sizes.layer_matrices * (1 - 2 / sizes.layers)) * self._compute
-        return Memory(gathered, 0, 0, 0, 0) if self.offload == "all" else state._replace(weights=weights + gathered)
+        if self._offload == "all":
+            return Memory(gathered, 0, 0, 0, 0, state.buffers)
+        return state._replace(weights=weights + gathered)
+
+    @cached_property
+    def _buffer_bytes(self) -> float:
+        sizes = self.policy
+        return self.zero.buffered_values(sizes.width, sizes.modules, sizes.total) * self._compute if self.zero else 0
 
     def _frozen(self, sizes: Sizes, count: int) -> float:
         """The layers' matrices are held as they are multiplied."""
         narrowest = min(self._stored, self._compute)
         in_layers = (0.516 if self.config.use_bnb_nested_quant else 0.5625) if self.is_quantised else narrowest
         if self.backend not in ("single", "ddp"):
-            is_cast = self.backend.startswith("zero") or sizes is self.reference
+            is_cast = self.zero or sizes is self.reference
             others = narrowest if is_cast else self._stored
             in_layers = in_layers if self.is_quantised else others
         else:
@@ -304,8 +332,16 @@ class Costs:
         return self.reference is not None and not self.config.precompute_ref_log_probs
 
     @property
+    def _offload(self) -> str:
+        return self.zero.offload if self.zero else self.config.cpu_offload
+
+    @property
+    def _shards_weights(self) -> bool:
+        return self.backend in ("fsdp", "fsdp2", "zero3")
+
+    @property
     def _shards(self) -> int:
-        return (self.config.fsdp_shard_size or self.gpus) if self.backend in ("fsdp", "fsdp2", "zero3") else 1
+        return (self.config.fsdp_shard_size or self.gpus) if self._shards_weights else 1
 
     @property
     def _stored(self) -> int:

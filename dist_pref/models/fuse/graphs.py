@@ -28,6 +28,15 @@ _SPARE_FRACTION = 0.1
 _CAPTURE_BYTES = 2**32
 
 
+def longest_graphed_row(largest_layer: int) -> int:
+    return min(MAX_GRAPHED_TOKENS, int(_MAX_WORK / largest_layer))
+
+
+def pool_bytes(layer_bytes: float, cast_bytes: float, largest_layer: int) -> int:
+    """`layer_bytes` are for the longest graphed row. A backward also has a layer's copies and their gradients."""
+    return int(layer_bytes + cast_bytes + 8 * largest_layer)
+
+
 class LayerCall(NamedTuple):
     """What a layer reads, besides its hidden states."""
 
@@ -94,9 +103,8 @@ class LayerGraphs:
     def __init__(self, budget: ActivationBudget, largest_layer: int, cast_bytes: int, gradient_bytes: int) -> None:
         """`cast_bytes` are the 16-bit copies of weights that a forward keeps for its backward."""
         self._budget, self._gradient_bytes, self._keeps_casts = budget, gradient_bytes, cast_bytes > 0
-        self._max_tokens = min(MAX_GRAPHED_TOKENS, int(_MAX_WORK / largest_layer))
-        # A layer's backward also has copies of its weights, and their gradients.
-        self._pool_bytes = int(budget.layer_bytes(self._max_tokens) + cast_bytes + 8 * largest_layer)
+        self._max_tokens = longest_graphed_row(largest_layer)
+        self._pool_bytes = pool_bytes(budget.layer_bytes(self._max_tokens), cast_bytes, largest_layer)
         self._pool: Pool | None = None
         self._met: Counter[Hashable] = Counter()
         self._recordings: dict[Hashable, list[_Recorded]] = {}
