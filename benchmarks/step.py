@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,16 @@ class Result(NamedTuple):
     positions: int
     tokens: int
     flops: float
+
+
+class Ratios(NamedTuple):
+    speed: float
+    speed_by_medians: float
+    fewer_tokens: float
+
+
+Row = tuple[str, str]  # the case and the data
+Results = dict[Row, dict[str, Result]]
 
 
 def run(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path, **changes: int) -> list[Stamp]:
@@ -101,36 +112,51 @@ def matmul_rate() -> float:
     return 2 * size**3 * rounds / (time.perf_counter() - began)
 
 
-def report(results: dict[tuple[str, str], dict[str, Result]], peer: str, chart: Path | None) -> None:
-    rate, ratios, by_medians = matmul_rate(), {}, []
-    print(f"{describe_machine()}; {rate / 1e12:.0f} TFLOP/s. Ratios are over {peer}.")
+def ratios_over(peer: str, results: Results) -> dict[Row, Ratios]:
+    """In the rows that both trainers finished."""
+    both = {row: (each[OURS], each[peer]) for row, each in results.items() if OURS in each and peer in each}
+    return {
+        row: Ratios(
+            theirs.seconds.sum() / ours.seconds.sum(),
+            np.median(theirs.seconds) / np.median(ours.seconds),
+            theirs.positions / ours.positions,
+        )
+        for row, (ours, theirs) in both.items()
+    }
+
+
+def report(results: Results, beside: list[str]) -> None:
+    rate = matmul_rate()
+    print(f"{describe_machine()}; {rate / 1e12:.0f} TFLOP/s. Ratios are {OURS}'s over the row's trainer.")
     print(
         "| Case | Data | Trainer | Mean ms | Median ms | Speed | By medians | Fewer tokens | Tokens/s | Of the rate "
         "| Peak GiB |"
     )
-    for (case, data), by_trainer in results.items():
-        for trainer, (seconds, peak, positions, tokens, flops) in by_trainer.items():
-            theirs, total, median = by_trainer[peer], seconds.sum(), np.median(seconds)
-            speed, fewer = theirs.seconds.sum() / total, theirs.positions / positions
-            by_median = np.median(theirs.seconds) / median
-            if trainer == OURS:
-                ratios[f"{case}, {data}"] = speed, fewer
-                by_medians.append(by_median)
-            print(
-                f"| {case} | {data} | {trainer} | {1000 * seconds.mean():.0f} | {1000 * median:.0f} | {speed:.2f} "
-                f"| {by_median:.2f} | {fewer:.2f} | {tokens / total:.0f} | {flops / total / rate:.0%} | {peak:.1f} |"
-            )
-    means = statistics.geometric_mean(speed for speed, _ in ratios.values()), statistics.geometric_mean(by_medians)
-    print(f"Geometric mean of {OURS}'s speed: {means[0]:.2f}, and by medians {means[1]:.2f}")
-    if chart:
-        figure = Figure(figsize=(8, 1.2 + 0.35 * len(ratios)), layout="constrained")
-        axes, (speeds, fewer) = figure.subplots(), zip(*ratios.values(), strict=True)
-        axes.barh(list(ratios), speeds, label="speed")
-        axes.plot(fewer, list(ratios), "k|", markersize=14, label="fewer tokens processed")
-        axes.set(xlabel=f"{OURS} over {peer}")
-        axes.invert_yaxis()
-        figure.legend(loc="outside upper right", ncols=2)
-        figure.savefig(chart, dpi=110)
+    ratios = {peer: ratios_over(peer, results) for peer in (OURS, *beside)}
+    for row, by_trainer in results.items():
+        for trainer, (seconds, peak, _, tokens, flops) in by_trainer.items():
+            total, own = seconds.sum(), ratios[trainer].get(row)
+            times = f"{1000 * seconds.mean():.0f}", f"{1000 * np.median(seconds):.0f}"
+            relative = [f"{each:.2f}" for each in own] if own and trainer != OURS else [""] * 3
+            rates = f"{tokens / total:.0f}", f"{flops / total / rate:.0%}"
+            print("|", " | ".join([*row, trainer, *times, *relative, *rates, f"{peak:.1f}"]), "|")
+    for peer in filter(ratios.get, beside):
+        speed, by_medians, _ = map(statistics.geometric_mean, zip(*ratios[peer].values(), strict=True))
+        rows = f"{len(ratios[peer])} of {len(results)} rows"
+        print(f"Geometric mean over {peer}, in {rows}: {speed:.2f}, and by medians {by_medians:.2f}")
+
+
+def draw_chart(results: Results, peer: str, file: Path) -> None:
+    ratios = ratios_over(peer, results)
+    figure = Figure(figsize=(8, 1.2 + 0.35 * len(ratios)), layout="constrained")
+    axes, labels = figure.subplots(), list(map(", ".join, ratios))
+    axes.barh(labels, [each.speed for each in ratios.values()], label="speed")
+    fewer = [each.fewer_tokens for each in ratios.values()]
+    axes.plot(fewer, labels, "k|", markersize=14, label="fewer tokens processed")
+    axes.set(xlabel=f"{OURS} over {peer}")
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper right", ncols=2)
+    figure.savefig(file, dpi=110)
 
 
 def main() -> None:
@@ -139,7 +165,7 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", default=list(cases.MIXES), help="mixes of lengths, or files of pairs")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model, for the files")
     peers = [*list(TRAINERS)[1:], *UNSLOTH]
-    parser.add_argument("--beside", nargs="+", choices=peers, default=[BEST], help="the last is the peer")
+    parser.add_argument("--beside", nargs="+", choices=peers, default=[BEST], help="the chart shows the last")
     parser.add_argument("--unsloth", type=Path, help="a folder with Unsloth and TRL 0.28, from pip install --target")
     parser.add_argument("--layer-memory-gib", type=float, help="ours; if unset, layers keep all that fits")
     parser.add_argument("--chart", type=Path)
@@ -147,7 +173,8 @@ def main() -> None:
     if not arguments.unsloth and set(UNSLOTH) & set(arguments.beside):
         parser.error("Unsloth needs an older TRL than the others; give the folder of both as --unsloth")
     pairs = {Path(data).stem: cases.draw_pairs(data, arguments.tokenizer) for data in arguments.data}
-    results: dict[tuple[str, str], dict[str, Result]] = {(case, data): {} for case in arguments.cases for data in pairs}
+    results: Results = {(case, data): {} for case in arguments.cases for data in pairs}
+    failed = []
     with tempfile.TemporaryDirectory() as scratch:
         for trainer in (OURS, *arguments.beside):
             # Each has its own process, since Liger patches transformers for good, and we turn fla's autotuning off.
@@ -155,11 +182,20 @@ def main() -> None:
                 function = partial(measure_unsloth, arguments.unsloth) if trainer in UNSLOTH else measure
                 for case in arguments.cases:
                     settings = cases.CASES[case]._replace(layer_memory_gib=arguments.layer_memory_gib)
-                    measured = process.submit(function, trainer, settings, pairs, Path(scratch)).result()
+                    try:
+                        measured = process.submit(function, trainer, settings, pairs, Path(scratch)).result()
+                    except Exception:  # such as a lack of memory, which should not cost the other rows
+                        traceback.print_exc()
+                        failed.append(f"{trainer} on {case}")
+                        continue
                     for data, result in measured.items():
                         results[case, data][trainer] = result
                         print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)
-    report(results, arguments.beside[-1], arguments.chart)
+    report(results, arguments.beside)
+    if arguments.chart:
+        draw_chart(results, arguments.beside[-1], arguments.chart)
+    if failed:
+        sys.exit(f"These failed, with the errors above: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":
