@@ -1,5 +1,6 @@
 """Compares an observed step with the oracle's, and words the result."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -82,25 +83,24 @@ class Comparison:
             gradients.append(model.gradients(self.examples, upstream))
             del model
 
-        results = [self._result("policy log-probs", [observed.policy.logps], *([part] for part in logps))]
+        results = [self._result("policy log-probs", observed.policy.logps, *logps)]
         if observed.reference is not None:
             logps = [
                 OracleModel(reference, self.device, arithmetic).logps(self.examples) for arithmetic in self._arithmetics
             ]
-            results.append(self._result("reference log-probs", [observed.reference], *([part] for part in logps)))
+            results.append(self._result("reference log-probs", observed.reference, *logps))
         # Attention may take another kernel when gradients are wanted, and round differently.
         results.append(Result("loss", abs(observed.loss - loss) / max(abs(loss), 1e-3), results[0].unfused_error))
         # A run on text does not train a vision tower, so the oracle's gradient there must be zero.
         untrained = {name: torch.zeros(()) for name in gradients[0]}
         sides = [untrained | observed.gradients, *gradients]
-        for group, names in _groups(list(gradients[0])).items():
-            results.append(self._result(f"gradient: {group}", *([side[name] for name in names] for side in sides)))
-        whole = self._result("", *([side[name] for name in gradients[0]] for side in sides))
-        norm = self._norm(list(gradients[0].values()))
-        return [
-            *results,
-            Result("gradient norm", abs(observed.grad_norm - norm) / max(norm, 1e-30), whole.unfused_error),
-        ]
+        by_group = {
+            group: self._norms(*([side[name] for name in names] for side in sides))
+            for group, names in _groups(list(gradients[0])).items()
+        }
+        results += [_relative(f"gradient: {group}", *norms) for group, norms in by_group.items()]
+        norm, _, *unfused = (math.hypot(*each) for each in zip(*by_group.values(), strict=True))
+        return [*results, _relative("gradient norm", norm, abs(observed.grad_norm - norm), *unfused)]
 
     @property
     def _arithmetics(self) -> list[Arithmetic]:
@@ -138,16 +138,21 @@ class Comparison:
         pieces = (piece.to(self.device) for tensor in tensors for piece in tensor.flatten().split(_PIECE))
         return sum(torch.linalg.vector_norm(piece, dtype=torch.float64).item() ** 2 for piece in pieces) ** 0.5
 
-    def _result(
-        self, quantity: str, ours: list[Tensor], oracle: list[Tensor], unfused: list[Tensor] | None = None
-    ) -> Result:
-        size = max(self._norm(oracle), 1e-30)
+    def _norms(self, ours: list[Tensor], oracle: list[Tensor], *unfused: list[Tensor]) -> list[float]:
+        """The oracle's norm, and each other side's distance from it."""
 
-        def error(tensors: list[Tensor]) -> float:
+        def distance(tensors: list[Tensor]) -> float:
             pairs = zip(tensors, oracle, strict=True)
-            return self._norm(got.to(self.device) - want.to(self.device) for got, want in pairs) / size
+            return self._norm(got.to(self.device) - want.to(self.device) for got, want in pairs)
 
-        return Result(quantity, error(ours), error(unfused) if unfused else None)
+        return [self._norm(oracle), *map(distance, (ours, *unfused))]
+
+    def _result(self, quantity: str, *sides: Tensor) -> Result:
+        return _relative(quantity, *self._norms(*([side] for side in sides)))
+
+
+def _relative(quantity: str, size: float, *distances: float) -> Result:
+    return Result(quantity, *(each / max(size, 1e-30) for each in distances))
 
 
 def _groups(names: list[str]) -> dict[str, list[str]]:
