@@ -132,12 +132,12 @@ def report(results: Results, beside: list[str]) -> None:
         "| Case | Data | Trainer | Mean ms | Median ms | Speed | By medians | Fewer tokens | Tokens/s | Of the rate "
         "| Peak GiB |"
     )
-    ratios = {peer: ratios_over(peer, results) for peer in (OURS, *beside)}
+    ratios = {peer: ratios_over(peer, results) for peer in beside}
     for row, by_trainer in results.items():
         for trainer, (seconds, peak, _, tokens, flops) in by_trainer.items():
-            total, own = seconds.sum(), ratios[trainer].get(row)
+            total, own = seconds.sum(), ratios.get(trainer, {}).get(row)
             times = f"{1000 * seconds.mean():.0f}", f"{1000 * np.median(seconds):.0f}"
-            relative = [f"{each:.2f}" for each in own] if own and trainer != OURS else [""] * 3
+            relative = [f"{each:.2f}" for each in own] if own else [""] * 3
             rates = f"{tokens / total:.0f}", f"{flops / total / rate:.0%}"
             print("|", " | ".join([*row, trainer, *times, *relative, *rates, f"{peak:.1f}"]), "|")
     for peer in filter(ratios.get, beside):

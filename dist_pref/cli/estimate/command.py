@@ -44,8 +44,6 @@ class Estimate(NamedTuple):
 class Estimator:
     def __init__(self, config: Config, options: EstimateOptions) -> None:
         config.check_for_training()
-        if config.bf16 is None and not config.fp16:  # the default of the GPU that is asked about, not of this machine
-            config = config.with_keys({"bf16": True})
         self._config, self._options, self._gpu = config, options, GPUS[options.gpu]
         self._inputs = Inputs(config, with_checkpoints_exported(config))
         self._data = training_loader(self._inputs, World.alone(on_gpu=False)).sample(config.streaming_buffer_size)
@@ -159,6 +157,8 @@ class Estimator:
         yield {"load_in_4bit": True}
 
     def _costs(self, config: Config) -> Costs:
+        if config.bf16 is None and not config.fp16:  # the default of the GPU that is asked about, not of this machine
+            config = config.with_keys({"bf16": True})
         inputs, gpus, memory = self._inputs, self._options.gpus, self._gpu.gib * GIB
         if config.sequence_parallel_size > 1:
             check_sequence_parallel_size(inputs.policy, config.sequence_parallel_size, gpus)

@@ -229,7 +229,7 @@ class Costs:
     def _has_graphs(self) -> bool:
         """Training decides it from the loaded model and the GPU's trials, which are not to be had here."""
         config = self.config
-        is_chosen = config.layer_memory_gib in (None, np.inf) or not config.gradient_checkpointing
+        is_chosen = config.layer_memory_gib is None or not config.gradient_checkpointing
         is_padded = self.layout == "shared_prompt" and config.max_tokens_per_batch is None
         is_possible = self.gpu.capability == 9 and self._compute == 2 and not self.is_quantised
         is_whole = not self._shards_weights and config.sequence_parallel_size == 1
@@ -349,7 +349,7 @@ class Costs:
 
     @property
     def _compute(self) -> int:
-        return self._stored if self.config.bf16 is False and not self.config.fp16 else 2
+        return 2 if self.config.compute_dtype else self._stored
 
 
 def link_gb_per_second(gpu: Gpu, gpus: int) -> float:
