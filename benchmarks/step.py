@@ -176,21 +176,20 @@ def main() -> None:
     results: Results = {(case, data): {} for case in arguments.cases for data in pairs}
     failed = []
     with tempfile.TemporaryDirectory() as scratch:
-        for trainer in (OURS, *arguments.beside):
-            # Each has its own process, since Liger patches transformers for good, and we turn fla's autotuning off.
+        for trainer, case in itertools.product((OURS, *arguments.beside), arguments.cases):
+            function = partial(measure_unsloth, arguments.unsloth) if trainer in UNSLOTH else measure
+            settings = cases.CASES[case]._replace(layer_memory_gib=arguments.layer_memory_gib)
+            # In a process of its own: Liger patches transformers for good, and DeepSpeed's hooks keep a model alive.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_allocator, (trainer,)) as process:
-                function = partial(measure_unsloth, arguments.unsloth) if trainer in UNSLOTH else measure
-                for case in arguments.cases:
-                    settings = cases.CASES[case]._replace(layer_memory_gib=arguments.layer_memory_gib)
-                    try:
-                        measured = process.submit(function, trainer, settings, pairs, Path(scratch)).result()
-                    except Exception:  # such as a lack of memory, which should not cost the other rows
-                        traceback.print_exc()
-                        failed.append(f"{trainer} on {case}")
-                        continue
-                    for data, result in measured.items():
-                        results[case, data][trainer] = result
-                        print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)
+                try:
+                    measured = process.submit(function, trainer, settings, pairs, Path(scratch)).result()
+                except Exception:  # such as a lack of memory, which should not cost the other rows
+                    traceback.print_exc()
+                    failed.append(f"{trainer} on {case}")
+                    continue
+            for data, result in measured.items():
+                results[case, data][trainer] = result
+                print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)
     report(results, arguments.beside)
     if arguments.chart:
         draw_chart(results, arguments.beside[-1], arguments.chart)

@@ -14,6 +14,7 @@ import datasets
 import torch
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import DPOConfig, DPOTrainer
 
 import dist_pref
@@ -149,6 +150,8 @@ def run_trl(
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if case.lora else None
     rows = datasets.load_dataset("json", data_files=str(data), split="train")
     trainer = Counting(str(model), args=config, train_dataset=rows, peft_config=lora, callbacks=[Clock()])
+    if keys.get("fsdp") and not trainer.is_fsdp_enabled:
+        raise RuntimeError("accelerate has left FSDP out, as it does without a GPU.")
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return stamps
@@ -163,7 +166,10 @@ def run_drop_in(*arguments: Any) -> list[Stamp]:
 def run_trl_sharded(*arguments: Any, **sharding: Any) -> list[Stamp]:
     """As the only rank of a launch."""
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    return run_trl(DPOTrainer, *arguments, **FASTEST, **sharding)
+    try:
+        return run_trl(DPOTrainer, *arguments, **FASTEST, **sharding)
+    finally:
+        unset_hf_deepspeed_config()  # or transformers would shard every later model
 
 
 TRAINERS: dict[str, Callable[..., list[Stamp]]] = {
