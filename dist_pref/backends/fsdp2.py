@@ -41,7 +41,7 @@ class Fsdp2(Sharded):
         # Agreed, since what a rank keeps decides which collectives it makes.
         self._capacity = min(world.gather_objects(ours))
         self._defers_reduction = False
-        self._has_run: set[nn.Module] = set()  # of the policy's units
+        self._reduces_now = True
 
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         offloads = self.options.cpu_offload == "all"
@@ -56,7 +56,7 @@ class Fsdp2(Sharded):
             offload_policy=CPUOffloadPolicy(pin_memory=self.options.on_gpu) if offloads else OffloadPolicy(),
         )
         if not is_frozen:
-            unit.register_forward_pre_hook(lambda called, _: self._has_run.add(called))
+            unit.register_forward_pre_hook(self._choose_reduction)
         if packed:
             private.gather_without_cast(unit, [module.weight for module, _ in packed])
             # After FSDP's own hook, which puts the gathered weights in place.
@@ -104,11 +104,16 @@ class Fsdp2(Sharded):
                     _reshard(each.units)
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
-        if self._defers_reduction:
-            # torch fails to defer for a unit that it has never gathered, such as a layer that only images reach.
+        self._reduces_now = is_last or not self._defers_reduction
+        if is_last and self._defers_reduction:
             for unit in self._sizes(self._policy).units:
-                unit.set_requires_gradient_sync(is_last or unit not in self._has_run, recurse=False)
+                unit.set_requires_gradient_sync(True, recurse=False)
         return nullcontext()
+
+    def _choose_reduction(self, unit: Any, _: Any) -> None:
+        """As a unit runs: torch fails to defer for one that it has never gathered, such as a layer for images."""
+        if not self._reduces_now:
+            unit.set_requires_gradient_sync(False, recurse=False)
 
     def _sizes(self, wrapper: nn.Module) -> _Sizes:
         if "_sharded_sizes" not in vars(wrapper):  # cached: walking a model takes milliseconds

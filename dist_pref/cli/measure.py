@@ -54,7 +54,7 @@ def measure(config: Config, options: MeasureOptions) -> Iterator[Row]:
         name for name in usual if "zero" not in name or find_spec("deepspeed")
     ]
     for backend, processes in [("single", 1), *((name, gpus) for name in backends)]:
-        logger.info("Measuring %s on %d processes.", backend, processes)
+        logger.info("Measuring %s, with a world size of %d.", backend, processes)
         keys = dict.fromkeys(_LEFT_OUT) | {"backend": backend, "save_strategy": "no", "disable_tqdm": True}
         try:
             own = config.with_keys(keys | {"max_steps": _WARM_UP_STEPS + options.steps + 1})

@@ -5,7 +5,7 @@ import pytest
 from tests import tiny
 from tests.distributed.test_ranks_agree import LORA, train  # noqa: F401  (a fixture)
 from tests.launching import SHARDED
-from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle
+from tests.parity import DEVICES, assert_as_close_as_unfused, assert_equals_oracle, assert_same_run
 from tests.unit.test_backend_config import write
 
 ROWS, LAYERS = tiny.random_rows(23), 4
@@ -42,6 +42,14 @@ def test_the_next_layers_gather_is_issued_before_this_layers_work(trace, backend
     if backend != "zero3":  # which still holds so small a model
         first_backward = events.index(["backward", 0])
         assert gathered(starts[-1], first_backward) >= 2 * LAYER
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", SHARDED)
+def test_reductions_are_issued_while_earlier_layers_have_their_backward_to_do(trace, backend, device):
+    kinds = [kind for kind, _ in trace(device, backend=backend)[1]]
+    backwards = [place for place, kind in enumerate(kinds) if kind == "backward"]
+    assert kinds[backwards[0] : backwards[-1]].count("reduce") >= LAYERS - 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -89,6 +97,16 @@ def test_no_kept_weight_outlives_its_step(tmp_path, trace, keys):
     evaluating = {"eval_dataset_name": tiny.write_rows(tmp_path / "eval.jsonl", ROWS[:5]), "eval_steps": 2}
     config, _ = trace(backend="fsdp2", gather_memory_gib=1, gradient_accumulation_steps=3, **evaluating, **keys)
     (assert_as_close_as_unfused if config.bf16 else assert_equals_oracle)(config, ROWS, ranks=2)
+
+
+@pytest.mark.parametrize("keys", [{}, LORA | {"ref_model_name_or_path": None}], ids=["full", "lora"])
+def test_a_run_that_keeps_its_gradients_resumes_bit_for_bit(tmp_path, train, keys):  # noqa: F811
+    keys = keys | {"backend": "fsdp2", "gather_memory_gib": 1, "gradient_accumulation_steps": 3}
+    keys |= {"rows": ROWS, "max_steps": 4, "save_strategy": "steps", "save_steps": 2, "save_total_limit": None}
+    whole, _ = train(**keys)
+    resuming = {"resume_from_checkpoint": str(tmp_path / "out/checkpoint-2"), "output_dir": str(tmp_path / "resumed")}
+    resumed, _ = train(**keys, **resuming)
+    assert_same_run(resumed, whole, tolerance=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

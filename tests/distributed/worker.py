@@ -8,6 +8,7 @@ import os
 import pkgutil
 import sys
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -98,6 +99,7 @@ def run_job(function, arguments, rank):
     logger, linear = logging.getLogger("dist_pref"), torch.nn.functional.linear
     logger.setLevel(logging.INFO)
     logger.handlers = [messages := Messages()]
+    warnings.filterwarnings("error", "FSDP2-wrapped module .* returned a view")
     arguments = {key: value.format(rank=rank) if isinstance(value, str) else value for key, value in arguments.items()}
     try:
         result = (pkgutil.resolve_name(function) if ":" in function else globals()[function])(**arguments)

@@ -75,3 +75,10 @@ def test_a_long_training_row_takes_the_pools_memory_and_a_long_evaluation_does_n
 def test_no_pool_is_made_without_room(card, room, free):
     card.room, card.free = room, free
     assert replays(begun(card), 64, 64) == [False, False] and card.pools == 0
+
+
+def test_the_pool_is_made_once_there_is_room(card):
+    run, card.room = begun(card), POOL
+    assert replays(run, 64, 64) == [False, False]
+    card.room = 10 * GIB
+    assert replays(run, 64, 64) == [False, True]

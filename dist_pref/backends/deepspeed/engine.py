@@ -12,6 +12,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime import lr_schedules
+from deepspeed.utils import logger as deepspeed_logger
 from deepspeed.utils import safe_get_full_fp32_param, set_z3_leaf_module, z3_leaf_module
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -54,6 +55,7 @@ class DeepSpeed(Backend):
         private.disable_shared_memory_op(deepspeed)
         # On the CPU, DeepSpeed's calls would repeat these dozens of times a step.
         warnings.filterwarnings("ignore", r".*(all_gather_into|reduce_scatter)_tensor` is deprecated", FutureWarning)
+        deepspeed_logger.addFilter(_is_not_about_leaves)
         deepspeed.init_distributed(dist_init_required=False)
         try:
             deepspeed.DeepSpeedConfig(zero.for_model(hidden_size=64))
@@ -237,6 +239,11 @@ class DeepSpeed(Backend):
                 f"Cannot resume from {folder}: an earlier dist_pref wrote it with round_robin_gradients, which "
                 "scrambled the weights in 16 bits and under sync_ref_model. Start a new run in another output_dir."
             )
+
+
+def _is_not_about_leaves(record: logging.LogRecord) -> bool:
+    """DeepSpeed warns that its config names no leaves, and overlooks those that we have marked."""
+    return "leaf module configuration did not match" not in record.getMessage()
 
 
 def _leaves(module: nn.Module) -> list[nn.Module]:

@@ -199,6 +199,11 @@ class Estimator:
                 f"GPUs send {link_gb_per_second(gpu, self._options.gpus):g} GB/s, in nodes of up to 8, without "
                 "overlap. This has not been compared with separate GPUs."
             )
+        if self._costs(config).backend == "fsdp2":
+            yield (
+                "fsdp2 also spends spare memory on gathering and reducing less often. That is left out, so its peak "
+                "may be higher, and its steps shorter."
+            )
         yield "Loading, evaluating, saving and any vision tower's work on images are left out."
 
 

@@ -31,7 +31,7 @@ _EXPERT_RATE, _RECURRENT_RATE = 0.55, 0.48
 _LAUNCH_SECONDS, _REPLAY_SECONDS = 0.9e-3, 0.4e-3
 _BETWEEN_NODES_GB_PER_SECOND, _HOST_GB_PER_SECOND, _GPUS_PER_NODE = 50, 25, 8
 # On one rank, where nothing is sent, over `single`.
-_BACKEND_SLOWDOWN = {"fsdp": 1.05, "fsdp2": 1.05, "zero1": 1.1, "zero2": 1.1, "zero3": 1.4}
+_BACKEND_SLOWDOWN = {"fsdp": 1.05, "fsdp2": 1.05, "zero1": 1.1, "zero2": 1.1, "zero3": 1.15}
 
 
 @dataclass(frozen=True)

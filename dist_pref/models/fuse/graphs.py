@@ -129,8 +129,10 @@ class LayerGraphs:
             return None
         is_short = batch.has_rounded_length and batch.positions <= self._max_tokens
         if (is_short or self._pool) and not self._fits(batch.positions, trains=trains):
-            self._end("memory is short")
-        if self._has_ended or not is_short or batch.attention is None:
+            if self._pool:  # without one, a later batch may find room, as when the reference has been freed
+                self._end("memory is short")
+            return None
+        if not is_short or batch.attention is None:
             return None
         self._met[key := (model, trains, batch.attention.shape)] += 1
         if key not in self._recordings:

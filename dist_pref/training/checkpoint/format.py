@@ -88,7 +88,8 @@ def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
             f"The checkpoints in {config.output_dir} are on the node of rank {holders[0]}; "
             "make that the first node, or copy the newest to the first."
         )
-    logger.warning("%s holds no checkpoint, so the run starts from its first step.", config.output_dir)
+    if world.is_main:
+        logger.warning("%s holds no checkpoint, so the run starts from its first step.", config.output_dir)
     return None
 
 
