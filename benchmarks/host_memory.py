@@ -1,4 +1,4 @@
-"""Rank 0's peak host memory, without the page cache, in training and in exporting. It needs Linux and no GPU."""
+"""Rank 0's peak host memory, without the page cache, in loading, saving and exporting. It needs Linux and no GPU."""
 
 import argparse
 import json
@@ -18,12 +18,28 @@ import dist_pref
 from benchmarks.common import WORDS, save_random_model, word_tokenizer
 from benchmarks.simulated_ranks import simulated_ranks
 from dist_pref.backends.read_back import LoadedWeights
+from dist_pref.host_memory import return_freed_memory
 from dist_pref.training.config import ExportOptions
 from dist_pref.training.export import export
+from dist_pref.training.loop import Hook, RunState
 
 RANKS = 64
 # FSDP pads the first dimension to the number of ranks, so there are as many experts.
 MODELS = {"1b": {}, "qwen3-moe": {"num_experts": RANKS, "moe_intermediate_size": 128}}
+_IN_STEP = threading.Event()
+
+
+class LeaveOutTheStep(Hook):
+    """Its gathered layers and gradients are in host memory here, but would be on a GPU."""
+
+    needs_models = True
+
+    def start(self, state: RunState) -> None:
+        _IN_STEP.set()
+
+    def run(self, state: RunState) -> None:
+        return_freed_memory()
+        _IN_STEP.clear()
 
 
 def peak_gib(job: Callable[[Path, float], None], folder: Path, host_memory_gib: float) -> float:
@@ -32,8 +48,9 @@ def peak_gib(job: Callable[[Path, float], None], folder: Path, host_memory_gib: 
     def watch() -> None:
         nonlocal peak
         while not has_ended.wait(0.005):
-            memory = process.memory_info()
-            peak = max(peak, memory.rss - memory.shared)
+            if not _IN_STEP.is_set():
+                memory = process.memory_info()
+                peak = max(peak, memory.rss - memory.shared)
 
     threading.Thread(target=watch, daemon=True).start()
     job(folder, host_memory_gib)
@@ -46,7 +63,7 @@ def train(folder: Path, output: str, **keys: Any) -> None:
         model_name_or_path=str(folder / "model"), dataset_name=str(folder / "pairs.jsonl"), max_steps=1, use_cpu=True,
         output_dir=str(folder / output), overwrite_output_dir=True, disable_tqdm=True, **keys,
     )  # fmt: skip
-    dist_pref.train(config)
+    dist_pref.train(config, [LeaveOutTheStep()])
 
 
 def train_sharded(folder: Path, host_memory_gib: float) -> None:

@@ -1,6 +1,8 @@
 """Bounds the host memory that a model's weights take on their way to or from the GPUs."""
 
+import ctypes
 import logging
+import platform
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,6 +37,12 @@ def _free_bytes() -> int:
 def nearest_folder(path: str | Path) -> Path:
     """The innermost that exists, which is on the disk that `path` will be on."""
     return next(filter(Path.is_dir, (Path(path).resolve(), *Path(path).resolve().parents)))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of under 32 MiB for the process, so spilled weights would still take their memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Spiller:
@@ -74,6 +82,7 @@ class Spiller:
             yield
 
     def _mapped(self, tensor: Tensor) -> Tensor:
+        return_freed_memory()
         with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".weights-") as file:
             file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
             file.flush()

@@ -99,7 +99,8 @@ def run_job(function, arguments, rank):
     logger, linear = logging.getLogger("dist_pref"), torch.nn.functional.linear
     logger.setLevel(logging.INFO)
     logger.handlers = [messages := Messages()]
-    warnings.filterwarnings("error", "FSDP2-wrapped module .* returned a view")
+    # Of the whole model, whose outputs are ours. T5's layers return a view of their own.
+    warnings.filterwarnings("error", r"FSDP2-wrapped module \(\w+For\w+\) returned a view")
     arguments = {key: value.format(rank=rank) if isinstance(value, str) else value for key, value in arguments.items()}
     try:
         result = (pkgutil.resolve_name(function) if ":" in function else globals()[function])(**arguments)
