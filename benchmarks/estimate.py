@@ -43,7 +43,7 @@ def main() -> None:
                 print(f"| {name} | {Path(data).stem} | {estimate(case.shape, file, one, **keys)} |")
         split = {"backend": "fsdp2", "sequence_parallel_size": 8, "layer_memory_gib": 0}
         sharded = EstimateOptions(gpu=arguments.gpu, gpus=8), split
-        for length, (options, keys) in {128: (one, LORA | {"dtype": "bfloat16"}), 256: sharded, 1024: sharded}.items():
+        for length, (options, keys) in {128: (one, LORA | {"dtype": "bfloat16"}), 1024: sharded}.items():
             file.write_text(json.dumps(long_pair(length, 0)))
             long = {"max_length": None, "mlp_tiles": 8, "per_device_train_batch_size": 1}
             print(f"| 8b on {options.gpus} | {length}k | {estimate('8b', file, options, **keys | long)} |")
