@@ -78,7 +78,7 @@ def test_no_pool_is_made_without_room(card, room, free):
 
 
 def test_the_pool_is_made_once_there_is_room(card):
-    run, card.room = begun(card), POOL
-    assert replays(run, 64, 64) == [False, False]
+    run, card.room = begun(card), POOL  # enough for the reference alone
+    assert replays(run, 64, 64, trains=False) + replays(run, 64, 64) == [False] * 4 and card.pools == 0
     card.room = 10 * GIB
     assert replays(run, 64, 64) == [False, True]

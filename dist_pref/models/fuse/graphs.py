@@ -128,7 +128,8 @@ class LayerGraphs:
             self._end("the layers have changed")
             return None
         is_short = batch.has_rounded_length and batch.positions <= self._max_tokens
-        if (is_short or self._pool) and not self._fits(batch.positions, trains=trains):
+        # The reference must not make a pool that the policy's backward would then have to free.
+        if (is_short or self._pool) and not self._fits(batch.positions, trains=trains or not self._pool):
             if self._pool:  # without one, a later batch may find room, as when the reference has been freed
                 self._end("memory is short")
             return None
