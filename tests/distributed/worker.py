@@ -100,7 +100,7 @@ def run_job(function, arguments, rank):
     logger.setLevel(logging.INFO)
     logger.handlers = [messages := Messages()]
     # Of the whole model, whose outputs are ours. T5's layers return a view of their own.
-    warnings.filterwarnings("error", r"FSDP2-wrapped module \(\w+For\w+\) returned a view")
+    warnings.filterwarnings("error", r"FSDP2-wrapped module \(\w+(?-i:For)\w+\) returned a view")
     arguments = {key: value.format(rank=rank) if isinstance(value, str) else value for key, value in arguments.items()}
     try:
         result = (pkgutil.resolve_name(function) if ":" in function else globals()[function])(**arguments)
