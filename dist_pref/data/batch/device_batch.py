@@ -91,7 +91,7 @@ class DeviceBatch:
         """The whole sequence group's values as [answers, examples, longest answer, ...], padded with zeros."""
         shape = (*self.host.lengths.shape, int(self.host.lengths.max()))
         grid = per_target.new_zeros(*shape, *per_target.shape[1:]).flatten(0, 2).index_copy(0, self._slots, per_target)
-        return self.sequence.sum_parts(grid).unflatten(0, shape).clone()  # FSDP2 warns of a view in an output
+        return self.sequence.sum_parts(grid).unflatten(0, shape)
 
     def _slice(self, rows: np.ndarray, filler: Literal["edge", "constant"] = "edge") -> np.ndarray:
         """This rank's columns. Attention leaves out the padding that makes the slices equal."""

@@ -38,7 +38,7 @@ def sum_routing(router_logits: Sequence[Tensor], batch: DeviceBatch, top_k: int)
         parts = (picked, probabilities.float(), torch.ones_like(picked))
         sums.append(torch.stack([(part * weights[:, None]).sum(0) for part in parts]))
     picks, probabilities, tokens = batch.sequence.sum_parts(torch.stack(sums).sum(0))
-    return Routing(picks.detach(), probabilities.clone(), tokens[0].detach())  # FSDP2 warns of a view in an output
+    return Routing(picks, probabilities, tokens[0])
 
 
 @contextmanager

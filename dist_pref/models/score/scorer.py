@@ -23,6 +23,7 @@ from dist_pref.models.score.dynamic_rope import rope_by_row
 from dist_pref.models.score.head import HeadShape, fused_scores
 from dist_pref.models.score.moe import Routing, recording_routers, sum_routing
 from dist_pref.parallel.wrappers import redirect_forward
+from dist_pref.private import tree_map_only
 
 
 class Scored(NamedTuple):
@@ -90,7 +91,9 @@ def score(
         else:
             scores = score_logits(batch.predictors(run_model(model, batch, **asked).logits), batch.targets, options)
     routing = sum_routing(router_logits, batch, top_k) if top_k and router_logits else None
-    return Scored(scores.map(batch.by_answer), batch.lengths, routing)
+    scored = Scored(scores.map(batch.by_answer), batch.lengths, routing)
+    # FSDP2 hooks the outputs that have a gradient, and warns of a view among them.
+    return tree_map_only(torch.Tensor, lambda each: each.clone() if each.requires_grad else each, scored)
 
 
 @contextmanager
