@@ -127,13 +127,13 @@ class LayerGraphs:
         if self._last and not self._last.is_sound:
             self._end("the layers have changed")
             return None
-        is_short = batch.has_rounded_length and batch.positions <= self._max_tokens
-        # The reference must not make a pool that the policy's backward would then have to free.
-        if (is_short or self._pool) and not self._fits(batch.positions, trains=trains or not self._pool):
-            if self._pool:  # without one, a later batch may find room, as when the reference has been freed
-                self._end("memory is short")
+        if self._pool and not self._fits(batch.positions, trains=trains):
+            self._end("memory is short")
             return None
-        if not is_short or batch.attention is None:
+        if not batch.has_rounded_length or batch.positions > self._max_tokens or batch.attention is None:
+            return None
+        # A new pool needs room for the policy's backward too, which it may find once the reference has been freed.
+        if not self._pool and not self._fits(batch.positions, trains=True):
             return None
         self._met[key := (model, trains, batch.attention.shape)] += 1
         if key not in self._recordings:
