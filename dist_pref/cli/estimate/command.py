@@ -115,7 +115,7 @@ class Estimator:
             if (not keys or keys.keys() & _CHANGING) and self._fits_with([offloaded]):
                 yield "Offloading to the host keeps the result, but is slow: --backend fsdp2 --cpu_offload all"
         yield "\nAssumptions:"
-        for assumption in self._assumptions():
+        for assumption in self._assumptions(estimate.backend):
             yield textwrap.fill(assumption, 110, initial_indent="- ", subsequent_indent="  ")
 
     def _fits_with(self, remedies: list[dict[str, Any]]) -> bool:
@@ -186,7 +186,7 @@ class Estimator:
             zero,
         )
 
-    def _assumptions(self) -> Iterator[str]:
+    def _assumptions(self, backend: str) -> Iterator[str]:
         config, gpu = self._config, self._gpu
         rows = f"the stream's first {len(self._data)} rows" if config.streaming else f"the {len(self._data)} rows"
         yield f"Lengths are those of {rows}, as tokenised and cut. A run fits in {_USABLE:.0%} of the GPU's memory."
@@ -199,7 +199,7 @@ class Estimator:
                 f"GPUs send {link_gb_per_second(gpu, self._options.gpus):g} GB/s, in nodes of up to 8, without "
                 "overlap. This has not been compared with separate GPUs."
             )
-        if self._costs(config).backend == "fsdp2":
+        if backend == "fsdp2":
             yield (
                 "fsdp2 also spends spare memory on gathering and reducing less often. That is left out, so its peak "
                 "may be higher, and its steps shorter."
