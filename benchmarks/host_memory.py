@@ -18,7 +18,7 @@ import dist_pref
 from benchmarks.common import WORDS, save_random_model, word_tokenizer
 from benchmarks.simulated_ranks import simulated_ranks
 from dist_pref.backends.read_back import LoadedWeights
-from dist_pref.host_memory import return_freed_memory
+from dist_pref.common.host_memory import return_freed_memory
 from dist_pref.training.config import ExportOptions
 from dist_pref.training.export import export
 from dist_pref.training.loop import Hook, RunState

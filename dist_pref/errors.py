@@ -1,4 +1,4 @@
-from dist_pref.log import printable
+from dist_pref.common.log import printable
 
 
 class UsageError(ValueError):

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from dist_pref.backends.masters import Masters
 from dist_pref.backends.options import EngineOptions
-from dist_pref.host import Pending
+from dist_pref.common.host import Pending
 from dist_pref.kernels.rounding import follows_the_rule, rounded
 from dist_pref.parallel.world import World
 

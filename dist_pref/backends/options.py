@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dist_pref.common.options import Options
 from dist_pref.errors import UsageError
-from dist_pref.options import Options
 
 if TYPE_CHECKING:
     import torch

@@ -25,8 +25,8 @@ from dist_pref import private
 from dist_pref.backends import optimizer
 from dist_pref.backends.base import Backend, Write
 from dist_pref.backends.masters import local_shard
+from dist_pref.common.host import Pending, read_later
 from dist_pref.errors import UsageError
-from dist_pref.host import Pending, read_later
 from dist_pref.kernels.adamw import remainders
 from dist_pref.parallel.wrappers import unwrap
 

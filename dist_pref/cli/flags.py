@@ -9,8 +9,8 @@ import yaml
 from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
+from dist_pref.common.options import Options
 from dist_pref.errors import UsageError
-from dist_pref.options import Options
 from dist_pref.training.config import Config
 from dist_pref.training.recipes.translate import OTHER_KEYS
 

@@ -18,9 +18,9 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from dist_pref import __version__
 from dist_pref.cli.flags import describe_keys, keys_of, parse_flags
 from dist_pref.cli.options import EstimateOptions, MeasureOptions
+from dist_pref.common.log import guarding_log, printable, spell_out_escape_codes
+from dist_pref.common.options import Options, nearest
 from dist_pref.errors import UsageError
-from dist_pref.log import guarding_log, printable, spell_out_escape_codes
-from dist_pref.options import Options, nearest
 from dist_pref.parallel.launcher import launched_processes, launched_rank
 from dist_pref.training.config import Config, ExportOptions, HubOptions
 

@@ -17,8 +17,8 @@ import torch
 
 from dist_pref.cli.check.command import check
 from dist_pref.cli.options import MeasureOptions
+from dist_pref.common.host_memory import nearest_folder
 from dist_pref.errors import UsageError
-from dist_pref.host_memory import nearest_folder
 from dist_pref.parallel.abort import aborting_all_on_error
 from dist_pref.parallel.launcher import launched_processes, launched_rank
 from dist_pref.training.checkpoint.folders import explaining_writes

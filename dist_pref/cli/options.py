@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from dist_pref.options import OneOrMore, Options
+from dist_pref.common.options import OneOrMore, Options
 
 
 class Gpu(NamedTuple):

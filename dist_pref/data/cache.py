@@ -16,12 +16,12 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from dist_pref.common.hashing import hash_file, hash_json
 from dist_pref.data.dataset import Chunk, as_chunk
 from dist_pref.data.read.images import image_entries, stamp_of
 from dist_pref.data.report import Report
 from dist_pref.data.tokenize.rows import ReadRow, RowReader
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_file, hash_json
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from dist_pref.common.options import Options
 from dist_pref.errors import UsageError
-from dist_pref.options import Options
 
 DatasetName = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dist_pref.host import Pending, read_later
+from dist_pref.common.host import Pending, read_later
 from dist_pref.losses.formulas import mean_logps
 from dist_pref.losses.objective import Losses
 from dist_pref.losses.options import LossOptions

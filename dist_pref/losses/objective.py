@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dist_pref.common.host import to_device
 from dist_pref.errors import UsageError
-from dist_pref.host import to_device
 from dist_pref.kernels.head.types import TokenScores
 from dist_pref.losses.options import LossOptions
 from dist_pref.losses.pairing import Pairing, possible_pairs

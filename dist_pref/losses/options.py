@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from dist_pref.common.options import OneOrMore, Options
 from dist_pref.errors import UsageError
 from dist_pref.losses.registry import Loss, find_loss, optional_keys, readers_of
-from dist_pref.options import OneOrMore, Options
 
 
 class LossOptions(Options):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from dist_pref.common.options import nearest
 from dist_pref.errors import UsageError
-from dist_pref.options import nearest
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from dist_pref import private
+from dist_pref.common.hashing import hash_tensors
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_tensors
 from dist_pref.kernels.rounding import rounded
 from dist_pref.models.files import as_ids
 from dist_pref.models.lora import PEFT_PREFIX, TRAINED

@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from dist_pref.hashing import hash_json, hash_tensors
+from dist_pref.common.hashing import hash_json, hash_tensors
 from dist_pref.kernels.rounding import rounded
 from dist_pref.models import lora, towers
 from dist_pref.models.folder import CONFIG, folder_of, side_files

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from dist_pref import private
+from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
-from dist_pref.host_memory import Spiller
 from dist_pref.models import lora
 from dist_pref.models.load import Recipe, Shell, without_language_model
 from dist_pref.models.source import ModelSource

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dist_pref.common.options import OneOrMore, Options
 from dist_pref.errors import UsageError
-from dist_pref.options import OneOrMore, Options
 
 if TYPE_CHECKING:
-    from dist_pref.host_memory import Spiller
+    from dist_pref.common.host_memory import Spiller
 
 
 class ModelOptions(Options):
@@ -54,7 +54,7 @@ class ModelOptions(Options):
     """Turn off every dropout, so that policy and reference start out equal."""
 
     def spiller(self) -> "Spiller":
-        from dist_pref.host_memory import Spiller  # it imports torch
+        from dist_pref.common.host_memory import Spiller  # it imports torch
 
         return Spiller(self.host_memory_gib, getattr(self, "output_dir", "."))
 

@@ -33,8 +33,8 @@ from transformers import (
 )
 
 from dist_pref import private
+from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
-from dist_pref.host_memory import Spiller
 from dist_pref.models.files import ModelFiles
 from dist_pref.models.options import ModelOptions
 from dist_pref.models.vocabulary import TokenChanges, check_can_take, grow

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from dist_pref import private
+from dist_pref.common.log import printable
 from dist_pref.errors import UsageError
-from dist_pref.log import printable
 from dist_pref.parallel.launcher import launched_rank
 
 _KEY = "dist_pref/first_error"

@@ -15,13 +15,13 @@ import yaml
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from dist_pref.backends.options import EngineOptions, check_steps_or_fraction, in_steps
+from dist_pref.common.limits import LARGEST_CONFIG, TOO_DEEP, check_limits, too_large
+from dist_pref.common.options import OneOrMore, Options, nearest
 from dist_pref.data.batch.plan import Batching
 from dist_pref.data.options import DataOptions
 from dist_pref.errors import UsageError
-from dist_pref.limits import LARGEST_CONFIG, TOO_DEEP, check_limits, too_large
 from dist_pref.losses.options import LossOptions
 from dist_pref.models.options import LoraOptions, ModelOptions, ReferenceOptions
-from dist_pref.options import OneOrMore, Options, nearest
 from dist_pref.training.recipes.translate import OTHER_KEYS, TRANSLATED_KEYS, in_our_keys
 
 _PATH_KEYS = (

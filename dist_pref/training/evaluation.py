@@ -10,9 +10,9 @@ import numpy as np
 from transformers import TrainingArguments
 
 from dist_pref.backends.base import Backend
+from dist_pref.common.log import guarding_log
 from dist_pref.data.split import Split
 from dist_pref.errors import UsageError
-from dist_pref.log import guarding_log
 from dist_pref.losses.metrics import with_length_correlation
 from dist_pref.models.layers import evaluating
 from dist_pref.training.callbacks import Callbacks

@@ -19,9 +19,9 @@ from filelock import FileLock
 from torch import Tensor
 from transformers import ProcessorMixin
 
+from dist_pref.common.hashing import hash_json
+from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_json
-from dist_pref.host_memory import Spiller
 from dist_pref.models.folder import ADAPTER_CONFIG, CONFIG, files_matching, model_files_among, side_files_in
 from dist_pref.models.load import adapt, load_base_model
 from dist_pref.models.merge import merged

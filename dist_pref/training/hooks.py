@@ -11,8 +11,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from dist_pref.backends.options import in_steps
+from dist_pref.common.host import collect_garbage
 from dist_pref.errors import UsageError
-from dist_pref.host import collect_garbage
 from dist_pref.training.checkpoint.format import Checkpoint
 from dist_pref.training.checkpoint.writer import CheckpointWriter
 from dist_pref.training.divergence import explain_divergence, has_diverged

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from dist_pref.backends.base import Backend
+from dist_pref.common.host import Pending, leave_room_outside_torch
 from dist_pref.errors import UsageError
-from dist_pref.host import Pending, leave_room_outside_torch
 from dist_pref.training.config import Config
 from dist_pref.training.loader import StepData
 from dist_pref.training.progress import DataWaits, Progress

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from dist_pref.backends.base import Backend
+from dist_pref.common.host import Pending, to_device
 from dist_pref.data.batch.device_batch import RankBatch
 from dist_pref.data.batch.plan import MicroBatch
 from dist_pref.data.dataset import ExampleDataset
-from dist_pref.host import Pending, to_device
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import example_losses, sum_answers
 from dist_pref.losses.options import LossOptions

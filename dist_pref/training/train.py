@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 from transformers import TrainingArguments
 
+from dist_pref.common.host import frozen_gc
+from dist_pref.common.log import guarding_log
 from dist_pref.errors import UsageError
-from dist_pref.host import frozen_gc
-from dist_pref.log import guarding_log
 from dist_pref.models.in_memory import InMemorySource, give_tokens, write_back
 from dist_pref.training import hooks
 from dist_pref.training.callbacks import Callbacks, RunCallbacks

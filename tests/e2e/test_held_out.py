@@ -7,7 +7,7 @@ import pytest
 import xxhash
 
 import dist_pref
-from dist_pref.hashing import hash_json
+from dist_pref.common.hashing import hash_json
 from tests import oracle, tiny, tiny_vision
 from tests.parity import assert_equals_oracle, assert_same_metrics, read_metrics, run
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import dist_pref
 from dist_pref.cli.inspect import inspect_lines
 from dist_pref.cli.main import main
-from dist_pref.hashing import hash_json
+from dist_pref.common.hashing import hash_json
 from dist_pref.training.setup.inputs import Inputs
 from tests import new_tokens, oracle, tiny
 from tests.e2e.test_saved_models import save_vision_model

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dist_pref import host
+from dist_pref.common import host
 from dist_pref.data.batch import device_batch
 from dist_pref.training import loader, loop
 from dist_pref.training.loop import Hook

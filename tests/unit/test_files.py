@@ -11,9 +11,9 @@ import datasets
 import pytest
 
 import dist_pref
+from dist_pref.common.hashing import hash_file
 from dist_pref.data import cache
 from dist_pref.data.read import json_rows
-from dist_pref.hashing import hash_file
 from tests import tiny
 from tests.unit.test_data import rendered, user
 

@@ -11,7 +11,7 @@ from dist_pref import private
 from tests.launching import ROOT
 
 SOURCES = {file: ast.parse(file.read_text()) for file in sorted(ROOT.glob("dist_pref/**/*.py"))}
-PACKAGES = ["kernels", "losses", "parallel", "data", "backends", "models", "training", "cli", "integrations"]
+PACKAGES = ["common", "kernels", "losses", "parallel", "data", "backends", "models", "training", "cli", "integrations"]
 
 
 def imported_by(tree):

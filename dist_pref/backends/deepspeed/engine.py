@@ -34,8 +34,8 @@ from dist_pref.backends.deepspeed.state import (
 )
 from dist_pref.backends.optimizer import build_optimizer, step
 from dist_pref.backends.options import EngineOptions
+from dist_pref.common.host import Pending
 from dist_pref.errors import UsageError
-from dist_pref.host import Pending
 from dist_pref.kernels.rounding import follows_the_rule
 from dist_pref.parallel.broadcast import broadcast_parameters, sharding_units
 from dist_pref.parallel.experts import blocks_of_separate_experts

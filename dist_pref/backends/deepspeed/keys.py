@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from dist_pref.common.options import nearest
 from dist_pref.errors import UsageError
-from dist_pref.options import nearest
 
 
 class Rule(Enum):

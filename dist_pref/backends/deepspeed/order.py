@@ -9,8 +9,8 @@ from typing import Any
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
 from dist_pref import private
+from dist_pref.common.hashing import hash_json
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_json
 from dist_pref.parallel.world import World
 
 _END = "the end of a micro-batch"

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_pref.common.host import to_device
 from dist_pref.data.batch.layout import HostBatch, ImagePositions, lay_out
 from dist_pref.data.batch.plan import Layout, MicroBatch
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.data.example import Example
 from dist_pref.errors import UsageError
-from dist_pref.host import to_device
 from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, RowAttention
 from dist_pref.kernels.attention.segments import Segments
 from dist_pref.kernels.recurrent.forks import Forks, MixerKind

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dist_pref.common.options import nearest
 from dist_pref.data.read.images import IMAGE_COLUMNS
 from dist_pref.data.read.scores import ORDER_COLUMNS, unpack_answers
 from dist_pref.data.read.values import describe, is_nan
 from dist_pref.errors import UsageError
-from dist_pref.options import nearest
 
 Row = dict[str, Any]
 

@@ -10,9 +10,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from dist_pref.common.limits import LARGEST_ROW, too_large
 from dist_pref.data.read.columns import is_known
 from dist_pref.errors import UsageError
-from dist_pref.limits import LARGEST_ROW, too_large
 
 # Excel's first line for naming the separator.
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?\W*', re.IGNORECASE)

@@ -19,11 +19,11 @@ import pyarrow.parquet
 import xxhash
 from datasets.exceptions import DatasetsError
 
+from dist_pref.common.hashing import hash_file
 from dist_pref.data.read.csv_rows import csv_rows
 from dist_pref.data.read.images import IMAGE_COLUMNS
 from dist_pref.data.read.json_rows import json_rows
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_file
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _ROWS_AT_ONCE = 64

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from dist_pref.common.limits import LARGEST_ROW, TOO_DEEP, too_large
 from dist_pref.data.read.columns import is_known
 from dist_pref.errors import UsageError
-from dist_pref.limits import LARGEST_ROW, TOO_DEEP, too_large
 
 _NOT_SPACE = re.compile(r"\S|\Z")
 _SMALLEST_READ = 1 << 20

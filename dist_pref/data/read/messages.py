@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from dist_pref.common.options import nearest
 from dist_pref.data.example import Message
 from dist_pref.data.read.values import as_list, as_number, describe, parse_json
 from dist_pref.errors import UsageError
-from dist_pref.options import nearest
 
 # Stands in a turn's text for an image part. No text holds it.
 IMAGE_MARK = "\0image\0"

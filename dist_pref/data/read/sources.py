@@ -10,6 +10,7 @@ from typing import NamedTuple
 import datasets
 import numpy as np
 
+from dist_pref.common.limits import LARGEST_ROW, check_limits
 from dist_pref.data.read.columns import KNOWN_COLUMNS, Columns, Row, as_row, may_be_prompt
 from dist_pref.data.read.files import SUFFIXES, File, Table, explaining, suffix_of
 from dist_pref.data.read.folders import files_by_split
@@ -17,7 +18,6 @@ from dist_pref.data.read.images import IMAGE_COLUMNS
 from dist_pref.data.read.scores import ORDER_COLUMNS, may_be_scores
 from dist_pref.data.read.values import is_nan, parse_if_json
 from dist_pref.errors import UsageError
-from dist_pref.limits import LARGEST_ROW, check_limits
 
 ROWS_THAT_NAME_COLUMNS = 1000
 _NEEDS_A_COUNT = re.compile(r"%|[\[:]-")

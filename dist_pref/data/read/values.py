@@ -8,8 +8,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from dist_pref.common.limits import LARGEST_ROW, TOO_DEEP, check_limits
 from dist_pref.errors import UsageError
-from dist_pref.limits import LARGEST_ROW, TOO_DEEP, check_limits
 
 # Outside quotes, what NumPy prints differently from a list: no commas between entries, and `array(...)`.
 _NUMPY_REPR = re.compile(

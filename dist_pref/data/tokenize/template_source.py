@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import TemplateError, meta, nodes
 
 from dist_pref import private
+from dist_pref.common.options import nearest
 from dist_pref.errors import UsageError
-from dist_pref.options import nearest
 
 # transformers gives every template these, so they are no settings to suggest.
 _ALWAYS_GIVEN = re.compile(r"messages?|tools|add_generation_prompt|\w+_token")

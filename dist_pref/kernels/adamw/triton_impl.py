@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_pref.host import to_device
+from dist_pref.common.host import to_device
 from dist_pref.kernels import rounding
 from dist_pref.kernels.adamw import remainders, torch_impl
 

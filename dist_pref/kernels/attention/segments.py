@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_pref.host import to_device
+from dist_pref.common.host import to_device
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dist_pref.host import to_device
+from dist_pref.common.host import to_device
 from dist_pref.kernels.attention.segments import Segments, sequence_positions
 
 Pointer: TypeAlias = tl.tensor

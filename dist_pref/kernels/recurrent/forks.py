@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_pref.host import to_device
+from dist_pref.common.host import to_device
 from dist_pref.kernels.attention.segments import offsets, ranges
 
 CHUNK = 64

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from dist_pref.host import leave_room_outside_torch
+from dist_pref.common.host import leave_room_outside_torch
 from dist_pref.models.score.attention import Keeps, PackedRow
 
 # Left for what nothing here counts: workspaces, the loss, and memory outside torch's allocator.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dist_pref.common.host import leave_room_outside_torch
 from dist_pref.data.batch.device_batch import DeviceBatch
-from dist_pref.host import leave_room_outside_torch
 from dist_pref.kernels.layer.decoder import DecoderLayer
 from dist_pref.kernels.layer.graph import GraphedLayer, Pool
 from dist_pref.models.fuse.budget import ActivationBudget

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.options import in_steps
+from dist_pref.common.host_memory import host_budget
 from dist_pref.errors import UsageError
-from dist_pref.host_memory import host_budget
 from dist_pref.models.load import Shell
 from dist_pref.training.config import Config
 from dist_pref.training.output.model import saved_dtypes

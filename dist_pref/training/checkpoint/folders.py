@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dist_pref.common.host_memory import SPILL_PREFIX, nearest_folder
 from dist_pref.errors import UsageError
-from dist_pref.host_memory import SPILL_PREFIX, nearest_folder
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from torch import Tensor
 
 from dist_pref.backends.base import Backend
+from dist_pref.common.hashing import hash_json
+from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_json
-from dist_pref.host_memory import Spiller
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint.folders import list_checkpoints
 from dist_pref.training.checkpoint.identity import RunIdentity

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from dist_pref.common.hashing import hash_file
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_file
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint.folders import PROBE, files_in, new_folder, remove
 

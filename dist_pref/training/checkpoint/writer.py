@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import torch
 
 from dist_pref.backends.base import Backend, Write
+from dist_pref.common.hashing import hash_json
+from dist_pref.common.host_memory import host_budget
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_json
-from dist_pref.host_memory import host_budget
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint.folders import (
     CHECKPOINT_STAGING,

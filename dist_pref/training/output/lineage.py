@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
+from dist_pref.common.hashing import hash_json
 from dist_pref.errors import UsageError
-from dist_pref.hashing import hash_json
 from dist_pref.models.files import ModelFiles, NoHub, NotFetched
 from dist_pref.models.folder import ADAPTER_CONFIG, CONFIG
 from dist_pref.models.source import ModelSource

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dist_pref.hashing import hash_file
+from dist_pref.common.hashing import hash_file
 from dist_pref.training.checkpoint.folders import FILE_STAGING, files_in, flush
 
 logger = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ from transformers import GenerationConfig
 
 from dist_pref import private
 from dist_pref.backends.base import Backend
+from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
-from dist_pref.host_memory import Spiller
 from dist_pref.kernels.rounding import rounded
 from dist_pref.models.folder import CONFIG, GENERATION_CONFIG
 from dist_pref.models.in_memory import InMemorySource, sharing_weights

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dist_pref.log import json_line, one_line
+from dist_pref.common.log import json_line, one_line
 from dist_pref.parallel.launcher import launched_rank
 from dist_pref.training.config import MEAN_LENGTH, STOPPED_SHARE, Config
 from dist_pref.training.output.trackers import Sample, Trackers

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dist_pref.common.log import one_line
 from dist_pref.errors import UsageError
-from dist_pref.log import one_line
 from dist_pref.training.output.reporting import to_json
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from pydantic import AfterValidator, BaseModel, field_validator
 
 from dist_pref import __version__
+from dist_pref.common.log import printable
 from dist_pref.data.report import Report
-from dist_pref.log import printable
 from dist_pref.losses.metrics import LENGTH_CORRELATION
 from dist_pref.training.config import MEAN_LENGTH, STOPPED_SHARE, Config
 from dist_pref.training.output.best import best_line, best_saved_step

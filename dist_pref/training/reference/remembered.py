@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from dist_pref.common.host import to_device
 from dist_pref.data.batch.plan import MicroBatch
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.errors import UsageError
-from dist_pref.host import to_device
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint.folders import explaining_writes
 from dist_pref.training.reference.stored import row_names, select_rows

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from dist_pref.backends.base import Backend
+from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
-from dist_pref.host_memory import Spiller
 from dist_pref.training.checkpoint.folders import explaining_writes
 
 
