@@ -92,12 +92,12 @@ class Backend(ABC):
         return torch.autocast(self.world.device.type, self.compute_dtype, enabled=self.compute_dtype is not None)
 
     def whole_pass(
-        self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool, goes_on: bool = False
+        self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool, continues: bool = False
     ) -> AbstractContextManager[Any]:
         """Encloses all the micro-batches of a step or an evaluation, through which no weight changes.
 
         The policy's wrapper comes first. The largest micro-batch takes `needed_bytes`, which is the same on all ranks.
-        If the pass `goes_on`, this is only its start, and the next call will enclose the rest.
+        If the pass `continues`, this is only its start, and the next call will enclose the rest.
         """
         return nullcontext()
 

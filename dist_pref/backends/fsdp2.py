@@ -70,7 +70,7 @@ class Fsdp2(Sharded):
 
     @contextmanager
     def whole_pass(
-        self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool, goes_on: bool = False
+        self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool, continues: bool = False
     ) -> Iterator[None]:
         """As far as memory goes, it keeps the policy gathered, then its gradients unreduced, then the reference."""
         policy, *others = sizes = list(map(self._sizes, dict.fromkeys(wrappers)))
@@ -100,7 +100,7 @@ class Fsdp2(Sharded):
         finally:
             for each in kept:
                 _keep_gathered(each, False)
-                if not goes_on:  # the weights are about to change
+                if not continues:  # the weights are about to change
                     _reshard(each.units)
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:

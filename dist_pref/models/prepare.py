@@ -57,7 +57,7 @@ def load_on_all(recipe: Recipe, backend: Backend) -> LoadedModel:
     if recipe.source.is_quantised and backend.shards_weights and backend.name != "fsdp2":
         raise UsageError(f"{backend.name} cannot shard 4-bit weights; use backend fsdp2, ddp, zero1 or zero2.")
     # A large model may take longer than `ddp_timeout`.
-    return backend.world.on_all(lambda: load_base_model(recipe, backend.world), patient=True)
+    return backend.world.on_all(lambda: load_base_model(recipe, backend.world), no_timeout=True)
 
 
 def prepare_model(
@@ -70,14 +70,14 @@ def prepare_model(
 ) -> PreparedModel:
     """Every rank calls it. `check_plan` may refuse the plan before any weight is broadcast."""
     world, guard = backend.world, FallbackGuard()
-    loaded = world.on_all(lambda: adapt(base, recipe, world), patient=True)
+    loaded = world.on_all(lambda: adapt(base, recipe, world), no_timeout=True)
     model, layers = loaded.model, decoder_layers(loaded.model)
     if recipe.is_trained and options.disable_dropout:
         turn_dropout_off(loaded.root)
     mixers = teach_packed_rows(model)
 
     # Plan.
-    found = world.on_main(lambda: _examine(loaded, recipe, backend, options, image_prompts, mixers), patient=True)
+    found = world.on_main(lambda: _examine(loaded, recipe, backend, options, image_prompts, mixers), no_timeout=True)
     check_plan(found.plan)
     _match_rank_0(loaded, found, recipe, backend)
     plan = _with_agreed_kernels(found.plan, loaded, backend)
@@ -210,7 +210,7 @@ def _with_agreed_kernels(plan: ExecutionPlan, loaded: LoadedModel, backend: Back
         return plan_kernels(plan, loaded.model, world.device, dtype, world.sequence)
 
     world, dtype = backend.world, backend.compute_dtype or loaded.model.dtype
-    world.on_all(planned, patient=True)
+    world.on_all(planned, no_timeout=True)
     for verdicts in world.gather_objects(trials.verdicts):
         trials.verdicts.update({trial: fault for trial, fault in verdicts.items() if fault})
     return planned()

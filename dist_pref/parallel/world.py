@@ -121,12 +121,12 @@ class World:
             dist.all_gather_object(values, value, group or self.own_group)
         return values
 
-    def on_all(self, action: Callable[[], T], *, patient: bool = False) -> T:
+    def on_all(self, action: Callable[[], T], *, no_timeout: bool = False) -> T:
         """Run `action` on every rank. If it meets bad input on one, all raise that error, and none is left waiting.
 
-        With `patient`, they wait for each other however long it takes.
+        With `no_timeout`, they wait for each other however long it takes.
         """
-        own, group = None, self.host_group if patient else None
+        own, group = None, self.host_group if no_timeout else None
         try:
             result = action()
         except UsageError as error:
@@ -139,9 +139,9 @@ class World:
                 raise UsageError(f"On rank {rank}: {fault}")
         return result
 
-    def on_main(self, action: Callable[[], T], *, patient: bool = False) -> T:
+    def on_main(self, action: Callable[[], T], *, no_timeout: bool = False) -> T:
         """Run `action` on rank 0, and give every rank its result or its error."""
-        result: list[Any] = [self.on_all(lambda: action() if self.is_main else None, patient=patient)]
+        result: list[Any] = [self.on_all(lambda: action() if self.is_main else None, no_timeout=no_timeout)]
         if self.size > 1:
             dist.broadcast_object_list(result, 0, self.own_group)
         return result[0]
@@ -149,8 +149,8 @@ class World:
     def once_per_node(self, action: Callable[[], T]) -> T:
         """Run `action` on each node's first rank, and then on the others, which find what it has cached."""
         is_first = self.rank == self.first_of_node
-        result: Any = self.on_all(lambda: action() if is_first else None, patient=True)
-        return self.on_all(lambda: result if is_first else action(), patient=True)
+        result: Any = self.on_all(lambda: action() if is_first else None, no_timeout=True)
+        return self.on_all(lambda: result if is_first else action(), no_timeout=True)
 
     @property
     def host_group(self) -> dist.ProcessGroup | None:

@@ -113,6 +113,6 @@ def evaluate(
         models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), [*sets.values()])
         scores = score_sets(sets, models, backend, config, rows=rows if config.scores_path else None)
         if config.scores_path:
-            world.on_main(lambda: write_scores(rows, file), patient=True)
+            world.on_main(lambda: write_scores(rows, file), no_timeout=True)
         listeners.call("on_evaluate", world, metrics=dict(scores))
         return scores

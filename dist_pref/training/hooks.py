@@ -73,7 +73,9 @@ class StopIfDiverged(Hook):
             return
         if self.checkpoints.writer:
             self.checkpoints.writer.wait()
-        message = state.backend.world.on_main(lambda: explain_divergence(progress, config, self.resumed), patient=True)
+        message = state.backend.world.on_main(
+            lambda: explain_divergence(progress, config, self.resumed), no_timeout=True
+        )
         if state.is_last and progress.skipped_in_a_row < progress.step:  # a few bad rows must not cost the whole run
             with suppress(UsageError):
                 message += f" The weights as they are now are in {self.checkpoints.save_unfinished_model()}."

@@ -114,7 +114,7 @@ class StreamLoader:
         world = self._world
         with closing(windows(self._readers, size, skipped)) as stream:
             # Skipping to a checkpoint's place may take long.
-            window = world.on_main(lambda: next(stream, None), patient=True)
+            window = world.on_main(lambda: next(stream, None), no_timeout=True)
             while window:
                 self.reports = max(window.reports, self.reports, key=lambda each: sum(one.rows for one in each))
                 yield ExampleDataset(Chunks([window.chunk]), window.reports, self._inputs.processor), window.rows_before

@@ -56,7 +56,7 @@ class Pass:
         )
         self._by_index = np.argsort(indices)
         self.micro_batches = self._plan(data)
-        with self._whole_pass(goes_on=True):
+        with self._whole_pass(continues=True):
             self._first = [self._make_ready(data, self.micro_batches[0])]
         # For each of `indices`, once it has run, if the loss needs it.
         self.kl: Tensor | None = None
@@ -88,10 +88,10 @@ class Pass:
         ranks, has_experts = self._backend.world.data_size, bool(self._models.policy.plan.top_k)
         return self._batched.batching.plan(self._indices, data.lengths, ranks, layouts, has_experts=has_experts)
 
-    def _whole_pass(self, *, goes_on: bool = False) -> AbstractContextManager[None]:
+    def _whole_pass(self, *, continues: bool = False) -> AbstractContextManager[None]:
         wrappers = [scorer.wrapper for scorer in (self._models.policy, self._models.reference) if scorer]
         needed, accumulates = self._needed_bytes(self._batched.data), self._trains and len(self.micro_batches) > 1
-        return self._backend.whole_pass(wrappers, needed, accumulates=accumulates, goes_on=goes_on)
+        return self._backend.whole_pass(wrappers, needed, accumulates=accumulates, continues=continues)
 
     def _needed_bytes(self, data: ExampleDataset) -> float:
         """For the largest micro-batch of any rank. Only fused layers on text are counted."""

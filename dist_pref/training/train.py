@@ -91,7 +91,7 @@ def _train(
 ) -> dict[str, float]:
     backend, inputs = held.enter_context(started(config, objects))
     world, output_dir = backend.world, Path(config.output_dir)
-    on_main = partial(world.on_main, patient=True)  # any work on the disk may take longer than ddp_timeout
+    on_main = partial(world.on_main, no_timeout=True)  # any work on the disk may take longer than ddp_timeout
     on_main(lambda: held.enter_context(holding_output_dir(config)))
     _log_loss(config)
     checkpoint = find_checkpoint(config, world)

@@ -82,10 +82,10 @@ def find_checkpoint(config: Config, world: World) -> Checkpoint | None:
     if not config.resume_from_checkpoint:
         return None
     if isinstance(config.resume_from_checkpoint, str):
-        return world.on_main(partial(read_checkpoint, Path(config.resume_from_checkpoint)), patient=True)
+        return world.on_main(partial(read_checkpoint, Path(config.resume_from_checkpoint)), no_timeout=True)
     seen = world.gather_objects(list_checkpoints(Path(config.output_dir)))
     if seen[0]:
-        return world.on_main(partial(read_checkpoint, seen[0][-1]), patient=True)
+        return world.on_main(partial(read_checkpoint, seen[0][-1]), no_timeout=True)
     if holders := [rank for rank, folders in enumerate(seen) if folders]:
         raise UsageError(
             f"The checkpoints in {config.output_dir} are on the node of rank {holders[0]}; "

@@ -20,7 +20,7 @@ _BYTES_AT_ONCE = 64 << 20
 def copy_folder(source: Path, destination: Path, routes: list[list[int]], world: World) -> None:
     """Every rank calls it. On each route of ranks, the first one's `source` goes to the others' `destination`."""
     for route in routes:
-        world.on_all(partial(_relay, source, destination, route, world.rank, world.host_group), patient=True)
+        world.on_all(partial(_relay, source, destination, route, world.rank, world.host_group), no_timeout=True)
 
 
 def _relay(source: Path, destination: Path, route: list[int], rank: int, group: Any) -> None:
@@ -102,13 +102,13 @@ class Access:
             except OSError as error:
                 raise UsageError(f"Cannot read {folder} on rank {rank}: {error}") from error
 
-        parts = self.world.gather_objects(self.world.on_all(read, patient=True))
+        parts = self.world.gather_objects(self.world.on_all(read, no_timeout=True))
         return {name: checksum for part in parts for name, checksum in part.items()}
 
     def write(self, staging: Path, write: Callable[[Path], None]) -> None:
         """Each rank calls `write` with a folder that it sees. Afterwards all the files are in rank 0's `staging`."""
         with self._own_folder(staging, staging.parent) as folder:
-            self.world.on_all(lambda: write(folder), patient=True)
+            self.world.on_all(lambda: write(folder), no_timeout=True)
             copy_folder(folder, staging, [[node, 0] for node in self.nodes_apart], self.world)
 
     def read(self, checkpoint: Path, output_dir: Path, read: Callable[[Path], None]) -> None:
@@ -116,7 +116,7 @@ class Access:
         with self._own_folder(checkpoint, output_dir) as folder:
             if self.nodes_apart:
                 copy_folder(checkpoint, folder, [[0, *self.nodes_apart]], self.world)
-            self.world.on_all(lambda: read(folder), patient=True)
+            self.world.on_all(lambda: read(folder), no_timeout=True)
 
     @contextmanager
     def _own_folder(self, shared: Path, output_dir: Path) -> Iterator[Path]:
@@ -131,7 +131,7 @@ class Access:
                 remove(leftover)
             return new_folder(output_dir, prefix)
 
-        made = world.gather_objects(world.on_all(make if keeps_one else lambda: shared, patient=True))
+        made = world.gather_objects(world.on_all(make if keeps_one else lambda: shared, no_timeout=True))
         try:
             yield shared if world.rank in self.ranks_that_see else made[world.first_of_node]
         finally:

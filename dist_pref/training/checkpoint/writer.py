@@ -79,9 +79,9 @@ class CheckpointWriter:
 
         def finish(world: World) -> None:
             checksums = replace(self.access, world=world).checksums(
-                staging, world.on_main(partial(explained, partial(self._add_texts, staging, lines)), patient=True)
+                staging, world.on_main(partial(explained, partial(self._add_texts, staging, lines)), no_timeout=True)
             )
-            world.on_main(lambda: self._complete(staging, checksums, progress), patient=True)
+            world.on_main(lambda: self._complete(staging, checksums, progress), no_timeout=True)
             if keeps_to_limit:
                 self._keep_to_limit(world, lines)
 
@@ -95,7 +95,7 @@ class CheckpointWriter:
                 if world.is_main:
                     remove(staging)
 
-        staging = output_dir / world.on_main(lambda: new_folder(output_dir, CHECKPOINT_STAGING).name, patient=True)
+        staging = output_dir / world.on_main(lambda: new_folder(output_dir, CHECKPOINT_STAGING).name, no_timeout=True)
         try:
             if self.models.moving_reference:
                 self.models.moving_reference.save(staging / REFERENCE_FILE)
@@ -103,7 +103,7 @@ class CheckpointWriter:
                 self.models.remembered.save(staging / SCORES_FILE)
             if may_return_early and self.background and self._hosts_have_room():
                 stage = partial(self.backend.stage_state, staging / ENGINE_FOLDER)
-                write = world.on_all(partial(explained, stage), patient=True)
+                write = world.on_all(partial(explained, stage), no_timeout=True)
                 thread = ThreadPoolExecutor(1, "checkpoint")
                 self._pending = thread.submit(finish_in_background, self.background, write)
                 thread.shutdown(wait=False)
@@ -183,7 +183,7 @@ class CheckpointWriter:
 
 
 def _discard(find: Callable[[], list[Path]], world: World) -> None:
-    world.on_main(lambda: list(map(discard_if_possible, find())), patient=True)
+    world.on_main(lambda: list(map(discard_if_possible, find())), no_timeout=True)
 
 
 @contextmanager

@@ -57,13 +57,13 @@ def cached_reference_logps(
         depends_on["rounding"] = "thresholds"
     key = json.dumps(depends_on, sort_keys=True)
     file = _folder(config) / f"{xxhash.xxh3_128_hexdigest(key.encode())}.safetensors"
-    logps = world.on_main(lambda: _read(file, key, answers, config.ld_alpha), patient=True)
+    logps = world.on_main(lambda: _read(file, key, answers, config.ld_alpha), no_timeout=True)
     if logps is not None:
         logger.info("Read the reference's scores from %s.", file)
         return logps
-    world.on_main(lambda: _check_can_write(file.parent, len(batched.data)), patient=True)
+    world.on_main(lambda: _check_can_write(file.parent, len(batched.data)), no_timeout=True)
     scores = _score(batched, reference, backend, config)
-    world.on_main(lambda: _write(file, key, scores, row_names(answers, config.ld_alpha)), patient=True)
+    world.on_main(lambda: _write(file, key, scores, row_names(answers, config.ld_alpha)), no_timeout=True)
     return scores
 
 

@@ -60,7 +60,7 @@ class RememberedScores:
             with explaining_writes(file.parent.parent):
                 save_file(tensors, file, names)
 
-        self._world.on_main(write, patient=True)
+        self._world.on_main(write, no_timeout=True)
 
     def load(self, file: Path) -> None:
         """The scores of data that has changed since are left out."""
@@ -73,7 +73,7 @@ class RememberedScores:
                 raise UsageError(f"Cannot read {file}: {error}") from error
 
         world = self._world
-        tensors, names = world.on_main(read, patient=True)
+        tensors, names = world.on_main(read, no_timeout=True)
         for digest, answers in self._answers.items():
             if (logps := tensors.get(_LOGPS.format(digest))) is not None:
                 logps = select_rows(logps, names.get(_ROWS.format(digest)), answers, self._ld_alpha)

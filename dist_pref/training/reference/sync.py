@@ -38,7 +38,7 @@ class MovingReference:
             with explaining_writes(file.parent.parent):
                 save_file(weights, file)
 
-        world.on_main(write, patient=True)
+        world.on_main(write, no_timeout=True)
 
     @torch.no_grad()
     def load(self, file: Path) -> None:
@@ -50,6 +50,6 @@ class MovingReference:
             except (OSError, SafetensorError) as error:
                 raise UsageError(f"Cannot read {file}: {error}") from error
 
-        world.on_main(read, patient=True)
+        world.on_main(read, no_timeout=True)
         for name, weight in self._backend.full_parameters(self._wrapper, write=True):
             world.from_main(weight.copy_(weights[name]) if world.is_main else weight)

@@ -172,7 +172,9 @@ class _Loader:
     def _load(self, recipe: Recipe) -> LoadedModel:
         base = load_on_all(recipe, self.backend)
         if recipe.source.adapter:
-            self.backend.world.on_main(lambda: _check_base(recipe.source, base.fingerprint, self.config), patient=True)
+            self.backend.world.on_main(
+                lambda: _check_base(recipe.source, base.fingerprint, self.config), no_timeout=True
+            )
         return base
 
     def _choose_trained_tokens(self, base: LoadedModel, source: ModelSource) -> None:
@@ -185,7 +187,9 @@ class _Loader:
 
         if tokens.untrained is None:
             is_asked = self.inputs.trains_adapter and self.config.lora_train_untrained_tokens and self.datasets
-            found = self.backend.world.on_main(find, patient=True) if is_asked and lora.can_take_tokens(source) else []
+            found = (
+                self.backend.world.on_main(find, no_timeout=True) if is_asked and lora.can_take_tokens(source) else []
+            )
             tokens = source.tokens = replace(tokens, untrained=found)
         if tokens.new:
             logger.info("New tokens: %s.", _listed(tokenizer.convert_ids_to_tokens(tokens.new_ids)))
