@@ -26,7 +26,7 @@ class ScheduleOptions(Options):
     """Batches and schedule"""
 
     per_device_train_batch_size: int = Field(default=8, ge=1)
-    """Rows in one micro-batch of one process, or of one sequence group."""
+    """Rows in one micro-batch of one process. With `sequence_parallel_size`, of one group of processes."""
     gradient_accumulation_steps: int = Field(default=1, ge=1)
     """Micro-batches in one step."""
     max_tokens_per_batch: int | None = Field(default=None, ge=1)
@@ -43,11 +43,11 @@ class ScheduleOptions(Options):
         "linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial",
         "constant", "constant_with_warmup", "inverse_sqrt", "warmup_stable_decay",
     ] = "linear"  # fmt: skip
-    """One of transformers' schedules."""
+    """The learning rate's schedule, as transformers defines it."""
     lr_scheduler_kwargs: dict[str, Annotated[int | float | str, Field(union_mode="left_to_right")]] = {}
-    """Its extra arguments, such as `{min_lr_rate: 0.1}`."""
+    """Extra arguments for the schedule, such as `{min_lr_rate: 0.1}`."""
     warmup_steps: float = Field(default=0, ge=0)
-    """Steps of linear warm-up; below 1, a fraction of the run."""
+    """Steps of linear warm-up. A value below 1 is a fraction of the run."""
 
     @property
     def shuffle_seed(self) -> int | None:
@@ -93,22 +93,22 @@ class BackendOptions(Options):
     sequence_parallel_size: int = Field(default=1, ge=1)
     """Split each micro-batch's tokens over a group of this many processes. Batch sizes then count a group's rows."""
     cpu_offload: Literal["none", "optimizer", "all"] = "none"
-    """Keep the optimizer state (ZeRO), or the weights too (`fsdp2`, `zero3`), in host memory."""
+    """`optimizer` keeps the optimizer state in host memory (ZeRO). `all` keeps the weights too (`fsdp2`, `zero3`)."""
     # With groups of one, FSDP stops sharding and no longer averages the gradients across the groups.
     fsdp_shard_size: int | None = Field(default=None, ge=2)
     """Hybrid sharding: shard over groups of this many processes, usually a node, and replicate across the groups."""
     gather_memory_gib: float | None = Field(default=None, ge=0)
-    """What `fsdp2` may keep whole through a step, in place of gathering or reducing it again. If unset: what fits."""
+    """Memory in which `fsdp2` keeps weights and gradients unsharded for a step, to send less. If unset: what fits."""
     deepspeed: str | None = None
-    """A DeepSpeed JSON file to use in place of the bundled one. Its stage chooses the backend."""
+    """A DeepSpeed JSON file to use in place of the bundled one. Its ZeRO stage chooses the backend."""
     ddp_find_unused_parameters: bool = False
-    """Let `ddp` train a model of which some parameters get no gradient."""
+    """Let `ddp` train a model in which some parameters get no gradient."""
     ddp_timeout: int = Field(default=1800, ge=1)
     """Seconds that a process waits for the others in a collective. Loading and saving have no limit."""
     use_cpu: bool = False
     """Run on the CPU even if there is a GPU."""
     bf16: bool | None = None
-    """Compute in bfloat16, with weights and optimizer state in `dtype`. If unset: on with a GPU that has it."""
+    """Compute in bfloat16, with weights and optimizer state in `dtype`. If unset: on if the GPU supports it."""
     fp16: bool = False
     """Compute in float16, with loss scaling."""
 
@@ -167,13 +167,13 @@ class OptimizerOptions(Options):
         "adamw_torch_fused", "adamw_torch", "adamw", "sgd",
         "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit",
     ] = "adamw_torch_fused"  # fmt: skip
-    """`adamw_torch_fused`, `adamw` and `adamw_torch` give the same update. Those that
-    end in `bit` are bitsandbytes', for `single` and `ddp`: 8-bit moments save 6 bytes a parameter, and paged ones move
-    to host memory when the GPU is full."""
+    """`adamw_torch_fused`, `adamw` and `adamw_torch` give the same update. Names that end in `bit` are optimizers of
+    bitsandbytes, which need backend `single` or `ddp`. The 8-bit ones save 6 bytes a parameter, and the paged ones move
+    their state to host memory when the GPU is full."""
     learning_rate: float = Field(default=1e-6, ge=0)
     """The peak learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """Applies to all weights but biases and norms."""
+    """The weight decay of all weights except biases and norms."""
     adam_beta1: float = Field(default=0.9, ge=0, lt=1)
     """AdamW's first decay rate."""
     adam_beta2: float = Field(default=0.999, ge=0, lt=1)
@@ -181,7 +181,7 @@ class OptimizerOptions(Options):
     adam_epsilon: float = Field(default=1e-8, gt=0)
     """AdamW's epsilon."""
     max_grad_norm: float = Field(default=1.0, ge=0)
-    """Clip the gradient to this norm; 0 is off."""
+    """Clip the gradient to this norm. 0 turns clipping off."""
 
     @property
     def uses_bitsandbytes(self) -> bool:

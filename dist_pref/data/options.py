@@ -55,45 +55,45 @@ class DataOptions(Options):
     """Data"""
 
     dataset_name: DatasetName | None = None
-    """A file, a folder or a hub name."""
+    """The training data: a file, a folder or a hub name."""
     dataset_config: str | None = None
     """The subset of a hub or folder dataset."""
     dataset_train_split: str = "train"
-    """The split to train on. A file is one split, `train`; slices such as `train[:90%]` work."""
+    """The split to train on. A single file has one split, `train`. Slices such as `train[:90%]` work."""
     datasets: list[_Entry] | None = Field(default=None, min_length=1)
-    """A mixture, in place of `dataset_name`. Each entry has a `path`, and may have a `name`, `split`, `fraction`,
-    `weight`, `seed`, `columns` and `dataset_columns`."""
+    """A mixture of datasets, in place of `dataset_name`. Each entry has a `path`, and may have a `name`, `split`,
+    `fraction`, `weight`, `seed`, `columns` and `dataset_columns`."""
     dataset_columns: dict[str, str | None] = {}
-    """For each of our column names, the data's own, as in `{prompt: problem, chosen: good, rejected: bad}`."""
+    """Maps dist_pref's column names to those of your data, as in `{prompt: problem, chosen: good, rejected: bad}`."""
     eval_dataset_name: _OneOrNamed | None = None
-    """The data to evaluate on, if it is not a split of `dataset_name`. Several sets are logged apart, by their names
-    here: `{chat: chat.jsonl, code: {path: code, split: test}}`."""
+    """The data to evaluate on, if it is not a split of `dataset_name`. To log several sets separately, name each:
+    `{chat: chat.jsonl, code: {path: code, split: test}}`."""
     dataset_test_split: str | None = None
     """The split to evaluate on. If unset: `test`, or else the evaluation data's only split."""
     test_split_size: float | None = Field(default=None, gt=0)
-    """Hold this fraction of the training rows out to evaluate on, or from 1 up, this number. A prompt's rows stay
-    together."""
+    """How much of the training data to hold out for evaluation: a fraction below 1, or else a number of rows. Rows with
+    the same prompt stay together."""
     max_length: _Limit | None = "auto"
-    """The most tokens in a prompt plus one answer. `auto` is the model's context, and splits a micro-batch of long rows
-    to bound its memory. `null` is no limit."""
+    """The most tokens in a prompt plus one answer. `null` is no limit. `auto` is the model's context length, and also
+    splits a micro-batch of long rows to bound its memory."""
     truncation_mode: Literal["keep_start", "keep_end"] = "keep_start"
     """`keep_start` cuts each answer's end; `keep_end` cuts the prompt's start."""
     chat_template_path: str | None = None
-    """A Jinja file, or the name or folder of a chat model, whose template replaces the tokenizer's. A model also gives
-    its special tokens and its end token."""
+    """A chat template to use in place of the tokenizer's: a Jinja file, or the name or folder of a chat model. A chat
+    model also supplies its special tokens and its end token."""
     add_template_tokens: bool = True
-    """Make tokens of that template's markers, where the model lacks them. If false, they stay plain text."""
+    """Add the markers of `chat_template_path` to the vocabulary if they are missing. If false, they stay text."""
     eos_token: str | None = None
-    """The token that ends an answer, and at which the saved model stops; the tokenizer's if unset."""
+    """The token that ends an answer, and at which the saved model stops. If unset: the tokenizer's end token."""
     chat_template_kwargs: dict[str, Any] = {}
-    """Passed to the chat template. A row's own `chat_template_kwargs` override these. A key that the template never
+    """Arguments for the chat template. A row's own `chat_template_kwargs` override these. A key that the template never
     reads is refused."""
     dataset_num_proc: int | None = Field(default=None, ge=1)
-    """Processes for tokenising. If unset, the node's spare cores are used, unless the data is small."""
+    """The number of processes that tokenise. If unset: the node's spare cores, unless the data is small."""
     streaming: bool = False
     """Read and tokenise the data as training goes, and keep none of it on disk. It needs `max_steps`."""
     streaming_buffer_size: int = Field(default=10_000, ge=1)
-    """A stream is read, and shuffled, in windows of this many rows."""
+    """The number of rows of a stream that are read and shuffled at a time."""
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:

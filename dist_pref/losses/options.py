@@ -14,9 +14,9 @@ class LossOptions(Options):
     """Loss"""
 
     loss_type: OneOrMore[str] = Field(default=["sigmoid"], min_length=1)
-    """One loss or several, by name; `module:name` for one of your own."""
+    """The name of a loss, or a list of names. Give a loss of your own as `module:name`."""
     loss_weights: OneOrMore[float] | None = None
-    """One weight per `loss_type`; 1 each if unset."""
+    """One weight for each loss in `loss_type`. If unset: 1 each."""
     beta: float = Field(default=0.1, gt=0)
     """How closely the policy is held to the reference."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
@@ -24,7 +24,7 @@ class LossOptions(Options):
     reference_free: bool = False
     """Take the reference's log-probs as 0, and load no reference."""
     ld_alpha: float | None = Field(default=None, ge=0, le=1)
-    """The weight of an answer's tokens past the length of the pair's shorter answer (LD-DPO)."""
+    """The weight of the tokens by which an answer is longer than the other answer of its pair (LD-DPO)."""
     use_weighting: bool = False
     """Weight each pair by how likely the policy is to produce it (WPO)."""
     f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] = "reverse_kl"
@@ -36,11 +36,11 @@ class LossOptions(Options):
     simpo_gamma: float = 0.5
     """The target margin of `simpo`."""
     cpo_alpha: float | None = Field(default=None, ge=0)
-    """The weight of the NLL term in `cpo` (1 if unset) and `simpo` (0 if unset)."""
+    """The weight of the negative log-likelihood term of `cpo` (1 if unset) and of `simpo` (0 if unset)."""
     desirable_weight: float = Field(default=1.0, ge=0)
     """The weight of a desirable answer in `kto` and `apo_zero_unpaired`."""
     undesirable_weight: float = Field(default=1.0, ge=0)
-    """The weight of an undesirable answer."""
+    """The weight of an undesirable answer in `kto` and `apo_zero_unpaired`."""
 
     @property
     def losses(self) -> list[Loss]:

@@ -44,37 +44,37 @@ class OutputOptions(Options):
     """Output, logging and evaluation"""
 
     output_dir: str = "trainer_output"
-    """Receives the model, its tokenizer, `metrics.jsonl` and the resolved config."""
+    """The folder for the model, its tokenizer, `metrics.jsonl` and `dist_pref.yaml`, which lists every setting."""
     overwrite_output_dir: bool = False
     """Replace the model, and delete the checkpoints, of a run that is already in `output_dir`."""
     save_dtype: SaveDtype | None = None
-    """If unset, the dtype that the model was stored in; float32 for a new adapter. `float32` saves the masters."""
+    """The saved model's dtype. If unset: that of the starting model's files, or float32 for a new adapter."""
     logging_steps: float = Field(default=10, gt=0)
-    """Steps between lines of `metrics.jsonl`; below 1, a fraction of the run. The last step is always logged."""
+    """Steps between lines of `metrics.jsonl`, or below 1 a fraction of the run. The last step is always logged."""
     logging_first_step: bool = False
     """Log the first step too."""
     disable_tqdm: bool = False
     """Show no progress bars."""
     report_to: OneOrMore[str] = ["none"]
-    """Trackers of accelerate, such as `tensorboard` or `wandb`."""
+    """The experiment trackers to log to, by accelerate's names, such as `tensorboard` or `wandb`."""
     run_name: str | None = None
-    """The run's name in the trackers; the name of `output_dir` if unset. The project is `dist_pref`, or the tracker's
-    own variable, such as `WANDB_PROJECT`."""
+    """The run's name in the trackers. If unset: the name of `output_dir`. The project is `dist_pref`, unless the
+    tracker's own variable, such as `WANDB_PROJECT`, names another."""
     eval_strategy: Strategy | None = None
-    """When to evaluate, besides after the last step. If unset: `steps` where `eval_steps` is set, else `no`."""
+    """When to evaluate, besides after the last step. If unset: `steps` if `eval_steps` is set, else `no`."""
     eval_steps: float | None = Field(default=None, gt=0)
-    """Steps between evaluations, or a fraction of the run; `logging_steps` if unset."""
+    """Steps between evaluations, or below 1 a fraction of the run. If unset: `logging_steps`."""
     eval_on_start: bool = False
     """Evaluate before the first step."""
     per_device_eval_batch_size: int = Field(default=8, ge=1)
     """Rows in one evaluation batch of one process."""
     num_eval_samples: int = Field(default=0, ge=0)
-    """At each evaluation, generate answers to this many prompts of each set, into `samples.jsonl` and the trackers.
-    The share that stopped and their mean length are logged."""
+    """At each evaluation, generate answers to this many prompts of each evaluation set. The answers go to
+    `samples.jsonl` and the trackers. Their mean length, and the share that ended by themselves, are logged."""
     eval_max_new_tokens: int = Field(default=128, ge=1)
-    """The most tokens in such an answer."""
+    """The most tokens in a generated answer."""
     scores_path: str | None = None
-    """For `eval`: a file that receives each row's lengths and metrics, as JSON lines."""
+    """For `dist-pref eval`: a file that receives each row's lengths and metrics, as JSON lines."""
 
     @property
     def trackers(self) -> list[str]:
@@ -107,21 +107,21 @@ class CheckpointOptions(Options):
     """Checkpoints"""
 
     save_strategy: Strategy = "steps"
-    """When to write a checkpoint. Unless `no`, the last step writes one too."""
+    """When to write a checkpoint. Unless this is `no`, the last step writes one too."""
     save_steps: float = Field(default=500, gt=0)
-    """Steps between checkpoints; below 1, a fraction of the run."""
+    """Steps between checkpoints, or below 1 a fraction of the run."""
     save_total_limit: int | None = Field(default=None, ge=1)
     """Delete the oldest checkpoints beyond this many. The best and the newest are both kept, even with a limit of 1."""
     resume_from_checkpoint: Annotated[bool | str | None, Field(union_mode="left_to_right")] = None
-    """A checkpoint's folder, or `true` for the newest in `output_dir`, if there is one."""
+    """A checkpoint's folder, or `true` for the newest checkpoint in `output_dir`, if there is one."""
     allow_changed_data: bool = False
-    """Resume even if the training data, as tokenised, is no longer the checkpoint's."""
+    """Resume even if the tokenised training data has changed since the checkpoint was written."""
     load_best_model_at_end: bool = False
     """Save the model of the best evaluation in `output_dir`, in place of the last step's."""
     metric_for_best_model: str | None = None
-    """The metric that says which is best, with or without `eval_`; `loss` if unset. The best step gets a checkpoint."""
+    """The metric that picks the best step, with or without `eval_`. If unset: `loss`. That step gets a checkpoint."""
     greater_is_better: bool | None = None
-    """Its direction. If unset: true, unless its name ends in `loss`."""
+    """Whether a larger `metric_for_best_model` is better. If unset: true, unless its name ends in `loss`."""
     early_stopping_patience: int | None = Field(default=None, ge=1)
     """End the run after this many evaluations in a row that are no better than the best."""
 
@@ -160,15 +160,15 @@ class HubOptions(Options):
     """Publishing"""
 
     push_to_hub: Annotated[bool, BeforeValidator(lambda value: value or False)] = False
-    """Upload the result and its card to the Hugging Face hub at the end. The rights are checked before the run."""
+    """Upload the model and its card to the Hugging Face hub at the end. Write access is checked before the run."""
     hub_model_id: str | None = None
-    """The repository, with or without its namespace; the name of `output_dir` if unset."""
+    """The repository, with or without its namespace. If unset: the name of `output_dir`."""
     hub_revision: str | None = None
-    """Its branch, which is created if need be; `main` if unset."""
+    """The branch to push to, which is created if it is missing. If unset: `main`."""
     hub_private_repo: bool | None = None
     """Whether a new repository is private. If unset: public, unless the organisation's default is private."""
     hub_token: SecretStr | None = Field(default=None, exclude=True)
-    """A token that may write; that of `HF_TOKEN` or `hf auth login` if unset. It is never logged or saved."""
+    """A token with write access. It is never logged or saved. If unset: that of `HF_TOKEN` or `hf auth login`."""
 
     @field_validator("hub_token", mode="before")
     @classmethod
@@ -185,19 +185,19 @@ class ExportOptions(Options):
     output_dir: str
     """An empty or new folder for the model."""
     merge_adapter: bool = False
-    """Add a LoRA adapter to its base model."""
+    """Merge a LoRA adapter into its base model."""
     save_dtype: SaveDtype | None = None
-    """If unset, the run's own; for a merged model, the dtype that its base model is stored in."""
+    """The dtype to write. If unset: the one the run saves in, or for a merged model that of the base model's files."""
     model_name_or_path: str | None = None
-    """Where the model that the run started from is, if it has moved."""
+    """The new place of the model that the run started from, if that model has moved."""
     chat_template_path: str | None = None
-    """Where the chat template of a checkpoint of format 2 is, if it has moved."""
+    """The new place of the run's chat template, if it has moved. Only checkpoints of format 2 need this."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     code_revision: str | None = None
-    """The revision of that code."""
+    """The revision of the model's code."""
     host_memory_gib: float | None = Field(default=None, ge=0)
-    """What the weights may take; more goes through temporary files. If unset: half of what is free."""
+    """Host memory for the weights. The rest goes through temporary files. If unset: half of the free memory."""
 
     @classmethod
     def key_list(cls) -> str:
