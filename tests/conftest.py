@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
-from tests.launching import Ranks, collect_less_often
+from tests.launching import Ranks, collect_less_often, forked_ranks
 
 collect_less_often()
 # Both are read on import, before any fixture could set them.
@@ -21,6 +21,11 @@ if sys.platform == "linux":
     # The ranks inherit this. They outnumber the cores, and would spend their time preempting each other's gloo threads.
     with suppress(OSError):  # a sandbox may refuse it
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        forked_ranks()  # starts the fork servers before the workers, which then share them
 
 
 def pytest_collection_modifyitems(config, items):

@@ -5,7 +5,6 @@ python -m tests.kills fsdp2 zero3 --kills 20
 
 import argparse
 import random
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -16,7 +15,7 @@ import yaml
 
 import dist_pref
 from tests import tiny
-from tests.launching import Ranks, finish, free_port, start
+from tests.launching import Ranks, finish, fork, free_port
 from tests.parity import assert_same_run
 
 STEPS_FOR_EACH_KILL = 8
@@ -24,8 +23,8 @@ STEPS_FOR_EACH_KILL = 8
 
 def launch(config_file, restarts=0):
     rendezvous = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", restarts]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *rendezvous]
-    return start([*torchrun, "-m", "dist_pref", "train", config_file])
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, *rendezvous]
+    return fork([*torchrun, "-m", "dist_pref", "train", config_file])
 
 
 def stamp(path):

@@ -1,4 +1,4 @@
-"""Starts real multi-process runs. Starting is slow, so one launch takes many jobs."""
+"""Starts the processes that tests need: commands, torchrun, and ranks that take one job after another."""
 
 import gc
 import itertools
@@ -14,10 +14,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+
+from tests import forking
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = ["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"]
 SHARDED = ["fsdp", "fsdp2", "zero3"]
+# Importing the libraries initialises CUDA, which a fork then cannot use. So with a GPU every process starts afresh.
+CAN_FORK = sys.platform == "linux" and not torch.cuda.is_available()
 _reservations = []
 
 
@@ -34,21 +39,38 @@ def free_port():
     return held.getsockname()[1]
 
 
-def start(command, cwd=ROOT, **environment):
+def _environment(changes):
     paths = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
     # Without LOCAL_SIZE, DeepSpeed on the CPU starts a process to count NUMA nodes at every reduction.
     settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "LOCAL_SIZE": "1"}
-    environment = os.environ | paths | settings | environment
-    # Not pipes: one that nobody is reading fills up, and its rank then holds up all the others.
+    return {name: str(value) for name, value in (os.environ | paths | settings | changes).items()}
+
+
+def start(command, cwd=ROOT, starter=subprocess.Popen, **environment):
+    """Starts a command as a user would. Prefer `fork` for Python, unless the test is about how a process starts."""
+    # The output goes to files. A pipe that nobody reads fills up, and its rank then holds up all the others.
     logs = {name: tempfile.TemporaryFile("a+") for name in ("stdout", "stderr")}  # noqa: SIM115
-    process = subprocess.Popen(
-        list(map(str, command)), cwd=cwd, env={k: str(v) for k, v in environment.items()}, **logs
-    )
+    process = starter(list(map(str, command)), cwd=cwd, env=_environment(environment), **logs)
     process.logs = logs.values()
     return process
+
+
+def forked_ranks():
+    """Returns the environment variables under which torchrun's ranks are forks that have done their imports."""
+    if not CAN_FORK:
+        return {}
+    forking.start_servers(_environment({}))
+    return {"PYTHON_EXEC": str(forking.python_exec())}
+
+
+def fork(args, cwd=ROOT, **environment):
+    """Starts `python ARGS` in a process that has done its imports. ARGS begin with -m or -c."""
+    if not CAN_FORK:
+        return start([sys.executable, *args], cwd, **environment)
+    return start(args, cwd, forking.Fork, **forked_ranks(), **environment)
 
 
 def written(log):
@@ -77,15 +99,15 @@ def finish(process, timeout=600):
 
 def start_torchrun(ranks, *words):
     rendezvous = ["--standalone", "--local-addr", "127.0.0.1"]
-    return start([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, *words])
+    return fork(["-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, *words])
 
 
 def start_on_nodes(folders, ranks, *words):
     """A torchrun in each working folder, with a cache of its own."""
     job = ["--nnodes", len(folders), "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *job, "--nproc-per-node", ranks // len(folders)]
+    torchrun = ["-m", "torch.distributed.run", *job, "--nproc-per-node", ranks // len(folders)]
     return [
-        start([*torchrun, "--node-rank", node, *words], folder, HF_DATASETS_CACHE=folder / "cache")
+        fork([*torchrun, "--node-rank", node, *words], folder, HF_DATASETS_CACHE=folder / "cache")
         for node, folder in enumerate(folders)
     ]
 

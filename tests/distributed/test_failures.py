@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 import time
 from contextlib import suppress
 
@@ -14,7 +13,7 @@ import yaml
 import dist_pref
 from tests import kills, tiny
 from tests.e2e.test_lost_work import RESUMING, ROWS, assert_same_result, folders, write_config
-from tests.launching import finish, free_port, start, start_on_nodes, start_torchrun
+from tests.launching import finish, fork, free_port, start_on_nodes, start_torchrun
 from tests.parity import PLAIN_SGD, assert_same_run, read_metrics
 
 
@@ -25,10 +24,7 @@ def test_sigterm_saves_on_all_ranks_and_the_run_goes_on(tmp_path, model_pair, to
     keys |= {"streaming": True, "streaming_buffer_size": 12, "num_train_epochs": 3} if to_all else {}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys | {"backend": "fsdp2"}))
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
-    ranks = [
-        start([sys.executable, "-m", "dist_pref", "train", file], **group, RANK=rank, LOCAL_RANK=rank)
-        for rank in range(2)
-    ]
+    ranks = [fork(["-m", "dist_pref", "train", file], **group, RANK=rank, LOCAL_RANK=rank) for rank in range(2)]
     metrics, deadline = tmp_path / "stopped/metrics.jsonl", time.monotonic() + 300
     while not (metrics.exists() and metrics.stat().st_size) and ranks[0].poll() is None and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -59,7 +55,7 @@ def test_torchrun_finds_an_error_file_whole_or_not_at_all(tmp_path, is_killed):
     code = "import json, os; from dist_pref.parallel.abort import aborting_all_on_error\n"
     code += "json.dump = lambda *_: os.kill(os.getpid(), 9)\n" * is_killed
     code += "with aborting_all_on_error(): 1 / 0"
-    result = finish(start([sys.executable, "-c", code], TORCHELASTIC_ERROR_FILE=(file := tmp_path / "error.json")))
+    result = finish(fork(["-c", code], TORCHELASTIC_ERROR_FILE=(file := tmp_path / "error.json")))
     if is_killed:
         assert result.returncode == -9 and not file.exists()
     else:
@@ -72,8 +68,8 @@ def test_two_nodes_restart_though_their_launchers_count_restarts_apart(tmp_path,
     keys |= {"save_strategy": "steps", "save_steps": 2, "resume_from_checkpoint": True, "learning_rate": 1e-4}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys))
     job = ["--nnodes", 2, "--max-restarts", 3, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *job, "--local-addr", "127.0.0.1", "-m", "dist_pref"]
-    nodes = [finish(node, 300) for node in [start([*command, "train", file], tmp_path) for _ in range(2)]]
+    command = ["-m", "torch.distributed.run", *job, "--local-addr", "127.0.0.1", "-m", "dist_pref"]
+    nodes = [finish(node, 300) for node in [fork([*command, "train", file], tmp_path) for _ in range(2)]]
     for node in nodes:
         assert not node.returncode and "dist-pref: error" not in node.stderr, node.stderr[-3000:]
     assert any("Resumed from" in node.stderr for node in nodes)
@@ -94,8 +90,8 @@ def test_under_torchrun_a_second_ctrl_c_stops_ranks_that_wait_in_a_collective(tm
     write_config(tmp_path, **policy, loss_type="tests.faults:hangs_in_step_2")
     job = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     # torchrun does not get to kill them.
-    command = [sys.executable, "-m", "torch.distributed.run", *job, "--shutdown-timeout", 3600, "-m", "dist_pref"]
-    launcher = start([*command, "train", "run.yaml"], tmp_path)
+    command = ["-m", "torch.distributed.run", *job, "--shutdown-timeout", 3600, "-m", "dist_pref"]
+    launcher = fork([*command, "train", "run.yaml"], tmp_path)
     kills.wait_for_change(tmp_path / "hanging", launcher)
     ranks = psutil.Process(launcher.pid).children()
     launcher.send_signal(signal.SIGINT)

@@ -11,7 +11,7 @@ import yaml
 
 import dist_pref
 from tests import oracle, tiny
-from tests.launching import finish, free_port, run_jobs, start
+from tests.launching import finish, fork, forked_ranks, free_port, run_jobs, start
 from tests.parity import PLAIN_SGD, assert_equals_oracle, assert_same_metrics, assert_same_run
 
 ROWS = tiny.random_rows(21)
@@ -62,7 +62,7 @@ def test_launcher(tmp_path, keys, default_port_taken, launcher, backend, chosen)
 
 
 def test_two_nodes_under_torchrun(tmp_path, keys):
-    cluster = {"NODES": 2, "PROCESSES": 1, "MASTER_PORT": free_port()}
+    cluster = {"NODES": 2, "PROCESSES": 1, "MASTER_PORT": free_port()} | forked_ranks()
     nodes = [
         script("torchrun", "train", keys | {"backend": "fsdp2"}, tmp_path, NODE_RANK=rank, **cluster) for rank in (0, 1)
     ]
@@ -167,7 +167,7 @@ def test_measure_times_and_checks_each_backend(tmp_path, policy):
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(9))
     flags = ["--model_name_or_path", policy["model_name_or_path"], "--dataset_name", data, "--use_cpu", "--steps", 2]
     flags += ["--optim", "adamw_8bit", "--backends", "ddp", "fsdp2"]
-    result = finish(start([sys.executable, "-m", "dist_pref", "measure", *flags], tmp_path))
+    result = finish(fork(["-m", "dist_pref", "measure", *flags], tmp_path))
     _, single, ddp, fsdp2 = (line.split() for line in result.stdout.splitlines())
     assert result.returncode == 0 and [single[:2], ddp[:2]] == [["single", "1"], ["ddp", "2"]], result.stderr[-3000:]
     speeds = [float(row[2].replace(",", "")) for row in (single, ddp)]

@@ -1,7 +1,6 @@
 """The commands as a user runs them."""
 
 import json
-import subprocess
 import sys
 
 import yaml
@@ -9,13 +8,15 @@ import yaml
 from dist_pref.cli.main import main
 from dist_pref.training.config import Config
 from tests import oracle, tiny
+from tests.launching import finish, fork, start
 from tests.parity import PLAIN_SGD, assert_equals_oracle, assert_same_metrics
 
+COMMAND = ["-m", "dist_pref"]
 ROWS = tiny.random_rows(5)
 
 
-def dist_pref(*words):
-    result = subprocess.run([sys.executable, "-m", "dist_pref", *map(str, words)], capture_output=True, text=True)
+def succeeded(process):
+    result = finish(process)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -25,16 +26,17 @@ def test_train_eval_and_inspect(tmp_path, model_pair):
     keys = PLAIN_SGD | model_pair() | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", ROWS), "beta": 0.5}
     file.write_text(yaml.safe_dump(keys | {"disable_tqdm": False}))
 
-    trained = dist_pref("train", file, "--output_dir", out, "--beta", "0.2")
+    trained = succeeded(start([sys.executable, *COMMAND, "train", file, "--output_dir", out, "--beta", "0.2"]))
     assert trained.stdout == "" and "tokens/s" in trained.stderr and "Layout: shared_prompt" in trained.stderr
     assert_equals_oracle(Config(**keys | {"output_dir": str(out), "beta": 0.2}), ROWS)
 
-    scores = json.loads(dist_pref("eval", file, "--model_name_or_path", out).stdout)
+    scores = json.loads(succeeded(fork([*COMMAND, "eval", file, "--model_name_or_path", out])).stdout)
     _, want = oracle.score(oracle.load(out), oracle.load(keys["ref_model_name_or_path"]), ROWS, beta=0.5)
     assert all(name.startswith("eval_") for name in scores) and scores["eval_runtime"] > 0
     assert_same_metrics(scores, want, prefix="eval_")
 
-    assert list(map(json.loads, dist_pref("inspect", "--json", file).stdout.splitlines())) == ROWS
+    inspected = succeeded(fork([*COMMAND, "inspect", "--json", file]))
+    assert list(map(json.loads, inspected.stdout.splitlines())) == ROWS
 
 
 def test_inspect_shows_the_scored_text(tmp_path, policy, capsys):

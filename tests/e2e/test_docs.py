@@ -14,7 +14,7 @@ import dist_pref
 from dist_pref.cli.flags import describe_keys, parse_flags
 from dist_pref.cli.main import main
 from tests import new_tokens, oracle, tiny
-from tests.launching import ROOT, finish, free_port, start
+from tests.launching import ROOT, finish, forked_ranks, free_port, start
 from tests.parity import read_metrics
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -103,6 +103,8 @@ def arguments_of(command):
 @pytest.mark.parametrize("command", [command for command in COMMANDS if re.match(r"dist-pref [a-z]", command)])
 def test_a_command_of_the_manual(as_a_user, command, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
+    for name, value in forked_ranks().items():  # `dist-pref measure` starts torchrun
+        monkeypatch.setenv(name, value)
     words = arguments_of(command)
     if "runs/mine/checkpoint-500" in words:
         assert main(["train", "CONFIG.yaml", "--output_dir", "runs/mine"]) == 0

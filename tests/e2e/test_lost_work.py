@@ -24,7 +24,7 @@ from dist_pref.training.output import summary
 from dist_pref.training.reference import cache as reference_cache
 from tests import faults, kills, oracle, tiny
 from tests.faults import InStep
-from tests.launching import ROOT, finish, start
+from tests.launching import ROOT, finish, fork
 from tests.parity import PLAIN_SGD, read_metrics, run
 
 ROWS = tiny.random_rows(12)
@@ -298,7 +298,7 @@ def test_a_killed_streams_helpers_end_with_it_so_that_it_can_resume(tmp_path, po
     keys |= {"use_cpu": True, "streaming": True, "streaming_buffer_size": 3000, "dataset_num_proc": 2}
     keys |= {"num_train_epochs": 3, "save_strategy": "steps", "save_steps": 2, "output_dir": str(tmp_path / "out")}
     (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(keys | {"max_steps": 10**6, "save_total_limit": 99}))
-    process = start([sys.executable, "-m", "dist_pref", "train", file])
+    process = fork(["-m", "dist_pref", "train", file])
     kills.wait_for_change(tmp_path / "out/checkpoint-[0-9]*", process)
     helpers, deadline = psutil.Process(process.pid).children(), time.monotonic() + 60
     process.kill()
