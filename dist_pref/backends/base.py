@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from dist_pref.backends.masters import Masters
-from dist_pref.backends.options import EngineOptions
+from dist_pref.backends.traits import Traits
 from dist_pref.common.host import Pending
 from dist_pref.kernels.rounding import follows_the_rule, rounded
 from dist_pref.parallel.world import World
@@ -22,16 +22,11 @@ Write = Callable[[ProcessGroup | None], None]
 
 
 class Backend(ABC):
-    # Whether weights are sharded over the ranks. If not, each GPU holds the whole model.
-    shards_weights = False
-    # Whether mixed precision computes with 16-bit copies of all weights. If not, it is autocast.
-    casts_weights = False
-
-    def __init__(self, name: str, options: EngineOptions, world: World) -> None:
-        self.name = name
-        self.options = options
-        self.world = world
-        self.compute_dtype = options.compute_dtype
+    def __init__(self, traits: Traits, world: World) -> None:
+        self.traits, self.world = traits, world
+        self.name, self.options = traits.name, traits.options
+        self.shards_weights, self.casts_weights = traits.shards_weights, traits.casts_weights
+        self.compute_dtype = traits.options.compute_dtype
         self._policy: Any = None
         self._masters = Masters(self.compute_dtype)
         # The exact values of a moving reference's rounded weights. Only rank 0 has the tensors, on its host.
@@ -73,14 +68,6 @@ class Backend(ABC):
 
     def leave_in_float32(self, names: Collection[str]) -> None:  # noqa: B027  (most backends cast all weights)
         """Before wrapping: these weights are served in float32, so they need no rounding."""
-
-    def buffer_bytes(self, model: Any, layers: list[nn.Module]) -> float:
-        """The most that it allocates during a micro-batch, besides gradients and the copies of three layers."""
-        return 0
-
-    def update_bytes(self, trained: Sequence[Tensor]) -> int:
-        """What `step` allocates for a while, besides the gradients."""
-        return 0
 
     def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
         """Let go of a frozen model, so that its memory can be collected."""

@@ -12,18 +12,17 @@ import torch.distributed as dist
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.ddp import Ddp
-from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.backends.fsdp import Fsdp
 from dist_pref.backends.fsdp2 import Fsdp2
 from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.single import Single
+from dist_pref.backends.traits import Traits
 from dist_pref.errors import UsageError
 from dist_pref.kernels.devices import compile_to_own_disk
 from dist_pref.parallel.launcher import ON_ITS_OWN, launched_processes, refuse_bare_mpirun, srun_variables
 from dist_pref.parallel.world import World
 
-# The rest of a GPU is left to activations and the head.
-_MAX_MEMORY_FOR_WEIGHTS = 0.5
+_TORCH_BACKENDS: dict[str, Callable[[Traits, World], Backend]] = {"ddp": Ddp, "fsdp": Fsdp, "fsdp2": Fsdp2}
 
 
 def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) -> Backend:
@@ -37,10 +36,6 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
         refuse_bare_mpirun()
     if (processes := launched_processes()) > 1:
         compile_to_own_disk()
-    if options.uses_deepspeed:
-        return _start_deepspeed(options, processes)
-    if options.backend == "single" and processes > 1:
-        raise UsageError(f"backend is single, but {processes} processes were launched; choose another, such as auto.")
     joined = cache(partial(_join, options))
 
     def fraction_of_gpu() -> float:
@@ -50,23 +45,10 @@ def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) ->
         memory = min(world.gather_objects(torch.cuda.get_device_properties(world.device).total_memory))
         return world.on_main(unsharded_bytes) / memory
 
-    name = torch_backend(options, processes, fraction_of_gpu)
-    kinds: dict[str, Callable[[str, EngineOptions, World], Backend]] = {"ddp": Ddp, "fsdp": Fsdp, "fsdp2": Fsdp2}
-    return (
-        Single(name, options, World.alone(options.on_gpu)) if name == "single" else kinds[name](name, options, joined())
-    )
-
-
-def torch_backend(options: EngineOptions, processes: int, fraction_of_gpu: Callable[[], float]) -> str:
-    """For a run without DeepSpeed. `fraction_of_gpu` is what its weights and their state would fill under DDP."""
-    if options.backend != "auto":
-        return options.backend
-    if options.cpu_offload == "all" or options.fsdp_shard_size:
-        return "fsdp2"
-    if processes == 1:
-        return "single"
-    may_shard = not (options.ddp_find_unused_parameters or options.uses_bitsandbytes)
-    return "fsdp2" if may_shard and fraction_of_gpu() > _MAX_MEMORY_FOR_WEIGHTS else "ddp"
+    traits = Traits.of(options, processes, fraction_of_gpu)
+    if traits.name == "single":
+        return Single(traits, World.alone(options.on_gpu))
+    return _start_deepspeed(traits) if traits.zero else _TORCH_BACKENDS[traits.name](traits, joined())
 
 
 def _join(options: EngineOptions) -> World:
@@ -74,7 +56,7 @@ def _join(options: EngineOptions) -> World:
         world = _join_sruns_tasks(options, variables)
     else:
         world = World.join(options.on_gpu, options.ddp_timeout)
-    return world.in_sequence_groups(options.sequence_parallel_size, options.ddp_timeout)
+    return world.in_sequence_groups(options.sequence_parallel_size)
 
 
 def _join_sruns_tasks(options: EngineOptions, variables: dict[str, str]) -> World:
@@ -92,18 +74,17 @@ def _join_sruns_tasks(options: EngineOptions, variables: dict[str, str]) -> Worl
     return world
 
 
-def _start_deepspeed(options: EngineOptions, processes: int) -> Backend:
-    zero = ZeroConfig(options, processes)
+def _start_deepspeed(traits: Traits) -> Backend:
     if find_spec("deepspeed") is None:
-        raise UsageError(f"The backend {zero.backend} needs DeepSpeed; run: pip install deepspeed")
-    world = _join(options)
+        raise UsageError(f"The backend {traits.name} needs DeepSpeed; run: pip install deepspeed")
+    world = _join(traits.options)
     # DeepSpeed reads both from the environment.
     os.environ.setdefault("LOCAL_RANK", "0")
-    if not options.on_gpu:
+    if not traits.options.on_gpu:
         os.environ["DS_ACCELERATOR"] = "cpu"
     from dist_pref.backends.deepspeed.engine import DeepSpeed
 
-    return DeepSpeed(zero.backend, options, world, zero)
+    return DeepSpeed(traits, world)
 
 
 def _check_accelerate_settings(options: EngineOptions) -> None:

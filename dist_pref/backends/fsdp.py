@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Sha
 
 from dist_pref import private
 from dist_pref.backends.sharded import Sharded
+from dist_pref.backends.traits import MIXED_DTYPES_UNDER_FSDP
 from dist_pref.errors import UsageError
 from dist_pref.parallel.experts import blocks_of_separate_experts
 
@@ -24,9 +25,7 @@ class Fsdp(Sharded):
                 for name, factor in factors.items():
                     factors[name] = self._wrap(factor)
         if len({parameter.dtype for _, parameter in _own_parameters(unit)}) > 1:
-            raise UsageError(
-                "fsdp cannot hold this adapter beside 16-bit weights; use backend: fsdp2, or remove dtype."
-            )
+            raise UsageError(MIXED_DTYPES_UNDER_FSDP)
         return self._wrap(unit)
 
     def _wrap(self, module: nn.Module) -> nn.Module:

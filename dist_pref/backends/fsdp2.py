@@ -12,13 +12,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import distribute_tensor
 
 from dist_pref import private
-from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.sharded import Sharded
-from dist_pref.errors import UsageError
+from dist_pref.backends.traits import REMAINDER_BYTES, Traits, parameter_bytes
 from dist_pref.parallel.world import World, on_own_cores
 
-# What a trained parameter adds to its shard: a gradient, AdamW's moments and perhaps a remainder.
-_TRAINING_BYTES = 14
+# An upper bound, for every dtype and optimizer, on what a trained parameter takes besides its weight.
+_TRAINING_BYTES = parameter_bytes(4).gradient + parameter_bytes(4).optimizer + REMAINDER_BYTES
 # Of the GPU's memory: what gathered weights and unreduced gradients leave free, and gradients that are always kept.
 _LEFT_FREE, _NEGLIGIBLE = 0.1, 0.01
 
@@ -33,11 +32,10 @@ class _Sizes(NamedTuple):
 
 
 class Fsdp2(Sharded):
-    def __init__(self, name: str, options: EngineOptions, world: World) -> None:
-        super().__init__(name, options, world)
-        ours = (
-            torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device) if options.on_gpu else 0
-        )
+    def __init__(self, traits: Traits, world: World) -> None:
+        super().__init__(traits, world)
+        device = world.device
+        ours = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) if self.options.on_gpu else 0
         # Agreed, since what a rank keeps decides which collectives it makes.
         self._capacity = min(world.gather_objects(ours))
         self._defers_reduction = False
@@ -45,6 +43,10 @@ class Fsdp2(Sharded):
 
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         offloads = self.options.cpu_offload == "all"
+        # peft computes DoRA's norms from the weight, and would take the packed bytes for its values.
+        adapted: list[Any] = [module for module in unit.modules() if isinstance(module, LoraLayer)]
+        if any(_in_4_bits(module) for module in adapted if any(module.use_dora.values())):
+            self.traits.check_weights(in_4_bits=True, with_dora=True)
         packed = _as_plain_parameters(unit)
         fully_shard(
             unit,
@@ -127,7 +129,7 @@ class Fsdp2(Sharded):
                 weight.dtype if id(weight) in packed else self.compute_dtype or weight.dtype for weight in weights
             )
             gathered = sum(weight.numel() * dtype.itemsize for weight, dtype in zip(weights, dtypes, strict=True))
-            held = (stored + _TRAINING_BYTES * trained) / self._mesh.shape[-1]
+            held = (stored + _TRAINING_BYTES * trained) / self.traits.shards
             vars(wrapper)["_sharded_sizes"] = _Sizes(units, held, gathered, 4 * trained)
         return vars(wrapper)["_sharded_sizes"]
 
@@ -167,10 +169,6 @@ def _as_plain_parameters(unit: nn.Module) -> list[tuple[Any, Any]]:
 
     torch 2.11 shards only floats. 16-bit ones would not do: on a GPU, FSDP's copy turns all their NaNs into one.
     """
-    # peft would take the plain parameter for the weight's values, when it computes DoRA's norms.
-    adapted: list[Any] = [module for module in unit.modules() if isinstance(module, LoraLayer)]
-    if any(_in_4_bits(module) for module in adapted if any(module.use_dora.values())):
-        raise UsageError("fsdp2 cannot shard 4-bit weights under DoRA; use backend ddp, or plain LoRA.")
     packed = []
     for module in _in_4_bits(unit):
         if hasattr(module.weight, "quant_state"):

@@ -1,35 +1,24 @@
 """What both generations of FSDP share: the device mesh, and sharding a model one layer at a time."""
 
 from abc import abstractmethod
-from datetime import timedelta
 from itertools import pairwise
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from dist_pref.backends.masters import local_shard
-from dist_pref.backends.options import EngineOptions
 from dist_pref.backends.torch_engine import TorchEngine
-from dist_pref.errors import UsageError
+from dist_pref.backends.traits import Traits
 from dist_pref.parallel.broadcast import broadcast_parameters, sharding_units
 from dist_pref.parallel.world import World
 
 
 class Sharded(TorchEngine):
-    shards_weights = casts_weights = True
-
-    def __init__(self, name: str, options: EngineOptions, world: World) -> None:
-        super().__init__(name, options, world)
-        shards = options.fsdp_shard_size or world.size
-        if world.size % shards:
-            sizes = ", ".join(str(size) for size in range(2, world.size + 1) if world.size % size == 0)
-            raise UsageError(
-                f"fsdp_shard_size {shards} does not divide {world.size} processes; remove it, or use one of: {sizes}."
-            )
-        self._mesh = _mesh(world, shards, timedelta(seconds=options.ddp_timeout))
-        self._shard_group: dist.ProcessGroup = self._mesh.get_group("shard")
+    def __init__(self, traits: Traits, world: World) -> None:
+        super().__init__(traits, world)
+        self._mesh = world.sharding_mesh(traits.shards)
+        self._shard_group: dist.ProcessGroup = self._mesh.get_group(self._mesh.ndim - 1)
         # While a model is wrapped: the layer that is sure to run after a unit, and so is gathered ahead.
         self._next_layer: dict[nn.Module, nn.Module] = {}
 
@@ -80,14 +69,3 @@ class Sharded(TorchEngine):
 
     def _gather_ahead(self) -> None:
         """Once all the units are sharded."""
-
-
-def _mesh(world: World, shards: int, timeout: timedelta) -> DeviceMesh:
-    if shards == world.size:
-        return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
-    # The groups that a mesh makes itself would have torch's default timeout.
-    ranks = torch.arange(world.size).view(-1, shards)
-    groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
-    for group in groups:
-        world.connect(group)
-    return DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=("replicate", "shard"))

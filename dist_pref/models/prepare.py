@@ -1,6 +1,5 @@
 """From a recipe to a model that is ready to score batches under a backend."""
 
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +20,7 @@ from dist_pref.kernels.attention.dispatch import Triton
 from dist_pref.kernels.layer.graph import Pool
 from dist_pref.kernels.recurrent.forks import MixerKind
 from dist_pref.models import towers
-from dist_pref.models.fuse.budget import ActivationBudget, Reserve
+from dist_pref.models.fuse.budget import ActivationBudget, Reserve, allows_graphs, budget_gib, largest_layer
 from dist_pref.models.fuse.decoder import FusedLayer, fuse_layers, modules_after_skip
 from dist_pref.models.fuse.graphs import LayerGraphs
 from dist_pref.models.fuse.guard import FallbackGuard
@@ -54,8 +53,7 @@ class PreparedModel(NamedTuple):
 
 
 def load_on_all(recipe: Recipe, backend: Backend) -> LoadedModel:
-    if recipe.source.is_quantised and backend.shards_weights and backend.name != "fsdp2":
-        raise UsageError(f"{backend.name} cannot shard 4-bit weights; use backend fsdp2, ddp, zero1 or zero2.")
+    backend.traits.check_weights(in_4_bits=recipe.source.is_quantised)
     # A large model may take longer than `ddp_timeout`.
     return backend.world.on_all(lambda: load_base_model(recipe, backend.world), no_timeout=True)
 
@@ -219,21 +217,19 @@ def _with_agreed_kernels(plan: ExecutionPlan, loaded: LoadedModel, backend: Back
 def _activation_budget(
     fused: list[FusedLayer], loaded: LoadedModel, plan: ExecutionPlan, backend: Backend, options: ModelOptions
 ) -> ActivationBudget:
-    gib = options.layer_memory_gib if options.gradient_checkpointing else math.inf
     model, layers = loaded.model, decoder_layers(loaded.model)
-    # Nothing counts what full logits or a layer's own code will need, and offloading says that memory is short.
     is_all_fused = len(fused) == model.config.get_text_config().num_hidden_layers and not isinstance(plan.head, str)
-    if gib is None and (options.activation_offloading or not is_all_fused):
-        gib = 0
+    gib = budget_gib(options, is_predictable=is_all_fused)
+    hidden_size = model.config.get_text_config().hidden_size
     dtype = backend.compute_dtype or model.dtype
     states, head = dtype if backend.casts_weights else model.dtype, model.get_output_embeddings().weight
     reserve = Reserve.of(
         options.head_memory_gib,
         vocab=len(head),
         head=head.numel(),
-        largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
+        largest_layer=largest_layer(layers),
         trains_head=head.requires_grad,
-        buffer_bytes=backend.buffer_bytes(model, layers),
+        buffer_bytes=backend.traits.buffer_bytes(hidden_size, layers, sum(each.numel() for each in model.parameters())),
     )
     return ActivationBudget.of(gib, backend.world.device, [each.token_bytes(states, dtype) for each in fused], reserve)
 
@@ -242,7 +238,7 @@ def _layer_graphs(
     fused: list[FusedLayer], model: nn.Module, plan: ExecutionPlan, budget: ActivationBudget | None, backend: Backend
 ) -> LayerGraphs | None:
     """Graphs need weights that stay in place, our attention kernel, and the memory to keep all activations."""
-    if not budget or budget.gib not in (None, math.inf) or backend.shards_weights or backend.world.sequence.size > 1:
+    if not budget or not allows_graphs(backend.traits, budget.gib):
         return None
     layers, dtype = decoder_layers(model), backend.compute_dtype or next(model.parameters()).dtype
     if plan.fused_layers < len(layers) or not all(layer.can_be_graphed for layer in fused):
@@ -253,9 +249,9 @@ def _layer_graphs(
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     return LayerGraphs(
         budget,
-        largest_layer=max(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
+        largest_layer=largest_layer(layers),
         cast_bytes=sum(weight.numel() * dtype.itemsize for weight in matrices if weight.dtype != dtype),
-        gradient_bytes=sum(weight.nbytes for weight in trained) + backend.update_bytes(trained),
+        gradient_bytes=sum(weight.nbytes for weight in trained) + backend.traits.update_bytes(trained),
     )
 
 

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from dist_pref import private
 from dist_pref.errors import UsageError
@@ -30,11 +31,20 @@ _kept_groups: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary(
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among the ranks of a run.
+
+    `mesh` lists all ranks in order, and every smaller group is a row or column of a two-dimensional view of it.
+    Sequence groups and shard groups are the rows of two separate views, since neither size has to divide the other.
+    FSDP shards over the ranks of a sequence group like any others.
+    """
+
     rank: int
     size: int
     device: torch.device
+    mesh: DeviceMesh | None = None  # None for a process that has joined no process group
+    timeout: timedelta | None = None  # of the collectives in the mesh's groups
     sequence: SequenceGroup = field(default_factory=SequenceGroup)
-    # For another thread: a group from `on_hosts` that carries all its objects. It may use no other collective.
+    # Set in a background thread's copy: a group from `on_hosts`. That thread may only exchange objects, through it.
     own_group: dist.ProcessGroup | None = None
 
     @classmethod
@@ -53,8 +63,8 @@ class World:
                 )
             torch.cuda.set_device(local_rank)
         allow_many_sockets()
+        timeout = timedelta(seconds=timeout_seconds)
         if not dist.is_initialized():
-            timeout = timedelta(seconds=timeout_seconds)
             store, rank, size = meet(timeout)
             choose_interface(store, rank, size)
             # Gloo carries host tensors only: with CUDA tensors it gives ZeRO-3 wrong gradients.
@@ -67,33 +77,37 @@ class World:
             )
         else:  # the caller's group may be NCCL alone, but a run adds gloo groups
             choose_interface(private.default_store(), dist.get_rank(), dist.get_world_size())
-        world = cls(dist.get_rank(), dist.get_world_size(), cls.alone(on_gpu).device)
-        world.connect(dist.group.WORLD)
-        return world
+        device, everyone = cls.alone(on_gpu).device, dist.group.WORLD
+        assert everyone
+        mesh = DeviceMesh.from_group(everyone, device.type, mesh_dim_names=("world",))
+        _connect(everyone, device)
+        return cls(dist.get_rank(), dist.get_world_size(), device, mesh, timeout)
 
-    def in_sequence_groups(self, size: int, timeout_seconds: int) -> "World":
-        """Neighbouring ranks make a group, so that its heavy traffic stays within a node."""
+    def in_sequence_groups(self, size: int) -> "World":
+        """Returns a copy in which every `size` neighbouring ranks, usually of one node, make a sequence group."""
         if size == 1:
             return self
-        group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout_seconds))
-        self.connect(group, all_to_all=True)
+        group = self._own_row(self._rows_of(size), all_to_all=True)
         return replace(self, sequence=SequenceGroup(self.rank % size, size, group))
 
-    def connect(self, group: Any, *, all_to_all: bool = False) -> None:
-        """Runs each kind of collective once. NCCL takes its buffers from the GPU on first use, which would otherwise
-        be in the first backward, when the layers have filled it."""
-        if self.device.type != "cuda" or (size := group.size()) == 1:
-            return
-        for count in _CONNECTING_SIZES:
-            part = torch.zeros(-(-count // size), device=self.device)
-            whole = part.repeat(size)
-            dist.broadcast(whole, dist.get_global_rank(group, 0), group)
-            dist.all_reduce(whole, group=group)
-            dist.all_gather(list(whole.chunk(size)), part, group)
-            dist.reduce_scatter(part, list(whole.chunk(size)), group=group)
-            if all_to_all:
-                dist.all_to_all_single(whole, whole.clone(), group=group)
-        torch.cuda.synchronize(self.device)
+    def sharding_mesh(self, shards: int) -> DeviceMesh:
+        """Returns the mesh for FSDP. Its last axis has the `shards` neighbouring ranks that divide one model."""
+        if self.mesh and shards == self.size:
+            return self.mesh
+        ranks = self._rows_of(shards)
+        groups = [self._own_row(ranks.T), self._own_row(ranks)]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    def _rows_of(self, size: int) -> Tensor:
+        assert self.mesh
+        return self.mesh.mesh.view(-1, size)
+
+    def _own_row(self, rows: Tensor, *, all_to_all: bool = False) -> dist.ProcessGroup:
+        """Makes a process group of each row of ranks, and returns this rank's. Every rank must call it."""
+        # The groups that a `DeviceMesh` makes itself would have torch's default timeout.
+        group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)
+        _connect(group, self.device, all_to_all=all_to_all)
+        return group
 
     @property
     def data_size(self) -> int:
@@ -199,6 +213,25 @@ class World:
         start, stop = sum(counts[: self.data_rank]), sum(counts[: self.data_rank + 1])
         whole = self.sum(torch.nn.functional.pad(part.detach(), (start, sum(counts) - stop)))
         return torch.cat([whole[..., :start], part, whole[..., stop:]], -1)
+
+
+def _connect(group: Any, device: torch.device, *, all_to_all: bool = False) -> None:
+    """Runs each kind of collective once, so that NCCL allocates its buffers now.
+
+    NCCL would otherwise allocate them in the first backward, when activations have filled the GPU.
+    """
+    if device.type != "cuda" or (size := group.size()) == 1:
+        return
+    for count in _CONNECTING_SIZES:
+        part = torch.zeros(-(-count // size), device=device)
+        whole = part.repeat(size)
+        dist.broadcast(whole, dist.get_global_rank(group, 0), group)
+        dist.all_reduce(whole, group=group)
+        dist.all_gather(list(whole.chunk(size)), part, group)
+        dist.reduce_scatter(part, list(whole.chunk(size)), group=group)
+        if all_to_all:
+            dist.all_to_all_single(whole, whole.clone(), group=group)
+    torch.cuda.synchronize(device)
 
 
 def _new_host_group() -> dist.ProcessGroup:

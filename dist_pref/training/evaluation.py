@@ -26,7 +26,7 @@ from dist_pref.training.progress import count_tokens
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.models import Models, load_models, policy_recipe
 from dist_pref.training.setup.objects import taking_objects
-from dist_pref.training.setup.start import explaining_out_of_memory, started
+from dist_pref.training.setup.start import started
 from dist_pref.training.step import Pass
 
 
@@ -103,7 +103,6 @@ def evaluate(
         config, objects = held.enter_context(taking_objects(config, model, ref_model, tokenizer, None, eval_dataset))
         listeners = Callbacks(callbacks, config)
         held.enter_context(guarding_log())
-        held.enter_context(explaining_out_of_memory(config))
         backend, inputs = held.enter_context(started(config, objects))
         world, file = backend.world, Path(config.scores_path or "")
         if config.scores_path:

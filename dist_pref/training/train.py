@@ -49,7 +49,7 @@ from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.models import Models, check_settings_fit, load_models, policy_recipe
 from dist_pref.training.setup.objects import Objects, taking_objects
 from dist_pref.training.setup.rewind import forget_start, remember_start, rewound
-from dist_pref.training.setup.start import explaining_out_of_memory, started, with_checkpoints_exported
+from dist_pref.training.setup.start import started, with_checkpoints_exported
 from dist_pref.training.signals import deferring_signals
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,6 @@ def train(
     with (
         taking_objects(config, model, ref_model, tokenizer, train_dataset, eval_dataset) as (ours, objects),
         guarding_log(),
-        explaining_out_of_memory(ours),
         ExitStack() as held,
     ):
         ours.check_for_training()

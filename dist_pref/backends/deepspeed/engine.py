@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from dist_pref import private
 from dist_pref.backends.base import Backend, Hold, Write
 from dist_pref.backends.deepspeed import overhead
-from dist_pref.backends.deepspeed.config import ZeroConfig
 from dist_pref.backends.deepspeed.order import GradientOrder
 from dist_pref.backends.deepspeed.state import (
     cast_masters,
@@ -33,7 +32,7 @@ from dist_pref.backends.deepspeed.state import (
     stage_checkpoint,
 )
 from dist_pref.backends.optimizer import build_optimizer, step
-from dist_pref.backends.options import EngineOptions
+from dist_pref.backends.traits import Traits
 from dist_pref.common.host import Pending
 from dist_pref.errors import UsageError
 from dist_pref.kernels.rounding import follows_the_rule
@@ -46,13 +45,12 @@ logger = logging.getLogger(__name__)
 
 
 class DeepSpeed(Backend):
-    casts_weights = True
-
-    def __init__(self, name: str, options: EngineOptions, world: World, zero: ZeroConfig) -> None:
-        super().__init__(name, options, world)
+    def __init__(self, traits: Traits, world: World) -> None:
+        super().__init__(traits, world)
+        options, zero = traits.options, traits.zero
+        assert zero
         if options.fp16 and not options.on_gpu:
             raise UsageError("DeepSpeed has no fp16 on the CPU; use bf16.")
-        self.shards_weights = name == "zero3"
         self._zero = zero
         self._torch_linear = nn.functional.linear
         private.disable_shared_memory_op(deepspeed)
@@ -72,8 +70,7 @@ class DeepSpeed(Backend):
         self._held: dict[nn.Module, Any] = {}
 
     def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
-        if self.compute_dtype is None and any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
-            raise UsageError("DeepSpeed holds all weights in one dtype; with dtype: bfloat16, set bf16: true.")
+        self.traits.check_weights(in_bfloat16=any(weight.dtype == torch.bfloat16 for weight in model.parameters()))
         originals = {
             parameter: parameter.detach()
             for parameter in model.parameters()
@@ -147,15 +144,6 @@ class DeepSpeed(Backend):
                     nn.ParameterList(parameters.values()), config_dict_or_path=copy.deepcopy(config), dtype=dtype
                 )
         return config
-
-    def buffer_bytes(self, model: Any, layers: list[nn.Module]) -> float:
-        parameters = sum(weight.numel() for weight in model.parameters())
-        values = self._zero.buffered_values(model.config.get_text_config().hidden_size, layers, parameters)
-        return values * (self.compute_dtype or torch.float32).itemsize
-
-    def update_bytes(self, trained: Sequence[Tensor]) -> int:
-        """This rank's part of the gradients is flattened, and then copied to float32."""
-        return sum(weight.numel() * (weight.itemsize + 4) for weight in trained) // self.world.size
 
     def _from_main(self, values: Tensor) -> Tensor:
         """On the other ranks, `values` gives only the shape."""

@@ -14,19 +14,14 @@ from dist_pref.training.setup.models import Models
 
 
 def saved_bytes(models: Models, config: Config, backend: Backend) -> tuple[int, int]:
-    """The sizes of a checkpoint and of the final model. On rank 0, whose shell has the unsharded shapes."""
+    """Returns the sizes of a checkpoint and of the final model. Only rank 0, which has the shell, may call it."""
     assert models.shell
-    checkpoint, model = 0, _model_bytes(models.shell, config)
-    for weight in (weight for weight in models.shell.root.parameters() if weight.requires_grad):
-        # With AdamW, a weight has two moments, and a 16-bit one its rounding remainder too.
-        checkpoint += weight.nbytes if config.optim == "sgd" else weight.numel() * (12 if weight.itemsize == 4 else 8)
-        if config.optim.endswith("8bit"):
-            checkpoint -= 2 * weight.nbytes - 2 * weight.numel()
-        if backend.name in ("zero1", "zero2"):  # they store the weights that compute, beside the master weights
-            checkpoint += weight.numel() * (backend.compute_dtype or weight.dtype).itemsize
-        if config.sync_ref_model:
-            checkpoint += weight.nbytes
-    # What host memory cannot hold of the model waits in temporary files while it is saved.
+    trained = [weight for weight in models.shell.root.parameters() if weight.requires_grad]
+    checkpoint = sum(weight.numel() * backend.traits.checkpoint_bytes(weight.itemsize) for weight in trained)
+    if config.sync_ref_model:
+        checkpoint += sum(weight.nbytes for weight in trained)
+    model = _model_bytes(models.shell, config)
+    # While the model is saved, the part of it that does not fit in host memory lies in temporary files.
     return checkpoint, model + int(max(0, model - host_budget(config.host_memory_gib)))
 
 
@@ -44,7 +39,7 @@ def _model_bytes(shell: Shell, config: Config) -> int:
 
 
 def count_saves(config: Config, step: int, epoch_steps: int, total_steps: int) -> int:
-    """The checkpoints that are due after `step`."""
+    """Returns how many checkpoints the run will still write after `step`."""
     if config.save_strategy == "no" or step == total_steps:
         return 0
     every = epoch_steps if config.save_strategy == "epoch" else in_steps(config.save_steps, total_steps)
@@ -52,13 +47,16 @@ def count_saves(config: Config, step: int, epoch_steps: int, total_steps: int) -
 
 
 def check_space(config: Config, checkpoint: int, model: int, saves: int, kept: list[Path], freed: list[Path]) -> None:
-    """`kept` are the run's checkpoints so far, oldest first. The `freed` folders are deleted before the first step."""
+    """Raises `UsageError` unless the disk has room for `saves` checkpoints and the model, of the given bytes.
+
+    `kept` are the run's checkpoints so far, oldest first. The `freed` folders will be deleted before the first step.
+    """
     limit = config.save_total_limit
     if limit is None:
         needed = saves * checkpoint + model
     else:
         sizes, needed, used = list(map(_bytes_in, kept)), 0, 0
-        for _ in range(min(saves, limit + 1)):  # from then on, each save takes as much as it frees
+        for _ in range(min(saves, limit + 1)):  # each later save takes as much as it frees
             sizes.append(checkpoint)
             needed = max(needed, used + checkpoint)
             used += checkpoint - sum(sizes[:-limit])
@@ -78,7 +76,7 @@ def check_space(config: Config, checkpoint: int, model: int, saves: int, kept: l
 
 
 def _bytes_in(folder: Path) -> int:
-    """What deleting it frees at most. Of a link, only the link is deleted."""
+    """Returns the most that deleting the folder frees. Deleting a link to a folder frees nothing."""
     return 0 if folder.is_symlink() else sum(file.lstat().st_size for file in folder.rglob("*"))
 
 

@@ -118,10 +118,9 @@ class CheckpointWriter:
 
     def _hosts_have_room(self) -> bool:
         """For each node's copies of the state. The steps may have taken memory that was free at the start."""
-        backend, world = self.backend, self.backend.world
-        shards = world.size if backend.name.startswith("zero") or backend.shards_weights else 1
+        world = self.backend.world
         on_node = world.gather_objects(world.first_of_node).count(world.first_of_node)
-        needed = self.checkpoint_bytes * on_node / (self.config.fsdp_shard_size or shards)
+        needed = self.checkpoint_bytes * on_node / self.backend.traits.shards
         return not any(world.gather_objects(needed > host_budget(self.config.host_memory_gib)))
 
     def is_busy(self) -> bool:

@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 
 import torch
 
 from dist_pref.backends.base import Backend
 from dist_pref.backends.choice import start_backend
+from dist_pref.backends.traits import parameter_bytes
 from dist_pref.errors import UsageError
 from dist_pref.models.source import ModelSource
 from dist_pref.parallel.launcher import launched_processes
 from dist_pref.training.config import Config
 from dist_pref.training.export import as_model_folder
+from dist_pref.training.remedies import explaining_out_of_memory
 from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.objects import Objects
 
@@ -29,7 +30,7 @@ def started(config: Config, objects: Objects | None = None) -> Iterator[tuple[Ba
     # of cast weights, so with the cache on, every step would see the first step's weights.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False, cache_enabled=False):
         backend, inputs = _start(config, with_checkpoints_exported(config, objects))
-        with closing(backend):
+        with closing(backend), explaining_out_of_memory(config, backend.traits, inputs.policy):
             yield backend, inputs
 
 
@@ -64,50 +65,16 @@ def _start(config: Config, objects: Objects) -> tuple[Backend, Inputs]:
 
 
 def unsharded_bytes(config: Config, inputs: Inputs) -> int:
+    """Returns what the models would take on each GPU under DDP with AdamW. `backend: auto` chooses by it."""
     if inputs.policy.is_quantised:  # each GPU loads them whole in any case
         return 0
     with torch.device("meta"):
         model = inputs.policy.skeleton()
     model.tie_weights()  # a skeleton has come apart
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    # A full fine-tune adds gradients and AdamW's two moments, and in bfloat16 the remainders.
-    policy_copies = 1 if inputs.trains_adapter else 4 + (config.dtype == "bfloat16")
+    trained = sum(weight.numel() * sum(parameter_bytes(weight.itemsize)) for weight in model.parameters())
     holds_reference = inputs.has_separate_reference(is_trained=True) and not config.precompute_ref_log_probs
-    return weights * (policy_copies + holds_reference)
-
-
-@contextmanager
-def explaining_out_of_memory(config: Config) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        error.add_note("Settings that would help:" + "".join(f"\n  {remedy}" for remedy in _remedies(config)))
-        raise
-
-
-def _remedies(config: Config) -> list[str]:
-    is_sharded = config.backend in ("fsdp", "fsdp2", "zero3")
-    has_adapter = config.use_peft or Path(config.model_name_or_path, "adapter_config.json").exists()
-    has_own_reference = config.needs_reference and bool(config.ref_model_name_or_path or not has_adapter)
-    applies = {
-        "gradient_checkpointing: true": not config.gradient_checkpointing,
-        "a lower per_device_train_batch_size, with more gradient_accumulation_steps": (
-            config.per_device_train_batch_size > 1 and not config.max_tokens_per_batch
-        ),
-        "a lower max_tokens_per_batch": bool(config.max_tokens_per_batch),
-        "a lower per_device_eval_batch_size": config.per_device_eval_batch_size > 1,
-        "precompute_ref_log_probs: true": has_own_reference
-        and not (config.precompute_ref_log_probs or config.sync_ref_model),
-        "layer_memory_gib: 0": config.gradient_checkpointing and config.layer_memory_gib != 0,
-        "a lower head_memory_gib": config.head_memory_gib > 0.5,
-        "backend: fsdp2, on several GPUs": not is_sharded,
-        "dtype: bfloat16": config.dtype == "float32" and not config.fp16,
-        "use_peft: true": not has_adapter,
-        "load_in_4bit: true, for an adapter's base model": has_adapter
-        and not (config.load_in_4bit or config.backend in ("fsdp", "zero3")),
-        "for long pairs: mlp_tiles, sequence_parallel_size, activation_offloading, or a lower max_length": True,
-    }
-    return [remedy for remedy, helps in applies.items() if helps]
+    return int(weights if inputs.trains_adapter else trained) + (weights if holds_reference else 0)
 
 
 def check_sequence_parallel_size(source: ModelSource, size: int, processes: int) -> None:

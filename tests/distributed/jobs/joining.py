@@ -22,7 +22,7 @@ def join(address, port, setting="", callers_interface=None):
     else:
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
     os.environ[SETTING] = setting
-    world = World.join(on_gpu=False, timeout_seconds=60).in_sequence_groups(2, 60)
+    world = World.join(on_gpu=False, timeout_seconds=60).in_sequence_groups(2)
     total = torch.tensor(rank + 1)
     dist.all_reduce(total, group=world.sequence.group)
     dist.all_reduce(total, group=world.host_group)

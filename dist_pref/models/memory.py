@@ -1,0 +1,178 @@
+"""Predicts a run's peak memory on one GPU, without weights. docs/benchmarks.md compares it with measurements.
+
+The prediction is built from what the run itself goes by: the backend's `Traits` for weights, gradients and optimizer
+state, and the rules of `fuse.budget` for activations.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dist_pref.backends.traits import Traits
+from dist_pref.models.fuse.budget import GIB, Reserve, TokenBytes, allows_graphs, budget_gib
+from dist_pref.models.fuse.graphs import longest_graphed_row, pool_bytes
+from dist_pref.models.options import ModelOptions
+from dist_pref.models.sizes import Sizes
+
+# The bytes of a 4-bit parameter with its share of the scales, which may be quantised too.
+_4_BIT_BYTES, _NESTED_4_BIT_BYTES = 0.5625, 0.516
+# The most that a frozen head takes, since it keeps no logits for backward.
+_FROZEN_HEAD_GIB = 0.75
+
+
+class Memory(NamedTuple):
+    """The bytes on one GPU."""
+
+    weights: float
+    gradients: float = 0
+    optimizer: float = 0
+    reference: float = 0
+    activations: float = 0
+    buffers: float = 0  # ZeRO's buckets and gathered weights
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class Load(NamedTuple):
+    """One rank's part of a micro-batch."""
+
+    tokens: float
+    scored_tokens: float
+    uses_cudnn: bool  # whether attention is long enough for cuDNN's kernel, whose output is then worth keeping
+    accumulates: bool  # whether the step has other micro-batches, whose gradients are held meanwhile
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    options: ModelOptions
+    traits: Traits
+    policy: Sizes
+    reference: Sizes | None  # None unless the reference holds weights of its own during training
+    gpu_bytes: float
+    is_quantised: bool
+    shares_prompts: bool
+
+    def peak(self, load: Load, *, least: bool = False) -> Memory:
+        """Returns the memory at its fullest. With `least`, no layer keeps anything just because there is room."""
+        sizes, state, layer = self.policy, self.state, self._layer
+        working = load.tokens * self._working_bytes
+        head_gib = _FROZEN_HEAD_GIB if sizes.is_lora else self.options.head_memory_gib
+        head = min(load.scored_tokens * sizes.vocab * self.compute_dtype.itemsize, head_gib * GIB)
+        head_gradient = 0 if sizes.is_lora else sizes.head * self.stored_dtype.itemsize
+        whole, attended = self.kept_layers(load, least=least)
+        kept = load.tokens * (whole * layer.everything + (attended - whole) * layer.attention)
+        # Backward starts with all the activations, and ends with all the gradients.
+        at_start = state._replace(
+            gradients=state.gradients if load.accumulates else 0,
+            activations=self._input_bytes(load.tokens) + kept + max(head, working) + head_gradient,
+        )
+        at_end = state._replace(activations=max(working, head_gradient))
+        # Each GPU loads a 4-bit model whole, before the backend shards it.
+        loaded = self._frozen_bytes(sizes, sizes.total) * self.traits.weight_shards if self.is_quantised else 0
+        return max(at_start, at_end, Memory(loaded), key=lambda each: each.total)
+
+    @cached_property
+    def state(self) -> Memory:
+        """Everything but the activations."""
+        sizes, traits = self.policy, self.traits
+        itemsize = 4 if sizes.is_lora else self.stored_dtype.itemsize  # LoRA's factors are always float32
+        weights, gradients, optimizer = (each * sizes.trained for each in traits.trained_bytes(itemsize))
+        if sizes.is_lora:
+            weights += self._frozen_bytes(sizes, sizes.total - sizes.trained)
+        reference = self._frozen_bytes(self.reference, self.reference.total) if self.reference else 0
+        buffers = traits.buffer_bytes(sizes.hidden_size, sizes.layers, sizes.total)
+        if traits.shards_weights:
+            # The weights outside the layers are gathered whole, and so are two layers at a time.
+            gathered = (sizes.total - sizes.layer_matrices * (1 - 2 / len(sizes.layers))) * self.compute_dtype.itemsize
+            if traits.offload == "all":
+                return Memory(gathered, buffers=buffers)
+            weights += gathered
+        return Memory(weights, gradients, optimizer, reference, buffers=buffers)
+
+    def kept_layers(self, load: Load, *, least: bool = False) -> tuple[int, int]:
+        """Returns how many layers keep all their activations, and how many keep at least attention's output."""
+        layers, tokens = len(self.policy.layers), max(load.tokens, 1)
+        if self._gib == math.inf:
+            return layers, layers
+        if self._gib is None and least:
+            return 0, 0
+        room = (self._free_bytes(tokens, load.accumulates) if self._gib is None else self._gib * GIB) / tokens
+        output = self._layer.attention if load.uses_cudnn else 0
+        whole = int(np.clip((room - output * layers) // (self._layer.everything - output), 0, layers))
+        if self._gib is None and self.traits.options.sequence_parallel_size > 1:  # as in `ActivationBudget`
+            whole = 0
+        return whole, int(np.clip(room // output, whole, layers)) if output else whole
+
+    def is_graphed(self, load: Load) -> bool:
+        """Whether the layers would replay CUDA graphs, provided that the GPU and the attention kernel can."""
+        is_short = self._allows_graphs and load.tokens <= longest_graphed_row(self.policy.largest_layer)
+        return is_short and self.kept_layers(load)[0] == len(self.policy.layers)
+
+    @property
+    def graph_bytes(self) -> int:
+        """The size of the graphs' pool, which comes on top of the peak."""
+        sizes, layer = self.policy, self._layer
+        per_token = len(sizes.layers) * (layer.input + layer.everything) + layer.working
+        is_cast = self.stored_dtype.itemsize == 4 and self.compute_dtype.itemsize == 2
+        casts = 2 * sizes.layer_matrices if is_cast and not (sizes.is_lora or self.traits.casts_weights) else 0
+        return pool_bytes(longest_graphed_row(sizes.largest_layer) * per_token, casts, sizes.largest_layer)
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return getattr(torch, self.options.dtype)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self.traits.options.compute_dtype or self.stored_dtype
+
+    @property
+    def _gib(self) -> float | None:
+        return budget_gib(self.options, is_predictable=self.shares_prompts)
+
+    @cached_property
+    def _allows_graphs(self) -> bool:
+        fused = self.policy.fused_layers(self.options.mlp_tiles)
+        can_be_graphed = len(fused) == len(self.policy.layers) and all(layer.can_be_graphed for layer in fused)
+        return allows_graphs(self.traits, self._gib) and can_be_graphed and not self.is_quantised
+
+    @cached_property
+    def _layer(self) -> TokenBytes:
+        states = self.compute_dtype if self.traits.casts_weights else self.stored_dtype
+        return self.policy.token_bytes(states, self.compute_dtype, self.options.mlp_tiles)
+
+    @property
+    def _working_bytes(self) -> float:
+        """What one layer's backward takes for each token, with the buffers of sequence parallelism's all-to-all."""
+        buffers = 6 if self.traits.options.sequence_parallel_size > 1 else 0
+        return self._layer.working + buffers * self.policy.hidden_size * self.compute_dtype.itemsize
+
+    def _input_bytes(self, tokens: float) -> float:
+        """Checkpointing keeps each layer's input. Offloading leaves two of those on the GPU."""
+        return tokens * self._layer.input * (2 if self.options.activation_offloading else len(self.policy.layers))
+
+    def _free_bytes(self, tokens: float, accumulates: bool) -> float:
+        """Returns the room for activations beyond the layers' inputs. A run measures this on the GPU."""
+        sizes, state = self.policy, self.state
+        reserve = Reserve.of(
+            self.options.head_memory_gib, vocab=sizes.vocab, head=sizes.head, trains_head=not sizes.is_lora,
+            largest_layer=sizes.largest_layer, buffer_bytes=0,  # `state` has the buffers
+        )  # fmt: skip
+        held = state.total - (0 if accumulates else state.gradients) + self._input_bytes(tokens)
+        return self.gpu_bytes - held - reserve.bytes(tokens, self._working_bytes, self.gpu_bytes)
+
+    def _frozen_bytes(self, sizes: Sizes, parameters: int) -> float:
+        """Returns what so many frozen `parameters` of a model take. They include all its layers' matrices."""
+        matrix, other = (
+            self.traits.frozen_bytes(self.stored_dtype.itemsize, is_layer_matrix=flag, in_policy=sizes is self.policy)
+            for flag in (True, False)
+        )
+        if self.is_quantised:
+            packed = _NESTED_4_BIT_BYTES if self.options.use_bnb_nested_quant else _4_BIT_BYTES
+            matrix = packed / self.traits.weight_shards
+        return sizes.layer_matrices * matrix + (parameters - sizes.layer_matrices) * other

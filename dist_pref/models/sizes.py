@@ -1,0 +1,105 @@
+"""Counts a model's parameters and activations from its modules alone, so that the model needs no weights."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dist_pref.models.fuse.budget import TokenBytes, largest_layer
+from dist_pref.models.fuse.decoder import FusedLayer
+from dist_pref.models.fuse.families import family_of
+from dist_pref.models.layers import decoder_layers
+from dist_pref.models.score.mixers import mixer_of
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: list[nn.Module]
+    # Numbers of parameters.
+    total: int
+    trained: int
+    head: int
+    layer_matrices: int  # of the base model, without an adapter's
+    # How many parameters of the layers' matrices each token is multiplied by, for each kind of matrix.
+    active_dense: float
+    active_in_experts: float
+    active_recurrent: float
+    # Dimensions.
+    hidden_size: int
+    vocab: int
+    top_k: int  # the experts that a token goes to
+    attention_width: int  # the number of heads times their size
+    windows: list[float]  # of each attention layer; inf if the layer attends to all earlier tokens
+
+    @classmethod
+    def of(cls, root: nn.Module, model: Any) -> "Sizes":
+        """`root` is the transformers `model` itself, or its peft wrapper."""
+        config, layers = model.config.get_text_config(decoder=True), decoder_layers(model)
+        top_k = _setting(config, "num_experts_per_tok") or _setting(config, "top_k_experts") or 1
+        matrices = [(weight, share) for layer in layers for _, weight, share in _matrices(layer, top_k)]
+        head = model.get_output_embeddings().weight
+        heads, window = _setting(config, "num_attention_heads") or 1, _setting(config, "sliding_window") or np.inf
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
+        attending = [kind for kind in kinds if not re.search("linear|mamba|conv|mlp|moe", kind)]
+        mixers = filter(None, map(mixer_of, model.modules()))
+        recurrent = {weight for mixer in mixers if mixer.kind.scan for weight in mixer.module.parameters()}
+        others = [(weight, share) for weight, share in matrices if weight not in recurrent]
+        return cls(
+            layers=layers or [nn.Module()],
+            total=sum(weight.numel() for weight in root.parameters()),
+            trained=sum(weight.numel() for weight in root.parameters() if weight.requires_grad),
+            head=head.numel(),
+            layer_matrices=sum(weight.numel() for weight, _ in matrices),
+            active_dense=sum(weight.numel() * share for weight, share in others if share >= 1),
+            active_in_experts=sum(weight.numel() * share for weight, share in others if share < 1),
+            active_recurrent=sum(weight.numel() * share for weight, share in matrices if weight in recurrent),
+            hidden_size=head.shape[1],
+            vocab=len(head),
+            top_k=top_k,
+            attention_width=heads * (_setting(config, "head_dim") or head.shape[1] // heads),
+            windows=[window if "sliding" in kind else np.inf for kind in attending],
+        )
+
+    @property
+    def is_lora(self) -> bool:
+        return self.trained < self.layer_matrices
+
+    @cached_property
+    def largest_layer(self) -> int:
+        return max(largest_layer(self.layers), 1)
+
+    def fused_layers(self, mlp_tiles: int) -> list[FusedLayer]:
+        return [FusedLayer(layer, mlp_tiles=mlp_tiles) for layer in self.layers if family_of(layer)]
+
+    def token_bytes(self, states: torch.dtype, dtype: torch.dtype, mlp_tiles: int) -> TokenBytes:
+        """Returns the mean over the layers, but the largest `working`. `states` is the dtype between the layers."""
+        counts = [layer.token_bytes(states, dtype) for layer in self.fused_layers(mlp_tiles)]
+        counts += [self._guess(layer, states, dtype, mlp_tiles) for layer in self.layers if not family_of(layer)]
+        return TokenBytes(*np.mean(counts, 0))._replace(working=max(each.working for each in counts))
+
+    def _guess(self, layer: nn.Module, states: torch.dtype, dtype: torch.dtype, mlp_tiles: int) -> TokenBytes:
+        """A layer that cannot be fused keeps, for each token, about one value for each row of its matrices."""
+        size = self.hidden_size
+        rows = {name: weight.numel() * share / size for name, weight, share in _matrices(layer, self.top_k)}
+        in_mlp = int(sum(count for name, count in rows.items() if "attn" not in name)) * dtype.itemsize
+        others = int(sum(rows.values()) + 3 * size) * dtype.itemsize - in_mlp
+        kept, working = others + (in_mlp if mlp_tiles == 1 else 0), 2 * (others + in_mlp // mlp_tiles)
+        return TokenBytes(size * states.itemsize, self.attention_width * dtype.itemsize, kept, working)
+
+
+def _setting(config: Any, name: str) -> Any:
+    """Returns a value of the model's config, or None. If each layer has its own config, the first layer's counts."""
+    return getattr(config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config, name, None)
+
+
+def _matrices(layer: nn.Module, top_k: int) -> list[tuple[str, nn.Parameter, float]]:
+    """Returns the layer's matrices, without LoRA's, each with the share of it that one token is multiplied by."""
+    return [
+        (name, weight, top_k / len(weight) if weight.ndim == 3 and "conv" not in name else 1)
+        for name, weight in layer.named_parameters()
+        if weight.ndim > 1 and "lora_" not in name
+    ]
