@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from dist_pref.data.example import Example
@@ -16,32 +15,30 @@ from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.start import with_checkpoints_exported
 
 _ROWS_SHOWN = 3
+_SIDES = ("chosen", "rejected")
 
 
 def inspect_lines(config: Config, *, as_json: bool) -> Iterator[str]:
-    """With `as_json`, the ids of every kept row; else the first rows, token by token, and the mean lengths."""
+    """Yields the first rows, token by token, and the mean lengths. With `as_json`, the ids of every kept row."""
     inputs = Inputs(config, with_checkpoints_exported(config))
     loader = training_loader(inputs, World.alone(on_gpu=False))
     if as_json:
         yield from (json.dumps(_as_row(example)) for example in loader.examples())
         return
     data = loader.sample(config.streaming_buffer_size)
-    is_paired = data.scores.shape[1] == 2 and data.scored_lengths.all()
+    scored = data.scored_lengths
+    is_paired = not data.has_lists and scored.flat.all()
     for number, example in enumerate(itertools.islice(data, _ROWS_SHOWN), start=1):
         yield f"{'Pair' if is_paired else 'Row'} {number}"
         yield from _describe("prompt (not scored)", example.prompt_ids, None, inputs.tokenizer)
         for index, answer in enumerate(example.answers):
             if answer:
-                label = f"score {example.scores[index]:g}" if example.scores else ("chosen", "rejected")[index]
+                label = f"score {example.values['scores'][index]:g}" if len(example.answers) > 2 else _SIDES[index]
                 yield from _describe(label, answer, example.mask(index), inputs.tokenizer)
-    parts = {"prompt (not scored)": data.lengths[:, 0]}
-    parts |= (
-        {"answer": data.scored_lengths}
-        if data.scores.shape[1] > 2
-        else {"chosen": data.scored_lengths[:, 0], "rejected": data.scored_lengths[:, 1]}
-    )
+    parts = {"prompt (not scored)": data.lengths.prompts}
+    parts |= {"answer": scored.flat} if data.has_lists else {"chosen": scored.at(0), "rejected": scored.at(1)}
     means = ", ".join(f"{label} {each[each > 0].mean():.1f}" for label, each in parts.items() if each.any())
-    if context := np.sum(data.lengths[:, 1:]) - np.sum(data.scored_lengths):
+    if context := data.lengths.answer_tokens.sum() - scored.flat.sum():
         means += f"; the answers also hold {context} tokens in all that are not scored"
     count = f"The stream's first {len(data)}" if config.streaming else len(data)
     yield f"{count} {'pairs' if is_paired else 'rows'}. Mean tokens: {means}. --json lists the ids of all."
@@ -60,13 +57,13 @@ def _describe(label: str, ids: list[int], mask: list[int] | None, tokenizer: Pre
 
 
 def _as_row(example: Example) -> dict[str, Any]:
-    """In one of the token-id formats."""
+    """The example as a row in one of the token-id formats."""
     present = [index for index, answer in enumerate(example.answers) if answer]
-    answers, masks = [example.answers[index] for index in present], list(map(example.mask, present))
-    names: list[str] = ["chosen", "rejected"]
-    others: dict[str, Any] = {}
-    if example.scores:
-        names, answers, masks, others = ["completions"], [answers], [masks], {"scores": example.scores[: len(present)]}  # type: ignore[list-item]
+    answers: list[Any] = [example.answers[index] for index in present]
+    masks: list[Any] = list(map(example.mask, present))
+    names, others = list(_SIDES), dict[str, Any]()
+    if len(present) > 2:
+        names, answers, masks, others = ["completions"], [answers], [masks], {"scores": example.values["scores"]}
     elif len(present) == 1:
         names, others = ["completion"], {"label": present == [0]}
     row = {"prompt_ids": example.prompt_ids} | {f"{name}_ids": ids for name, ids in zip(names, answers, strict=True)}

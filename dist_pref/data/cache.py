@@ -88,7 +88,7 @@ def _write(folder: Path, reader: RowReader) -> dict[str, Any]:
     report, checksums = reader.new_report(), {}
     try:
         with closing(reader.rows()) as rows, datasets.utils.tqdm(rows, "Tokenising", unit=" rows") as shown:
-            usable = (row for row in shown if report.count(row.place, row.notes, is_kept=bool(row.lengths)))
+            usable = (row for row in shown if report.count(row.place, row.notes, is_kept=row.is_kept))
             for number, chunk in enumerate(_in_chunks(usable)):
                 save_file(as_chunk(chunk), file := folder / f"{number}.safetensors")
                 checksums[file.name] = hash_file(file)

@@ -3,79 +3,101 @@
 import itertools
 import json
 import math
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import xxhash
 from transformers import ProcessorMixin
 
+from dist_pref.common.ragged import Ragged, Rows, offsets
 from dist_pref.data.batch.plan import epoch_order
 from dist_pref.data.example import Example
+from dist_pref.data.lengths import Lengths
 from dist_pref.data.read.images import ImagePrompt, read_images
 from dist_pref.data.report import Report
 from dist_pref.data.tokenize.rows import ReadRow, RowReader
+from dist_pref.losses.pairing import Pairing
 
-# Some examples as named arrays, of which only slices are read.
+# Some examples as named flat arrays. An array may be on disk, so `[:]` or a narrower slice must be used to read it.
 Chunk = Mapping[str, Any]
+# The prefix of the arrays that hold the rows' further values.
+_VALUES = "values."
 
 
 def as_chunk(rows: Sequence[ReadRow]) -> dict[str, np.ndarray]:
-    def table(values: list[Sequence[float]], filler: float) -> np.ndarray:
-        return np.array(list(itertools.zip_longest(*values, fillvalue=filler))).T.copy()
+    def joined(per_answer: Iterable[Sequence[float]], dtype: type) -> np.ndarray:
+        return np.fromiter(itertools.chain.from_iterable(per_answer), dtype)
 
     files = list(dict.fromkeys(row.place.part for row in rows))
-    return {
+    chunk = {
         "files": np.frombuffer(json.dumps(files).encode(), np.uint8),
-        "places": np.array([(files.index(row.place.part), row.place.row) for row in rows], np.int64),
-        "lengths": table([row.lengths for row in rows], 0),
-        "scored": table([row.scored for row in rows], 0),
-        "scores": table([row.scores for row in rows], math.nan),
         "tokens": np.concatenate([row.tokens for row in rows]),
-        "image_lengths": np.array([len(row.images) for row in rows], np.int64),
         "images": np.frombuffer(b"".join(row.images for row in rows), np.uint8),
+        # One entry for each example:
+        "places": np.array([(files.index(row.place.part), row.place.row) for row in rows], np.int64),
+        "token_counts": np.array([len(row.tokens) for row in rows], np.int64),
+        "image_bytes": np.array([len(row.images) for row in rows], np.int64),
+        "prompt_lengths": np.array([row.prompt_length for row in rows], np.int64),
+        "answer_counts": np.array([len(row.answer_lengths) for row in rows], np.int64),
         "hashes": np.array([row.hash for row in rows], np.int64),
         "prompt_hashes": np.array(list(map(_prompt_hash, rows)), np.int64),
+        # One entry for each answer:
+        "answer_lengths": joined((row.answer_lengths for row in rows), np.int64),
+        "scored_lengths": joined((row.scored_lengths for row in rows), np.int64),
     }
+    for name in dict.fromkeys(name for row in rows for name in row.values):
+        values = (row.values.get(name, [math.nan] * len(row.answer_lengths)) for row in rows)
+        chunk[_VALUES + name] = joined(values, np.float64)
+    return chunk
 
 
 def _prompt_hash(row: ReadRow) -> int:
-    return xxhash.xxh3_64_intdigest(row.tokens[: row.lengths[0]].tobytes() + row.images) >> 1
+    return xxhash.xxh3_64_intdigest(row.tokens[: row.prompt_length].tobytes() + row.images) >> 1
 
 
 class Chunks:
-    """The rows of several chunks, numbered through."""
+    """The rows of several chunks, numbered consecutively."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         self._chunks = chunks
-        self._chunk_ends = np.cumsum([len(chunk["hashes"][:]) for chunk in chunks])
-        self._ends = {
-            "tokens": [chunk["lengths"][:].sum(1).cumsum() for chunk in chunks],
-            "images": [chunk["image_lengths"][:].cumsum() for chunk in chunks],
+        self._first_rows = offsets(np.array([len(chunk["hashes"][:]) for chunk in chunks]))
+        self._starts = {
+            "tokens": [offsets(chunk["token_counts"][:]) for chunk in chunks],
+            "images": [offsets(chunk["image_bytes"][:]) for chunk in chunks],
         }
 
-    def column(self, name: str, filler: float = 0) -> np.ndarray:
-        """Chunks with fewer answers than others get `filler` for the rest."""
-        parts = [chunk[name][:] for chunk in self._chunks]
-        if parts[0].ndim == 2:
-            width = max(part.shape[1] for part in parts)
-            parts = [np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=filler) for part in parts]
-        return np.concatenate(parts)
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([chunk[name][:] for chunk in self._chunks])
+
+    def per_answer(self, name: str) -> Ragged:
+        """A chunk that lacks the array gives NaN. In a mixture, a further value may be in only some sources."""
+        parts = [
+            chunk[name][:] if name in chunk else np.full(len(chunk["answer_lengths"][:]), math.nan)
+            for chunk in self._chunks
+        ]
+        return Ragged(np.concatenate(parts), self.column("answer_counts"))
+
+    def values(self) -> dict[str, Ragged]:
+        names = sorted({name for chunk in self._chunks for name in chunk if name.startswith(_VALUES)})
+        return {name.removeprefix(_VALUES): self.per_answer(name) for name in names}
 
     def read(self, name: str, row: int) -> np.ndarray:
+        """One row's "tokens" or "images"."""
         chunk, within = self._locate(row)
-        ends = self._ends[name][chunk]
-        return self._chunks[chunk][name][int(ends[within - 1]) if within else 0 : int(ends[within])]
+        start, end = self._starts[name][chunk][within : within + 2].tolist()
+        return self._chunks[chunk][name][start:end]
 
     def scored_among(self, tokens: Collection[int], rows: np.ndarray) -> set[int]:
-        found, is_wanted = set[int](), np.isin(np.arange(self._chunk_ends[-1]), rows)
-        for chunk, wanted in zip(self._chunks, np.split(is_wanted, self._chunk_ends[:-1]), strict=True):
-            lengths = chunk["lengths"][:]
-            is_answer = wanted[:, None] & (np.arange(lengths.shape[1]) > 0)
-            answers = chunk["tokens"][:][is_answer.ravel().repeat(lengths.ravel())]
+        found, is_wanted = set[int](), np.isin(np.arange(self._first_rows[-1]), rows)
+        for chunk, wanted in zip(self._chunks, np.split(is_wanted, self._first_rows[1:-1]), strict=True):
+            prompts = chunk["prompt_lengths"][:]
+            runs = np.column_stack([prompts, chunk["token_counts"][:] - prompts]).ravel()
+            answers = chunk["tokens"][:][np.column_stack([np.zeros_like(wanted), wanted]).ravel().repeat(runs)]
             found.update(answers[np.isin(answers, list(tokens))].tolist())  # an unscored token is stored negative
         return found
 
@@ -85,39 +107,31 @@ class Chunks:
         return {"file": json.loads(self._chunks[chunk]["files"][:].tobytes())[file], "row": number}
 
     def _locate(self, row: int) -> tuple[int, int]:
-        chunk = int(np.searchsorted(self._chunk_ends, row, "right"))
-        return chunk, int(row - (self._chunk_ends[chunk - 1] if chunk else 0))
+        """The row's chunk, and its index there."""
+        chunk = int(np.searchsorted(self._first_rows, row, "right")) - 1
+        return chunk, int(row - self._first_rows[chunk])
 
 
 class ExampleDataset:
-    """The kept examples in file order, each with a place for as many answers as any of them has, and for at least two.
-
-    Images are read again for each batch.
-    """
+    """The kept examples, in file order. Tokens stay in the chunks, and images in their files, until a batch is made."""
 
     def __init__(
-        self,
-        chunks: Chunks,
-        reports: Sequence[Report],
-        processor: ProcessorMixin | None,
-        rows: np.ndarray | slice = slice(None),
+        self, chunks: Chunks, reports: Sequence[Report], processor: ProcessorMixin | None, rows: Rows = slice(None)
     ) -> None:
         self.reports, self.label = reports, " + ".join(report.label for report in reports)
         self._chunks, self._processor = chunks, processor
         hashes = chunks.column("hashes")
         self._rows, self.hashes = np.arange(len(hashes))[rows], hashes[rows]
-        lengths = chunks.column("lengths")[rows]
-        # Rows that are left out must not widen it, since stored scores know the dataset by its digest.
-        answers = max(2, int(np.flatnonzero(lengths.any(0))[-1]))
-        self.lengths = lengths[:, : 1 + answers]  # [examples, 1 + answers]: the prompt's, then each answer's
-        self.scored_lengths = chunks.column("scored")[rows, :answers]  # the tokens that count for the loss
-        self.scores = chunks.column("scores", math.nan)[rows, :answers]  # see `Example.ranking`
-        self.has_image = chunks.column("image_lengths")[rows] > 0
+        self.lengths = Lengths(chunks.column("prompt_lengths"), chunks.per_answer("answer_lengths"))[rows]
+        self.scored_lengths = chunks.per_answer("scored_lengths")[rows]  # the tokens that count for the loss
+        self.values = {name: each[rows] for name, each in chunks.values().items()}  # `Example.values_for_loss`
+        self.has_lists = bool((self.scored_lengths.counts > 2).any())
+        self.has_image = chunks.column("image_bytes")[rows] > 0
         self.with_images = bool(self.has_image.any())
         digest = xxhash.xxh3_128(self.hashes.tobytes())
         if processor and self.with_images:
             digest.update(processor.image_processor.to_json_string().encode())
-        # Of the token ids and images, in order.
+        # Identifies the examples and their order. Checkpoints and stored reference scores record it.
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
@@ -129,6 +143,9 @@ class ExampleDataset:
     def take(self, indices: Sequence[int]) -> list[Example]:
         return list(map(self._example, indices))
 
+    def pairing(self, indices: np.ndarray, device: torch.device) -> Pairing:
+        return Pairing({name: each[indices] for name, each in self.values.items()}, device)
+
     def image_prompts(self, indices: Sequence[int]) -> list[ImagePrompt | None]:
         return [self._image_prompt(index) if self.has_image[index] else None for index in indices]
 
@@ -137,12 +154,12 @@ class ExampleDataset:
         return self._chunks.place(self._rows[index])
 
     def scored_among(self, tokens: Collection[int]) -> set[int]:
-        """Those of `tokens` that some answer has, and that count for the loss there."""
+        """Those of `tokens` that count for the loss in at least one answer."""
         return self._chunks.scored_among(tokens, self._rows)
 
     @cached_property
     def prompt_hashes(self) -> np.ndarray:
-        """Equal for examples whose prompts have the same tokens and images."""
+        """A hash of each prompt's tokens and images."""
         return self._chunks.column("prompt_hashes")[self._rows]
 
     def subset(self, is_kept: np.ndarray) -> "ExampleDataset":
@@ -150,23 +167,23 @@ class ExampleDataset:
 
     @cached_property
     def dummy(self) -> tuple[Example, ImagePrompt | None]:
-        """An example that costs little, and that uses every part of the model which the data does."""
-        answers: list[list[int]] = [[0], [0], *[[]] * (self.scores.shape[1] - 2)]
+        """A cheap example that runs every part of the model that the data runs, such as a vision tower."""
         if not self.with_images:
-            return Example([0], answers), None
-        index = int(np.where(self.has_image, self.lengths[:, 0], np.inf).argmin())
+            return Example([0], [[0], [0]]), None
+        index = int(np.where(self.has_image, self.lengths.prompts, np.inf).argmin())
         example = self._example(index)
-        answers[:2] = [max(example.answers, key=len)[:1]] * 2  # token 0 may be an image's placeholder
-        return Example(example.prompt_ids, answers), self._image_prompt(index)
+        answer = max(example.answers, key=len)[:1]  # not token 0, which may be an image's placeholder
+        return Example(example.prompt_ids, [answer, answer]), self._image_prompt(index)
 
     def _example(self, index: int) -> Example:
-        prompt, *answers = np.split(self._chunks.read("tokens", self._rows[index]), self.lengths[index, :-1].cumsum())
+        tokens, lengths = self._chunks.read("tokens", self._rows[index]), self.lengths.answers.row(index)
+        prompt, *answers = np.split(tokens, self.lengths.prompts[index] + lengths.cumsum() - lengths)
         masks = None
-        if self.scored_lengths[index].sum() < self.lengths[index, 1:].sum():
+        if tokens.min() < 0:
             masks = [(ids >= 0).astype(int).tolist() for ids in answers]
             answers = [np.maximum(ids, ~ids) for ids in answers]
-        scores = self.scores[index].tolist() if len(answers) > 2 and len(answers[2]) else None
-        return Example(prompt.tolist(), [ids.tolist() for ids in answers], masks, scores)
+        values = {name: each.row(index).tolist() for name, each in self.values.items()}
+        return Example(prompt.tolist(), [ids.tolist() for ids in answers], masks, values)
 
     def _image_prompt(self, index: int) -> ImagePrompt:
         text, entries, folder = json.loads(self._chunks.read("images", self._rows[index]).tobytes())
@@ -176,7 +193,8 @@ class ExampleDataset:
 class MismatchedDataset(ExampleDataset):
     """Each prompt with another row's answers, on which KTO estimates the policy's KL divergence from the reference.
 
-    As in TRL, that row is the one before it in the first epoch, going round within each `group` of rows.
+    As in TRL, the other row is the previous one in the first epoch's order. The first row of each `group` of rows takes
+    the answers of the group's last.
     """
 
     def __init__(self, data: ExampleDataset, seed: int | None, group: int, max_length: int | None) -> None:
@@ -184,14 +202,15 @@ class MismatchedDataset(ExampleDataset):
         order, place = epoch_order(len(data), seed, 0), np.arange(len(data))
         self._matched, self._partners = data, np.empty_like(order)
         self._partners[order] = order[np.where(place % group, place, np.minimum(place + group, len(data))) - 1]
-        self.lengths[:, 1:] = data.lengths[self._partners, 1:]
+        prompts, answers = data.lengths.prompts, data.lengths.answers[self._partners]
         if max_length:
-            self.lengths[:, 1:] = np.minimum(self.lengths[:, 1:], max_length - self.lengths[:, :1])
+            answers = Ragged(np.minimum(answers.flat, max_length - prompts[answers.owners]), answers.counts)
+        self.lengths = Lengths(prompts, answers)
         self.digest += f", mismatched within {group} rows of order {seed} and cut to {max_length}"
 
     def _example(self, index: int) -> Example:
         own, partner = self._matched.take([index, self._partners[index]])
-        return partner._replace(prompt_ids=own.prompt_ids).cut_to(self.lengths[index, 1:].max())
+        return partner._replace(prompt_ids=own.prompt_ids).cut_to(self.lengths.longest_answers[index])
 
 
 class Window(NamedTuple):
@@ -203,7 +222,7 @@ class Window(NamedTuple):
 def windows(
     open_readers: Callable[[], Sequence[RowReader]], size: int | None, skipped: int = 0
 ) -> Generator[Window, None, None]:
-    """One pass, from past the first `skipped` rows. Without `size` it is one window. The last may be short."""
+    """Reads the data once, after its first `skipped` rows, in windows of `size` examples. None gives one window."""
     readers = open_readers()
     reports, rows_before, logged = [reader.new_report() for reader in readers], skipped, 0
     with closing(_usable_rows(readers, reports, skipped, ahead=size or 0)) as usable:
@@ -225,7 +244,7 @@ def _usable_rows(
 ) -> Generator[ReadRow, None, None]:
     for reader, report in zip(readers, reports, strict=True):
         with closing(reader.rows(skipped, ahead)) as rows:
-            yield from (row for row in rows if report.count(row.place, row.notes, is_kept=bool(row.lengths)))
+            yield from (row for row in rows if report.count(row.place, row.notes, is_kept=row.is_kept))
         if not skipped:
             report.refuse_if_unusable()
         elif reader is not readers[-1]:

@@ -1,6 +1,7 @@
 """An example is a prompt and its answers. A pair is the case of two."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -41,43 +42,46 @@ class ChatExample:
 
 
 class Example(NamedTuple):
-    """As token ids. In a dataset the answers are sorted, best first, and an answer that the row lacks is empty.
+    """A prompt and its answers as token ids. In a dataset the best answer comes first, and there are at least two.
 
-    So a desirable answer of unpaired data is a pair's chosen one alone, and an undesirable one its rejected one alone.
+    Unpaired data is stored as pairs with one side empty: a desirable answer is the chosen one, and an undesirable
+    answer the rejected one.
     """
 
     prompt_ids: list[int]
     answers: list[list[int]]
     # For each token of each answer, 1 if it is scored. None if all are.
     masks: list[list[int]] | None = None
-    # Only for more than two answers, where there may be ties.
-    scores: list[float] | None = None
-
-    @property
-    def lengths(self) -> list[int]:
-        return [len(self.prompt_ids), *map(len, self.answers)]
+    # The row's further values by name, each with a number for every answer. They enter the row's hash, and the loss
+    # receives them. A value of the whole row is repeated for each answer.
+    values: Mapping[str, list[float]] = {}
 
     @property
     def scored_lengths(self) -> list[int]:
-        return list(map(sum, self.masks)) if self.masks else self.lengths[1:]
+        return list(map(sum, self.masks) if self.masks else map(len, self.answers))
 
     @property
-    def ranking(self) -> list[float]:
-        """A score for each answer, or NaN for one that is absent."""
-        scores = self.scores or [1.0, 0.0]
-        return [scores[index] if answer else math.nan for index, answer in enumerate(self.answers)]
+    def values_for_loss(self) -> dict[str, list[float]]:
+        """`values`, with the "scores" that a pair's order implies: 1 and 0, or NaN for an absent side."""
+        implied = [score if answer else math.nan for score, answer in zip((1.0, 0.0), self.answers, strict=False)]
+        return {"scores": implied, **self.values}
 
     def mask(self, answer: int) -> list[int]:
         return self.masks[answer] if self.masks else [1] * len(self.answers[answer])
 
-    def rearranged(self, order: list[int | None]) -> "Example":
-        """With the answers at `order`, in which None stands for an absent one."""
-        answers = [[] if index is None else self.answers[index] for index in order]
-        masks = self.masks and [[] if index is None else self.masks[index] for index in order]
-        return Example(self.prompt_ids, answers, masks)
+    def rearranged(self, order: Sequence[int | None]) -> "Example":
+        """The example with the answers whose indices `order` lists. None stands for an absent answer."""
+
+        def pick(per_answer: list[Any], absent: Any) -> list[Any]:
+            return [absent if index is None else per_answer[index] for index in order]
+
+        values = {name: pick(each, math.nan) for name, each in self.values.items()}
+        if len(order) == 2:  # a list of two is a pair, and must have the pair's hash
+            values.pop("scores", None)
+        return Example(self.prompt_ids, pick(self.answers, []), self.masks and pick(self.masks, []), values)
 
     def cut_to(self, tokens: int | None) -> "Example":
-        """Each answer keeps at most that many tokens, and ends at its last scored one."""
+        """The example with each answer cut to at most `tokens` tokens, and then after its last scored token."""
         if not self.masks:
             return self._replace(answers=[answer[:tokens] for answer in self.answers])
         masks = [list(bytes(mask[:tokens]).rstrip(b"\0")) for mask in self.masks]
@@ -86,7 +90,7 @@ class Example(NamedTuple):
 
 
 class Note(Enum):
-    """What can happen to a row, as the report words it."""
+    """What can happen to a row. Each value is the report's wording."""
 
     CUT = "cut to max_length"
     EQUAL = "kept with equal answers, which teach no preference"

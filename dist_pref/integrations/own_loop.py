@@ -68,6 +68,7 @@ class PreferenceLoss:
         `labels` are as transformers takes them: not shifted, and -100 on the prompt and the padding.
         """
         inputs, options, ref_logps = model_inputs | {"input_ids": input_ids}, self._options, None
+        pairing = Pairing.of_pairs(len(labels) // 2, labels.device)
         if self._has_reference:
             shares_weights = self._reference is self._policy
             with (
@@ -76,12 +77,11 @@ class PreferenceLoss:
                 switched_to(adapter_layers(self._model), None) if shares_weights else nullcontext(),
             ):
                 scored = redirect_forward(self._ref_model, lambda: self._reference(inputs, labels, HeadOptions(), None))
-            ref_logps = discounted_sums(scored.tokens.logps, scored.lengths, options.ld_alpha)
+            ref_logps = discounted_sums(scored.tokens.logps, scored.lengths, pairing, options.ld_alpha)
         scores, lengths, routing = redirect_forward(self._model, self._policy_forward(inputs, labels))
 
-        sums, metrics = sum_answers(scores, ref_logps, lengths, options), Metrics(options)
-        pairing = Pairing.of_pairs(lengths.shape[1], lengths.device)
-        losses = example_losses(sums, pairing, lengths[0].float().mean().item(), options)
+        sums, metrics = sum_answers(scores, ref_logps, lengths, pairing, options), Metrics(options)
+        losses = example_losses(sums, pairing, pairing.sides(lengths)[0].float().mean().item(), options)
         metrics.add(losses)
         loss = losses.values.mean()
         if routing and self._balancing:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from dist_pref.data.batch.device_batch import DeviceBatch
 from dist_pref.data.batch.layout import IGNORED, PROMPT_OF_ROW, HostBatch, from_rows, lay_out
 from dist_pref.data.example import Example
+from dist_pref.data.lengths import Lengths
 from dist_pref.errors import UsageError
 from dist_pref.kernels.devices import matmul_dtype
 from dist_pref.kernels.head.types import HeadOptions
@@ -90,7 +91,7 @@ class PaddedScorer:
                 rows[PROMPT_OF_ROW] = np.arange(len(targets)) % len(ids)
             return from_rows(rows | {"labels": targets}, targets, np.ones_like(targets), others)
         pairs = [] if others else _as_pairs(ids, mask, targets)
-        if pairs and not plan.why_padded(np.array([pair.lengths for pair in pairs])):
+        if pairs and not plan.why_padded(Lengths.of(pairs)):
             return lay_out(pairs, "shared_prompt")
         if not (pairs or plan.why_no_sharing or self._has_warned):
             self._has_warned = True

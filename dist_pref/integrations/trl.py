@@ -14,6 +14,7 @@ from dist_pref.data.batch.layout import IGNORED
 from dist_pref.errors import UsageError
 from dist_pref.integrations.padded import PaddedScorer, model_within
 from dist_pref.kernels.head.types import HeadOptions
+from dist_pref.losses.pairing import as_sides
 from dist_pref.parallel.experts import blocks_of_separate_experts
 from dist_pref.parallel.wrappers import replaced_forward
 
@@ -111,5 +112,6 @@ def _fused_output(
 
 
 def _by_position(is_scored: Tensor, by_answer: Tensor) -> Tensor:
-    """[2, pairs, longest answer] to the shape of `is_scored`, with zeros where nothing is scored."""
-    return torch.nn.functional.pad(by_answer.flatten(0, 1), (1, 0)).gather(1, is_scored.cumsum(1) * is_scored)
+    """From [answers, longest answer] to the shape of `is_scored`, with zeros where nothing is scored."""
+    chosen_first = as_sides(by_answer).flatten(0, 1)
+    return torch.nn.functional.pad(chosen_first, (1, 0)).gather(1, is_scored.cumsum(1) * is_scored)

@@ -192,10 +192,9 @@ def orpo(pairs: PairLogps, options: LossOptions) -> Tensor:
 @register_loss("plackett_luce", takes="ranking")
 def plackett_luce(answers: AnswerLogps, options: LossOptions) -> Tensor:
     """DPO on a ranking: Rafailov et al. 2023, appendix A.3. Each answer is picked from itself and those below it."""
-    rewards, scores = options.beta * answers.logratio, answers.scores
-    is_rival = (scores[None] < scores[:, None]) | torch.eye(len(scores), dtype=torch.bool, device=scores.device)[
-        ..., None
-    ]
+    rewards, scores = options.beta * answers.logratio, answers.values["scores"]
+    is_itself = torch.eye(len(scores), dtype=torch.bool, device=scores.device)[..., None]
+    is_rival = (scores[None] < scores[:, None]) | is_itself
     return (rewards[None].masked_fill(~is_rival, -torch.inf).logsumexp(1) - rewards).sum(0)
 
 
@@ -213,6 +212,6 @@ def apo_zero_unpaired(answers: AnswerLogps, options: LossOptions) -> Tensor:
 
 def _by_label(answers: AnswerLogps, gains: Tensor, options: LossOptions) -> Tensor:
     """A pair counts as a desirable and an undesirable answer."""
-    (desirable, undesirable), is_present = (options.beta * gains), ~answers.scores.isnan()
+    (desirable, undesirable), is_present = (options.beta * gains), ~answers.values["scores"].isnan()
     losses = options.desirable_weight * (-desirable).sigmoid(), options.undesirable_weight * undesirable.sigmoid()
     return (torch.stack(losses) * is_present).sum(0) / is_present.sum(0)

@@ -3,78 +3,87 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dist_pref.common.host import to_device
+from dist_pref.common.ragged import offsets
 from dist_pref.errors import UsageError
 from dist_pref.kernels.head.types import TokenScores
 from dist_pref.losses.options import LossOptions
-from dist_pref.losses.pairing import Pairing, possible_pairs
-from dist_pref.losses.pairs import AnswerLogps, NllWithheld, PairLogps
-from dist_pref.losses.registry import Loss
+from dist_pref.losses.pairing import Pairing, as_sides
+from dist_pref.losses.pairs import AnswerLogps, PairLogps
 
 
 class AnswerSums(NamedTuple):
-    """Token scores summed over each answer. Each field is [answers, examples], or [2, pairs] with the chosen first."""
+    """Token scores summed over each answer. Each field is [answers], or [2, pairs] in `Losses.sides`."""
 
-    length: Tensor
-    logp: Tensor
-    # As `discounted_sums` gives them:
+    # These two are shaped as `discounted_sums` shapes them.
     discounted_logp: Tensor
     ref_logp: Tensor
-    # No gradient:
+    length: Tensor
+    logp: Tensor
+    # These have no gradient.
     entropy: Tensor
     mean_logit: Tensor
     top1_hits: Tensor
     log_collision: Tensor
 
-    def through(self, function: Callable[[Tensor], Tensor]) -> "AnswerSums":
-        """Calls `function` once, on all the rows."""
-        return AnswerSums(*function(torch.cat(self)).split(list(map(len, self))))
+    def gathered(
+        self, gather: Callable[[Tensor, list[int]], Tensor], whole: Pairing, counts: list[int], ld_alpha: float | None
+    ) -> "AnswerSums":
+        """The sums of all ranks. `whole` pairs the whole micro-batch, and `counts` has each rank's examples."""
+
+        def gather_fields(fields: tuple[Tensor, ...], per_example: np.ndarray) -> Tensor:
+            return gather(torch.stack(fields), np.diff(offsets(per_example)[offsets(np.array(counts))]).tolist())
+
+        if ld_alpha is None:
+            return AnswerSums(*gather_fields(self, whole.sum_counts(None)))
+        discounted = gather_fields(self[:2], whole.sum_counts(ld_alpha))
+        return AnswerSums(*discounted, *gather_fields(self[2:], whole.sum_counts(None)))
 
 
 class Losses(NamedTuple):
     values: Tensor  # [examples]
-    # What they were made from, for the metrics:
+    # What the losses were computed from, which the metrics need too.
     pairing: Pairing
     pairs: PairLogps
     sides: AnswerSums
 
 
-def discounted_sums(logps: Tensor, lengths: Tensor, ld_alpha: float | None) -> Tensor:
-    """Sums [answers, examples, longest answer] over tokens. LD-DPO: Liu et al. 2024, arXiv:2409.06411.
+def discounted_sums(logps: Tensor, lengths: Tensor, pairing: Pairing, ld_alpha: float | None) -> Tensor:
+    """Sums [answers, longest answer] log-probs over tokens. Without `ld_alpha` there is one sum for each answer.
 
-    The discount depends on the other answer. So with `ld_alpha` there is a row for each side of each possible pair.
+    `ld_alpha` discounts the tokens past the end of a pair's shorter answer (LD-DPO: Liu et al. 2024, arXiv:2409.06411).
+    There are then two sums for each pair: the chosen answer's, then the rejected one's.
     """
     if ld_alpha is None:
-        return logps.sum(2)
-    sides = to_device(possible_pairs(len(logps)), logps.device)
-    is_past_shorter = torch.arange(logps.shape[2], device=logps.device) >= lengths[sides].amin(0)[..., None]
-    return torch.where(is_past_shorter, ld_alpha * logps[sides], logps[sides]).sum(3).flatten(0, 1)
+        return logps.sum(1)
+    sides, shorter = pairing.sides(logps), pairing.sides(lengths).amin(0)
+    is_past_shorter = torch.arange(logps.shape[1], device=logps.device) >= shorter[:, None]
+    return torch.where(is_past_shorter, ld_alpha * sides, sides).sum(2).T.flatten()
 
 
-def sum_answers(policy: TokenScores, ref_logp: Tensor | None, lengths: Tensor, options: LossOptions) -> AnswerSums:
-    """`policy` holds [answers, examples, longest answer] tensors that are 0 past each answer's end."""
-    zeros, discounted = (
-        torch.zeros_like(lengths, dtype=torch.float32),
-        discounted_sums(policy.logps, lengths, options.ld_alpha),
-    )
+def sum_answers(
+    policy: TokenScores, ref_logp: Tensor | None, lengths: Tensor, pairing: Pairing, options: LossOptions
+) -> AnswerSums:
+    """`policy` holds [answers, longest answer] tensors that are 0 past each answer's end."""
+    zeros = torch.zeros_like(lengths, dtype=torch.float32)
+    discounted = discounted_sums(policy.logps, lengths, pairing, options.ld_alpha)
     return AnswerSums(
-        lengths.float(),
-        policy.logps.sum(2),
         discounted,
         torch.zeros_like(discounted) if ref_logp is None else ref_logp,
-        *(zeros if field is None else field.sum(2) for field in policy[1:]),
+        lengths.float(),
+        *(zeros if field is None else field.sum(1) for field in policy),
     )
 
 
 def example_losses(
     sums: AnswerSums, pairing: Pairing, chosen_tokens: float, options: LossOptions, kl: Tensor | None = None
 ) -> Losses:
-    """`chosen_tokens` is a mean over the step's pairs, so the NLL term does not depend on how the step is split."""
-    by_pair = () if options.ld_alpha is None else ("discounted_logp", "ref_logp")
-    sides = AnswerSums(*(pairing.sides(values, by_pair=name in by_pair) for name, values in sums._asdict().items()))
+    """`chosen_tokens` is the chosen answers' mean length over the whole step, however the step is split."""
+    discounted = map(pairing.sides if options.ld_alpha is None else as_sides, sums[:2])
+    sides = AnswerSums(*discounted, *map(pairing.sides, sums[2:]))
     length, nll = sides.length.clamp(min=1), -sides.logp[0] / (chosen_tokens or 1)
     pairs = PairLogps(
         chosen=sides.discounted_logp[0],
@@ -85,15 +94,17 @@ def example_losses(
         rejected_length=length[1],
         # As in TRL, WPO weights the micro-batch's NLL, not each pair's own.
         nll=pairing.mean_by_example(nll).mean().expand_as(nll) if options.use_weighting else nll,
+        values=pairing.pair_values,
     )
-    has_partial_nll = options.use_weighting and not options.couples_pairs  # it is of this rank's pairs alone
+    has_partial_nll = options.use_weighting and not options.couples_pairs  # `nll` covers only this rank's pairs
     per_pair = mix_losses(pairs.without_nll() if has_partial_nll else pairs, options)
     if options.use_weighting:  # WPO: Zhou et al. 2024, arXiv:2406.11827
         per_pair = per_pair * ((sides.logp.detach() - sides.log_collision.detach()) / length).sum(0).exp()
     values = pairing.mean_by_example(per_pair)
     for loss, weight in options.weighted_losses:
         if not loss.is_pairwise:
-            answers = AnswerLogps(logratio=sums.logp - sums.ref_logp, scores=pairing.scores, kl=kl)
+            logratio = pairing.by_example(sums.logp - sums.ref_logp)
+            answers = AnswerLogps(logratio=logratio, values=pairing.answer_values, kl=kl)
             values = values + weight * loss.formula(answers, options)
     return Losses(values, pairing, pairs, sides)
 
@@ -112,17 +123,3 @@ def mix_losses(pairs: PairLogps, options: LossOptions) -> Tensor:
             )
         total = total + weight * values
     return total
-
-
-def reads_nll(loss: Loss, options: LossOptions) -> bool:
-    """Found by trying the formula, since a user's loss does not declare it."""
-    ones = torch.ones(2)
-    pairs = PairLogps(
-        chosen=-ones, rejected=-2 * ones, ref_chosen=-ones, ref_rejected=-ones,
-        chosen_length=ones, rejected_length=ones, nll=ones,
-    )  # fmt: skip
-    try:
-        loss.formula(pairs.without_nll(), options)
-    except NllWithheld:
-        return True
-    return False

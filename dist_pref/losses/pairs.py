@@ -1,7 +1,9 @@
-"""The numbers that a loss is a function of: for each pair, or for each answer."""
+"""The inputs of a loss formula: numbers for each pair, or for each answer."""
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,6 +33,8 @@ class PairLogps:
     rejected_length: Tensor
     # Each pair's part of the NLL term: its mean over a step's pairs is the mean NLL of the step's chosen tokens.
     nll: Tensor
+    # The rows' further values by name, each as [2, pairs]: the chosen answer's, and the rejected one's.
+    values: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def chosen_logratio(self) -> Tensor:
@@ -50,6 +54,7 @@ class PairLogps:
         return options.beta * (chosen - rejected)
 
     def without_nll(self) -> "PairLogps":
+        """A copy that raises an error when a formula reads `nll`."""
         return _WithoutNll(**vars(self))
 
 
@@ -57,21 +62,35 @@ class PairLogps:
 class AnswerLogps:
     """For a loss that takes an example's answers together."""
 
-    # [answers, examples]. Scores fall from the first answer on, and are NaN where there is none.
-    logratio: Tensor
-    scores: Tensor
+    logratio: Tensor  # [answers, examples], with the best answer first
+    # The rows' further values by name, such as "scores". They have that shape too, and NaN where there is no answer.
+    values: Mapping[str, Tensor]
     # [examples], with no gradient: the estimated KL divergence of the policy from the reference.
     kl: Tensor | None
 
 
-class NllWithheld(UsageError):
+def reads_nll(formula: Callable[[PairLogps, "LossOptions"], Tensor], options: "LossOptions") -> bool:
+    """Calls the formula once to find out, since a user's loss does not declare what it reads."""
+    ones = torch.ones(2)
+    pairs = _WithoutNll(
+        chosen=-ones, rejected=-2 * ones, ref_chosen=-ones, ref_rejected=-ones,
+        chosen_length=ones, rejected_length=ones, nll=ones, values=defaultdict(lambda: torch.ones(2, 2)),
+    )  # fmt: skip
+    try:
+        formula(pairs, options)
+    except _NllWithheld:
+        return True
+    return False
+
+
+class _NllWithheld(UsageError):
     pass
 
 
 class _WithoutNll(PairLogps):
     def __getattribute__(self, name: str) -> Any:
         if name == "nll":
-            raise NllWithheld(
+            raise _NllWithheld(
                 "Under use_weighting, a loss that reads pairs.nll couples the pairs of a micro-batch. This one did "
                 "not when it was tried at start-up; register it with couples_pairs=True."
             )

@@ -56,15 +56,14 @@ def _check(config: Config, backend: Backend, inputs: Inputs) -> list[Result]:
     # Accumulation, if the run has it, with a last micro-batch that is one row short.
     micro_batch = config.per_device_train_batch_size * world.data_size
     count = micro_batch if config.gradient_accumulation_steps == 1 else max(2, 2 * micro_batch - 1)
-    indices = np.argsort(data.lengths.sum(1).clip(min=_MAX_TOKENS), kind="stable")[:count]
+    indices = np.argsort(data.lengths.tokens.clip(min=_MAX_TOKENS), kind="stable")[:count]
     recipe = policy_recipe(config, inputs, is_trained=True)
     if recipe.new_adapter:  # as it starts, at zero, half of its gradient is zero
         recipe = replace(recipe, new_adapter=replace(recipe.new_adapter, init_lora_weights=False))
     batched = inputs.batched(data, is_trained=True)
     observed = _observe(batched, indices, load_models(config, inputs, backend, recipe, [batched]), backend, config)
 
-    examples = list(zip(data.take(indices.tolist()), data.image_prompts(indices.tolist()), strict=True))
-    comparison = Comparison(examples, observed, world.device, _arithmetic(config, backend))
+    comparison = Comparison(data, indices, observed, world.device, _arithmetic(config, backend))
     return world.on_main(lambda: comparison.results(recipe, Recipe(inputs.reference), micro_batch, config))
 
 
@@ -116,12 +115,13 @@ def _observe(batched: BatchedData, indices: np.ndarray, models: Models, backend:
 def _token_scores(
     scorer: Scorer, data: ExampleDataset, indices: np.ndarray, size: int, backend: Backend
 ) -> TokenScores:
-    world, longest = backend.world, int(data.scored_lengths[indices].max())
+    world, longest = backend.world, int(data.scored_lengths[indices].flat.max())
     parts = []
     for micro_batch in Batching(size).plan(indices, data.lengths, world.data_size, []):
         batch = RankBatch(data, micro_batch, world, [scorer.plan], may_pad=True)
         scores = scorer(batch, trains=False, statistics=True, collision=True).tokens
         fields = torch.stack([field for field in scores if field is not None])
         padded = torch.nn.functional.pad(fields, (0, longest - fields.shape[-1]))
-        parts.append(world.gather_parts(padded.mT, batch.counts).mT)
-    return TokenScores(*torch.cat(parts, 2).cpu())
+        answers = [len(data.scored_lengths[part].flat) for part in micro_batch]
+        parts.append(world.gather_parts(padded.mT, answers).mT)
+    return TokenScores(*torch.cat(parts, 1).cpu())

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from dist_pref.cli.check.oracle import Arithmetic, OracleModel
-from dist_pref.data.example import Example
-from dist_pref.data.read.images import ImagePrompt
+from dist_pref.data.batch.plan import split
+from dist_pref.data.dataset import ExampleDataset
 from dist_pref.kernels.head.types import TokenScores
-from dist_pref.losses.objective import AnswerSums, discounted_sums, example_losses, sum_answers
+from dist_pref.losses.objective import discounted_sums, example_losses, sum_answers
 from dist_pref.losses.options import LossOptions
-from dist_pref.losses.pairing import Pairing
 from dist_pref.models.load import Recipe
 
 _FLOAT32_LIMIT = 1e-4
@@ -28,7 +27,7 @@ _PIECE = 2**24
 class Observed(NamedTuple):
     """One step of the configured run."""
 
-    policy: TokenScores  # [answers, examples, longest answer]
+    policy: TokenScores  # [answers, longest answer]
     reference: Tensor | None
     kl: Tensor | None
     loss: float
@@ -67,26 +66,28 @@ def as_table(results: Sequence[Result]) -> str:
 
 @dataclass(frozen=True)
 class Comparison:
-    examples: list[tuple[Example, ImagePrompt | None]]
+    data: ExampleDataset
+    indices: np.ndarray  # of the step's examples
     observed: Observed
     device: torch.device
     # The run's, if it is not the oracle's.
     arithmetic: Arithmetic | None
 
     def results(self, policy: Recipe, reference: Recipe, micro_batch: int, options: LossOptions) -> list[Result]:
-        observed = self.observed
+        observed, rows = self.observed, self.indices.tolist()
+        examples = list(zip(self.data.take(rows), self.data.image_prompts(rows), strict=True))
         loss, upstream = self._loss_and_upstream(micro_batch, options)
         logps, gradients = [], []
         for arithmetic in self._arithmetics:
             model = OracleModel(policy, self.device, arithmetic)
-            logps.append(model.logps(self.examples))
-            gradients.append(model.gradients(self.examples, upstream))
+            logps.append(model.logps(examples))
+            gradients.append(model.gradients(examples, upstream))
             del model
 
         results = [self._result("policy log-probs", observed.policy.logps, *logps)]
         if observed.reference is not None:
             logps = [
-                OracleModel(reference, self.device, arithmetic).logps(self.examples) for arithmetic in self._arithmetics
+                OracleModel(reference, self.device, arithmetic).logps(examples) for arithmetic in self._arithmetics
             ]
             results.append(self._result("reference log-probs", observed.reference, *logps))
         # Attention may take another kernel when gradients are wanted, and round differently.
@@ -111,25 +112,18 @@ class Comparison:
 
         The log-probs' rounding is reported separately. In the upstream gradient, it would swamp the weights' errors.
         """
-        observed = self.observed
-        examples, cpu = [example for example, _ in self.examples], torch.device("cpu")
-        scored, scores = (
-            np.array([each.scored_lengths for each in examples]),
-            np.array([each.ranking for each in examples]),
-        )
-        lengths, logps = torch.tensor(scored.T), observed.policy.logps.clone().requires_grad_()
-        ref_logps = (
-            None if observed.reference is None else discounted_sums(observed.reference, lengths, options.ld_alpha)
-        )
-        sums = sum_answers(observed.policy._replace(logps=logps), ref_logps, lengths, options)
-        chosen_tokens, losses = Pairing(scores, cpu).mean_of_chosen(scored), []
-        for start in range(0, len(examples), micro_batch):
-            part = slice(start, start + micro_batch)
-            own, kl = (
-                AnswerSums(*(field[:, part] for field in sums)),
-                None if observed.kl is None else observed.kl[part],
-            )
-            losses.append(example_losses(own, Pairing(scores[part], cpu), chosen_tokens, options, kl).values)
+        observed, cpu, losses = self.observed, torch.device("cpu"), []
+        lengths, logps = self.data.scored_lengths[self.indices], observed.policy.logps.clone().requires_grad_()
+        chosen_tokens = self.data.pairing(self.indices, cpu).mean_of_chosen(lengths)
+        for part in split(np.arange(len(self.indices)), micro_batch):
+            pairing, answers = self.data.pairing(self.indices[part], cpu), torch.tensor(lengths.positions(part))
+            own_lengths, ref_logps = torch.tensor(lengths[part].flat), None
+            if observed.reference is not None:
+                ref_logps = discounted_sums(observed.reference[answers], own_lengths, pairing, options.ld_alpha)
+            policy = TokenScores(logps[answers], *(None if each is None else each[answers] for each in observed.policy[1:]))
+            sums = sum_answers(policy, ref_logps, own_lengths, pairing, options)
+            kl = None if observed.kl is None else observed.kl[part]
+            losses.append(example_losses(sums, pairing, chosen_tokens, options, kl).values)
         loss = torch.cat(losses).mean()
         return loss.item(), torch.autograd.grad(loss, logps)[0]
 

@@ -16,7 +16,7 @@ from dist_pref.models.load import Recipe
 
 
 class Arithmetic(NamedTuple):
-    """The default is the oracle's."""
+    """The dtypes that a model computes in. The default is the oracle's: plain float32."""
 
     weights: torch.dtype = torch.float32
     autocast: torch.dtype | None = None
@@ -34,7 +34,7 @@ class OracleModel:
         self._device, self._arithmetic, self._config = device, arithmetic, model.config
 
     def answer_logps(self, example: Example, index: int, images: ImagePrompt | None) -> Tensor:
-        """Of the scored tokens of one answer."""
+        """The log-probs of one answer's scored tokens."""
         if not (answer := example.answers[index]):
             return torch.zeros(0, device=self._device)
         prompt, is_scored = example.prompt_ids, torch.tensor(example.mask(index), device=self._device).bool()
@@ -49,21 +49,25 @@ class OracleModel:
 
     @torch.no_grad()
     def logps(self, examples: Sequence[tuple[Example, ImagePrompt | None]]) -> Tensor:
-        """[answers, examples, longest answer], with zeros past each answer's end."""
-        places = range(len(examples[0][0].answers))
-        answers = [self.answer_logps(example, index, images) for index in places for example, images in examples]
-        return nn.utils.rnn.pad_sequence(answers, batch_first=True).unflatten(0, (len(places), -1)).cpu()
+        """[answers, longest answer], with zeros past each answer's end."""
+        answers = [
+            self.answer_logps(example, index, images)
+            for example, images in examples
+            for index in range(len(example.answers))
+        ]
+        return nn.utils.rnn.pad_sequence(answers, batch_first=True).cpu()
 
     def gradients(self, examples: Sequence[tuple[Example, ImagePrompt | None]], upstream: Tensor) -> dict[str, Tensor]:
-        """Of `(logps * upstream).sum()`."""
+        """The gradients of `(logps * upstream).sum()`, by parameter name."""
         # As loss scaling does, keep float16 gradients in range.
         scale = 1 / upstream.abs().max().clamp(min=1e-30)
         trained = {name: parameter for name, parameter in self.root.named_parameters() if parameter.requires_grad}
         totals = {name: torch.zeros_like(parameter, dtype=torch.float32) for name, parameter in trained.items()}
-        for number, (example, images) in enumerate(examples):
+        upstream_rows = iter(upstream)
+        for example, images in examples:
             for index, length in enumerate(example.scored_lengths):
+                weights = (next(upstream_rows)[:length] * scale).to(self._device)
                 if length:
-                    weights = (upstream[index, number, :length] * scale).to(self._device)
                     self.answer_logps(example, index, images).backward(weights)
             for name, parameter in trained.items():
                 if parameter.grad is not None:

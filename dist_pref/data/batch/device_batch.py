@@ -12,6 +12,7 @@ from dist_pref.data.batch.layout import HostBatch, ImagePositions, lay_out
 from dist_pref.data.batch.plan import Layout, MicroBatch
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.data.example import Example
+from dist_pref.data.lengths import Lengths
 from dist_pref.errors import UsageError
 from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, RowAttention
 from dist_pref.kernels.attention.segments import Segments
@@ -19,12 +20,12 @@ from dist_pref.kernels.recurrent.forks import Forks, MixerKind
 from dist_pref.parallel.sequence import SequenceGroup
 from dist_pref.parallel.world import World
 
-# cuBLAS blocks the CPU to plan each matmul of a new shape. So on a GPU, rows are padded to a multiple of this, and
-# shapes recur, as CUDA graphs need too. Longer rows keep the GPU busy while it plans.
+# cuBLAS blocks the CPU to plan each matmul of a new shape, and CUDA graphs need shapes that recur too. So on a GPU a
+# packed row is padded to a multiple of the first number, unless it is so long that the GPU stays busy meanwhile.
 _ROW_MULTIPLE, _LONGEST_PADDED_ROW = 64, 16384
-# The last layer skips positions that predict nothing, unless they are too few to repay the copies that it takes.
+# The last layer skips positions that predict nothing, unless they are too few to pay for the copies involved.
 _MAX_NEEDED_FRACTION = 0.9
-# The number of positions that it keeps is a multiple of cuBLAS's tile height, again so that shapes recur.
+# The number of positions that the last layer keeps is a multiple of cuBLAS's tile height, again so that shapes recur.
 _NEEDED_MULTIPLE = 128
 
 
@@ -45,10 +46,10 @@ class DeviceBatch:
         mixers: Iterable[MixerKind] = (),
         pads_rows: bool = False,
     ) -> None:
-        """Examples past the first `real_examples` are dummies. If the run `pads_rows`, lengths recur."""
+        """Examples past the first `real_examples` are dummies. `pads_rows` says that dummies round the length up."""
         self.has_rounded_length = pads_rows and host.copies.size % _ROW_MULTIPLE == 0
         self.host, self.sequence = host, sequence or SequenceGroup()
-        self.lengths = to_device(host.lengths, device)
+        self.lengths = to_device(host.scored_lengths.flat, device)
         self.inputs: dict[str, Any] = {name: to_device(self._slice(rows), device) for name, rows in host.inputs.items()}
         for name, value in host.other_inputs.items():
             self.inputs[name] = value.to(device) if isinstance(value, Tensor) else value
@@ -59,7 +60,7 @@ class DeviceBatch:
         rank, size = self.sequence.rank, self.sequence.size
         self.positions = -(-host.copies.size // size)
         order = np.argsort(host.sources, kind="stable")
-        # Where each rank's tokens start in `order`: those whose states it holds, and those that it scores.
+        # Where each rank's share of `order` starts: the tokens whose states the rank holds, and those that it scores.
         held = np.searchsorted(host.sources[order], np.arange(size + 1) * self.positions)
         scored = np.arange(size + 1) * len(order) // size
         self._sent = np.diff(scored.clip(held[rank], held[rank + 1])).tolist()
@@ -69,7 +70,7 @@ class DeviceBatch:
         mine = order[scored[rank] : scored[rank + 1]]
         self._slots, self.targets = to_device(host.slots[mine], device), to_device(host.targets[mine], device)
 
-        # Only a packed row has these. The positions include all that `predictors` reads; None is the whole slice.
+        # Only a packed row has these. `needed_positions` includes all that `predictors` reads; None means all positions.
         self.attention: RowAttention | None = None
         self.needed_positions: Tensor | None = None
         self.forks: dict[MixerKind, Forks] = {}
@@ -81,16 +82,16 @@ class DeviceBatch:
             self.needed_positions = _needed_positions(sources, self.positions, device)
 
     def predictors(self, states: Tensor) -> Tensor:
-        """From a state for each position, the one that predicts each of `targets`."""
+        """Takes a state for each position, and returns the state that predicts each of `targets`."""
         if states.shape[:-1].numel() != self.positions:
             raise UsageError(f"The model gives {states.shape[:-1].numel()} states for {self.positions} tokens.")
         held = states.flatten(0, -2).index_select(0, self._sources)
         return self.sequence.exchange(held, self._sent, self._received)
 
     def by_answer(self, per_target: Tensor) -> Tensor:
-        """The whole sequence group's values as [answers, examples, longest answer, ...], padded with zeros."""
-        shape = (*self.host.lengths.shape, int(self.host.lengths.max()))
-        grid = per_target.new_zeros(*shape, *per_target.shape[1:]).flatten(0, 2).index_copy(0, self._slots, per_target)
+        """The whole sequence group's values as [answers, longest answer, ...], padded with zeros."""
+        shape = (len(self.lengths), int(self.host.scored_lengths.flat.max()))
+        grid = per_target.new_zeros(*shape, *per_target.shape[1:]).flatten(0, 1).index_copy(0, self._slots, per_target)
         return self.sequence.sum_parts(grid).unflatten(0, shape)
 
     def _slice(self, rows: np.ndarray, filler: Literal["edge", "constant"] = "edge") -> np.ndarray:
@@ -103,7 +104,7 @@ class DeviceBatch:
 
 def _needed_positions(sources: np.ndarray, positions: int, device: torch.device) -> Tensor | None:
     is_needed = np.zeros(positions, bool)
-    is_needed[sources] = is_needed[0] = True  # never none, though a slice may be all prompt
+    is_needed[sources] = is_needed[0] = True  # keep at least one, since a slice may hold only a prompt
     needed = np.flatnonzero(is_needed)
     if device.type == "cuda" and len(needed) > _NEEDED_MULTIPLE:
         needed = np.append(needed, np.flatnonzero(~is_needed)[: -len(needed) % _NEEDED_MULTIPLE])
@@ -122,7 +123,7 @@ class BatchNeeds(Protocol):
     @property
     def image_positions(self) -> ImagePositions | None: ...
 
-    def layout_for(self, lengths: np.ndarray) -> Layout: ...
+    def layout_for(self, lengths: Lengths) -> Layout: ...
 
 
 class RankBatch:
@@ -133,6 +134,8 @@ class RankBatch:
     ) -> None:
         self.indices = micro_batch[world.data_rank]
         self.counts = [len(indices) for indices in micro_batch]
+        self.pairing = data.pairing(self.indices, world.device)
+        self.answers = int(data.lengths.answers.counts[self.indices].sum())  # not counting those of dummies
         examples, images = data.take(self.indices.tolist()), data.image_prompts(self.indices.tolist())
         # A rank with no example, or no image, scores a dummy and drops the result, to make the same collectives.
         if not examples or (data.with_images and not any(images)):
@@ -141,8 +144,9 @@ class RankBatch:
 
         # All ranks choose the layout from the whole micro-batch, since ZeRO needs their gradients in one order.
         lengths = data.lengths[np.concatenate(micro_batch)]
-        if data.with_images:
-            lengths = np.vstack([lengths, data.dummy[0].lengths])
+        if data.with_images:  # any rank may add the dummy, whose prompt may be the longest
+            dummy_lengths = Lengths.of([data.dummy[0]])
+            lengths = max(lengths, dummy_lengths, key=lambda each: each.longest_sequences.max(initial=0))
 
         attention = {kind: kernels for plan in plans for kind, kernels in plan.attention.items()}
         mixers = {kind for plan in plans for kind in plan.mixer_kinds}
@@ -152,11 +156,10 @@ class RankBatch:
             layout, positions = plan.layout_for(lengths), plan.image_positions
             if (key := (layout, positions is None)) not in batches:
                 pads = may_pad and layout == "shared_prompt" and _pads_rows(world.device) and not data.with_images
-                host = (
-                    lay_out(examples + _padding(examples), layout)
-                    if pads
-                    else lay_out(examples, layout, images, positions)
-                )
+                if pads:
+                    host = lay_out(examples + _padding(examples), layout)
+                else:
+                    host = lay_out(examples, layout, images, positions)
                 batches[key] = DeviceBatch(
                     host, world.device, attention, world.sequence, len(self.indices), mixers, pads
                 )
@@ -175,8 +178,8 @@ def _padding(examples: list[Example]) -> list[Example]:
 
     They repeat the start of a real sequence, so their scores are finite whenever that sequence's are.
     """
-    tokens = sum(sum(example.lengths) for example in examples)
-    longest = max(examples, key=lambda example: len(example.prompt_ids) + max(example.lengths[1:]))
+    lengths = Lengths.of(examples)
+    tokens, longest = int(lengths.tokens.sum()), examples[lengths.longest_sequences.argmax()]
     ids, missing = longest.prompt_ids + max(longest.answers, key=len), -(tokens + 3) % _ROW_MULTIPLE + 3
     if tokens % _ROW_MULTIPLE == 0 or tokens > _LONGEST_PADDED_ROW or len(ids) < 4:
         return []

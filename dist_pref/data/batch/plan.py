@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from dist_pref.data.lengths import Lengths
 from dist_pref.errors import UsageError
 
 # The indices of each rank's examples.
@@ -14,11 +15,14 @@ MicroBatch = list[np.ndarray]
 
 Layout = Literal["shared_prompt", "padded", "encoder_decoder"]
 
-# What a micro-batch may take for each of its examples before it is split: a pair of two sequences of 1024 tokens.
+# A micro-batch is split if its examples have more tokens than this on average: two sequences of 1024 tokens.
 _TOKENS_PER_EXAMPLE = 2048
-# A micro-batch's time, in tokens: launching its kernels takes as long as the first figure, and adding its gradients to
-# the step's as long as the second. Regrouping has to save more than the given fraction.
-_LAUNCH_TOKENS, _ACCUMULATION_TOKENS, _MIN_SAVING = 2048, 256, 0.05
+# Time is measured in tokens here. However short a micro-batch is, launching its kernels takes as long as this many.
+_LAUNCH_TOKENS = 2048
+# Adding a micro-batch's gradients to the step's takes as long as this many.
+_ACCUMULATION_TOKENS = 256
+# A padded step is regrouped only if that saves this fraction of its time.
+_MIN_SAVING = 0.05
 
 
 def steps_per_epoch(examples: int, per_step: int) -> int:
@@ -26,12 +30,12 @@ def steps_per_epoch(examples: int, per_step: int) -> int:
 
 
 def epoch_order(examples: int, seed: int | None, epoch: int, *window: int) -> np.ndarray:
-    """Shuffled unless `seed` is None."""
+    """The examples' indices, shuffled unless `seed` is None."""
     return np.arange(examples) if seed is None else np.random.default_rng([seed, epoch, *window]).permutation(examples)
 
 
 def step_indices(examples: int, per_step: int, seed: int | None) -> Iterator[np.ndarray]:
-    """Epoch after epoch. An epoch's last step may be short."""
+    """The indices of each step's examples, epoch after epoch without end. An epoch's last step may be short."""
     for epoch in itertools.count():
         yield from split(epoch_order(examples, seed, epoch), per_step)
 
@@ -52,7 +56,7 @@ class Batching:
     splits_long: bool = False
     # Without `max_tokens`: regroups a padded step by length, where that saves time and takes no more memory.
     sorts_padded: bool = False
-    # Whether a model with experts would add their balancing loss, which depends on who shares a micro-batch.
+    # Whether a model with experts would add their balancing loss, which depends on how examples are grouped.
     may_balance: bool = True
 
     @property
@@ -62,78 +66,96 @@ class Batching:
     def plan(
         self,
         indices: np.ndarray,
-        lengths: np.ndarray,
+        lengths: Lengths,
         ranks: int,
         layouts: Collection[Layout],
         *,
         has_experts: bool = False,
     ) -> list[MicroBatch]:
+        """Splits the examples at `indices` into micro-batches. `lengths` are those of the whole dataset."""
         layout: Layout = next((each for each in layouts if each != "shared_prompt"), "shared_prompt")
         sorts = self.sorts_padded and layout != "shared_prompt" and not (has_experts and self.may_balance)
-        batches = []
-        for step in split(indices, self.per_device * self.accumulation * ranks):
+        # The helpers number the examples by their positions in `indices`.
+        shapes, batches = _Shapes.of(lengths[indices], layout), []
+        for step in split(np.arange(len(indices)), self.per_device * self.accumulation * ranks):
             if self.max_tokens:
-                batches += _pack(step, lengths, ranks, layout, self.max_tokens)
+                batches += _pack(step, shapes, ranks, self.max_tokens)
             else:
-                in_order = self._in_order(step, lengths, ranks, layout)
-                batches += _sorted_if_faster(in_order, lengths, layout, self.per_device) if sorts else in_order
-        return batches
+                in_order = self._in_order(step, shapes, ranks)
+                batches += _sorted_if_faster(in_order, shapes, self.per_device) if sorts else in_order
+        return [[indices[part] for part in batch] for batch in batches]
 
-    def _in_order(self, step: np.ndarray, lengths: np.ndarray, ranks: int, layout: Layout) -> list[MicroBatch]:
+    def _in_order(self, step: np.ndarray, shapes: "_Shapes", ranks: int) -> list[MicroBatch]:
         budget, batches = self.per_device * _TOKENS_PER_EXAMPLE, []
         for pool in split(step, self.per_device * ranks):
             even = np.array_split(pool, ranks)
-            if self.splits_long and any(len(part) > 1 and tokens_of(lengths[part], layout) > budget for part in even):
-                batches += _pack(pool, lengths, ranks, layout, max(budget, _largest(lengths[pool], layout)))
+            if self.splits_long and any(len(part) > 1 and shapes.take(part).tokens > budget for part in even):
+                batches += _pack(pool, shapes, ranks, max(budget, shapes.take(pool).largest))
             else:
                 batches.append(even)
         return batches
 
-    def check_fits(self, lengths: np.ndarray, layout: Layout) -> None:
-        if self.max_tokens is not None and (largest := _largest(lengths, layout)) > self.max_tokens:
+    def check_fits(self, lengths: Lengths, layout: Layout) -> None:
+        if self.max_tokens is not None and (largest := _Shapes.of(lengths, layout).largest) > self.max_tokens:
             raise UsageError(
                 f"max_tokens_per_batch is {self.max_tokens}, but the largest row takes {largest} tokens in the "
                 f"{layout} layout; raise it to that, or lower max_length."
             )
 
 
-def tokens_of(lengths: np.ndarray, layout: Layout) -> int:
-    """That these examples take as one batch, padding included."""
-    rows, widths = _shapes(lengths, layout)
-    return int(rows.sum(0) @ widths.max(0, initial=0))
+def tokens_of(lengths: Lengths, layout: Layout) -> int:
+    """The tokens that these examples take as one batch, padding included."""
+    return _Shapes.of(lengths, layout).tokens
 
 
-def _largest(lengths: np.ndarray, layout: Layout) -> int:
-    return int(np.multiply(*_shapes(lengths, layout)).sum(1).max())
+class _Shapes(NamedTuple):
+    """How many rows each example adds to the model's input, and how wide. Both fields are [examples, tensors].
 
-
-def _shapes(lengths: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that each example adds, and how wide they are, with a column for each tensor that is padded by itself.
-
-    A batch is as wide as its widest row. Packed tokens count as rows of one token, which need no padding.
+    Each tensor is padded to its widest row. An encoder-decoder has two tensors, and other models have one. Packed
+    tokens count as rows of one token, which need no padding.
     """
-    prompts, answers = lengths[:, :1], lengths[:, 1:]
-    if layout == "shared_prompt":
-        return lengths.sum(1, keepdims=True), np.ones_like(prompts)
-    count, longest = (answers > 0).sum(1, keepdims=True), answers.max(1, keepdims=True)
-    if layout == "padded":
-        return count, prompts + longest
-    return np.hstack([np.ones_like(count), count]), np.hstack([prompts, longest])
+
+    rows: np.ndarray
+    widths: np.ndarray
+
+    @classmethod
+    def of(cls, lengths: Lengths, layout: Layout) -> "_Shapes":
+        ones = np.ones_like(lengths.prompts)
+        if layout == "shared_prompt":
+            return cls(lengths.tokens[:, None], ones[:, None])
+        if layout == "padded":
+            return cls(lengths.answer_counts[:, None], lengths.longest_sequences[:, None])
+        rows = np.column_stack([ones, lengths.answer_counts])
+        return cls(rows, np.column_stack([lengths.prompts, lengths.longest_answers]))
+
+    def take(self, examples: np.ndarray) -> "_Shapes":
+        return _Shapes(self.rows[examples], self.widths[examples])
+
+    @property
+    def tokens(self) -> int:
+        return int(self.rows.sum(0) @ self.widths.max(0, initial=0))
+
+    @property
+    def largest(self) -> int:
+        """The tokens of the largest example."""
+        return int((self.rows * self.widths).sum(1).max())
 
 
 def _time(tokens: np.ndarray) -> np.ndarray:
     return np.maximum(tokens, _LAUNCH_TOKENS) + _ACCUMULATION_TOKENS
 
 
-def _sorted_if_faster(
-    given: list[MicroBatch], lengths: np.ndarray, layout: Layout, per_device: int
-) -> list[MicroBatch]:
-    """Deals the examples out to the ranks, longest first, and cuts the rounds into the fastest micro-batches."""
-    loads = np.array([max(tokens_of(lengths[part], layout) for part in batch) for batch in given])
+def _sorted_if_faster(given: list[MicroBatch], shapes: _Shapes, per_device: int) -> list[MicroBatch]:
+    """Regroups a padded step by length, or returns `given` if that saves too little time.
+
+    The examples are dealt out longest first, in rounds of one for each rank. Dynamic programming then cuts the rounds
+    into the fastest micro-batches, none of them larger than the largest of `given`.
+    """
+    loads = np.array([max(shapes.take(part).tokens for part in batch) for batch in given])
     ranks, step = len(given[0]), np.concatenate([part for batch in given for part in batch])
-    step = step[np.argsort(-_shapes(lengths[step], layout)[1].sum(1), kind="stable")]
-    rows, widths = (np.maximum.reduceat(each, range(0, len(step), ranks)) for each in _shapes(lengths[step], layout))
-    # For each round: the least time of those from it on, and where its micro-batch then ends.
+    step = step[np.argsort(-shapes.widths[step].sum(1), kind="stable")]
+    rows, widths = (np.maximum.reduceat(each, range(0, len(step), ranks)) for each in shapes.take(step))
+    # For each round: the least time that it and all later rounds need, and where a micro-batch that it starts ends.
     times, ends = np.zeros(len(rows) + 1), np.zeros(len(rows), np.int64)
     for start in reversed(range(len(rows))):
         taken = slice(start, start + per_device)
@@ -148,9 +170,9 @@ def _sorted_if_faster(
     return [[step[rank::ranks][start:end] for rank in range(ranks)] for start, end in itertools.pairwise(cuts)]
 
 
-def _pack(pool: np.ndarray, lengths: np.ndarray, ranks: int, layout: Layout, max_tokens: int) -> list[MicroBatch]:
-    """Bin packing: largest first, each into the emptiest bin, with more bins until all fit. A rank gets a bin."""
-    rows, widths = _shapes(lengths[pool], layout)
+def _pack(pool: np.ndarray, shapes: _Shapes, ranks: int, max_tokens: int) -> list[MicroBatch]:
+    """Bin packing: largest first, each into the emptiest bin, with more bins until all fit. A bin is a rank's part."""
+    rows, widths = shapes.take(pool)
     sizes = (rows * widths).sum(1)
     bins = ranks * -(-int(sizes.sum()) // (ranks * max_tokens))
     while True:

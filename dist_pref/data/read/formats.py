@@ -37,13 +37,11 @@ def _by_label(row: Row, example: Example) -> Example:
 
 
 def _by_score(row: Row, example: Example) -> Example:
-    count = len(example.answers)
-    scores = read_scores(row, count)
+    scores = read_scores(row, len(example.answers))
     if len(set(scores)) < 2:
         raise UnusableRow(Note.ALL_TIED)
-    order = sorted(range(count), key=lambda index: -scores[index])
-    ranked = example.rearranged([*order])
-    return ranked._replace(scores=sorted(map(float, scores), reverse=True)) if count > 2 else ranked
+    order = sorted(range(len(scores)), key=lambda index: -scores[index])
+    return example._replace(values={**example.values, "scores": list(map(float, scores))}).rearranged(order)
 
 
 class AnswerColumns(NamedTuple):
@@ -97,6 +95,13 @@ class Format(NamedTuple):
             return example
         system = as_messages(row.get("system") or [], "system", "system")
         return with_whole_prompt(example, system, _history(row), render)
+
+    def arrange(self, row: Row, example: Example, *, takes_lone_answers: bool) -> Example:
+        """Sorts the tokenised answers. This is the place to read a further column of `row` into `Example.values`."""
+        example = self.answers.arrange(row, example)
+        if takes_lone_answers and self.answers.is_list:  # only the best answer is to be learnt
+            return example.rearranged([0, None]).cut_to(None)
+        return example
 
 
 def refuse_media(columns: Collection[str]) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -27,15 +27,20 @@ from dist_pref.errors import UsageError
 class ReadRow(NamedTuple):
     place: Place
     notes: set[Note]
-    # The rest is empty if the row was dropped. See `Example` for these three.
-    lengths: Sequence[int] = ()
-    scored: Sequence[int] = ()
-    scores: Sequence[float] = ()
-    # The prompt's, then each answer's. One that is not scored is stored as its complement, which is negative.
+    # The other fields are empty if the row was dropped.
+    # The prompt's tokens, then each answer's. A token that is not scored is stored as ~id, which is negative.
     tokens: np.ndarray = np.zeros(0, np.int32)
-    # JSON: the text for the processor, where the images are, and the folder that their paths start from.
+    prompt_length: int = 0
+    answer_lengths: Sequence[int] = ()
+    scored_lengths: Sequence[int] = ()
+    values: Mapping[str, Sequence[float]] = {}  # `Example.values_for_loss`
+    # A JSON list: the text for the processor, where the images are, and the folder that their paths start from.
     images: bytes = b""
     hash: int = 0
+
+    @property
+    def is_kept(self) -> bool:
+        return self.prompt_length > 0
 
 
 class RowReader:
@@ -142,20 +147,31 @@ class RowReader:
             notes.add(Note.CUT)
         if (distinct := len(set(map(tuple, cut.answers)))) < len(cut.answers):
             notes.add(Note.EQUAL if distinct == 1 else Note.SOME_EQUAL)
-        kept = self.format.answers.arrange(row, cut)
-        if self.takes_lone_answers and self.format.answers.is_list:  # only the best is to be learnt
-            kept = kept.rearranged([0, None]).cut_to(None)
-        tokens = np.array([*kept.prompt_ids, *itertools.chain(*kept.answers)], np.int32)
-        if kept.masks:
-            tokens[len(kept.prompt_ids) :] ^= np.array([*itertools.chain(*kept.masks)], np.int32) - 1
-        stored_images = json.dumps([image_prompt, entries, str(origin.folder)]).encode() if image_prompt else b""
+        kept = self.format.arrange(row, cut, takes_lone_answers=self.takes_lone_answers)
         return ReadRow(
-            place, notes, kept.lengths, kept.scored_lengths, kept.ranking, tokens, stored_images, _hash(kept, images)
+            place,
+            notes,
+            tokens=_stored_tokens(kept),
+            prompt_length=len(kept.prompt_ids),
+            answer_lengths=list(map(len, kept.answers)),
+            scored_lengths=kept.scored_lengths,
+            values=kept.values_for_loss,
+            images=json.dumps([image_prompt, entries, str(origin.folder)]).encode() if image_prompt else b"",
+            hash=_hash(kept, images),
         )
 
 
+def _stored_tokens(example: Example) -> np.ndarray:
+    tokens = np.array([*example.prompt_ids, *itertools.chain(*example.answers)], np.int32)
+    if example.masks:
+        tokens[len(example.prompt_ids) :] ^= np.array([*itertools.chain(*example.masks)], np.int32) - 1
+    return tokens
+
+
 def _hash(example: Example, images: list[Image]) -> int:
-    """Checkpoints and the reference's cache know the data by these, so a pair's must stay as it is."""
-    parts = (example.prompt_ids, *example.answers, *filter(None, [example.masks, example.scores]))
+    """Checkpoints and the reference's cache identify their data by these hashes, so a row's hash must never change."""
+    # Released hashes hold a list's scores without their name.
+    values = [each if name == "scores" else (name, each) for name, each in sorted(example.values.items())]
+    parts = (example.prompt_ids, *example.answers, *filter(None, [example.masks]), *values)
     pixels = b"".join(str(image.size).encode() + image.tobytes() for image in images)
     return xxhash.xxh3_64_intdigest(str(parts).encode() + pixels) >> 1
