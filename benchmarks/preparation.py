@@ -75,7 +75,7 @@ def prepare(file: Path, **keys: Any) -> dict[str, float]:
     began, cpu_began = time.perf_counter(), cpu_seconds()
     data = inputs.prepare(train_sources(inputs.config))
     times = {"Wall, s": time.perf_counter() - began, "CPU, s": cpu_seconds() - cpu_began}
-    return {"Tokens a pair": data.lengths.sum() / len(data), **times, "Peak, MiB": peak_mib()}
+    return {"Tokens a pair": data.lengths.tokens.sum() / len(data), **times, "Peak, MiB": peak_mib()}
 
 
 def against_template(file: Path, **keys: Any) -> dict[str, float]:

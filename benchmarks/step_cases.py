@@ -65,7 +65,9 @@ def draw_pairs(data: str, tokenizer: str) -> list[Words]:
         ]
     else:
         inputs = Inputs(Config(model_name_or_path=tokenizer, dataset_name=data, max_length=MAX_LENGTH))
-        lengths = itertools.islice(itertools.cycle(inputs.prepare(train_sources(inputs.config)).lengths), count)
+        given = inputs.prepare(train_sources(inputs.config)).lengths
+        rows = zip(given.prompts, given.answers.at(0), given.answers.at(1), strict=True)
+        lengths = itertools.islice(itertools.cycle(rows), count)
         drawn = [[words(length, part) for part, length in enumerate(pair)] for pair in lengths]
     return drawn[PAIRS * _PASSED_OVER :]
 

@@ -84,9 +84,7 @@ class LossOptions(Options):
         from dist_pref.losses.pairs import reads_nll  # imported late, so that `--help` does not wait for torch
 
         # WPO weights the NLL of the whole micro-batch.
-        return any(
-            loss.couples_pairs or (self.use_weighting and reads_nll(loss.formula, self)) for loss in self.losses
-        )
+        return any(loss.couples_pairs or (self.use_weighting and reads_nll(loss.formula, self)) for loss in self.losses)
 
     @model_validator(mode="after")
     def _check_losses(self) -> Self:

@@ -8,13 +8,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import nn
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.batch.layout import ImagePositions
 from dist_pref.data.batch.plan import Layout
+from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, plan_attention
 from dist_pref.kernels.head.autograd import why_plain_head
 from dist_pref.kernels.layer.elementwise import why_plain_elementwise
@@ -71,16 +71,16 @@ class ExecutionPlan:
     # For each Triton kernel that the model would use: why it does not, or None.
     why_no_kernel: Mapping[str, str | None] = field(default_factory=dict)
 
-    def why_padded(self, lengths: np.ndarray) -> str | None:
-        """For examples of these [examples, 1 + answers] lengths."""
+    def why_padded(self, lengths: Lengths) -> str | None:
+        """Why examples of these lengths cannot share their prompts, or None if they can."""
         limit = self.longest_with_fixed_rope
-        if not self.why_no_sharing and limit and (lengths[:, 0] + lengths[:, 1:].max(1)).max(initial=0) > limit:
+        if not self.why_no_sharing and limit and lengths.longest_sequences.max(initial=0) > limit:
             return (
                 f"its RoPE changes past {limit} tokens, so a longer pair's two sequences rotate the prompt differently"
             )
         return self.why_no_sharing
 
-    def layout_for(self, lengths: np.ndarray) -> Layout:
+    def layout_for(self, lengths: Lengths) -> Layout:
         if self.is_encoder_decoder:
             return "encoder_decoder"
         return "padded" if self.why_padded(lengths) else "shared_prompt"

@@ -8,8 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TypedDict
 
-import numpy as np
-
+from dist_pref.data.lengths import Lengths
 from dist_pref.losses.metrics import with_length_correlation
 
 logger = logging.getLogger(__name__)
@@ -17,9 +16,8 @@ logger = logging.getLogger(__name__)
 _WAIT_WORTH_A_WARNING, _SHARE_WORTH_A_WARNING = 1.0, 0.05
 
 
-def count_tokens(lengths: np.ndarray) -> int:
-    """Of [examples, 1 + answers] `lengths`, as TRL counts them: the prompt once for each answer."""
-    return int((lengths[:, :1] + lengths[:, 1:])[lengths[:, 1:] > 0].sum())
+def count_tokens(lengths: Lengths) -> int:
+    return int(lengths.unshared_tokens.sum())
 
 
 class DataWaits:
@@ -63,13 +61,12 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0
 
-    def add_step(self, metrics: dict[str, float], lengths: np.ndarray, seconds: float) -> None:
-        """`lengths` is [examples, 1 + answers]."""
+    def add_step(self, metrics: dict[str, float], lengths: Lengths, seconds: float) -> None:
         self.step += 1
         self.num_tokens += count_tokens(lengths)
         self.train_runtime += seconds
         self.step_metrics.append(metrics)
-        self.tokens += int(lengths.sum())
+        self.tokens += int(lengths.tokens.sum())
         self.seconds += seconds
 
     def summarise(self) -> dict[str, float]:

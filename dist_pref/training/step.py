@@ -17,8 +17,8 @@ from dist_pref.data.dataset import ExampleDataset
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import example_losses, sum_answers
 from dist_pref.losses.options import LossOptions
-from dist_pref.losses.pairing import Pairing
 from dist_pref.training.reference.cache import reference_logps
+from dist_pref.training.reference.stored import cells
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.models import Models
 
@@ -51,9 +51,7 @@ class Pass:
         self._batched, self._indices, self._trains = batched, indices, trains
         self._models, self._backend, self._options = models, backend, options
         data = batched.data
-        self._chosen_tokens = Pairing(data.scores[indices], backend.world.device).mean_of_chosen(
-            data.scored_lengths[indices]
-        )
+        self._chosen_tokens = data.pairing(indices, backend.world.device).mean_of_chosen(data.scored_lengths[indices])
         self._by_index = np.argsort(indices)
         self.micro_batches = self._plan(data)
         with self._whole_pass(continues=True):
@@ -98,7 +96,7 @@ class Pass:
         budget, lengths = self._models.policy.budget, data.lengths[self._indices]
         if not budget or data.with_images or any(plan.why_padded(lengths) for plan in self._models.plans):
             return math.inf
-        tokens = max(data.lengths[own].sum() for micro_batch in self.micro_batches for own in micro_batch)
+        tokens = max(data.lengths.tokens[own].sum() for micro_batch in self.micro_batches for own in micro_batch)
         return budget.most_bytes(tokens // self._backend.world.sequence.size)
 
     def _make_ready(self, data: ExampleDataset, micro_batch: MicroBatch) -> _Ready:
@@ -107,11 +105,11 @@ class Pass:
         batch = RankBatch(data, micro_batch, world, models.plans, may_pad=self._batched.batching.may_pad_rows)
         if models.precomputed and data.digest in models.precomputed:
             stored = models.precomputed[data.digest].numpy()
-            return _Ready(batch, to_device(stored[:, batch.indices], world.device))
+            return _Ready(batch, to_device(stored[cells(data, batch, self._options.ld_alpha)], world.device))
         if models.reference:
             logps = reference_logps(models.reference, batch, self._options.ld_alpha)
             if models.remembered:
-                models.remembered.add(data.digest, micro_batch, logps)
+                models.remembered.add(data, micro_batch, batch, logps)
             return _Ready(batch, logps)
         return _Ready(batch, None)
 
@@ -121,12 +119,14 @@ class Pass:
         tokens, lengths, routing = self._models.policy(
             batch, trains=self._trains, statistics=True, collision=options.use_weighting, routing=balancing_weight > 0
         )
-        sums, indices = sum_answers(tokens, ref_logps, lengths, options), batch.indices
+        indices, pairing = batch.indices, batch.pairing
+        sums = sum_answers(tokens, ref_logps, lengths, pairing, options)
         if options.couples_pairs:
             # Every rank then has the loss of the whole micro-batch, and the gradient of its own examples.
-            sums, indices = sums.through(lambda own: world.gather_parts(own, batch.counts)), np.concatenate(micro_batch)
+            indices = np.concatenate(micro_batch)
+            pairing = self._batched.data.pairing(indices, world.device)
+            sums = sums.gathered(world.gather_parts, pairing, batch.counts, options.ld_alpha)
         kl = None if self.kl is None else self.kl[self._places(indices)]
-        pairing = Pairing(self._batched.data.scores[indices], world.device)
         losses = example_losses(sums, pairing, self._chosen_tokens, options, kl)
         total = losses.values.sum()
         if routing:  # the micro-batch's term counts once for each of its examples
@@ -148,10 +148,10 @@ class Pass:
         for micro_batch in self._plan(mismatched):
             batch, ref_logps = self._make_ready(mismatched, micro_batch)
             assert ref_logps is not None
-            logps = self._models.policy(batch, trains=False).tokens.logps.sum(2)
-            logratios[self._places(batch.indices)] = (logps - ref_logps).sum(0)
+            logps = self._models.policy(batch, trains=False).tokens.logps.sum(1)
+            logratios[self._places(batch.indices)] = batch.pairing.by_example(logps - ref_logps).sum(0)
             after_micro_batch(0)
-        answers = (mismatched.lengths[self._indices, 1:] > 0).sum(1)
+        answers = mismatched.lengths.answer_counts[self._indices]
         size = self._batched.kl_group or self._batched.batching.per_device * world.data_size
         groups = np.arange(len(answers)) // size
         counts, groups_here = (to_device(each, world.device) for each in (np.bincount(groups, answers), groups))

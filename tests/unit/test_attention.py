@@ -20,7 +20,7 @@ def test_no_padding_and_each_prompt_once():
     assert batch.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6, 7, 0, 8, 9]]
     assert batch.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 2, 0, 1, 1, 2]]
     assert batch.sources.tolist() == [1, 2, 3, 6, 1, 6, 8]
-    assert batch.targets.tolist() == [3, 4, 5, 0, 6, 8, 9] and batch.slots.tolist() == [0, 1, 2, 3, 6, 9, 10]
+    assert batch.targets.tolist() == [3, 4, 5, 0, 6, 8, 9] and batch.slots.tolist() == [0, 1, 2, 6, 3, 9, 10]
 
 
 def plain_attention(query, key, value, window, softcap, sinks=None):

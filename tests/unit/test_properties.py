@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from dist_pref.common.ragged import Ragged
 from dist_pref.data.batch.layout import lay_out
 from dist_pref.data.batch.plan import Batching
 from dist_pref.data.example import Example
+from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention.segments import Segments
 from tests import tiny
 
@@ -115,12 +117,12 @@ def test_each_scored_token_is_predicted_from_its_own_past_alone(seed, layout):
             for row in tiny.random_rows(count, longest=1 + 3 * seed, seed=seed + count)
         ]
         batch = lay_out(pairs, layout)
-        seen, longest = contexts(batch), batch.lengths.max()
+        seen, longest = contexts(batch), batch.scored_lengths.flat.max()
         got = {
             slot: (seen[at], target) for slot, at, target in zip(batch.slots, batch.sources, batch.targets, strict=True)
         }
         want = {
-            (side * count + number) * longest + index: (
+            (2 * number + side) * longest + index: (
                 [(token, place) for place, token in enumerate(pair.prompt_ids + pair.answers[side][:index])],
                 target,
             )
@@ -129,7 +131,14 @@ def test_each_scored_token_is_predicted_from_its_own_past_alone(seed, layout):
             for index, target in enumerate(pair.answers[side])
         }
         assert got == want and len(batch.slots) == len(want)
-        assert layout == "padded" or len(seen) == sum(sum(pair.lengths) for pair in pairs)
+        assert layout == "padded" or len(seen) == sum(
+            len(ids) for pair in pairs for ids in (pair.prompt_ids, *pair.answers)
+        )
+
+
+def of_pairs(lengths):
+    """`lengths` has a row for each pair: its prompt's length, then its two answers'."""
+    return Lengths(lengths[:, 0], Ragged.of(lengths[:, 1:]))
 
 
 @seeds
@@ -139,7 +148,7 @@ def test_micro_batches_hold_each_pair_once_within_the_budget(seed):
         lengths, ranks = rng.integers(1, 30, (rng.integers(1, 40), 3)), rng.integers(1, 5)
         budget = lengths.sum(1).max() + rng.integers(100)
         plan = Batching(rng.integers(1, 9), budget).plan(
-            rng.permutation(len(lengths)), lengths, ranks, ["shared_prompt"]
+            rng.permutation(len(lengths)), of_pairs(lengths), ranks, ["shared_prompt"]
         )
         assert sorted(index for batch in plan for part in batch for index in part) == list(range(len(lengths)))
         assert all(len(batch) == ranks and max(lengths[part].sum() for part in batch) <= budget for batch in plan)
@@ -155,7 +164,7 @@ def test_a_plan_holds_each_pair_once_within_the_budget(seed, layout):
         rows = [prompt + answer for prompt, *answers in lengths[part] for answer in answers]
         return lengths[part].sum() if layout == "shared_prompt" else len(rows) * max(rows, default=0)
 
-    plan = Batching(64, 2000).plan(indices, lengths, ranks, [layout])
+    plan = Batching(64, 2000).plan(indices, of_pairs(lengths), ranks, [layout])
     loads = np.array([[tokens(part) for part in batch] for batch in plan])
     assert sorted(np.concatenate([part for batch in plan for part in batch])) == sorted(indices)
     assert loads.shape[1] == ranks and loads.max() <= 2000
@@ -177,7 +186,7 @@ def test_a_padded_step_is_regrouped_by_length_in_no_more_memory(layout, ranks):
         return len(part) * prompts.max(initial=0) + answers.size * answers.max(initial=0)
 
     def plan(step, **keys):
-        return Batching(8, accumulation=4, **keys).plan(step, lengths, ranks, [layout])
+        return Batching(8, accumulation=4, **keys).plan(step, of_pairs(lengths), ranks, [layout])
 
     steps = np.split(indices, [32 * ranks])
     for step in steps:

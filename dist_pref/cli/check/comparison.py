@@ -120,7 +120,9 @@ class Comparison:
             own_lengths, ref_logps = torch.tensor(lengths[part].flat), None
             if observed.reference is not None:
                 ref_logps = discounted_sums(observed.reference[answers], own_lengths, pairing, options.ld_alpha)
-            policy = TokenScores(logps[answers], *(None if each is None else each[answers] for each in observed.policy[1:]))
+            policy = TokenScores(
+                logps[answers], *(None if each is None else each[answers] for each in observed.policy[1:])
+            )
             sums = sum_answers(policy, ref_logps, own_lengths, pairing, options)
             kl = None if observed.kl is None else observed.kl[part]
             losses.append(example_losses(sums, pairing, chosen_tokens, options, kl).values)

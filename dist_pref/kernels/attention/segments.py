@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_pref.common.host import to_device
+from dist_pref.common.ragged import offsets, ranges
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,16 +57,6 @@ class Segments:
     @property
     def varlen_arguments(self) -> tuple[Tensor, Tensor, int, int]:
         return self.query_starts, self.key_starts, max(self.query_lengths), max(self.key_lengths)
-
-
-def offsets(lengths: np.ndarray) -> np.ndarray:
-    """Where each of several consecutive runs starts, and then where the last ends."""
-    return np.concatenate([[0], lengths.cumsum()])
-
-
-def ranges(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The concatenation of `range(first, first + length)` for each."""
-    return np.arange(lengths.sum()) + np.repeat(firsts - offsets(lengths)[:-1], lengths)
 
 
 def sequence_positions(example_lengths: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_pref.common.host import to_device
-from dist_pref.kernels.attention.segments import offsets, ranges
+from dist_pref.common.ragged import offsets, ranges
 
 CHUNK = 64
 

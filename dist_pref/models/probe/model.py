@@ -23,6 +23,7 @@ from dist_pref.data.read.images import ImagePrompt, sequence_inputs
 from dist_pref.errors import UsageError
 from dist_pref.kernels.head.types import HeadOptions
 from dist_pref.kernels.recurrent.forks import MixerKind
+from dist_pref.losses.pairing import as_sides
 from dist_pref.models.layers import evaluating
 from dist_pref.models.plan import ASKED_FOR_PADDING, ExecutionPlan, image_positions_of
 from dist_pref.models.probe.head import find_head_shape
@@ -161,7 +162,7 @@ class _Probe:
 
     def _logits(self, batch: DeviceBatch) -> Tensor:
         """[2, pairs, longest answer, vocab]"""
-        return batch.by_answer(batch.predictors(run_model(self.model, batch).logits).float())
+        return as_sides(batch.by_answer(batch.predictors(run_model(self.model, batch).logits).float()))
 
     def _logits_alone(self) -> Tensor:
         """Of the last pair's rejected answer, as a user would ask for them: no padding, and the answer cut short."""

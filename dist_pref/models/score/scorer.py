@@ -27,8 +27,8 @@ from dist_pref.private import tree_map_only
 
 
 class Scored(NamedTuple):
-    tokens: TokenScores  # [answers, examples, longest answer], with zeros past each answer's end
-    lengths: torch.Tensor  # [answers, examples], in scored tokens
+    tokens: TokenScores  # [answers, longest answer], with zeros past each answer's end
+    lengths: torch.Tensor  # [answers], in scored tokens; one example's answers, then the next's
     routing: Routing | None
 
 
@@ -59,7 +59,7 @@ class Scorer:
         routing: bool = False,
     ) -> Scored:
         """The scores of this rank's real examples. Every rank calls it. Only if it `trains` do they have gradients."""
-        inputs, real = batch.for_model(self.plan), len(batch.indices)
+        inputs, real = batch.for_model(self.plan), batch.answers
         options = HeadOptions(memory_gib=self.head_memory_gib, statistics=statistics, collision=collision)
         top_k = self.plan.top_k if routing else None
         replay = self.graphs.replay_for(inputs, id(self), trains=trains) if self.graphs else None
@@ -69,7 +69,7 @@ class Scorer:
             tokens, lengths, sums = redirect_forward(
                 self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, keeps, replay)
             )
-            return Scored(tokens.map(lambda scores: scores[:, :real]), lengths[:, :real], sums)
+            return Scored(tokens.map(lambda scores: scores[:real]), lengths[:real], sums)
 
 
 def score(

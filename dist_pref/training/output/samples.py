@@ -40,7 +40,7 @@ class Sampler:
 
     def _first_prompts(self, name: str, batched: BatchedData) -> Iterator[_Prompt]:
         data, seen = batched.data, set()
-        for index in np.argsort(data.lengths[:, 0].clip(min=_LONG_PROMPT), kind="stable").tolist():
+        for index in np.argsort(data.lengths.prompts.clip(min=_LONG_PROMPT), kind="stable").tolist():
             ids = data.take([index])[0].prompt_ids
             if (key := index if data.has_image[index] else tuple(ids)) not in seen:
                 seen.add(key)

@@ -21,7 +21,7 @@ from dist_pref.losses.objective import discounted_sums
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.training.config import Config
 from dist_pref.training.output.reporting import progress_bar
-from dist_pref.training.reference.stored import row_names, select_rows
+from dist_pref.training.reference.stored import cells, most_answers, row_names, select_rows
 from dist_pref.training.setup.data import BatchedData
 
 logger = logging.getLogger(__name__)
@@ -30,16 +30,16 @@ FORMAT_VERSION = 1
 
 
 def reference_logps(reference: Scorer, batch: RankBatch, ld_alpha: float | None) -> Tensor:
-    """[answers, this rank's examples], or as `discounted_sums` gives them."""
+    """The log-probs of this rank's examples, as `discounted_sums` gives them."""
     tokens, lengths, _ = reference(batch, trains=False)
-    return discounted_sums(tokens.logps, lengths, ld_alpha)
+    return discounted_sums(tokens.logps, lengths, batch.pairing, ld_alpha)
 
 
 def cached_reference_logps(
     batched: BatchedData, reference: Scorer, fingerprint: str, backend: Backend, config: Config
 ) -> Tensor:
     """[answers, examples], in host memory. `reference` runs only if they are not on disk."""
-    world, answers = backend.world, batched.data.scores.shape[1]
+    world, answers = backend.world, most_answers(batched.data)
     depends_on = {
         "format_version": FORMAT_VERSION,
         "reference": fingerprint,
@@ -92,12 +92,12 @@ def _score(batched: BatchedData, reference: Scorer, backend: Backend, config: Co
     if size := config.precompute_ref_batch_size:
         batching = replace(batching, per_device=size, accumulation=1)
     order = epoch_order(len(data), batched.seed, 0)
-    logps = torch.zeros(len(row_names(data.scores.shape[1], config.ld_alpha)), len(data), device=world.device)
+    logps = torch.zeros(len(row_names(most_answers(data), config.ld_alpha)), len(data), device=world.device)
     layouts, has_experts = [reference.plan.layout_for(data.lengths)], bool(reference.plan.top_k)
     with progress_bar("Reference", len(data), "row", config) as progress:
         for micro_batch in batching.plan(order, data.lengths, world.data_size, layouts, has_experts=has_experts):
             batch = RankBatch(data, micro_batch, world, [reference.plan], may_pad=batching.may_pad_rows)
-            logps[:, batch.indices] = reference_logps(reference, batch, config.ld_alpha)
+            logps[cells(data, batch, config.ld_alpha)] = reference_logps(reference, batch, config.ld_alpha)
             progress.update(sum(batch.counts))
     if not world.sum(logps).isfinite().all():
         raise UsageError("Some of the reference's log-probs are not finite; use bf16 or float32 in place of fp16.")

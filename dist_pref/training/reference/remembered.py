@@ -11,12 +11,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dist_pref.common.host import to_device
+from dist_pref.data.batch.device_batch import RankBatch
 from dist_pref.data.batch.plan import MicroBatch
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint.folders import explaining_writes
-from dist_pref.training.reference.stored import row_names, select_rows
+from dist_pref.training.reference.stored import cells, most_answers, row_names, select_rows
 
 _LOGPS, _KNOWN, _ROWS = "{}.logps", "{}.known", "{}.rows"
 
@@ -29,7 +30,7 @@ class RememberedScores:
     ) -> None:
         """A dataset's [answers, examples] log-probs go to `complete`, in host memory, once it has them all."""
         self._complete, self._world, self._ld_alpha = complete, world, ld_alpha
-        self._answers = {data.digest: data.scores.shape[1] for data in datasets}
+        self._answers = {data.digest: most_answers(data) for data in datasets}
         self._known = {data.digest: np.zeros(len(data), bool) for data in datasets}
         # On the device, so that no step waits for them. A rank has zeros for the examples that others have scored.
         self._partial: dict[str, Tensor] = {}
@@ -38,14 +39,17 @@ class RememberedScores:
     def has_all(self) -> bool:
         return self._known.keys() <= self._complete.keys()
 
-    def add(self, digest: str, micro_batch: MicroBatch, own_logps: Tensor) -> None:
+    def add(self, data: ExampleDataset, micro_batch: MicroBatch, batch: RankBatch, own_logps: Tensor) -> None:
+        digest = data.digest
         world, known, everyones = self._world, self._known[digest], np.concatenate(micro_batch)
         if digest not in self._partial:
-            self._partial[digest] = own_logps.new_zeros(len(own_logps), len(known))
+            self._partial[digest] = own_logps.new_zeros(
+                len(row_names(self._answers[digest], self._ld_alpha)), len(known)
+            )
         logps = self._partial[digest]
         if known[everyones].any():  # scored before, perhaps by another rank
             logps.index_fill_(1, to_device(everyones, world.device), 0)
-        logps.index_copy_(1, to_device(micro_batch[world.data_rank], world.device), own_logps)
+        logps[tuple(to_device(np.stack(cells(data, batch, self._ld_alpha)), world.device))] = own_logps
         known[everyones] = True
         if known.all():
             self._complete[digest] = world.sum(self._partial.pop(digest)).cpu()

@@ -2,16 +2,31 @@
 
 import json
 
+import numpy as np
 from torch import Tensor
 
-from dist_pref.losses.pairing import possible_pairs
+from dist_pref.data.batch.device_batch import RankBatch
+from dist_pref.data.dataset import ExampleDataset
+
+
+def most_answers(data: ExampleDataset) -> int:
+    return int(data.scored_lengths.counts.max())
+
+
+def cells(data: ExampleDataset, batch: RankBatch, ld_alpha: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The stored row and column of each value that `discounted_sums` gives for the batch."""
+    own, other, counts = batch.pairing.sum_labels(ld_alpha)
+    if other is not None:
+        answers, better, worse = most_answers(data), np.minimum(own, other), np.maximum(own, other)
+        own = better * (2 * answers - better - 3) // 2 + worse - 1 + (own > other) * answers * (answers - 1) // 2
+    return own, batch.indices.repeat(counts)
 
 
 def row_names(answers: int, ld_alpha: float | None) -> list[str]:
     """Of what `discounted_sums` gives for examples with that many answers."""
     if ld_alpha is None:
         return [f"answer {answer}" for answer in range(answers)]
-    pairs = possible_pairs(answers)
+    pairs = np.stack(np.triu_indices(answers, 1))
     return [f"answer {own} against {other}" for own, other in zip(pairs.ravel(), pairs[::-1].ravel(), strict=True)]
 
 

@@ -111,13 +111,13 @@ def _open(config: Config, tables: Tables, entry: DatasetEntry, default_split: st
 
 
 def check_loss_fits(data: ExampleDataset, options: LossOptions) -> None:
-    has_chosen, has_rejected = data.scored_lengths[:, :2].min(0).tolist()
+    has_chosen, has_rejected = data.scored_lengths.at(0).all(), data.scored_lengths.at(1).all()
     takes = {loss.takes: loss.name for loss in options.losses}
     if not (has_chosen and has_rejected) and (name := takes.get("pairs") or takes.get("ranking")):
         raise UsageError(f"{data.label} has unpaired answers, and {name} compares answers; set loss_type: kto.")
     if not has_chosen and "labels" not in takes:
         raise UsageError(f"{data.label} has undesirable answers, which sft cannot use; remove them, or use kto.")
-    if data.scores.shape[1] > 2 and "labels" in takes:
+    if data.has_lists and "labels" in takes:
         raise UsageError(
             f"{data.label} has ranked lists, and {takes['labels']} needs labels; use plackett_luce or a pairwise loss."
         )
@@ -133,8 +133,9 @@ def check_best_metric(sets: dict[str, BatchedData], config: Config, *, balances_
     """Refuses a metric for the best step that this loss, model and data never give."""
     for name, batched in sets.items() if config.tracks_best else ():
         lengths = batched.data.scored_lengths
-        has_chosen, has_rejected = (lengths[:, :2] > 0).T
-        gaps = (lengths[:, :1] - lengths[:, 1:])[has_chosen[:, None] & (lengths[:, 1:] > 0)]
+        has_chosen, has_rejected = lengths.at(0) > 0, lengths.at(1) > 0
+        best = lengths.at(0)[lengths.owners]
+        gaps = (best - lengths.flat)[(best > 0) & (lengths.flat > 0) & (lengths.places > 0)]
         needs = {
             "the loss kto": (config.needs_kl, ["kl"]),
             "a loss with an NLL term, such as cpo": (any(loss.logs_nll for loss in config.losses), ["nll_loss"]),
@@ -163,7 +164,7 @@ def report_balance(data: ExampleDataset, config: Config) -> None:
     """For a loss that takes labels. Like TRL, it says which weights would balance them."""
     if not any(loss.takes == "labels" for loss in config.losses):
         return
-    good, bad = (data.scored_lengths[:, :2] > 0).sum(0).tolist()
+    good, bad = (int(np.count_nonzero(data.scored_lengths.at(side))) for side in (0, 1))
     start = f"The first {len(data)} rows of {data.label} have" if config.streaming else f"{data.label} has"
     counts = f"{start} {good} desirable and {bad} undesirable answers to train on"
     if not (good and bad):

@@ -164,7 +164,7 @@ class Inputs:
             # If batches may mix rows with and without images, so does the probe.
             never_mixes = data.has_image.all() and not self.config.streaming
             self.image_prompts = [(dummy.prompt_ids, image_prompt)] * (2 if never_mixes else 1)
-        prompts, answers = data.lengths[:, 0], data.lengths[:, 1:].max(1)
+        prompts, answers = data.lengths.prompts, data.lengths.longest_answers
         longest = (np.maximum(prompts, answers) if self.policy.config.is_encoder_decoder else prompts + answers).max()
         for source in (self.policy, self.reference):
             if source.max_positions and longest > source.max_positions:
