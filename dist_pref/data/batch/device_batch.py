@@ -70,7 +70,7 @@ class DeviceBatch:
         mine = order[scored[rank] : scored[rank + 1]]
         self._slots, self.targets = to_device(host.slots[mine], device), to_device(host.targets[mine], device)
 
-        # Only a packed row has these. `needed_positions` includes all that `predictors` reads; None means all positions.
+        # Only a packed row has these. `needed_positions` includes all that `predictors` reads; None means all.
         self.attention: RowAttention | None = None
         self.needed_positions: Tensor | None = None
         self.forks: dict[MixerKind, Forks] = {}
