@@ -27,12 +27,7 @@ class Lengths:
         return len(self.prompts)
 
     def __getitem__(self, rows: Rows) -> "Lengths":
-        if isinstance(rows, tuple):  # temporary, as is `sum`: for the callers that still slice by position
-            return np.column_stack([self.prompts, self.answers.padded(0)])[rows]
         return Lengths(self.prompts[rows], self.answers[rows])
-
-    def sum(self, axis: int) -> np.ndarray:
-        return self.tokens
 
     @cached_property
     def answer_counts(self) -> np.ndarray:

@@ -22,7 +22,6 @@ from dist_pref.training.config import Config
 from dist_pref.training.loader import evaluation_sets
 from dist_pref.training.output.reporting import eval_prefix, progress_bar
 from dist_pref.training.output.scores import check_scores_path, write_scores
-from dist_pref.training.progress import count_tokens
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.models import Models, load_models, policy_recipe
 from dist_pref.training.setup.objects import taking_objects
@@ -59,12 +58,14 @@ def score_sets(
             )
             means = with_length_correlation(scoring.run(after_micro_batch)())
         seconds, batches = time.perf_counter() - began, len(scoring.micro_batches)
-        means |= {"num_tokens": count_tokens(data.lengths), "runtime": seconds}
+        means |= {"num_tokens": int(data.lengths.unshared_tokens.sum()), "runtime": seconds}
         means |= {"samples_per_second": count / seconds, "steps_per_second": batches / seconds}
         scores |= {eval_prefix(name) + key: value for key, value in means.items()}
         if rows is not None:
             rows += [
-                data.place(index) | ({"set": name} if name else {}) | _with_lengths(metrics, data.lengths[index, 0])
+                data.place(index)
+                | ({"set": name} if name else {})
+                | _with_lengths(metrics, data.lengths.prompts[index])
                 for index, metrics in enumerate(scoring.metrics_by_example())
             ]
     return scores

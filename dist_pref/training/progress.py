@@ -16,10 +16,6 @@ logger = logging.getLogger(__name__)
 _WAIT_WORTH_A_WARNING, _SHARE_WORTH_A_WARNING = 1.0, 0.05
 
 
-def count_tokens(lengths: Lengths) -> int:
-    return int(lengths.unshared_tokens.sum())
-
-
 class DataWaits:
     """Warns when steps have waited for their data, and again each time that the wait has grown tenfold."""
 
@@ -63,7 +59,7 @@ class Progress:
 
     def add_step(self, metrics: dict[str, float], lengths: Lengths, seconds: float) -> None:
         self.step += 1
-        self.num_tokens += count_tokens(lengths)
+        self.num_tokens += int(lengths.unshared_tokens.sum())  # as TRL counts them
         self.train_runtime += seconds
         self.step_metrics.append(metrics)
         self.tokens += int(lengths.tokens.sum())

@@ -66,7 +66,7 @@ class Estimator:
         largest = {
             int(number)
             for measure in (np.sum, np.max)
-            for number in np.argsort([measure(lengths[step].sum(1)) for step in steps])[-_LARGEST_STEPS_TRIED:]
+            for number in np.argsort([measure(lengths.tokens[step]) for step in steps])[-_LARGEST_STEPS_TRIED:]
         }
         timed = range(min(total, epoch, _STEPS_TIMED))
         plans = {number: batching.plan(steps[number], lengths, ranks, [costs.layout]) for number in {*largest, *timed}}

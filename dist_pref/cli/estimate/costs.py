@@ -6,6 +6,7 @@ import numpy as np
 
 from dist_pref.cli.options import Gpu
 from dist_pref.data.batch.plan import Layout, MicroBatch, tokens_of
+from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention.dispatch import MAX_SHORT
 from dist_pref.models.memory import Load, MemoryModel
 
@@ -24,13 +25,13 @@ class Costs:
     gpu: Gpu
     layout: Layout
 
-    def load(self, lengths: np.ndarray, micro_batches: int) -> Load:
+    def load(self, lengths: Lengths, micro_batches: int) -> Load:
         """Returns each rank's load, when its sequence group runs rows of `lengths` as one of `micro_batches`."""
         group = self.memory.traits.options.sequence_parallel_size
-        is_long = (lengths[:, 0] + lengths[:, 1:].max(1)).max(initial=0) > MAX_SHORT
+        is_long = lengths.longest_sequences.max(initial=0) > MAX_SHORT
         uses_cudnn = is_long and self.gpu.capability >= 9 and self._is_packed_in_16_bits
         return Load(
-            tokens_of(lengths, self.layout) / group, lengths[:, 1:].sum() / group, uses_cudnn, micro_batches > 1
+            tokens_of(lengths, self.layout) / group, lengths.answer_tokens.sum() / group, uses_cudnn, micro_batches > 1
         )
 
     def is_graphed(self, load: Load) -> bool:
@@ -38,7 +39,7 @@ class Costs:
         has_kernel = self.gpu.capability == 9 and self._is_packed_in_16_bits
         return has_kernel and self.memory.traits.options.max_tokens_per_batch is None and self.memory.is_graphed(load)
 
-    def seconds(self, step: list[MicroBatch], lengths: np.ndarray, *, runs_reference: bool) -> float:
+    def seconds(self, step: list[MicroBatch], lengths: Lengths, *, runs_reference: bool) -> float:
         """Returns the time of a step, in which each micro-batch takes as long as its slowest rank."""
         memory, sizes, traits = self.memory, self.memory.policy, self.memory.traits
         passes = sum(
@@ -53,7 +54,7 @@ class Costs:
         link = link_gb_per_second(self.gpu, traits.processes)
         return (passes + update) * traits.slowdown + sent * (1 - 1 / traits.processes) / (link * 1e9)
 
-    def _pass_seconds(self, lengths: np.ndarray, micro_batches: int, runs_reference: bool) -> float:
+    def _pass_seconds(self, lengths: Lengths, micro_batches: int, runs_reference: bool) -> float:
         """Returns the time of one rank's forwards and backward: the GPU's, or the host's if that is slower."""
         sizes, load = self.memory.policy, self.load(lengths, micro_batches)
         recomputed, attended_again = (1 - kept / len(sizes.layers) for kept in self.memory.kept_layers(load))
@@ -69,13 +70,13 @@ class Costs:
         on_host = _REPLAY_SECONDS if self.is_graphed(load) else _LAUNCH_SECONDS
         return max(2 * (matmuls + attention) / rate, on_host * len(sizes.layers) * (forwards + 2))
 
-    def _attended_keys(self, lengths: np.ndarray) -> float:
+    def _attended_keys(self, lengths: Lengths) -> float:
         """Returns one rank's share of the pairs of a query and a key, summed over the layers."""
-        prompts, answers = lengths[:, :1].astype(float), lengths[:, 1:].astype(float)
-        copies = 1 if self.layout == "shared_prompt" else (answers > 0).sum(1, keepdims=True)
+        prompts, answers = lengths.prompts.astype(float), lengths.answers.flat.astype(float)
+        copies = 1 if self.layout == "shared_prompt" else lengths.answer_counts
         attended = sum(
             (copies * prompts * np.minimum(prompts / 2, window)).sum()
-            + (answers * np.minimum(prompts + answers / 2, window)).sum()
+            + (answers * np.minimum(prompts[lengths.answers.owners] + answers / 2, window)).sum()
             for window in self.memory.policy.windows
         )
         return attended / self.memory.traits.options.sequence_parallel_size
