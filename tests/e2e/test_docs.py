@@ -17,7 +17,7 @@ from tests import new_tokens, oracle, tiny
 from tests.launching import ROOT, finish, forked_ranks, free_port, start
 from tests.parity import read_metrics
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 MARK = "<!-- Generated from the config. To rewrite: UPDATE_DOCS=1 bash launch/test.sh tests/e2e/test_docs.py -->\n"
 
 
