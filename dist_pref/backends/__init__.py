@@ -1,1 +1,1 @@
-"""Where a step runs: one file per backend, behind the interface in `base`."""
+"""The backends, which spread a model and its optimizer over the ranks. `base` has their interface."""

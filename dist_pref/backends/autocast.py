@@ -1,7 +1,7 @@
 """Makes sure that, under autocast, a model computes with 16-bit values of all its weights.
 
-Autocast casts a linear layer's weight, and leaves most others in float32. Those that are large are rounded here as they
-are used, so that they need no second copy.
+Autocast casts a linear layer's weight, and leaves most others in float32. Embeddings and stacked experts are too large
+for a second, rounded copy, so this module rounds them each time that they are used.
 """
 
 from collections.abc import Callable
@@ -20,8 +20,8 @@ _EXPERTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 
 def round_on_use(model: Any, trained: set[Tensor], dtype: torch.dtype) -> set[Tensor]:
-    """Returns those of the `trained` weights that forwards will round to nearest, each time that they use them."""
-    # Tables of tokens are looked up. Small ones, such as of positions, may also be read directly.
+    """Patches embeddings and experts. Returns the `trained` weights that a forward now rounds whenever it uses them."""
+    # A table of tokens is only ever looked up. A model may read a small table, such as of positions, directly.
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     fewest_rows = max((table.num_embeddings for table in tables), default=0) / 2
     cast, uncast = set[Tensor](), set[Tensor]()
@@ -40,7 +40,7 @@ def round_on_use(model: Any, trained: set[Tensor], dtype: torch.dtype) -> set[Te
 
 
 class _RoundedLookups(TorchFunctionMode):
-    """An embedding's forward may scale the rows that it has looked up, so they are rounded within it."""
+    """Rounds the rows as they are looked up, since an embedding's forward may scale them before it returns."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -66,6 +66,6 @@ def _with_rounded_weights(
 
 
 def _rounded_(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autograd does not see the change, so the gradient passes through in float32."""
+    """Rounds in place, unseen by autograd, so that the gradient passes through in float32."""
     values.detach().copy_(values.detach().to(dtype))
     return values

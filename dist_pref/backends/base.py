@@ -1,4 +1,4 @@
-"""What the training loop asks of a backend. Every rank makes the same calls, whatever its data."""
+"""The interface between the training loop and a backend. Every rank makes the same calls, whatever its data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,12 +16,15 @@ from dist_pref.common.host import Pending
 from dist_pref.kernels.rounding import follows_the_rule, rounded
 from dist_pref.parallel.world import World
 
+# Takes a host tensor, and returns the tensor to keep in its place, which may be mapped from a file.
 Hold = Callable[[Tensor], Tensor]
-# Writes what has been copied. It may run in another thread, with a gloo group that nothing else uses.
+# Writes a staged checkpoint. It may run in another thread, and is given a gloo group that nothing else uses.
 Write = Callable[[ProcessGroup | None], None]
 
 
 class Backend(ABC):
+    """A running backend. What is known without starting it is in its `traits`. `masters.py` explains masters."""
+
     def __init__(self, traits: Traits, world: World) -> None:
         self.traits, self.world = traits, world
         self.name, self.options = traits.name, traits.options
@@ -29,51 +32,51 @@ class Backend(ABC):
         self.compute_dtype = traits.options.compute_dtype
         self._policy: Any = None
         self._masters = Masters(self.compute_dtype)
-        # The exact values of a moving reference's rounded weights. Only rank 0 has the tensors, on its host.
+        # The masters of a moving reference. Rank 0 holds them in host memory, and the other ranks hold None.
         self._reference_masters: dict[str, Tensor | None] = {}
 
     @abstractmethod
     def wrap_policy(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
-        """Broadcast rank 0's weights, shard them by `layers`, build the optimizer, and return the module to call."""
+        """Broadcasts rank 0's weights, shards them by layer and builds the optimizer. Returns the module to call."""
 
     @abstractmethod
     def wrap_frozen(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
-        """The same for a model that is only scored. It computes exactly as the policy does."""
+        """Like `wrap_policy`, for a model that is not trained. The result computes exactly as the policy does."""
 
     def keep_masters_of(self, reference: nn.Module, hold: Hold) -> None:
-        """Before wrapping a reference that will be written: a small move would be lost in its rounded weights."""
+        """Call it before wrapping a moving reference, whose rounded weights would otherwise lose small moves."""
         for name, weight in self._rounded_weights(reference).items():
-            # A copy, since the policy may share the loaded weights.
+            # The master is a copy, since the policy may share the loaded weights.
             master = hold(weight.detach().to("cpu", torch.float32, copy=True)) if self.world.is_main else None
             self._reference_masters[name] = master
 
     def _rounded_weights(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        """Those of which forwards see 16-bit values."""
+        """Returns the weights whose values the forward sees rounded to 16 bits."""
         dtypes = (torch.bfloat16, torch.float32) if self.compute_dtype else (torch.bfloat16,)
         named = model.named_parameters()
         return {name: weight for name, weight in named if weight.dtype in dtypes and follows_the_rule(name)}
 
     def _round_in_place(self, weights: dict[str, nn.Parameter]) -> None:
-        """For frozen weights that stay in their dtype."""
+        """Rounds the frozen ones among `weights` to 16-bit values, without changing their dtype."""
         for name, weight in weights.items():
             if not weight.requires_grad and weight.dtype != self._masters.dtype:
                 weight.data.copy_(rounded(weight.data, name, self._masters.dtype))
 
     def why_weights_unreadable(self, module: nn.Module) -> str | None:
-        """Why fused code could not read the weights within `module`, a decoder layer or a part, once it is wrapped."""
+        """Returns why fused code could not read the weights of `module` once the model is wrapped, or None."""
         return None
 
     def gather_whole(self, layers: list[nn.Module]) -> None:  # noqa: B027
-        """Before wrapping: these layers always run, in this order, and read their modules' weights directly."""
+        """Call it before wrapping, with the layers that always run, in order, and that read their weights directly."""
 
     def leave_in_float32(self, names: Collection[str]) -> None:  # noqa: B027  (most backends cast all weights)
-        """Before wrapping: these weights are served in float32, so they need no rounding."""
+        """Call it before wrapping, with the weights that inference keeps in float32, and that so need no rounding."""
 
     def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
-        """Let go of a frozen model, so that its memory can be collected."""
+        """Drops the backend's references to a frozen model, so that its memory can be freed."""
 
     def close(self) -> None:  # noqa: B027
-        """End the run: free what would outlive it, and undo what the backend has done to the process."""
+        """Frees what would outlive the run, and undoes the backend's changes to the process."""
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.world.device.type, self.compute_dtype, enabled=self.compute_dtype is not None)
@@ -81,34 +84,36 @@ class Backend(ABC):
     def whole_pass(
         self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool, continues: bool = False
     ) -> AbstractContextManager[Any]:
-        """Encloses all the micro-batches of a step or an evaluation, through which no weight changes.
+        """Returns a context around all the micro-batches of a step or an evaluation. No weight changes within it.
 
-        The policy's wrapper comes first. The largest micro-batch takes `needed_bytes`, which is the same on all ranks.
-        If the pass `continues`, this is only its start, and the next call will enclose the rest.
+        `wrappers` starts with the policy's. `needed_bytes` is what the largest micro-batch takes, and must be the same
+        on all ranks. With `continues`, the context holds only the start of the pass, and the next one holds the rest.
         """
         return nullcontext()
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
-        """Encloses the forward and backward of one of a step's micro-batches."""
+        """Returns a context around the forward and backward of one micro-batch."""
         return nullcontext()
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Gradients are summed over micro-batches and averaged over ranks."""
+        """Runs backward. Gradients are summed over micro-batches and averaged over ranks."""
 
     @abstractmethod
     def step(self, learning_rate: float) -> Pending[float]:
-        """Clip and update, unless the gradient's norm is not finite. Returns that norm."""
+        """Clips the gradient and updates the weights, unless the gradient's norm is not finite. Returns that norm."""
 
     def learning_rates(self, total_steps: int) -> Callable[[int], float]:
+        """Returns a function from the number of finished steps to the next step's learning rate."""
         return self.options.learning_rates(self.options.learning_rate, total_steps)
 
     def full_parameters(
         self, wrapper: nn.Module, *, only_trained: bool = False, write: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter's name and master, gathered a few at a time and valid until the next is asked for.
+        """Yields each parameter's name and whole master, which is valid only until the next one is yielded.
 
-        With `write`, which is for a moving reference, every rank makes the same change to them in place.
+        With `write`, the caller may change the masters in place, and must change them alike on every rank. That is
+        only for a moving reference.
         """
         for name, held in self._gathered(wrapper, only_trained=only_trained, write=write):
             if wrapper is self._policy:
@@ -125,28 +130,29 @@ class Backend(ABC):
 
     @abstractmethod
     def _gathered(self, wrapper: nn.Module, *, only_trained: bool, write: bool) -> Iterator[tuple[str, Tensor]]:
-        """As `full_parameters`, with the values as the ranks hold them."""
+        """Like `full_parameters`, but yields the values as the ranks hold them, which may be shifted or rounded."""
 
     def _master_of(self, name: str, held: Tensor) -> Tensor:
         return self._masters.exact(name, held)
 
     def weights_on_main(self, wrapper: nn.Module, *, only_trained: bool = False) -> dict[str, Tensor]:
-        """Copies of the masters on rank 0's host; empty on the other ranks."""
+        """Returns copies of the masters in host memory on rank 0, and an empty dictionary on the other ranks."""
         weights = self.full_parameters(wrapper, only_trained=only_trained)
         return {name: weight.to("cpu", copy=True) for name, weight in weights if self.world.is_main}
 
     @property
     @abstractmethod
     def state_format(self) -> str:
-        """A checkpoint can be loaded wherever this is the same."""
+        """Names the layout of the saved state. A backend can load a checkpoint that has the same format as its own."""
 
     @abstractmethod
     def save_state(self, folder: Path) -> None:
-        """Write the trained weights and the optimizer's state, or raise `OSError`. Ranks may differ in `folder`."""
+        """Writes the trained weights and optimizer state, or raises `OSError`. Each rank may have its own `folder`."""
 
     @abstractmethod
     def stage_state(self, folder: Path) -> Write:
-        """Copy to host memory what `save_state` would write."""
+        """Copies to host memory what `save_state` would write, and returns the function that writes the copy."""
 
     @abstractmethod
-    def load_state(self, folder: Path) -> None: ...
+    def load_state(self, folder: Path) -> None:
+        """Loads what `save_state` wrote, or raises `UsageError`. `checkpoints.py` reads it without a backend."""

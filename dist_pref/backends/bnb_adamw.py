@@ -11,7 +11,7 @@ from dist_pref.backends.options import OptimizerOptions
 
 
 class BnbAdamW(AdamW):
-    """Its step only turns each gradient into Adam's direction. Our SGD applies that, and so keeps the masters."""
+    """Its step only replaces each gradient by Adam's direction. Our SGD kernel then applies that to the masters."""
 
     def __init__(self, groups: list[dict[str, Any]], model: nn.Module, options: OptimizerOptions, remainder: str):
         bits, betas = 8 if options.optim.endswith("8bit") else 32, (options.adam_beta1, options.adam_beta2)

@@ -26,7 +26,7 @@ _TORCH_BACKENDS: dict[str, Callable[[Traits, World], Backend]] = {"ddp": Ddp, "f
 
 
 def start_backend(options: EngineOptions, unsharded_bytes: Callable[[], int]) -> Backend:
-    """`unsharded_bytes` estimates what weights, gradients and optimizer state would take on each device under DDP."""
+    """Only `backend: auto` calls `unsharded_bytes`, which returns what the models would take on a GPU under DDP."""
     _check_accelerate_settings(options)
     if options.uses_bitsandbytes and find_spec("bitsandbytes") is None:
         raise UsageError(f"optim: {options.optim} needs bitsandbytes; run: pip install bitsandbytes")
@@ -65,9 +65,9 @@ def _join_sruns_tasks(options: EngineOptions, variables: dict[str, str]) -> Worl
             f"srun started {tasks} tasks on this node, but each sees {torch.cuda.device_count()} of its GPUs. "
             "Start one task per GPU, with --gpus-per-node in place of --gpus-per-task, or use launch/slurm.sh."
         )
-    os.environ.update(variables)  # torch and DeepSpeed read them there
+    os.environ.update(variables)  # torch and DeepSpeed read them from the environment
     world = World.join(options.on_gpu, options.ddp_timeout)
-    # srun also starts sweeps, whose runs must not be averaged into one.
+    # People also use srun for sweeps, with another config in each task. Those must not be joined into one run.
     first, *others = world.gather_objects(options.model_dump())
     if keys := [key for key in first if any(other[key] != first[key] for other in others)]:
         raise UsageError(f"srun's tasks make one job, but their configs differ in {', '.join(keys)}. {ON_ITS_OWN}")
@@ -78,7 +78,7 @@ def _start_deepspeed(traits: Traits) -> Backend:
     if find_spec("deepspeed") is None:
         raise UsageError(f"The backend {traits.name} needs DeepSpeed; run: pip install deepspeed")
     world = _join(traits.options)
-    # DeepSpeed reads both from the environment.
+    # DeepSpeed reads the local rank and the kind of device from the environment.
     os.environ.setdefault("LOCAL_RANK", "0")
     if not traits.options.on_gpu:
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -88,7 +88,7 @@ def _start_deepspeed(traits: Traits) -> Backend:
 
 
 def _check_accelerate_settings(options: EngineOptions) -> None:
-    """`accelerate launch` only starts the processes; what else its config asks for would be ignored."""
+    """Refuses accelerate's settings that the run would ignore. `accelerate launch` only starts the processes."""
     for plugin in ("FSDP", "DEEPSPEED"):
         if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
             raise UsageError(
@@ -101,11 +101,11 @@ def _check_accelerate_settings(options: EngineOptions) -> None:
 
 
 def refuse_unusable_gpus() -> None:
-    """`is_available` is false both without a GPU and with one that torch cannot use. Only the first may use the CPU."""
+    """Raises `UsageError` if the machine has a GPU that torch cannot use, so that the run does not take the CPU."""
     if not torch.backends.cuda.is_built() or torch.cuda.is_available():
         return
     try:
-        torch.cuda.init()  # for the reason, of which `is_available` only warns, and only once
+        torch.cuda.init()  # its error has the reason, which `is_available` only gives once, as a warning
     except RuntimeError as error:
         # The count comes from NVML, which works with a driver of any age, and leaves out hidden GPUs.
         if torch.cuda.device_count() or _has_uncounted_gpu(str(error)):
@@ -116,7 +116,7 @@ def refuse_unusable_gpus() -> None:
 
 
 def _has_uncounted_gpu(reason: str) -> bool:
-    """NVML fails after a driver upgrade without a reboot, and torch does not ask it about MIG devices."""
+    """Whether there is a GPU that torch's count misses: a MIG device, or one whose new driver awaits a reboot."""
     is_shown = re.match(r"\d|GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
     blames_driver = re.search(r"too old|Error 80[234]", reason)
     return bool(is_shown and blames_driver and glob("/dev/nvidia[0-9]*"))

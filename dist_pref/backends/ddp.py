@@ -11,7 +11,7 @@ from dist_pref.backends.single import Single
 
 class Ddp(Single):
     def _wrap_trained(self, model: Any, layers: list[nn.Module]) -> nn.Module:
-        # A vision tower may go unused, and many models skip its last layers.
+        # A batch may have no images, and many models skip the vision tower's last layers. Both leave weights unused.
         has_towers = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
         self._ddp = DistributedDataParallel(
             super()._wrap_trained(model, layers),

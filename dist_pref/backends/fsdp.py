@@ -20,7 +20,7 @@ class Fsdp(Sharded):
         if any(isinstance(module, lora.ParamWrapper) for module in unit.modules()):
             raise UsageError("fsdp cannot run LoRA on stacked experts or other bare weights; use backend: fsdp2.")
         if not all(parameter.requires_grad for parameter in unit.parameters()):
-            # A flat vector has one dtype, and a gradient for all of it: give adapters units of their own.
+            # A flat vector has one dtype and one gradient, so LoRA's factors get units apart from the frozen weights.
             for factors in _plain_lora_factors(unit):
                 for name, factor in factors.items():
                     factors[name] = self._wrap(factor)
@@ -53,7 +53,7 @@ class Fsdp(Sharded):
                     tensor.untyped_storage().resize_(0)
 
     def _gathered(self, wrapper: Any, *, only_trained: bool, write: bool) -> Iterator[tuple[str, Tensor]]:
-        wrapper.check_is_root()  # or the first unit that is gathered would take itself for the root
+        wrapper.check_is_root()  # otherwise the first unit that is gathered would take itself for the root
         for prefix, unit in wrapper.named_modules():
             if not isinstance(unit, FullyShardedDataParallel):
                 continue
@@ -66,7 +66,7 @@ class Fsdp(Sharded):
 
 
 def _plain_lora_factors(unit: nn.Module) -> list[nn.ModuleDict]:
-    """Those that every rank calls, and that nothing reads without calling."""
+    """Returns the LoRA factors that can be units: every rank calls them, and nothing reads their weights directly."""
     in_experts = {module for block in blocks_of_separate_experts(unit) for module in block.modules()}
     return [
         factors

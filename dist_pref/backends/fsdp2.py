@@ -18,17 +18,19 @@ from dist_pref.parallel.world import World, on_own_cores
 
 # An upper bound, for every dtype and optimizer, on what a trained parameter takes besides its weight.
 _TRAINING_BYTES = parameter_bytes(4).gradient + parameter_bytes(4).optimizer + REMAINDER_BYTES
-# Of the GPU's memory: what gathered weights and unreduced gradients leave free, and gradients that are always kept.
-_LEFT_FREE, _NEGLIGIBLE = 0.1, 0.01
+# The fraction of the GPU's memory that gathered weights and unreduced gradients must leave free.
+_LEFT_FREE = 0.1
+# Gradients that take less than this fraction of the GPU's memory always stay unreduced until the last micro-batch.
+_NEGLIGIBLE = 0.01
 
 
 class _Sizes(NamedTuple):
-    """Of a sharded model, in bytes."""
+    """A sharded model's FSDP units, and its sizes in bytes."""
 
     units: list[Any]  # the root first
-    held: float  # by one rank, with the optimizer's state
-    gathered: int
-    gradients: int  # whole, in float32
+    held: float  # one rank's shards of the weights, gradients and optimizer state
+    gathered: int  # the whole weights, in the dtypes that the forward uses
+    gradients: int  # the whole gradients, in float32
 
 
 class Fsdp2(Sharded):
@@ -36,7 +38,7 @@ class Fsdp2(Sharded):
         super().__init__(traits, world)
         device = world.device
         ours = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) if self.options.on_gpu else 0
-        # Agreed, since what a rank keeps decides which collectives it makes.
+        # All ranks go by the least memory of any, since what a rank keeps gathered decides which collectives it makes.
         self._capacity = min(world.gather_objects(ours))
         self._defers_reduction = False
         self._reduces_now = True
@@ -61,11 +63,11 @@ class Fsdp2(Sharded):
             unit.register_forward_pre_hook(self._choose_reduction)
         if packed:
             private.gather_without_cast(unit, [module.weight for module, _ in packed])
-            # After FSDP's own hook, which puts the gathered weights in place.
+            # This hook runs after FSDP's own, which puts the gathered weights in place.
             unit.register_forward_pre_hook(partial(_attach_scales, packed))
         return unit
 
-    def _gather_ahead(self) -> None:
+    def _set_prefetching(self) -> None:
         layer: Any
         for layer, following in self._next_layer.items():
             layer.set_modules_to_forward_prefetch([following])
@@ -74,7 +76,7 @@ class Fsdp2(Sharded):
     def whole_pass(
         self, wrappers: Sequence[nn.Module], needed_bytes: float, *, accumulates: bool, continues: bool = False
     ) -> Iterator[None]:
-        """As far as memory goes, it keeps the policy gathered, then its gradients unreduced, then the reference."""
+        """Spends spare memory on keeping the policy gathered, then its gradients unreduced, then the reference."""
         policy, *others = sizes = list(map(self._sizes, dict.fromkeys(wrappers)))
         room = (1 - _LEFT_FREE) * self._capacity - sum(each.held for each in sizes) - needed_bytes
         if self.options.gather_memory_gib is not None:
@@ -86,7 +88,8 @@ class Fsdp2(Sharded):
 
         def takes(size: int) -> bool:
             nonlocal room
-            room -= size * (fits := size <= room)
+            if fits := size <= room:
+                room -= size
             return fits
 
         kept = [policy] if takes(policy.gathered) else []
@@ -95,7 +98,7 @@ class Fsdp2(Sharded):
         for each in sizes:
             if each in kept:
                 _keep_gathered(each, True)
-            else:  # a pass that was begun and then abandoned may have kept its layers
+            else:  # a pass that was begun and then abandoned may have left the layers gathered
                 _reshard(each.units[1:])
         try:
             yield
@@ -113,12 +116,12 @@ class Fsdp2(Sharded):
         return nullcontext()
 
     def _choose_reduction(self, unit: Any, _: Any) -> None:
-        """As a unit runs: torch fails to defer for one that it has never gathered, such as a layer for images."""
+        """A forward pre-hook, since torch cannot defer the reduction of a unit that has never run, such as a tower."""
         if not self._reduces_now:
             unit.set_requires_gradient_sync(False, recurse=False)
 
     def _sizes(self, wrapper: nn.Module) -> _Sizes:
-        if "_sharded_sizes" not in vars(wrapper):  # cached: walking a model takes milliseconds
+        if "_dist_pref_sizes" not in vars(wrapper):  # cached: walking a model takes milliseconds
             units = [module for module in wrapper.modules() if isinstance(module, FSDPModule)]
             _reshard(units)
             weights = list(wrapper.parameters())
@@ -130,14 +133,14 @@ class Fsdp2(Sharded):
             )
             gathered = sum(weight.numel() * dtype.itemsize for weight, dtype in zip(weights, dtypes, strict=True))
             held = (stored + _TRAINING_BYTES * trained) / self.traits.shards
-            vars(wrapper)["_sharded_sizes"] = _Sizes(units, held, gathered, 4 * trained)
-        return vars(wrapper)["_sharded_sizes"]
+            vars(wrapper)["_dist_pref_sizes"] = _Sizes(units, held, gathered, 4 * trained)
+        return vars(wrapper)["_dist_pref_sizes"]
 
     def _host_threads(self) -> AbstractContextManager[None]:
         return on_own_cores() if self.options.cpu_offload == "all" else nullcontext()
 
     def _gathered(self, wrapper: Any, *, only_trained: bool, write: bool) -> Iterator[tuple[str, Tensor]]:
-        _reshard(self._sizes(wrapper).units)  # after a forward with no backward, they may show gathered 16-bit copies
+        _reshard(self._sizes(wrapper).units)  # a forward without a backward may leave gathered 16-bit copies in place
         for name, parameter in wrapper.named_parameters():
             if parameter.requires_grad or not only_trained:
                 shard = parameter.detach()
@@ -165,9 +168,9 @@ def _in_4_bits(model: nn.Module) -> list[Any]:
 
 
 def _as_plain_parameters(unit: nn.Module) -> list[tuple[Any, Any]]:
-    """The packed bytes of 4-bit weights are viewed as float32, and their scales stay whole.
+    """Replaces each 4-bit weight by a float32 view of its bytes. Returns the modules, each with its unsharded scales.
 
-    torch 2.11 shards only floats. 16-bit ones would not do: on a GPU, FSDP's copy turns all their NaNs into one.
+    torch 2.11 shards only floats. A 16-bit view would not do: on a GPU, FSDP's copy gives all NaNs the same bits.
     """
     packed = []
     for module in _in_4_bits(unit):

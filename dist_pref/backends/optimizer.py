@@ -18,7 +18,7 @@ from dist_pref.kernels.rounding import Run, shift_
 from dist_pref.kernels.trials import Draw, Trial
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
-# In the state of a bfloat16 weight: what its rounding has dropped.
+# The key, in a bfloat16 weight's optimizer state, of the part of its master that rounding has dropped.
 REMAINDER = "remainder"
 # On the CPU, torch sums a float32 norm in order, which comes out several percent low for a large tensor.
 _NORMED_AT_ONCE_ON_CPU = 2**20
@@ -48,6 +48,7 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.
 
 
 def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer is torch's own, and not bitsandbytes'."""
     return type(optimizer) in (torch.optim.AdamW, torch.optim.SGD)
 
 
@@ -62,7 +63,7 @@ def gradient_shards(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 @torch.no_grad()
 def squared_norm(gradients: Sequence[Tensor]) -> Tensor:
-    """The sum of all their squares, in float64."""
+    """Returns the sum of the squares of all the gradients' values, in float64."""
     if not (gradients := [gradient for gradient in gradients if gradient.numel()]):
         return torch.zeros((), dtype=torch.float64)
     dtype = torch.float32
@@ -73,13 +74,13 @@ def squared_norm(gradients: Sequence[Tensor]) -> Tensor:
 
 
 def state_of(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
-    """A weight's state under torch's names, made on first use. SGD on a float32 weight has none."""
+    """Returns a weight's optimizer state, with torch's keys, and creates it on first use. Float32 SGD has none."""
     if state := optimizer.state.get(parameter):
         return state
     names = _state_names(optimizer, parameter.dtype)
     if not names:
         return {}
-    # Where torch's own AdamW counts steps.
+    # The step counter goes on the device where torch's own AdamW would put it.
     is_on_device = optimizer.defaults["fused"] or parameter.dtype == torch.bfloat16
     step = torch.zeros((), device=parameter.device if is_on_device else "cpu")
     optimizer.state[parameter] = {"step": step} | {name: torch.zeros_like(parameter) for name in names}
@@ -93,9 +94,9 @@ def _state_names(optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> list[s
 
 @torch.no_grad()
 def step(optimizer: torch.optim.Optimizer, masters: Masters, divisor: Tensor, is_finite: Tensor) -> None:
-    """If `is_finite`, update with the gradients divided by `divisor`.
+    """Updates the weights with the gradients divided by `divisor`, but only if `is_finite`.
 
-    Our kernels and torch's fused AdamW read both tensors on the GPU. In the other cases the host waits for them.
+    Our kernels and torch's fused AdamW read those two tensors on the GPU. Any other optimizer makes the CPU wait.
     """
     if not is_torchs(optimizer):
         if not is_finite or not (gradients := gradient_shards(optimizer)):
@@ -110,7 +111,7 @@ def step(optimizer: torch.optim.Optimizer, masters: Masters, divisor: Tensor, is
                 by_kind.setdefault((parameter.dtype, parameter in masters.runs), []).append(parameter)
         for parameters in by_kind.values():
             _step_alike(optimizer, masters, group, parameters, divisor, is_finite)
-            masters.publish(parameters)
+            masters.round_into_weights(parameters)
 
 
 def _step_alike(
@@ -121,7 +122,7 @@ def _step_alike(
     divisor: Tensor,
     is_finite: Tensor,
 ) -> None:
-    """Steps weights of one group and dtype, of which all or none are rounded for the forward."""
+    """Updates parameters that share a group and a dtype, and that are either all rounded for the forward or none."""
     dtype, device, is_rounded = parameters[0].dtype, parameters[0].device, parameters[0] in masters.runs
     names, states = _state_names(optimizer, dtype), [state_of(optimizer, parameter) for parameter in parameters]
     tensors = [
@@ -134,10 +135,12 @@ def _step_alike(
     if not kernel and dtype == torch.float32:
         with masters.unshifted(parameters):
             counters = [state["step"] for state in states] if names else []
-            _torch_update(tensors, _on(device, states) if group.get("fused") else counters, group, divisor, is_finite)
+            _torch_update(
+                tensors, _counters_on(device, states) if group.get("fused") else counters, group, divisor, is_finite
+            )
         return
     if is_torchs(optimizer) and names:
-        private.foreach_add_(counters := _on(device, states), [is_finite.float()] * len(counters))
+        private.foreach_add_(counters := _counters_on(device, states), [is_finite.float()] * len(counters))
         steps = torch.stack(counters)
     else:  # bitsandbytes has counted the step, and SGD on float32 needs no count
         steps = torch.tensor([state.get("step", 1) for state in states], device=device)
@@ -151,8 +154,8 @@ def _step_alike(
         torch_impl.update(tensors, runs, steps, group, divisor, is_finite)
 
 
-def _on(device: torch.device, states: list[dict[str, Tensor]]) -> list[Tensor]:
-    """The step counters, which FSDP loads into host memory."""
+def _counters_on(device: torch.device, states: list[dict[str, Tensor]]) -> list[Tensor]:
+    """Returns the step counters, after moving them to `device`. FSDP loads them into host memory."""
     for state in states:
         if state["step"].device != device:
             state["step"] = state["step"].to(device)
@@ -166,7 +169,7 @@ def _torch_update(
     divisor: Tensor,
     is_finite: Tensor,
 ) -> None:
-    """torch's own AdamW or SGD. Unlike our kernels, it increments `counters` itself."""
+    """Runs torch's own AdamW or SGD. Unlike our kernels, torch increments `counters` itself."""
     weights, gradients, *moments = map(list, zip(*tensors, strict=True))
     settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "maximize": False}
     if group.get("fused"):
@@ -186,6 +189,7 @@ def _torch_update(
 
 
 def _triton_update(device: torch.device, dtype: torch.dtype) -> Callable[..., None] | None:
+    """Returns our Triton kernel, or None if it cannot run on this device or fails its trial."""
     if why_no_triton(device) or _TRIAL.fault(device, dtype):
         return None
     from dist_pref.kernels.adamw import triton_impl
@@ -194,6 +198,7 @@ def _triton_update(device: torch.device, dtype: torch.dtype) -> Callable[..., No
 
 
 def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
+    """Returns a weight and its moments after one update, by the Triton kernel if `is_fast` and otherwise by torch."""
     from dist_pref.kernels.adamw import triton_impl
 
     group = {"lr": 0.5, "betas": (0.9, 0.99), "eps": 0.1, "weight_decay": 0.1, "fused": True}

@@ -1,4 +1,4 @@
-"""The keys that a backend reads: batches and schedule, devices and precision, and the optimizer. No torch on import."""
+"""The config keys that a backend reads. Importing this module does not import torch."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def in_steps(steps_or_fraction: float, total_steps: int) -> int:
+    """Returns a number of steps. A value below 1 is a fraction of `total_steps`."""
     return int(steps_or_fraction) if steps_or_fraction >= 1 else math.ceil(steps_or_fraction * total_steps)
 
 
@@ -57,7 +58,7 @@ class ScheduleOptions(Options):
         return self.max_steps if self.max_steps > 0 else math.ceil(self.num_train_epochs * steps_per_epoch)
 
     def learning_rates(self, peak: float, total_steps: int) -> Callable[[int], float]:
-        """The learning rate after a number of steps. It has no state, so a resumed run needs none."""
+        """Returns the learning rate as a function of the finished steps, so a checkpoint needs no scheduler state."""
         import torch
         from transformers import get_scheduler
 
@@ -124,7 +125,7 @@ class BackendOptions(Options):
 
     @property
     def compute_dtype(self) -> "torch.dtype | None":
-        """None without mixed precision."""
+        """The 16-bit dtype of mixed precision, or None if that is off."""
         import torch
 
         if self.fp16:

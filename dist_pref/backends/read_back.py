@@ -1,4 +1,4 @@
-"""Proves that a backend gives back the weights that it was given, by the path that will save them."""
+"""Checks that a backend returns the weights that it was given, by reading them the way that saving will."""
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ class LoadedWeights:
     def __init__(self, model: nn.Module, backend: Backend) -> None:
         self._backend, device = backend, backend.world.device
         parameters = dict(model.named_parameters()) if backend.world.is_main else {}
-        # A backend may hold a frozen weight in 16 bits alone. A trained one must be exact.
+        # A frozen weight is compared in the compute dtype, since a backend may keep no more. A trained one is exact.
         self._dtypes = {
             name: parameter.dtype if parameter.requires_grad else backend.compute_dtype or parameter.dtype
             for name, parameter in parameters.items()
@@ -27,7 +27,7 @@ class LoadedWeights:
         }
 
     def check_held_by(self, wrapper: nn.Module) -> None:
-        """Every rank calls it. Each checks what it reads, since a replica may differ from rank 0."""
+        """Raises `UsageError` if any rank reads other weights from `wrapper`. Every rank must call it."""
         backend, world = self._backend, self._backend.world
         dtypes, expected = world.on_main(lambda: (self._dtypes, self._checksums))
         held = {
@@ -49,7 +49,7 @@ class LoadedWeights:
 
 @torch.no_grad()
 def _checksum(weight: Tensor, name: str, dtype: torch.dtype, device: torch.device) -> int:
-    """A sum of the bits, weighted by position. Integers wrap around alike in any order and on any device."""
+    """Returns a sum of the values' bits, weighted by position. An integer sum is the same on every device."""
     total = torch.zeros((), dtype=torch.int64, device=device)
     for number, chunk in enumerate(for_forward(weight.to(device), name, dtype).flatten().split(_ELEMENTS_AT_ONCE)):
         # ZeRO gathers a weight by summing its shards with zeros, which turns -0.0 into 0.0. So does this addition.

@@ -1,4 +1,4 @@
-"""What both generations of FSDP share: the device mesh, and sharding a model one layer at a time."""
+"""What FSDP1 and FSDP2 have in common: a model is broadcast and sharded one layer at a time."""
 
 from abc import abstractmethod
 from itertools import pairwise
@@ -19,7 +19,7 @@ class Sharded(TorchEngine):
         super().__init__(traits, world)
         self._mesh = world.sharding_mesh(traits.shards)
         self._shard_group: dist.ProcessGroup = self._mesh.get_group(self._mesh.ndim - 1)
-        # While a model is wrapped: the layer that is sure to run after a unit, and so is gathered ahead.
+        # For each unit of the model that is being wrapped: the layer that always runs next, and so is prefetched.
         self._next_layer: dict[nn.Module, nn.Module] = {}
 
     def gather_whole(self, layers: list[nn.Module]) -> None:
@@ -27,13 +27,13 @@ class Sharded(TorchEngine):
 
     @abstractmethod
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
-        """Shard those of a module's parameters that no inner unit holds, and return what takes its place."""
+        """Shards the parameters of `unit` that no inner unit holds. Returns the module that takes the unit's place."""
 
     def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
         names = set(self._rounded_weights(model))
         wrapper = self._distribute(model, layers, is_frozen=False)
         trained = {name: weight for name, weight in self._trained(wrapper).items() if name in names}
-        # Each rank holds the elements that follow those of the ranks before it.
+        # Rounding depends on an element's place in its weight. A rank's shard starts where the earlier ranks' end.
         sizes = torch.tensor([local_shard(weight).numel() for weight in trained.values()], device=self.world.device)
         by_rank = [torch.empty_like(sizes) for _ in range(self._shard_group.size())]
         if trained:
@@ -57,7 +57,7 @@ class Sharded(TorchEngine):
             sharded = self._shard(unit, is_root=unit is model, is_frozen=is_frozen)
             if unit is not model:
                 model.set_submodule(names[unit], sharded)
-        self._gather_ahead()
+        self._set_prefetching()
         self._next_layer = {}
         return sharded
 
@@ -67,5 +67,5 @@ class Sharded(TorchEngine):
         dist.all_reduce(whole, group=self._shard_group)
         return whole
 
-    def _gather_ahead(self) -> None:
-        """Once all the units are sharded."""
+    def _set_prefetching(self) -> None:
+        """Called once all units are sharded, for a backend that must be told of `_next_layer` then."""

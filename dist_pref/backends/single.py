@@ -11,15 +11,17 @@ from dist_pref.parallel.wrappers import unwrap
 
 
 class Single(TorchEngine):
-    _in_float32: Collection[str] = ()
+    _served_in_float32: Collection[str] = ()
 
     def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
         self.wrap_frozen(model, layers)
         trained = {name: weight for name, weight in self._rounded_weights(model).items() if weight.requires_grad}
-        wider: set[Tensor] = {weight for weight in trained.values() if weight.dtype != self._masters.dtype}
-        uncast = wider - round_on_use(model, wider, self._masters.dtype)
+        in_float32: set[Tensor] = {weight for weight in trained.values() if weight.dtype != self._masters.dtype}
+        # The forward does not cast these, so they hold rounded values and have separate masters.
+        uncast = in_float32 - round_on_use(model, in_float32, self._masters.dtype)
         for name, weight in trained.items():
-            (self._masters.add_apart if weight in uncast else self._masters.add)(name, weight)
+            add = self._masters.add_separate if weight in uncast else self._masters.add
+            add(name, weight)
         return model
 
     def wrap_frozen(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
@@ -28,10 +30,12 @@ class Single(TorchEngine):
         return model
 
     def leave_in_float32(self, names: Collection[str]) -> None:
-        self._in_float32 = names
+        self._served_in_float32 = names
 
     def _rounded_weights(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        return {name: each for name, each in super()._rounded_weights(model).items() if name not in self._in_float32}
+        return {
+            name: each for name, each in super()._rounded_weights(model).items() if name not in self._served_in_float32
+        }
 
     def _gathered(self, wrapper: nn.Module, *, only_trained: bool, write: bool) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in unwrap(wrapper).named_parameters():

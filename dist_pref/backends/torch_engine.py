@@ -1,10 +1,9 @@
 """What the backends built on torch's own wrappers share: the optimizer step and the checkpoint."""
 
 import math
-import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Collection
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +21,18 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from dist_pref import private
-from dist_pref.backends import optimizer
+from dist_pref.backends import optimizer, upgrade
 from dist_pref.backends.base import Backend, Write
+from dist_pref.backends.checkpoints import failing_as
 from dist_pref.backends.masters import local_shard
 from dist_pref.common.host import Pending, read_later
 from dist_pref.errors import UsageError
 from dist_pref.kernels.adamw import remainders
 from dist_pref.parallel.wrappers import unwrap
 
-# As in torch's GradScaler, which cannot serve here: it needs a variant for each way of sharding.
+# These are the settings of torch's GradScaler. We do not use that, since each way of sharding needs its own variant.
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2000
-# This key says that a checkpoint's remainders are counts, as `kernels.adamw.remainders` has them. Format 3 lacks it.
-COUNTED_REMAINDERS = "counted_remainders"
+COUNTED_REMAINDERS = upgrade.COUNTED_REMAINDERS  # for training/checkpoint/weights.py
 _TRAINED_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
 
 
@@ -62,6 +61,7 @@ class TorchEngine(Backend):
             return self._clip_and_update(learning_rate)
 
     def _host_threads(self) -> AbstractContextManager[None]:
+        """Returns a context around the optimizer step, in which a backend that steps on the CPU adds threads."""
         return nullcontext()
 
     def _clip_and_update(self, learning_rate: float) -> Pending[float]:
@@ -101,35 +101,36 @@ class TorchEngine(Backend):
         return remainders.joined(held, self._whole_offsets(name, own, held.shape))
 
     def _whole_offsets(self, name: str, own: Tensor, shape: torch.Size) -> Tensor:
-        """From the part that this rank holds."""
+        """Returns the remainder's offsets for the whole weight, given those of this rank's shard."""
         return own if own.numel() else own.new_zeros(shape)
 
     def _state(self) -> dict[str, Any]:
-        if not self._optimizer.state:  # or torch would take a step to make it
+        if not self._optimizer.state:  # otherwise torch would take an optimizer step to create the state
             for parameter in optimizer.trained_parameters(self._optimizer):
                 optimizer.state_of(self._optimizer, parameter)
         if optimizer.is_torchs(self._optimizer):
             weights, moments = get_state_dict(self._policy, self._optimizer, options=_TRAINED_ONLY)
-        else:  # its own tensors, which are then loaded in place, so that they stay 8-bit or paged
+        else:  # bitsandbytes' state is loaded into its own tensors, so that they stay 8-bit or paged
             weights, states = get_model_state_dict(self._policy, options=_TRAINED_ONLY), self._optimizer.state
             moments = {"state": {name: states[p] for name, p in unwrap(self._policy).named_parameters() if p in states}}
-        # torch leaves out a frozen weight under its first name alone.
+        # torch leaves out a tied frozen weight only under its first name.
         for name in self._frozen_names:
             weights.pop(name, None)
         scaling = torch.tensor([self._loss_scale, self._finite_steps], dtype=torch.float64)
-        return {"model": weights, "optimizer": moments, "loss_scaling": scaling, COUNTED_REMAINDERS: torch.ones(())}
+        state = {"model": weights, "optimizer": moments, "loss_scaling": scaling}
+        return state | {upgrade.COUNTED_REMAINDERS: torch.ones(())}
 
     def save_state(self, folder: Path) -> None:
         with failing_as(OSError), self._masters.in_parameters():
             dcp.save(self._state(), checkpoint_id=folder, no_dist=self.name == "single")
 
     def stage_state(self, folder: Path) -> Write:
-        stager = DefaultStager(StagingOptions(False, False, False, False))  # in this thread, into plain memory
+        stager = DefaultStager(StagingOptions(False, False, False, False))  # copies in this thread, to unpinned memory
         with self._masters.in_parameters():
             staged: Any = stager.stage(self._state())
 
         def write(group: dist.ProcessGroup | None) -> None:
-            # To copy ahead, the writer would wait for the training's CUDA stream, although its tensors are on the host.
+            # A writer that copies ahead waits for training's CUDA stream, even though these tensors are on the host.
             writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
             with failing_as(OSError), closing(stager):
                 dcp.save(staged, storage_writer=writer, process_group=group, no_dist=group is None)
@@ -140,19 +141,13 @@ class TorchEngine(Backend):
     def load_state(self, folder: Path) -> None:
         with self._masters.in_parameters():
             stored = self._load_plain_state(folder)
-        if COUNTED_REMAINDERS in stored:
-            return
         for weight, state in self._optimizer.state.items():
             if optimizer.REMAINDER in state:
-                own, remainder, (run,) = (
-                    local_shard(weight),
-                    local_shard(state[optimizer.REMAINDER]),
-                    self._masters.runs[weight],
-                )
-                private.foreach_copy_([own, remainder], remainders.from_format_3(own, remainder, run.phase))
+                phase = self._masters.runs[weight][0].phase if weight in self._masters.runs else 0
+                upgrade.upgrade_remainder(local_shard(weight), local_shard(state[optimizer.REMAINDER]), phase, stored)
 
     def _load_plain_state(self, folder: Path) -> Collection[str]:
-        """Returns the checkpoint's keys."""
+        """Loads the checkpoint into the unshifted masters and the optimizer. Returns the checkpoint's keys."""
         state = self._state()
         planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
         with failing_as(lambda cause: UsageError(f"Cannot read {folder}: {cause}")):
@@ -171,30 +166,14 @@ class TorchEngine(Backend):
         return stored
 
     def _mismatch(self, state: dict[str, Any], stored: Collection[str]) -> str | None:
-        """Why the tensors that a checkpoint has `stored` are not those of `state`."""
+        """Returns how the checkpoint's `stored` keys differ from those of `state`, or None if they match."""
         needed = {f"model.{name}" for name in state["model"]} | {"loss_scaling"}
-        allowed = {f"model.{name}" for name in self._frozen_names}  # format 2 holds a tied one
-        allowed.add(COUNTED_REMAINDERS)
-        has_remainders = any(key.endswith(f".{optimizer.REMAINDER}") for key in stored)  # format 2 has none
-        moments = [
-            {f"optimizer.state.{name}.{part}" for part in parts if has_remainders or part != optimizer.REMAINDER}
-            for name, parts in state["optimizer"].get("state", {}).items()
-            if has_remainders or parts.keys() & {"exp_avg", "state1"}
-        ]
+        by_weight = upgrade.stored_optimizer_state(state["optimizer"].get("state", {}), stored)
+        moments = [{f"optimizer.state.{name}.{part}" for part in parts} for name, parts in by_weight.items()]
         # A weight that has had no gradient has no state, and starts from zeros.
         needed = needed.union(*[keys for keys in moments if not keys.isdisjoint(stored)] or moments)
         if absent := sorted(needed.difference(stored)):
             return f"lacks {absent[0]}"
-        known = needed | allowed
+        known = needed | upgrade.obsolete_keys(self._frozen_names) | {upgrade.COUNTED_REMAINDERS}
         unused = [key for key in stored if key not in known and not key.startswith("optimizer.param_groups.")]
         return f"holds {unused[0]}, which this run has no place for" if unused else None
-
-
-@contextmanager
-def failing_as(kind: Callable[[str], Exception]) -> Iterator[None]:
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # for good: `catch_warnings` is not thread-safe
-    try:
-        yield
-    except dcp.CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
-        raise kind(str(cause.__context__ or cause)) from error

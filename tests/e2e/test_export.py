@@ -16,9 +16,9 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import dist_pref
+from dist_pref.backends.checkpoints import read_weights
 from dist_pref.cli.main import main
 from dist_pref.training.checkpoint.folders import export_workspace
-from dist_pref.training.checkpoint.weights import read_weights
 from tests import oracle, tiny
 from tests.e2e.test_saved_models import ADAM, BF16, ROWS, save_bf16_model, save_vision_model, tensors
 from tests.faults import InStep

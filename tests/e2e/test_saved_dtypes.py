@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import dist_pref
+from dist_pref.backends.checkpoints import read_weights
 from dist_pref.kernels.rounding import rounded
 from dist_pref.models.load import Recipe, adapt, load_base_model
 from dist_pref.models.source import ModelSource
 from dist_pref.parallel.world import World
-from dist_pref.training.checkpoint.weights import read_weights
 from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.objects import Objects
 from tests import oracle, stored, tiny

@@ -1,1 +1,1 @@
-"""DeepSpeed ZeRO, stages 1 to 3. `config` and `keys` work without DeepSpeed installed."""
+"""DeepSpeed ZeRO, stages 1 to 3. `config`, `keys` and `weights` work without DeepSpeed installed."""

@@ -1,4 +1,4 @@
-"""A DeepSpeed JSON file, with its "auto" values filled in from the run's config and its others checked against it."""
+"""Reads a DeepSpeed JSON file. The run's config fills in its "auto" values, and must agree with its other values."""
 
 import copy
 import json
@@ -14,13 +14,14 @@ from dist_pref.backends.deepspeed.keys import screen
 from dist_pref.backends.options import EngineOptions, in_steps
 from dist_pref.errors import UsageError
 
+# For each of DeepSpeed's schedulers, the values of `lr_scheduler_type` that agree with it.
 _SCHEDULES = {
     "WarmupLR": ("constant", "constant_with_warmup"),
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine",),
 }
-_MAX_REDUCED = 200_000_000  # values in a bucket of gradients
-# DeepSpeed's own. `estimate` needs them where DeepSpeed is not installed.
+_MAX_REDUCED = 200_000_000  # the most values that an "auto" bucket of gradients holds
+# DeepSpeed's defaults. They are repeated here because `estimate` runs without DeepSpeed.
 _DEFAULT_SIZES = {"reduce_bucket_size": 5e8, "max_live_parameters": 1e9, "max_reuse_distance": 1e9}
 _DTYPE_NAMES = {
     torch.float32: ("fp32", "float32", "float", "torch.float32"),
@@ -55,7 +56,7 @@ class ZeroConfig:
         self._take_round_robin()
         self._take_optimizer()
         self._take_scheduler()
-        self.for_model(hidden_size=1)
+        self.for_model(hidden_size=1)  # refuses any "auto" value that is left
 
     @property
     def offload(self) -> str:
@@ -73,12 +74,12 @@ class ZeroConfig:
         return "none"
 
     def describe(self) -> str:
-        """What a resumed run must keep. Checkpoints hold these words, so they cannot change."""
+        """Returns the settings that a resumed run must keep. Checkpoints store this text, so never reword it."""
         schedule = f", scheduler {json.dumps(self._scheduler, sort_keys=True)}" if self._scheduler else ""
         return f"{self._offload_by_sections} offloaded{schedule}"
 
     def for_model(self, hidden_size: int, layers: Sequence[nn.Module] = ()) -> dict[str, Any]:
-        """The config to give DeepSpeed. "auto" sizes are transformers', but a layer is gathered and reduced whole."""
+        """Returns the config to give DeepSpeed. "auto" sizes follow transformers, but grow to hold a whole layer."""
         values, by_layer = copy.deepcopy(self._values), [list(layer.parameters()) for layer in layers] or [[]]
         largest = max(sum(weight.numel() for weight in weights) for weights in by_layer)
         trained = max(sum(weight.numel() for weight in weights if weight.requires_grad) for weights in by_layer)
@@ -89,16 +90,17 @@ class ZeroConfig:
         }
         zero = values["zero_optimization"]
         for key in [key for key, value in zero.items() if value == "auto"]:
-            del zero[key]  # as DeepSpeed does, which then takes its default
+            del zero[key]  # DeepSpeed then takes its default
             if size := sizes.get(key.removeprefix("stage3_")):
                 zero[key] = size
-        # DeepSpeed's default leaves are blocks of stacked experts, which need none and fail as one under LoRA.
+        # A leaf is a module that ZeRO-3 gathers whole. By default DeepSpeed makes leaves of blocks of stacked experts.
+        # Those do not need to be leaves, and fail as leaves under LoRA.
         zero["leaf_module"] = {"classes": []}
         self._refuse_auto(values, "")
         return values | {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
 
     def buffered_values(self, hidden_size: int, layers: Sequence[nn.Module], parameters: int) -> float:
-        """The most that ZeRO's buckets and its gathered weights hold, for a model of so many `parameters`."""
+        """Returns the most values that ZeRO's buckets and gathered weights hold, for a model of `parameters`."""
         zero = self.for_model(hidden_size, layers)["zero_optimization"]
 
         def size(key: str) -> float:
@@ -115,7 +117,7 @@ class ZeroConfig:
         return values
 
     def schedule(self, total_steps: int) -> tuple[str, dict[str, Any]] | None:
-        """The name and arguments of the file's scheduler, if it has one."""
+        """Returns the name and arguments of the file's scheduler, or None if the file has none."""
         if not self._scheduler:
             return None
         options = self._options
@@ -133,7 +135,7 @@ class ZeroConfig:
             if arguments.get(key, "auto") not in ("auto", value):
                 raise self._contradiction(f"scheduler.params.{key}", name, value, arguments[key])
             arguments[key] = value
-        arguments["warmup_num_steps"] = max(2, arguments["warmup_num_steps"])  # the least that DeepSpeed runs
+        arguments["warmup_num_steps"] = max(2, arguments["warmup_num_steps"])  # DeepSpeed's minimum
         if arguments.get("warmup_min_lr") == "auto":
             arguments["warmup_min_lr"] = 0
         self._refuse_auto(arguments, "scheduler.params.")
@@ -147,11 +149,11 @@ class ZeroConfig:
         self._fill("gradient_accumulation_steps", "gradient_accumulation_steps", accumulation)
         self._fill("train_batch_size", "number of pairs per step", size * accumulation * processes // groups_of)
         self._values["train_batch_size"] *= groups_of  # DeepSpeed takes every rank for a data-parallel one
-        self._fill("gradient_clipping", "max_grad_norm", options.max_grad_norm)  # left out, DeepSpeed would clip at 1
+        self._fill("gradient_clipping", "max_grad_norm", options.max_grad_norm)  # DeepSpeed's default is to clip at 1
         if "bfloat16" in self._values:  # DeepSpeed's older name
             self._values["bf16"] = self._values.pop("bfloat16")
         self._fill("bf16.enabled", "bf16", options.compute_dtype == torch.bfloat16)
-        self._values["bf16"]["check_grad_overflow"] = True  # or stages 1 and 2 would apply NaN
+        self._values["bf16"]["check_grad_overflow"] = True  # otherwise stages 1 and 2 would apply NaN gradients
         self._fill("fp16.enabled", "fp16", options.fp16)
 
     def _check_dtypes(self) -> None:
@@ -163,7 +165,10 @@ class ZeroConfig:
                 raise self._contradiction(path, "precision", ours[0])
 
     def _take_round_robin(self) -> None:
-        """DeepSpeed would reorder its flat buffers but not its map of the master weights, so the backend reorders."""
+        """Removes `round_robin_gradients`, which the backend applies itself.
+
+        DeepSpeed would reorder its flat buffers, but not the map that says where each master weight lies in them.
+        """
         # With these settings DeepSpeed uses its BF16_Optimizer, which like stage 3 has no round robin.
         is_bf16_optimizer = (
             (self.backend, self.offload) == ("zero1", "none")
@@ -174,7 +179,7 @@ class ZeroConfig:
         self.is_round_robin = is_asked and self.backend != "zero3" and not is_bf16_optimizer
 
     def _take_optimizer(self) -> None:
-        """Every backend steps the same torch optimizer, so the file's section may only repeat the run's settings."""
+        """Removes the optimizer section, which may only repeat the run's settings. Every backend steps our own."""
         if "optimizer" not in self._values:
             return
         options, kind = self._options, str(self._get("optimizer.type")).lower()
@@ -195,7 +200,7 @@ class ZeroConfig:
         del self._values["optimizer"]
 
     def _take_scheduler(self) -> None:
-        """The loop sets the learning rate, by the file's scheduler if it has one."""
+        """Removes the scheduler section and keeps it for `schedule`, since our loop sets the learning rate."""
         if "scheduler" in self._values:
             kind, options = self._get("scheduler.type"), self._options
             if kind not in _SCHEDULES:
@@ -213,6 +218,7 @@ class ZeroConfig:
         return value
 
     def _fill(self, path: str, name: str, value: Any) -> None:
+        """Sets `path` to the `value` of the run's setting `name`, or raises `UsageError` if the file has another."""
         if self._get(path) not in (None, "auto", value):
             raise self._contradiction(path, name, value)
         *parents, key = path.split(".")
@@ -225,7 +231,7 @@ class ZeroConfig:
         for key, value in section.items():
             if isinstance(value, dict):
                 self._refuse_auto(value, f"{prefix}{key}.")
-            elif value == "auto" and key != "keep_in_fp32_modules":  # there it is DeepSpeed's own word
+            elif value == "auto" and key != "keep_in_fp32_modules":  # for that key, DeepSpeed itself reads "auto"
                 raise self.error(f'{prefix}{key} is "auto", but no key of the run settles it; give a value')
 
     def _contradiction(self, path: str, name: str, ours: Any, theirs: Any = None) -> UsageError:

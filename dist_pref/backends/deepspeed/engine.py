@@ -33,6 +33,7 @@ from dist_pref.backends.deepspeed.state import (
 )
 from dist_pref.backends.optimizer import build_optimizer, step
 from dist_pref.backends.traits import Traits
+from dist_pref.backends.upgrade import has_deepspeeds_round_robin
 from dist_pref.common.host import Pending
 from dist_pref.errors import UsageError
 from dist_pref.kernels.rounding import follows_the_rule
@@ -54,7 +55,7 @@ class DeepSpeed(Backend):
         self._zero = zero
         self._torch_linear = nn.functional.linear
         private.disable_shared_memory_op(deepspeed)
-        # On the CPU, DeepSpeed's calls would repeat these dozens of times a step.
+        # On the CPU, DeepSpeed's calls would repeat these warnings dozens of times a step.
         warnings.filterwarnings("ignore", r".*(all_gather_into|reduce_scatter)_tensor` is deprecated", FutureWarning)
         deepspeed_logger.addFilter(_is_not_about_leaves)
         deepspeed.init_distributed(dist_init_required=False)
@@ -92,7 +93,7 @@ class DeepSpeed(Backend):
             for module in (model, *_leaves(model)):
                 overhead.remember_members(module)
         self._order = GradientOrder(self._engine)
-        # Before they are set: a write and a read through the same wrong map would agree.
+        # This check comes before we set the masters, since a write and a read through the same wrong map would agree.
         if name := check_masters(model, self.world):
             raise self._zero.error(f"DeepSpeed's master copy of {name} is not that weight; use backend fsdp2 or ddp")
         # DeepSpeed makes its master weights from the 16-bit ones, which would lose an earlier run's small updates.
@@ -103,7 +104,7 @@ class DeepSpeed(Backend):
         return self._engine
 
     def _shift_masters(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """ZeRO casts them after each step. It has already clipped the gradients, and found them finite."""
+        """Shifts the masters, so that ZeRO's cast after each step rounds them by our rule, and puts in our update."""
         for name, parameter in model.named_parameters():
             # ZeRO-3 keeps a few weights in float32, where transformers would.
             if parameter.requires_grad and parameter.dtype == self.compute_dtype and follows_the_rule(name):
@@ -111,6 +112,7 @@ class DeepSpeed(Backend):
                 if part := private.zero_master_place(self._engine, parameter, self.world.rank):
                     flat, place, start = part
                     self._masters.add(name, flat, place=place, start=start)
+        # When ZeRO calls `step`, it has already clipped the gradients and found them finite.
         one, true = (torch.tensor(value, device=self.world.device) for value in (1.0, True))
         vars(optimizer)["step"] = partial(step, optimizer, self._masters, one, true)
 
@@ -127,13 +129,14 @@ class DeepSpeed(Backend):
         return self._held[model]
 
     def _distribute(self, model: Any, layers: list[nn.Module]) -> dict[str, Any]:
+        """Broadcasts rank 0's weights, and under ZeRO-3 shards them. Returns the DeepSpeed config for this model."""
         self._held[model] = None
         config = self._zero.for_model(model.config.get_text_config().hidden_size, layers)
         dtype = self.compute_dtype or torch.float32
-        # ZeRO-3 gathers each module as it is called, which ranks that use different experts would do out of step.
+        # ZeRO-3 gathers each module when it is called, and ranks call different experts. So gather the whole block.
         for block in blocks_of_separate_experts(model):
             set_z3_leaf_module(block, True)
-        # peft's wrapper of a bare parameter reads that and its factors without calling their modules.
+        # peft's wrapper of a bare parameter reads the parameter and LoRA's factors without calling their modules.
         for module in model.modules():
             if isinstance(module, lora.ParamWrapper):
                 set_z3_leaf_module(module, True)
@@ -146,7 +149,7 @@ class DeepSpeed(Backend):
         return config
 
     def _from_main(self, values: Tensor) -> Tensor:
-        """On the other ranks, `values` gives only the shape."""
+        """Returns rank 0's `values` on this rank's device. The other ranks' `values` only give the shape."""
         copied = torch.empty_like(values, device=self.world.device)
         return self.world.from_main(copied.copy_(values) if self.world.is_main else copied)
 
@@ -163,7 +166,7 @@ class DeepSpeed(Backend):
         free(model, self._held.pop(model))
 
     def close(self) -> None:
-        nn.functional.linear = self._torch_linear  # ZeRO-3 puts its own there for good
+        nn.functional.linear = self._torch_linear  # ZeRO-3 replaces this function, and never restores it
         self._masters.runs.clear()
         self._reference_masters.clear()
         while self._held:
@@ -173,7 +176,7 @@ class DeepSpeed(Backend):
         return nullcontext()
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
-        # DeepSpeed must not count them itself: an epoch's last step may have fewer micro-batches.
+        # DeepSpeed must not count the micro-batches itself, since an epoch's last step may have fewer.
         self._engine.set_gradient_accumulation_boundary(is_last)
         return nullcontext()
 
@@ -234,12 +237,12 @@ class DeepSpeed(Backend):
 
     def load_state(self, folder: Path) -> None:
         with self._masters.in_parameters():
-            zero = load_checkpoint(self._engine, folder, self.world)["zero_optimization"]
+            stored_config = load_checkpoint(self._engine, folder, self.world)
         if self.compute_dtype:
             cast_masters(self._engine.module)
-        # Only earlier versions gave DeepSpeed this key. They harmed the run wherever they used its map of the masters.
+        # Misplaced masters only harmed a run that read or set them through DeepSpeed's map.
         used_map = self.compute_dtype is not None or self._moves_reference
-        if zero.get("round_robin_gradients") and self._zero.is_round_robin and self.world.size > 1 and used_map:
+        if has_deepspeeds_round_robin(stored_config, self.world.size) and self._zero.is_round_robin and used_map:
             raise UsageError(
                 f"Cannot resume from {folder}: an earlier dist_pref wrote it with round_robin_gradients, which "
                 "scrambled the weights in 16 bits and under sync_ref_model. Start a new run in another output_dir."
@@ -252,12 +255,12 @@ def _is_not_about_leaves(record: logging.LogRecord) -> bool:
 
 
 def _leaves(module: nn.Module) -> list[nn.Module]:
-    """The outermost of the modules that ZeRO-3 gathers whole."""
+    """Returns the outermost leaves, which are the modules that ZeRO-3 gathers whole."""
     return [module] if z3_leaf_module(module) else [leaf for child in module.children() for leaf in _leaves(child)]
 
 
 def _with_input_gradient(leaf: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """ZeRO-3 reduces a leaf's gradients once its input has one. If that needs none, it does so before they exist."""
+    """Makes a leaf's input require a gradient. Otherwise ZeRO-3 would reduce the leaf's gradients before they exist."""
     if (
         torch.is_grad_enabled()
         and args

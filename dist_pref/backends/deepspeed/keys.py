@@ -17,7 +17,7 @@ class Rule(Enum):
 
 @dataclass(frozen=True)
 class Only:
-    """Passed with one of `values`, and refused with any other."""
+    """A key that goes to DeepSpeed if it has one of `values`, and is refused otherwise."""
 
     values: tuple[Any, ...]
     cause: str
@@ -70,11 +70,11 @@ _ZERO = {
         "super_offload": _OWN_ADAM,
         **_each(Rule.IGNORED, "pipeline_read pipeline_write fast_init cpuadam_cores_perc"),
     },
-    # A leaf's gradients are reduced too early unless a positional input of its needs a gradient.
+    # These make modules leaves. ZeRO-3 reduces a leaf's gradients too early if no positional input needs a gradient.
     **_each(Rule.IGNORED, "leaf_module stage3_module_granularity_threshold module_granularity_threshold"),
-    # They shard over groups that DeepSpeed can make only once, and the model is sharded a layer at a time.
+    # These shard over groups that DeepSpeed can make only once, but we call it again for each layer.
     **_each(Rule.IGNORED, "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather"),
-    # Checkpoints have one layout, which resumes whole.
+    # Our checkpoints always have the same layout, and are always loaded whole.
     **_each(
         Rule.IGNORED,
         """elastic_checkpoint load_from_fp32_weights pipeline_loading_checkpoint
@@ -105,7 +105,7 @@ KEYS: dict[str, Any] = {
             Rule.PASSED,
             "loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale",
         ),
-        "auto_cast": Rule.IGNORED,  # some inputs are float32 for a reason
+        "auto_cast": Rule.IGNORED,  # some inputs must stay in float32
         "fp16_master_weights_and_grads": _ROUNDS,
     },
     "data_types": {
@@ -123,9 +123,9 @@ KEYS: dict[str, Any] = {
         """steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers comms_logger tensorboard
         csv_monitor disable_python_gc""",
     ),
-    # Its hooks, on rank 0 alone, would change the order of that rank's gradients.
+    # The profiler hooks rank 0 alone, which would change the order of that rank's gradients.
     "flops_profiler": Rule.IGNORED,
-    # They only move the division by the number of ranks, and stage 2 fails on them.
+    # These only change when gradients are divided by the number of ranks, and stage 2 fails with them.
     **_each(Rule.IGNORED, "prescale_gradients gradient_predivide_factor"),
     # The run has its own keys for these, or never calls the part of DeepSpeed that reads them.
     **_each(
@@ -152,7 +152,7 @@ KEYS: dict[str, Any] = {
 def screen(
     section: dict[str, Any], ignored: list[str], rules: dict[str, Any] = KEYS, prefix: str = ""
 ) -> dict[str, Any]:
-    """`section` without the keys that must not reach DeepSpeed. Adds those that asked for something to `ignored`."""
+    """Returns `section` without the keys that DeepSpeed must not get. Those that were switched on go in `ignored`."""
     kept = {}
     for key, value in section.items():
         path, rule = prefix + key, rules.get(key)

@@ -20,7 +20,7 @@ class GradientOrder:
     def __init__(self, engine: Any) -> None:
         self._names: list[str] = []
         optimizer, names = engine.optimizer, {weight: name for name, weight in engine.module.named_parameters()}
-        if isinstance(optimizer, BF16_Optimizer):  # it reduces all gradients at once, in the parameters' order
+        if isinstance(optimizer, BF16_Optimizer):  # this one reduces all gradients at once, in the parameters' order
             return
         private.before_zero_buckets_gradient(optimizer, lambda parameter: self._names.append(names[parameter]))
 
@@ -28,7 +28,7 @@ class GradientOrder:
         self._names.append(_END)
 
     def check(self, world: World) -> None:
-        """Call it on every rank before the update. Only the hosts talk, so it does not wait for the GPU."""
+        """Every rank must call it before the update. It exchanges only host data, so it does not wait for the GPU."""
         names, self._names = self._names, []
         digests = world.gather_objects(hash_json(names))
         if len(set(digests)) == 1:

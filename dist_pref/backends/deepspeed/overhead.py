@@ -1,4 +1,4 @@
-"""Takes work for each parameter out of ZeRO's step. A LoRA adapter has hundreds, and the GPU would wait for the CPU."""
+"""Removes CPU work that ZeRO does for each parameter. With LoRA's hundreds of them, the GPU would wait for it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from dist_pref.backends.optimizer import squared_norm
 
 
 def norm_gradients_together(engine: Any) -> None:
-    """ZeRO would copy each gradient to float64 for its norm, and read it twice more to look for an overflow."""
+    """Replaces ZeRO's norm, which copies each gradient to float64 and reads it twice more to look for an overflow."""
 
     def norm(gradients: Sequence[Tensor]) -> Tensor:
         return squared_norm(gradients).to(engine.device).sqrt()
@@ -20,9 +20,9 @@ def norm_gradients_together(engine: Any) -> None:
 
 
 def remember_members(module: nn.Module) -> None:
-    """ZeRO-3 walks a leaf's modules whenever it gathers or frees it, and the whole model several times a step.
+    """Caches the module's lists of parameters and submodules. They cannot change once ZeRO-3 has hooked them.
 
-    It has hooked the members by now, and could not take others, so they are listed once.
+    ZeRO-3 walks a leaf whenever it gathers or frees the leaf, and walks the whole model several times a step.
     """
     parameters, modules = list(module.named_parameters()), list(module.modules())
     walk_parameters, walk_modules = module.named_parameters, module.modules
@@ -39,8 +39,9 @@ def remember_members(module: nn.Module) -> None:
 class TraceOfTraining:
     """A hook that has ZeRO-3 plan its prefetching from a pass with a backward.
 
-    ZeRO-3 records the order of modules in one pass, and prefetches for as long as later ones follow it. With LoRA the
-    reference is the same engine. Recorded on that, the trace would be dropped in every backward.
+    ZeRO-3 records the order of modules in one pass, its trace, and prefetches as long as later passes follow that
+    order. With LoRA the reference runs on the same engine. A trace of the reference's pass has no backward, so every
+    backward would invalidate it.
     """
 
     def __init__(self, engine: Any) -> None:
@@ -49,5 +50,5 @@ class TraceOfTraining:
     def __call__(self, *_: Any) -> None:
         if torch.is_grad_enabled() and not self._has_backward:
             private.drop_zero3_trace(self._optimizer)
-        if not private.has_zero3_trace(self._optimizer):  # so this pass is recorded
+        if not private.has_zero3_trace(self._optimizer):  # ZeRO-3 will record this pass
             self._has_backward = torch.is_grad_enabled()

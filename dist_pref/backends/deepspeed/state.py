@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from dist_pref import private
 from dist_pref.backends.base import Write
+from dist_pref.backends.deepspeed.weights import FOLDER
 from dist_pref.errors import UsageError
 from dist_pref.kernels.rounding import is_rounding_of
 from dist_pref.parallel.world import World
 from dist_pref.parallel.wrappers import replaced
 
-_TAG = "zero"
 # DeepSpeed checks little of what it reads, so a file that does not fit fails in any of these ways.
 _LOAD_ERRORS = (
     ZeRORuntimeException, AssertionError, LookupError, OSError, RuntimeError, ValueError, UnpicklingError,
@@ -31,7 +31,7 @@ _LOAD_ERRORS = (
 
 @torch.no_grad()
 def check_masters(model: nn.Module, world: World) -> str | None:
-    """The name of a trained weight that, on some rank, is not its float32 master's rounding."""
+    """Returns the name of a trained weight that on some rank is not its rounded master, or None if all are."""
     differing = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -64,11 +64,11 @@ def set_master(parameter: Any, values: Tensor, world: World) -> None:
 
 def save_checkpoint(engine: Any, folder: Path) -> None:
     with _failing_as_os_error(), engine.module.register_state_dict_post_hook(_drop_frozen):
-        engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+        engine.save_checkpoint(str(folder), FOLDER, save_latest=False, exclude_frozen_parameters=True)
 
 
 def stage_checkpoint(engine: Any, folder: Path) -> Write:
-    """DeepSpeed goes through its save, but each file's content is copied in place of being written."""
+    """Runs DeepSpeed's save, but copies each file's content to host memory. Returns the function that writes them."""
     files: dict[str, Any] = {}
 
     def copy_out(state_dict: Any, path: str) -> None:
@@ -96,7 +96,7 @@ def _failing_as_os_error() -> Iterator[None]:
 
 
 def _drop_frozen(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    """DeepSpeed would keep a tied weight under its second name, and the scales of 4-bit weights."""
+    """Removes the frozen tensors that DeepSpeed misses: a tied weight's second name, and 4-bit weights' scales."""
     frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
     for name in list(state):
         parts = name.split(".")
@@ -105,11 +105,11 @@ def _drop_frozen(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
 
 
 def load_checkpoint(engine: Any, folder: Path, world: World) -> dict[str, Any]:
-    """Loads it whole or raises `UsageError`, on every rank. Returns the config that DeepSpeed wrote it with."""
+    """Loads the whole checkpoint, or raises `UsageError` on every rank. Returns the DeepSpeed config that it holds."""
 
     def load() -> dict[str, Any]:
         try:
-            path, saved = engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+            path, saved = engine.load_checkpoint(str(folder), FOLDER, load_module_strict=False)
         except torch.OutOfMemoryError:
             raise
         except _LOAD_ERRORS as error:
@@ -129,7 +129,7 @@ def load_checkpoint(engine: Any, folder: Path, world: World) -> dict[str, Any]:
 
 
 def _check_moments(engine: Any, flat_buffers: int, folder: Path) -> None:
-    """torch loads whatever state there is, and starts the rest from zero."""
+    """Refuses incomplete AdamW state, of which torch would silently start the missing part from zero."""
     optimizer, updates = engine.client_optimizer, engine.global_steps - engine.skipped_steps
     whole = sum(
         state.get("step") == updates
@@ -147,7 +147,7 @@ def _misfit(folder: Path, cause: str) -> UsageError:
 
 
 def free(model: nn.Module, engine: Any | None) -> None:
-    """Empties the objects themselves, since DeepSpeed's global tables and an error's traceback keep them alive."""
+    """Empties the model and its engine, since DeepSpeed's global tables or an error's traceback may keep both alive."""
     if engine is not None:
         # After an error, waiting for the GPU could mean waiting for a collective that another rank never joins.
         with replaced(get_accelerator(), "synchronize", lambda *_: None):
