@@ -45,6 +45,7 @@ def test_sigterm_saves_on_all_ranks_and_the_run_goes_on(tmp_path, model_pair, to
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.second_tier
 @pytest.mark.parametrize("backend, by_torchrun", [("fsdp2", True), ("zero3", False)])
 def test_a_killed_run_ends_as_the_unbroken_one(tmp_path, two_ranks, backend, by_torchrun):
     kills.assert_survives(tmp_path, backend, 1, two_ranks["cpu"], by_torchrun)
@@ -62,6 +63,7 @@ def test_torchrun_finds_an_error_file_whole_or_not_at_all(tmp_path, is_killed):
         assert "ZeroDivisionError" in json.loads(file.read_text())["message"]["message"]
 
 
+@pytest.mark.second_tier
 def test_two_nodes_restart_though_their_launchers_count_restarts_apart(tmp_path, policy):
     keys = PLAIN_SGD | policy | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(24))}
     keys |= {"use_cpu": True, "loss_type": "tests.faults:kills_rank_1_once", "output_dir": "out", "ddp_timeout": 100}

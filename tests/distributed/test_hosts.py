@@ -14,6 +14,7 @@ from tests.distributed.hosts import IPV4, IPV6, NAMES, two_hosts
 from tests.launching import finish
 from tests.parity import PLAIN_SGD, assert_equals_oracle
 
+pytestmark = pytest.mark.second_tier
 ROWS = tiny.random_rows(13)
 
 

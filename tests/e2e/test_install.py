@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 import dist_pref
@@ -14,6 +15,7 @@ from tests.parity import PLAIN_SGD, assert_equals_oracle
 ROWS = tiny.random_rows(5)
 
 
+@pytest.mark.second_tier
 def test_a_wheel_trains_with_zero(tmp_path, model_pair):
     def succeeds(*command, **environment):
         result = finish(start(command, tmp_path, **environment))
