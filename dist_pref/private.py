@@ -1,7 +1,8 @@
 """Every private name of another library that dist_pref relies on. No other module may use one.
 
-Any release may rename these. Most would then fail silently: an attribute that nothing reads can still be set, and one
-that is usually absent looks no different. So each name is first looked up in the source of the module that owns it.
+Any release may rename these, and most uses would then fail silently: an attribute that nothing reads can still be set,
+and an attribute that is usually absent looks no different. So before a name is used, it is looked up in the source of
+the module that owns it. If it is gone, the feature that needs it raises `LibraryChanged`. No import ever does.
 """
 
 import functools
@@ -17,16 +18,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
-
-foreach_add_, foreach_copy_, foreach_div_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_div_
-foreach_mul, foreach_norm = torch._foreach_mul, torch._foreach_norm
-# Whether the running backward was called with `retain_graph`.
-backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-
+COMPILED_MODULE = "torch._dynamo.OptimizedModule"
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# For each private attribute, the module whose source must mention it.
 OWNERS = {
     **dict.fromkeys((*_HOOK_TABLES, "_call_impl", "_parameters"), "torch.nn.modules.module"),
     "_lazy_init_ran": "torch.nn.parallel.distributed",
@@ -83,7 +78,8 @@ class LibraryChanged(RuntimeError):
 
 
 def _checked(name: str) -> str:
-    """A module that has not been imported cannot own any live object, so it is not imported just to be checked."""
+    """Returns `name`, or raises `LibraryChanged` if the source of its owner no longer has it."""
+    # A module that has not been imported cannot own any live object, so it is not imported just to be checked.
     if (owner := sys.modules.get(OWNERS[name])) and not _source_has(owner, name):
         raise LibraryChanged(OWNERS[name], name)
     return name
@@ -92,6 +88,18 @@ def _checked(name: str) -> str:
 @functools.cache
 def _source_has(module: types.ModuleType, name: str) -> bool:
     return re.search(rf"\b{name}\b", inspect.getsource(module)) is not None
+
+
+def _function(owner: str, name: str) -> Callable[..., Any]:
+    """Returns a private function itself, so that calls cost nothing extra. If it is gone, calls raise an error."""
+
+    def gone(*_: Any, **__: Any) -> Any:
+        raise LibraryChanged(owner, name)
+
+    try:
+        return getattr(pkgutil.resolve_name(owner), name)
+    except (ImportError, AttributeError):
+        return gone
 
 
 def is_instance(value: object, path: str) -> bool:
@@ -105,7 +113,7 @@ def is_instance(value: object, path: str) -> bool:
 
 
 def with_globals(function: Any, **replacements: Any) -> Any:
-    """A copy of `function`, decorators included, that sees other values for some of its module's names."""
+    """Returns a copy of `function`, decorators included, that sees `replacements` for those global names."""
     namespace, cells = function.__globals__, function.__closure__ or ()
     if inner := getattr(function, "__wrapped__", None):
         holds_inner = [cell == types.CellType(inner) for cell in cells]
@@ -124,15 +132,26 @@ def with_globals(function: Any, **replacements: Any) -> Any:
 
 # torch
 
+tree_leaves = _function("torch.utils._pytree", "tree_leaves")
+tree_map = _function("torch.utils._pytree", "tree_map")
+tree_map_only = _function("torch.utils._pytree", "tree_map_only")
+foreach_add_ = _function("torch", "_foreach_add_")
+foreach_copy_ = _function("torch", "_foreach_copy_")
+foreach_div_ = _function("torch", "_foreach_div_")
+foreach_mul = _function("torch", "_foreach_mul")
+foreach_norm = _function("torch", "_foreach_norm")
+# Returns whether the running backward was called with `retain_graph`.
+backward_keeps_graph = _function("torch._C._autograd", "_get_current_graph_task_keep_graph")
+
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """The live dictionaries of a module's forward and backward hooks."""
+    """Returns the live dictionaries of a module's forward and backward hooks."""
     return [getattr(module, _checked(name)) for name in _HOOK_TABLES]
 
 
 @contextmanager
 def called_without_hooks(module: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
-    """Within it, calling `module` runs `function` and none of the module's hooks."""
+    """Within this context, calling `module` runs `function` and none of the module's hooks."""
     vars(module)[name := _checked("_call_impl")] = function
     try:
         yield
@@ -142,7 +161,7 @@ def called_without_hooks(module: nn.Module, function: Callable[..., Any]) -> Ite
 
 @contextmanager
 def keeping_parameter_order(root: nn.Module) -> Iterator[None]:
-    """peft's LoRA on a bare parameter registers that anew in each forward, which moves it behind the others."""
+    """Restores the parameters' order on exit. peft's LoRA on a bare parameter moves it to the end in each forward."""
     tables = [(table := getattr(module, _checked("_parameters")), list(table)) for module in root.modules()]
     yield
     for table, names in tables:
@@ -199,7 +218,7 @@ def shut_down_workers(loader_iterator: Any) -> None:
 
 
 def ddp_has_run(wrapper: nn.Module) -> bool | None:
-    """None if the wrapper's constructor did not finish."""
+    """Whether the DDP wrapper has been called, or None if its constructor did not finish."""
     return vars(wrapper).get(_checked("_lazy_init_ran"))
 
 
@@ -208,7 +227,7 @@ def fsdp_flat_parameter(unit: nn.Module) -> Tensor | None:
 
 
 def without_fsdp_wrappers(name: str) -> str:
-    """A parameter's, buffer's or module's name as it was before FSDP1 wrapped the model."""
+    """Returns a parameter's, buffer's or module's name as it was before FSDP1 wrapped the model."""
     return ".".join(part for part in name.split(".") if part != _checked("_fsdp_wrapped_module"))
 
 
@@ -227,7 +246,7 @@ def gather_without_cast(unit: nn.Module, weights: Sequence[Tensor]) -> None:
 
 
 def skip_autotuning(package: str, wanted: Mapping[str, int]) -> None:
-    """Has each imported kernel of a package take, of the launch settings that it allows, the nearest to `wanted`."""
+    """Turns off the tuning of a package's imported kernels. Each takes its launch settings nearest to `wanted`."""
     from triton.runtime import Autotuner, KernelInterface
 
     def distance(config: Any) -> float:
@@ -237,7 +256,7 @@ def skip_autotuning(package: str, wanted: Mapping[str, int]) -> None:
         return [min(prune(configs, *args, **kwargs) if prune else configs, key=distance)]
 
     def launch(tuner: Any, chosen: dict[Any, dict[str, Any]], /, *args: Any, **kwargs: Any) -> Any:
-        """The tuner takes longer to look its choice up than the kernel takes to launch."""
+        """Caches the tuner's choice, since the tuner takes longer to look it up than the kernel takes to launch."""
         kwargs.setdefault("enable_fp_fusion", True)
         if (key := tuple(map(kwargs.get, tuner.keys))) in chosen and not args:
             return tuner.fn.run(**kwargs, **chosen[key])
@@ -272,7 +291,7 @@ _DELTA_RULE_STAGES = {
 
 @functools.cache
 def delta_rule_stages() -> types.SimpleNamespace:
-    """What `chunk_gated_delta_rule` calls, without the wrappers that look for other backends and copy the inputs."""
+    """Returns the stages of `chunk_gated_delta_rule`, without the wrappers that pick a backend and copy the inputs."""
     stages = types.SimpleNamespace()
     for name, path in _DELTA_RULE_STAGES.items():
         try:
@@ -286,8 +305,8 @@ def delta_rule_stages() -> types.SimpleNamespace:
 
 
 def plain_function(function: Any) -> Callable[..., Any]:
-    """transformers' own torch code for a function that it hands to another package's kernel when that is installed."""
-    if isinstance(function, nn.Module):  # as the `kernels` package wraps it
+    """Returns transformers' own torch code for a function, even if transformers would run another package's kernel."""
+    if isinstance(function, nn.Module):  # the `kernels` package wraps the function in a module
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
     if not inspect.isfunction(function):
         raise LibraryChanged("kernels", "a function that its module wrapper calls `func`")
@@ -299,7 +318,7 @@ def attention_implementation(config: Any) -> str:
 
 
 def set_attention_implementation(config: Any, implementation: str) -> None:
-    """Of this config alone. The public setter also changes its sub-configs, such as a vision tower's."""
+    """Changes this config alone. The public setter also changes its sub-configs, such as a vision tower's."""
     setattr(config, _checked("_attn_implementation_internal"), implementation)
 
 
@@ -316,18 +335,18 @@ def layer_class_names(module: nn.Module) -> list[str]:
 
 
 def float32_patterns(model: nn.Module, dtype: torch.dtype) -> list[str]:
-    """Regular expressions for the weights that transformers keeps in float32 when it loads the model in `dtype`."""
+    """Returns regular expressions for the weights that transformers keeps in float32 in a model of `dtype`."""
     lists = ["_keep_in_fp32_modules_strict"] + (["_keep_in_fp32_modules"] if dtype == torch.float16 else [])
     return [glob.replace("*", ".*") for name in lists for glob in getattr(model, _checked(name), None) or ()]
 
 
 def skipped_tensor_patterns(model: nn.Module) -> list[str]:
-    """Regular expressions for the stored tensors that the model's class does not load."""
+    """Returns regular expressions for the stored tensors that the model's class does not load."""
     return list(getattr(model, _checked("_keys_to_ignore_on_load_unexpected")) or ())
 
 
 def forget_weight_conversions(model: nn.Module) -> None:
-    """`save_pretrained` would otherwise undo what `from_pretrained` converted."""
+    """Stops `save_pretrained` from undoing the renaming and merging of weights that `from_pretrained` did."""
     setattr(model, _checked("_weight_conversions"), None)
 
 
@@ -336,14 +355,14 @@ def registered_model_class(auto_class: Any, config: Any) -> type | None:
 
 
 def parse_chat_template(source: str) -> Any:
-    """Jinja's syntax tree, from an environment that has transformers' own tags and filters."""
+    """Returns Jinja's syntax tree, from an environment that has transformers' own tags and filters."""
     name = _checked("_compile_jinja_template")
     return pkgutil.resolve_name(f"{OWNERS[name]}:{name}")(source).environment.parse(source)
 
 
 @contextmanager
 def removing_new_forward_hooks(root: nn.Module) -> Iterator[None]:
-    """transformers hooks a model's layers, for good, when their outputs are first asked for. This undoes that."""
+    """Removes on exit the hooks that transformers leaves on a model's layers when their outputs are asked for."""
     tables = {module: getattr(module, _checked("_forward_hooks")) for module in root.modules()}
     before = {module: set(table) for module, table in tables.items()}
     yield
@@ -354,17 +373,17 @@ def removing_new_forward_hooks(root: nn.Module) -> Iterator[None]:
 
 
 def scales_attention_by_position(module: nn.Module) -> bool:
-    """As Llama 4 does."""
+    """Whether an attention module scales its queries by their position, as Llama 4's do."""
     return bool(vars(module).get(_checked("attn_temperature_tuning")))
 
 
 def has_expert_capacity(module: nn.Module) -> bool:
-    """As NLLB-MoE's routers have."""
+    """Whether a router limits the number of tokens that each expert takes, as NLLB-MoE's do."""
     return _checked("batch_prioritized_routing") in vars(module)
 
 
 def save_unwrapped(model: Any, folder: Any, state_dict: dict[str, Tensor], **others: Any) -> None:
-    """`save_pretrained`, without its call to accelerate's unwrapping, which imports DeepSpeed and may fail in that."""
+    """Runs `save_pretrained` without accelerate's `unwrap_model`, whose import of DeepSpeed may fail."""
     save = type(model).save_pretrained
     if save.__module__ == "transformers.modeling_utils":
         save = with_globals(save, unwrap_model=lambda model, **_: model)
@@ -375,13 +394,13 @@ def save_unwrapped(model: Any, folder: Any, state_dict: dict[str, Tensor], **oth
 
 
 def forget_adapters(model: nn.Module) -> None:
-    """For a model whose adapter layers have been taken out."""
+    """Removes peft's remaining marks from a model whose adapter layers have been taken out."""
     for name in ("peft_config", _checked("_hf_peft_config_loaded")):
         vars(model).pop(name, None)
 
 
 def swap_active_adapter(layer: nn.Module, adapters: Any) -> Any:
-    """Returns the previous value. peft's own switches also flip `requires_grad`, which corrupts FSDP's gradients."""
+    """Returns the adapters that were active. peft's own switches flip `requires_grad`, which breaks FSDP."""
     previous = getattr(layer, name := _checked("_active_adapter"))
     vars(layer)[name] = adapters
     return previous
@@ -392,7 +411,7 @@ def cast_lora_input(layer: nn.Module, states: Tensor, dtype: torch.dtype) -> Ten
 
 
 def keep_4_bit_layout(module: nn.Module) -> None:
-    """On some CPUs, bitsandbytes would repack a layer for inference on its first call without gradients."""
+    """Stops bitsandbytes from repacking a layer for inference, which it does on some CPUs under `no_grad`."""
     if (name := _checked("support_avx512bf16_for_cpu")) in vars(module):
         setattr(module, name, False)
 
@@ -409,8 +428,10 @@ def zero3_shard(parameter: Tensor) -> Tensor | None:
 
 
 def zero_master_place(engine: Any, parameter: Any, rank: int) -> tuple[Tensor, slice, int] | None:
-    """The flat float32 buffer with this rank's part of a trained weight, the part's place in it, and the index in the
-    weight of the part's first element. None if this rank has no part."""
+    """Says where this rank's part of a weight's master lies, or returns None if this rank has no part.
+
+    Returns ZeRO's flat float32 buffer, the part's slice of it, and the index in the weight of the part's first element.
+    """
     if is_zero3(parameter):
         optimizer = engine.optimizer
         group, first, size = getattr(optimizer, _checked("grad_position"))[optimizer.get_param_id(parameter)]
@@ -424,7 +445,7 @@ def zero_master_place(engine: Any, parameter: Any, rank: int) -> tuple[Tensor, s
 
 
 def has_zero3_trace(optimizer: Any) -> bool:
-    """Whether the order of the modules' calls is recorded, or being recorded."""
+    """Whether ZeRO-3 has recorded the order of the modules' calls, or is recording it."""
     return not getattr(_zero3_coordinator(optimizer), _checked("is_invalid_trace"))()
 
 
@@ -438,7 +459,7 @@ def _zero3_coordinator(optimizer: Any) -> Any:
 
 
 def replace_zero_gradient_norms(optimizer: Any, norm: Callable[[Sequence[Tensor]], Tensor]) -> None:
-    """ZeRO still sums over the ranks: it is given the `norm` of this rank's gradients as its only gradient."""
+    """Makes ZeRO use `norm` on each rank. ZeRO gets the result as its only gradient, and combines the ranks' norms."""
     if not (own := getattr(optimizer, name := _checked("get_grad_norm_direct"), None)):
         return  # BF16_Optimizer norms them in its own way
 
@@ -454,23 +475,23 @@ def replace_zero_gradient_norms(optimizer: Any, norm: Callable[[Sequence[Tensor]
 
 
 def zero_buffer_shapes(engine: Any) -> list[dict[str, torch.Size]]:
-    """The names and shapes of the weights in each of ZeRO's flat buffers, in order."""
+    """Returns the names and shapes of the weights in each of ZeRO's flat buffers, in order."""
     return getattr(engine, _checked("_get_zero_param_shapes"))()
 
 
 def use_default_group(deepspeed: Any) -> None:
-    """DeepSpeed would make a copy of it, with its own timeout, connections and NCCL buffers."""
+    """Makes DeepSpeed use the default process group, not a copy with its own timeout, connections and buffers."""
     setattr(deepspeed.utils.groups, _checked("_WORLD_GROUP"), torch.distributed.group.WORLD)
 
 
 def disable_shared_memory_op(deepspeed: Any) -> None:
-    """On the CPU it takes a minute to compile, and only serves inference."""
+    """Stops DeepSpeed from building its shared-memory all-reduce, which takes a minute and only serves inference."""
     getattr(deepspeed.ops, _checked("__compatible_ops__"))["deepspeed_shm_comm"] = False
 
 
 @contextmanager
 def zero_loss_scale_held(optimizer: Any) -> Iterator[None]:
-    """ZeRO's step doubles the loss scale before it unscales the gradients, which would halve that step's gradient."""
+    """Holds the loss scale through a step. ZeRO may double it before unscaling, which would halve the gradient."""
     setattr(optimizer, _checked("external_loss_scale"), optimizer.loss_scale)
     setattr(optimizer, is_held := _checked("custom_loss_scaler"), True)
     try:

@@ -76,7 +76,7 @@ def _join_sruns_tasks(options: EngineOptions, variables: dict[str, str]) -> Worl
 
 def _start_deepspeed(traits: Traits) -> Backend:
     if find_spec("deepspeed") is None:
-        raise UsageError(f"The backend {traits.name} needs DeepSpeed; run: pip install deepspeed")
+        raise UsageError(f"The backend {traits.name} needs DeepSpeed; run: pip install 'deepspeed>=0.20.3,<0.21'")
     world = _join(traits.options)
     # DeepSpeed reads the local rank and the kind of device from the environment.
     os.environ.setdefault("LOCAL_RANK", "0")

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
-# A value that the GPU may still be computing. Calling it waits for that value alone.
+# A value that the GPU may still be computing. Calling it waits for that value alone, and returns it.
 Pending = Callable[[], T]
 _OUTSIDE_TORCH_BYTES = 2**29
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for it."""
+    """Starts a copy to the device, and returns without waiting for it."""
     tensor = torch.as_tensor(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def read_later(tensor: Tensor) -> Pending[Any]:
-    """Starts copying to the host. The result is `tensor.tolist()`."""
+    """Starts a copy to the host. Returns a function that waits for the copy and returns `tensor.tolist()`."""
     if not tensor.is_cuda:
         return tensor.tolist
     copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
@@ -35,7 +35,7 @@ def read_later(tensor: Tensor) -> Pending[Any]:
 
 
 def leave_room_outside_torch(device: torch.device, wanted_bytes: int = _OUTSIDE_TORCH_BYTES) -> int:
-    """Returns the GPU's free bytes. torch's cache grows until it is full, and NCCL or cuDNN cannot flush it."""
+    """Empties torch's cache if the GPU has under `wanted_bytes` free for NCCL and cuDNN. Returns the free bytes."""
     if (free := torch.cuda.mem_get_info(device)[0]) >= wanted_bytes:
         return free
     torch.cuda.empty_cache()
@@ -57,7 +57,7 @@ def frozen_gc(device: torch.device) -> Iterator[None]:
 
 
 def collect_garbage(device: torch.device) -> None:
-    """Also what `frozen_gc` has hidden."""
+    """Collects garbage, including the objects that `frozen_gc` has hidden from the collector."""
     was_frozen = device.type == "cuda" and gc.get_freeze_count() > 0
     if was_frozen:
         gc.unfreeze()

@@ -20,30 +20,30 @@ SPILL_PREFIX = ".weights-"
 
 
 def host_budget(gib: float | None) -> float:
-    """In bytes. If `gib` is unset, half of what is free now."""
+    """Returns `gib` in bytes or, if `gib` is None, half of the host memory that is free now."""
     return _free_bytes() / 2 if gib is None else gib * 2**30
 
 
 def _free_bytes() -> int:
-    """A container or a Slurm job may have less than its machine."""
+    """Returns the free host memory, within the limits of any container or Slurm job that this process is in."""
     free, root = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
     own = Path()
     with suppress(OSError):
         own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
     for group in (own, *own.parents):
-        with suppress(OSError, ValueError):  # it has no limit
-            used = int((root / group / "memory.stat").read_text().split()[1])  # `anon`: not the page cache
+        with suppress(OSError, ValueError):  # this cgroup has no limit
+            used = int((root / group / "memory.stat").read_text().split()[1])  # `anon`, which omits the page cache
             free = min(free, int((root / group / "memory.max").read_text()) - used)
     return free
 
 
 def nearest_folder(path: str | Path) -> Path:
-    """The innermost that exists, which is on the disk that `path` will be on."""
+    """Returns the innermost folder of `path` that exists, and so is on the disk that `path` will be on."""
     return next(filter(Path.is_dir, (Path(path).resolve(), *Path(path).resolve().parents)))
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed blocks of under 32 MiB for the process, so spilled weights would still take their memory."""
+    """Gives freed memory back to the system. glibc would keep the blocks of spilled weights under 32 MiB."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -56,7 +56,8 @@ class Spiller:
         self._folder = nearest_folder(folder)
 
     def hold(self, tensor: Tensor) -> Tensor:
-        """It takes the tensor over. One that is mapped from a file already stays as it is."""
+        """Returns the tensor to keep in place of `tensor`: that same one, or past the budget a copy in a file."""
+        # A storage that cannot be resized is already mapped from a file.
         if not tensor.is_cpu or not tensor.numel() or not tensor.untyped_storage().resizable():
             return tensor
         if self._held + tensor.nbytes > self.budget:
@@ -69,13 +70,13 @@ class Spiller:
         return tensor
 
     def hold_writable(self, tensor: Tensor) -> Tensor:
-        """For a tensor that will change in place: written pages of a model's mapped file would stay in memory."""
+        """Copies a tensor that is mapped from a model's file, since pages that are written would stay in memory."""
         storage = tensor.untyped_storage()
         return tensor if storage.resizable() or storage.filename else self.hold(tensor.clone())
 
     @contextmanager
     def holding_new_weights(self) -> Iterator[None]:
-        """For other libraries' code that replaces a model's layers one by one. It holds each new layer's weights."""
+        """Within this context, `hold` is applied to the weights of each module that a library puts into a model."""
 
         def hold_own(parent: nn.Module, name: str, module: nn.Module | None) -> None:
             for parameter in module.parameters(recurse=False) if module is not None else ():

@@ -15,7 +15,10 @@ def too_large(limit: int) -> str:
 
 
 def check_limits(value: Any, limit: int) -> None:
-    """Each entry of a list or mapping counts as a character, since YAML's aliases can multiply those."""
+    """Raises `UsageError` if `value` has more than `limit` characters, or is nested too deeply.
+
+    Each entry of a list or mapping counts as a character, since YAML's aliases can multiply entries.
+    """
     size, level = 0, [value]
     for _ in range(DEEPEST + 1):
         size += sum(len(each) for each in level if isinstance(each, str | bytes | list | dict))

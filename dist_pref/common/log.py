@@ -1,4 +1,4 @@
-"""Guards the log: a failed write to it ends no run, and a name in it cannot steer the terminal."""
+"""Guards the log, so that a failed write does not end a run, and logged text cannot control the terminal."""
 
 import json
 import logging
@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
-# Control characters but for tab and newline, line separators, bidirectional overrides, and undecodable bytes.
+# Control characters other than tab and newline; line separators, bidirectional overrides, and undecodable bytes.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @contextmanager
 def guarding_log() -> Iterator[None]:
-    """Covers whatever prints meanwhile: progress bars, other libraries, and a user's loss."""
+    """Guards everything that prints within this context, including progress bars, libraries and a user's loss."""
     # A logger's filters do not see its children's records.
     for name in list(logging.root.manager.loggerDict):
         if name.partition(".")[0] == "dist_pref":
@@ -55,8 +55,8 @@ class _Forgiving:
 
 
 def _drop_what_cannot_be_written(stream: Any) -> None:
-    """Otherwise Python flushes it on exit, fails, and turns the exit status into 120."""
-    with suppress(ValueError):  # it is closed, or has no descriptor
+    """Discards the stream's buffer if writing fails. Python would fail to flush it on exit, and exit with 120."""
+    with suppress(ValueError):  # the stream is closed, or has no descriptor
         try:
             stream.flush()
         except OSError:
@@ -65,15 +65,15 @@ def _drop_what_cannot_be_written(stream: Any) -> None:
 
 
 def one_line(text: str) -> str:
-    """For a name that must not start a line of its own."""
+    """Like `printable`, but also spells out newlines, so that the text cannot start a line of its own."""
     return printable(text).replace("\n", r"\n")
 
 
 def json_line(value: Any) -> str:
-    """Letters stay readable. What `printable` would spell out is escaped, since many readers end a line at U+2028."""
+    """Returns one line of JSON. It escapes only control characters, such as U+2028, at which readers end a line."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
 def printable(text: str) -> str:
-    """For a terminal: escape codes are spelt out."""
+    """Returns the text with its control characters spelt out, so that a terminal shows them and obeys none."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,1 +1,1 @@
-"""The processes of a run, and reaching a model's weights under a distributed wrapper."""
+"""The processes of a run and their collectives, and access to a model's weights under DDP, FSDP or DeepSpeed."""

@@ -1,4 +1,4 @@
-"""Ends every process of a job when one fails, with that one's message.
+"""Ends every process of a job when one fails, and shows the failed process's message on all.
 
 A launcher stops only its own node's processes, and a rank that waits in an NCCL collective notices nothing until its
 timeout. So a failing rank leaves its message in the job's store, which a thread of each rank watches.
@@ -25,13 +25,13 @@ from dist_pref.parallel.launcher import launched_rank
 _KEY = "dist_pref/first_error"
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _SECONDS_BETWEEN_LOOKS = 0.5
-# For a rank that has met the same error to close its files and say so itself.
+# The time that a rank which has hit the same error gets to close its files and report the error itself.
 _SECONDS_OF_GRACE = 3
 
 
 @contextmanager
 def aborting_all_on_error() -> Iterator[None]:
-    """For the command line, which owns its process: an error leaves it without waiting for the other ranks."""
+    """On an error, ends the process without waiting for the other ranks. Only the command line may use this."""
     watch = _Watch()
     watch.start()
     try:
@@ -44,7 +44,7 @@ def aborting_all_on_error() -> Iterator[None]:
         said = str(error) if is_usage else "".join(traceback.format_exception_only(error)).strip()
         own = f"On rank {launched_rank()}: {said}"
         first = watch.heard or _post(own)
-        if first == own and not is_usage:  # else it only tells of a broken connection
+        if first == own and not is_usage:  # a later rank's traceback only shows a broken connection
             print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         _exit(said if is_usage else first, 2 if is_usage else 1, linger=first == own)
     finally:
@@ -62,10 +62,10 @@ class _Watch(threading.Thread):
 
     def run(self) -> None:
         store = None
-        with suppress(dist.DistError):  # the store goes with the first node that ends
+        with suppress(dist.DistError):  # the store disappears when the process that serves it ends
             while not self.heard and not self._stopped.wait(_SECONDS_BETWEEN_LOOKS):
                 if store is None and dist.is_initialized():
-                    store = private.default_store().clone()  # with a connection that the main thread cannot hold up
+                    store = private.default_store().clone()  # its own connection, which the main thread cannot block
                 if store is not None and store.check([_KEY]):
                     self.heard = store.get(_KEY).decode()
         if self.heard and not self._stopped.wait(_SECONDS_OF_GRACE):
@@ -73,7 +73,7 @@ class _Watch(threading.Thread):
 
 
 def _post(message: str) -> str:
-    """Returns the first message that any rank has posted."""
+    """Posts the message unless a rank has already posted one. Returns the message that was first."""
     if dist.is_initialized():
         with suppress(dist.DistError):
             return private.default_store().compare_set(_KEY, "", message).decode()
@@ -89,7 +89,7 @@ def _exit(message: str, status: int, *, linger: bool) -> NoReturn:
             os.environ[_ERROR_FILE] = partial = f"{file}.partial"
             get_error_handler().record_exception(RuntimeError(message))
             os.replace(partial, file)
-        if linger:  # this process may hold the store
+        if linger:  # this process may serve the store, from which the other ranks have yet to read the message
             time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
     finally:
         os._exit(status)

@@ -27,7 +27,7 @@ def list_parameters(model: nn.Module) -> list[ParameterEntry]:
 
 
 def mirror(skeleton: nn.Module, entries: list[ParameterEntry]) -> None:
-    """Give a skeleton the dtypes and ties of the loaded model, which its config alone does not settle."""
+    """Gives a skeleton the dtypes and tied weights of the loaded model, which the config alone does not settle."""
     for names, shape, dtype, is_trained in entries:
         parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), is_trained)
         for name in names:
@@ -36,9 +36,9 @@ def mirror(skeleton: nn.Module, entries: list[ParameterEntry]) -> None:
 
 
 def sharding_units(model: nn.Module, layers: list[nn.Module]) -> Iterator[tuple[nn.Module, dict[str, nn.Parameter]]]:
-    """Yields each layer with its parameters by their full names, then the model with the rest.
+    """Yields each layer with its parameters by their full names, and then the model with the other parameters.
 
-    It keeps no reference to a yielded parameter.
+    It keeps no reference to a parameter that it has yielded, so sharding frees that parameter's memory.
     """
     in_layers = [id(parameter) for layer in layers for parameter in layer.parameters()]
     if len(set(in_layers)) < len(in_layers):
@@ -53,7 +53,7 @@ def sharding_units(model: nn.Module, layers: list[nn.Module]) -> Iterator[tuple[
 
 
 def broadcast_parameters(parameters: dict[str, nn.Parameter], world: World, dtype: torch.dtype | None = None) -> None:
-    """Put rank 0's values on every rank's device, in place, so that ties hold."""
+    """Puts rank 0's values on every rank's device. The parameters change in place, so tied weights stay tied."""
     for name, parameter in parameters.items():
         if parameter.is_meta:
             values = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=world.device)
@@ -66,12 +66,12 @@ def broadcast_parameters(parameters: dict[str, nn.Parameter], world: World, dtyp
 
 
 def fill(parameter: nn.Parameter, values: Tensor) -> None:
-    """Give a skeleton's parameter its values."""
+    """Gives a skeleton's parameter its values."""
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
 
 
 def broadcast_buffers(model: nn.Module, world: World) -> None:
-    # A probe may have left two names on one buffer, on rank 0 alone.
+    # Duplicates count, since the probe may have given one buffer two names on rank 0 alone.
     slots = [
         (module, name)
         for module in model.modules()

@@ -1,4 +1,4 @@
-"""What the launcher has told this process. It imports no torch.
+"""Reads this process's rank, and the number of processes, from the launcher. This module does not import torch.
 
 torchrun sets RANK and WORLD_SIZE. srun and mpirun do not, so without care each of their tasks would train alone.
 """
@@ -27,7 +27,7 @@ def launched_rank() -> int:
 
 
 def _joined() -> ModuleType | None:
-    """`torch.distributed`, if this process is in a group."""
+    """Returns `torch.distributed` if this process is in a process group, and otherwise None."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_initialized() else None
 
@@ -37,8 +37,8 @@ def _launch_variable(name: str, default: int) -> int:
 
 
 def srun_variables() -> dict[str, str]:
-    """What torchrun would have set, if this process is one of several bare tasks of srun; else nothing."""
-    if _is_placed() or _mpirun_tasks() > 1 or not _is_one_of_sruns_tasks():
+    """Returns the variables that torchrun would have set, if srun directly started this process as one of several."""
+    if _has_rank() or _mpirun_tasks() > 1 or not _is_one_of_sruns_tasks():
         return {}
     counts = [
         int(count)
@@ -50,7 +50,7 @@ def srun_variables() -> dict[str, str]:
     port = 20000 + (int(os.environ["SLURM_JOB_ID"]) + 1009 * int(os.environ["SLURM_STEP_ID"])) % 9000
     first = _first_host(os.environ["SLURM_STEP_NODELIST"]) if len(counts) > 1 else "127.0.0.1"
     return {
-        # Not SLURM_PROCID: a node's ranks must be neighbours, whatever srun's --distribution.
+        # SLURM_PROCID depends on srun's --distribution, but a node's ranks must be neighbours.
         "RANK": str(sum(counts[:node]) + local_rank),
         "WORLD_SIZE": str(sum(counts)),
         "LOCAL_RANK": str(local_rank),
@@ -61,15 +61,15 @@ def srun_variables() -> dict[str, str]:
 
 
 def refuse_bare_mpirun() -> None:
-    if not _is_placed() and (tasks := _mpirun_tasks()) > 1:
+    if not _has_rank() and (tasks := _mpirun_tasks()) > 1:
         raise UsageError(
             f"mpirun started {tasks} tasks, but does not tell them where to meet. Use launch/torchrun.sh, or give each "
             f"task RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT. {ON_ITS_OWN}"
         )
 
 
-def _is_placed() -> bool:
-    """WORLD_SIZE alone is not enough: batch scripts often export it for all tasks."""
+def _has_rank() -> bool:
+    """Whether the environment gives this process a rank. Batch scripts often export WORLD_SIZE alone for all tasks."""
     return {"RANK", "WORLD_SIZE"} <= os.environ.keys() or os.environ.get("WORLD_SIZE") == "1"
 
 
@@ -85,7 +85,7 @@ def _is_one_of_sruns_tasks() -> bool:
         return False
     process = psutil.Process()
     if "SLURM_PTY_PORT" in os.environ and process.terminal() and str(process.pid) != os.environ.get("SLURM_TASK_PID"):
-        return False  # typed into `srun --pty bash`, whose other shells have ended
+        return False  # the command was typed into `srun --pty bash`, whose other shells have ended
     # A job that is submitted from a step inherits the step's variables. Only slurmstepd's title tells them apart.
     with suppress(psutil.Error):  # some clusters hide root's processes
         return not any(re.match(r"slurmstepd: \[\d+\.batch", " ".join(up.cmdline())) for up in process.parents())
@@ -93,5 +93,5 @@ def _is_one_of_sruns_tasks() -> bool:
 
 
 def _first_host(hosts: str) -> str:
-    """Of a list such as `gpu[07-09,12],login1`. scontrol could say, but containers lack it."""
+    """Returns the first host of a list such as `gpu[07-09,12],login1`. Containers lack scontrol, which could tell."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]

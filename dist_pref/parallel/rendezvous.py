@@ -19,7 +19,7 @@ _OPEN_FILES = 2**16
 
 
 def allow_many_sockets() -> None:
-    """Each gloo group has a socket to every other rank, so the usual limit of 1,024 files ends at about 340 ranks."""
+    """Raises the limit on open files. Each gloo group has a socket to every rank, so 1,024 serve only 340 ranks."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:
         with suppress(OSError, ValueError):  # macOS has a lower limit than it reports
@@ -27,7 +27,7 @@ def allow_many_sockets() -> None:
 
 
 def meet(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """The launcher's store, this process's rank, and the number of processes."""
+    """Returns the launcher's store, this process's rank, and the number of processes."""
     if "RANK" not in os.environ:
         return dist.HashStore(), 0, 1
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
@@ -37,9 +37,9 @@ def meet(timeout: timedelta) -> tuple[dist.Store, int, int]:
 
 
 def _name_of_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """A name that all ranks of this attempt share. Restart counts would not do, since each node has its own.
+    """Returns a name that all ranks of this attempt share. A restart count would not do: each node has its own.
 
-    Rank 0 picks it. Each other rank asks under a random key, so it cannot read an earlier attempt's answer.
+    Rank 0 picks the name. Each other rank asks under a random key, so it cannot read an earlier attempt's answer.
     """
     word, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
     if rank:
@@ -59,9 +59,10 @@ def _name_of_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta
 
 
 def choose_interface(store: dist.Store, rank: int, size: int) -> None:
-    """Left alone, gloo listens where the host's name resolves, which is often loopback. Every rank calls this.
+    """Tells gloo to use the network interface that leads to the other nodes. Every rank must call it.
 
-    Gloo reads the setting again for each group, so it also holds for those made later.
+    By default gloo listens on the address of the host's name, which is often loopback. Gloo reads the setting again for
+    each group, so it also holds for groups that are made later.
     """
     server = store
     while isinstance(server, dist.PrefixStore):
@@ -72,14 +73,14 @@ def choose_interface(store: dist.Store, rank: int, size: int) -> None:
     store.set(f"dist_pref/address/{rank}", own)
     if os.environ.get(_SETTING):
         return
-    if _is_loopback(own):  # this is the first node, and only the others know the way to it
+    if _is_loopback(own):  # this node has the store, so it takes its route to another node instead
         addresses = map(bytes.decode, store.multi_get([f"dist_pref/address/{other}" for other in range(size)]))
         remote = next((address for address in addresses if not _is_loopback(address)), None)
         if remote is None:
             return
         own = _address_towards(remote)
     interface = _interface_with(own)
-    # Given an interface, gloo takes its first address. A name that leads there says which of several is meant.
+    # Gloo takes an interface's first address. If the host's name is on this interface, its address is the better one.
     if interface and interface != _interface_of_host_name():
         os.environ[_SETTING] = interface
 

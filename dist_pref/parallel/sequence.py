@@ -15,22 +15,22 @@ from dist_pref.errors import UsageError
 
 @dataclass(frozen=True)
 class SequenceGroup:
-    """The ranks that hold one row between them, in equal slices. By default a group of one, which exchanges nothing."""
+    """The ranks that each hold an equal slice of one packed row. The default is a group of one, which sends nothing."""
 
     rank: int = 0
     size: int = 1
     group: "dist.ProcessGroup | None" = None
 
     def exchange(self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-        """Send consecutive runs of `rows` to the ranks, and join what arrives. Runs are equal unless counted."""
+        """An all-to-all with a backward. `sent` and `received` count the rows for each rank, and default to equal."""
         return rows if self.size == 1 else _Exchange.apply(rows, sent, received, self.group)
 
     def split_heads(self, states: Tensor, tokens: int) -> Tensor:
-        """This rank's tokens and all heads, [slice, heads, ...], to all the row's `tokens` and this rank's heads."""
+        """Turns this rank's tokens with all heads, [slice, heads, ...], into all `tokens` with this rank's heads."""
         if self.size == 1:
             return states
         joined = self.exchange(self._by_rank(states, 1).transpose(0, 1).flatten(0, 1))
-        return joined if len(joined) == tokens else joined[:tokens]  # the rest makes the slices equal
+        return joined if len(joined) == tokens else joined[:tokens]  # the rest is padding for equal slices
 
     def join_heads(self, states: Tensor) -> Tensor:
         """The inverse of `split_heads`."""
@@ -41,22 +41,23 @@ class SequenceGroup:
         return self.exchange(states).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1, 2)
 
     def own_heads(self, weight: Tensor) -> Tensor:
-        """From [heads, ...], those that `split_heads` gives this rank."""
+        """Returns the part of a [heads, ...] weight for the heads that `split_heads` gives this rank."""
         return weight if self.size == 1 else self._by_rank(weight, 0)[self.rank]
 
     def heads_per_rank(self, heads: int) -> int:
         return heads // math.gcd(heads, self.size)
 
     def _by_rank(self, states: Tensor, dim: int) -> Tensor:
-        # Keys and values may have fewer heads than there are ranks; those ranks then get the same one.
+        # Keys and values may have fewer heads than there are ranks. Several ranks then get the same head.
         if (copies := self.size // math.gcd(states.shape[dim], self.size)) > 1:
             states = states.repeat_interleave(copies, dim)
         return states.unflatten(dim, (self.size, -1))
 
     def sum_parts(self, part: Tensor, *, averaged: bool = True) -> Tensor:
-        """The sum over the ranks, which all go on to compute the same loss from it.
+        """Returns the sum of `part` over the ranks, which must all compute the same loss from it.
 
-        Each rank then holds a part of one gradient. If those are `averaged`, backward makes up for that.
+        Each rank then gets a part of the gradient, and those parts should be summed. If the backend has them `averaged`
+        instead, backward multiplies by the group's size to make up for it.
         """
         return part if self.size == 1 else _Sum.apply(part, self.size if averaged else 1, self.group)
 
@@ -134,7 +135,7 @@ def gather_logps(
 
 
 def _shapes(logps: Tensor, sequence: SequenceGroup) -> list[list[int]]:
-    """Each rank's number of rows, and the length of its slice."""
+    """Returns two lists: each rank's number of rows, and the length of each rank's slice."""
     shapes = torch.zeros(sequence.size, 2, dtype=torch.int64)
     shapes[sequence.rank] = torch.tensor([logps.shape[:-1].numel(), logps.shape[-1]])
     return sequence.sum_parts(shapes.to(logps.device)).T.tolist()

@@ -1,4 +1,4 @@
-"""The processes of a run, and what they do together. With one process, all of it is plain calls."""
+"""The processes of a run, and what they do together. With one process, nothing is sent."""
 
 import atexit
 import gc
@@ -23,9 +23,9 @@ from dist_pref.parallel.rendezvous import allow_many_sockets, choose_interface, 
 from dist_pref.parallel.sequence import SequenceGroup
 
 T = TypeVar("T")
-# NCCL chooses its algorithm by a message's size, and connects each algorithm by itself. These count float32 values.
+# Sizes of messages, in float32 values. NCCL picks an algorithm by the size, and each algorithm has its own connections.
 _CONNECTING_SIZES = (1, 2**16, 2**22)
-# torch holds each of its groups until the default group is destroyed.
+# An entry lasts until the default group is destroyed, since torch holds all other groups until then.
 _kept_groups: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()
 
 
@@ -53,7 +53,7 @@ class World:
 
     @classmethod
     def join(cls, on_gpu: bool, timeout_seconds: int) -> "World":
-        """Join the launcher's process group or, with no launcher, make a group of one."""
+        """Joins the launcher's process group or, with no launcher, makes a group of one."""
         if on_gpu:
             local_rank = int(os.environ.get("LOCAL_RANK", 0))
             if local_rank >= torch.cuda.device_count():
@@ -75,7 +75,7 @@ class World:
             raise UsageError(
                 f"The process group uses {dist.get_backend()}, but GPUs need NCCL; initialise it with nccl."
             )
-        else:  # the caller's group may be NCCL alone, but a run adds gloo groups
+        else:  # the caller's group may use only NCCL, but the run's gloo groups will need an interface
             choose_interface(private.default_store(), dist.get_rank(), dist.get_world_size())
         device, everyone = cls.alone(on_gpu).device, dist.group.WORLD
         assert everyone
@@ -136,9 +136,9 @@ class World:
         return values
 
     def on_all(self, action: Callable[[], T], *, no_timeout: bool = False) -> T:
-        """Run `action` on every rank. If it meets bad input on one, all raise that error, and none is left waiting.
+        """Runs `action` on every rank. If it raises `UsageError` on any rank, all raise it, so none is left waiting.
 
-        With `no_timeout`, they wait for each other however long it takes.
+        With `no_timeout`, the ranks wait for each other however long it takes.
         """
         own, group = None, self.host_group if no_timeout else None
         try:
@@ -154,23 +154,23 @@ class World:
         return result
 
     def on_main(self, action: Callable[[], T], *, no_timeout: bool = False) -> T:
-        """Run `action` on rank 0, and give every rank its result or its error."""
+        """Runs `action` on rank 0, and gives every rank its result or its error."""
         result: list[Any] = [self.on_all(lambda: action() if self.is_main else None, no_timeout=no_timeout)]
         if self.size > 1:
             dist.broadcast_object_list(result, 0, self.own_group)
         return result[0]
 
     def once_per_node(self, action: Callable[[], T]) -> T:
-        """Run `action` on each node's first rank, and then on the others, which find what it has cached."""
+        """Runs `action` on each node's first rank, and then on the other ranks, which find what the first cached."""
         is_first = self.rank == self.first_of_node
         result: Any = self.on_all(lambda: action() if is_first else None, no_timeout=True)
         return self.on_all(lambda: result if is_first else action(), no_timeout=True)
 
     @property
     def host_group(self) -> dist.ProcessGroup | None:
-        """A group for host tensors that has no deadline. A rank's death still ends its calls.
+        """A gloo group with no timeout in practice, for host tensors. Its calls still fail if a rank dies.
 
-        Every rank must ask for it together. A process makes it once, since it connects every pair of ranks.
+        All ranks must ask for it together. It is made only once, since that connects every pair of ranks.
         """
         if self.size == 1 or self.own_group:
             return self.own_group
@@ -180,7 +180,7 @@ class World:
 
     @contextmanager
     def on_hosts(self) -> Iterator[dist.ProcessGroup | None]:
-        """A second such group, for another thread, whose calls must never meet those of this one."""
+        """Yields a group like `host_group` for another thread, whose collectives must not mix with this thread's."""
         if self.size == 1:
             yield None
             return
@@ -189,13 +189,13 @@ class World:
         dist.destroy_process_group(group)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place, over the sequence groups: the ranks of one hold the same values."""
+        """Sums `tensor` in place over the sequence groups. The ranks of one group must hold the same values."""
         if self.size > 1:
             dist.all_reduce(tensor.zero_() if self.sequence.rank else tensor)
         return tensor
 
     def any(self, flag: bool) -> bool:
-        """Whether `flag` is true on any rank. It goes between hosts where it can, so as not to wait for the GPU."""
+        """Whether `flag` is true on any rank. It uses gloo if it can, so that it does not wait for the GPU."""
         if self.size == 1:
             return flag
         count = torch.tensor(int(flag), device="cpu" if "gloo" in dist.get_backend() else self.device)
@@ -203,13 +203,13 @@ class World:
         return bool(count)
 
     def from_main(self, tensor: Tensor) -> Tensor:
-        """Overwrite `tensor` with rank 0's."""
+        """Overwrites `tensor` with rank 0's, and returns it."""
         if self.size > 1:
             dist.broadcast(tensor, 0)
         return tensor
 
     def gather_parts(self, part: Tensor, counts: list[int]) -> Tensor:
-        """All-gathers the groups' parts, of `counts` entries, in the last dimension. Only ours has gradients."""
+        """Joins the sequence groups' parts, of `counts` entries, in the last dimension. Only ours keeps gradients."""
         start, stop = sum(counts[: self.data_rank]), sum(counts[: self.data_rank + 1])
         whole = self.sum(torch.nn.functional.pad(part.detach(), (start, sum(counts) - stop)))
         return torch.cat([whole[..., :start], part, whole[..., stop:]], -1)
@@ -239,6 +239,7 @@ def _new_host_group() -> dist.ProcessGroup:
 
 
 def _leave() -> None:
+    """Destroys the process group when Python exits normally."""
     # After an error other ranks may be inside a collective, and tearing the group down would wait for them.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         gc.collect()  # a wrapper that outlives the run keeps the group's threads alive
@@ -249,7 +250,7 @@ def _leave() -> None:
 
 @contextmanager
 def on_own_cores() -> Iterator[None]:
-    """Run torch's CPU ops on this rank's part of the node's cores. Launchers give a rank only one thread."""
+    """Runs torch's CPU ops on this rank's share of the node's cores. Launchers give a rank only one thread."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))  # the latter is DeepSpeed's
     before = torch.get_num_threads()
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))

@@ -1,4 +1,4 @@
-"""Reaches a model's weights under DDP, FSDP or DeepSpeed, and refuses weights that were read behind the wrapper."""
+"""Gives access to a model's weights under DDP, FSDP or DeepSpeed, and refuses uses that bypass the wrapper."""
 
 import gc
 import weakref
@@ -26,14 +26,14 @@ _WRAPPERS = (
 )
 _REFUSALS = {
     "torch.nn.DataParallel": "nn.DataParallel copies the module for each call; use DistributedDataParallel",
-    "torch._dynamo.OptimizedModule": (
+    private.COMPILED_MODULE: (
         "a compiled module runs the forward that it traced; compile the layers, not the whole model"
     ),
     "deepspeed.PipelineEngine": "a pipeline has no single forward; use ZeRO without pipeline stages",
 }
 
 is_redirecting: ContextVar[bool] = ContextVar("is_redirecting", default=False)
-# DeepSpeed refuses to gather a parameter twice, and contexts may nest.
+# The parameters that `gather_parameters` holds gathered. Its contexts may nest, and DeepSpeed cannot gather one twice.
 _gathered_ids: set[int] = set()
 _FIX = "Run the backbone and the loss inside dist_pref.redirect_forward(model, fn), and look the weight up within fn"
 
@@ -57,10 +57,11 @@ def redirect_forward(model: nn.Module, fn: Callable[..., T], /, *args: Any, **kw
             is_redirecting.reset(token)
 
     with replaced_forward(inner, forward):
-        return model(None, *args, **kwargs)  # DDP cannot move an empty list of arguments
+        return model(None, *args, **kwargs)  # DDP fails on a call without arguments, hence the None
 
 
 def unwrap(model: nn.Module) -> nn.Module:
+    """Returns the module inside any DDP, FSDP1 or DeepSpeed wrappers."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"redirect_forward takes the wrapped model first, but got a {type(model).__name__}.")
     for kind, reason in _REFUSALS.items():
@@ -76,6 +77,7 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Abstract
 
 @contextmanager
 def replaced(module: object, name: str, value: object) -> Iterator[None]:
+    """Within this context, the attribute `name` of this one object is `value`."""
     previous = vars(module).get(name)
     vars(module)[name] = value
     try:
@@ -106,7 +108,7 @@ def gather_parameters(*params: Tensor | None) -> Iterator[None]:
     wanted = {id(param): param for param in params if param is not None and private.is_zero3(param)}
     wanted = {key: param for key, param in wanted.items() if key not in _gathered_ids}
     if is_redirecting.get():
-        # Looking a parameter up there has gathered it, and releasing it here would break the engine's bookkeeping.
+        # Inside `redirect_forward`, ZeRO-3 gathers a parameter when it is looked up, and must release it itself.
         if any(map(is_partitioned, wanted.values())):
             raise UsageError("Inside redirect_forward, look the parameter up within the function, as in head.weight.")
         wanted = {}
@@ -120,10 +122,9 @@ def gather_parameters(*params: Tensor | None) -> Iterator[None]:
     try:
         with deepspeed.zero.GatheredParameters(list(wanted.values())):
             for param in wanted.values():
-                if param.requires_grad and "_explains_late_gradient" not in vars(param):
-                    vars(param)["_explains_late_gradient"] = param.register_hook(
-                        partial(_need_whole, weakref.ref(param))
-                    )
+                if param.requires_grad and "_dist_pref_explains_late_gradient" not in vars(param):
+                    hook = partial(_need_whole, weakref.ref(param))
+                    vars(param)["_dist_pref_explains_late_gradient"] = param.register_hook(hook)
             yield
     finally:
         _gathered_ids.difference_update(wanted)
@@ -139,6 +140,7 @@ def _need_whole(reference: "weakref.ref[Tensor]", gradient: Tensor) -> None:
 
 
 def check_reachable(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Raises `UsageError` if the head is still sharded, or if DDP would not reduce its gradients."""
     if not dist.is_available() or not dist.is_initialized():
         return
     if is_partitioned(weight) or (bias is not None and is_partitioned(bias)):
@@ -158,8 +160,8 @@ def check_reachable(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None
 
 
 def _is_behind_idle_ddp(weight: nn.Parameter) -> bool:
-    """DDP leaves no mark on its parameters, so search for it, once per weight."""
-    if "_is_past_ddp_check" in vars(weight):
+    """Whether a DDP wrapper that was never called holds the weight. DDP marks no weight, so this searches for it."""
+    if "_dist_pref_is_past_ddp_check" in vars(weight):
         return False
     wrappers = (thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel))
     have_run = [
@@ -169,5 +171,5 @@ def _is_behind_idle_ddp(weight: nn.Parameter) -> bool:
     ]
     if have_run and not any(have_run):
         return True
-    vars(weight)["_is_past_ddp_check"] = True
+    vars(weight)["_dist_pref_is_past_ddp_check"] = True
     return False
