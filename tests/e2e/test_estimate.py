@@ -69,6 +69,12 @@ def test_the_settings_that_it_finds_do_fit(estimate, flags, prompt, needed):
     assert ("would change the result" in report) == bool(re.search("dtype|peft", found))
 
 
+def test_4_bits_are_not_advised_under_a_zero3_file(estimate):
+    flags = f"--use_peft --gpu rtx4090 --deepspeed {ROOT}/ds_configs"
+    assert "--load_in_4bit true" in estimate(f"{flags}/zero2.json", intermediate_size=32768)
+    assert "None of the usual settings" in estimate(f"{flags}/zero3.json", intermediate_size=32768)
+
+
 def test_later_epochs_go_without_the_reference(estimate):
     one, three = (figure("Time:   ", estimate(f"--use_peft --num_train_epochs {n}", 8000)) for n in (1, 3))
     assert 2 * one < three < 2.8 * one
