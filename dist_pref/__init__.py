@@ -56,7 +56,7 @@ _MODULES = {
     "gather_logps": "parallel.sequence",
     "gather_parameters": "parallel.wrappers",
     "redirect_forward": "parallel.wrappers",
-    "register_loss": "losses.registry",
+    "register_loss": "losses.formulas",  # so that the built-in losses claim their names first
     "token_logps": "logps",
     "train": "training.train",
 }

@@ -1,3 +1,6 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from dist_pref.common.log import printable
 
 
@@ -6,3 +9,12 @@ class UsageError(ValueError):
 
     def __str__(self) -> str:
         return printable(super().__str__())  # it may quote the user's text, and ends up on a terminal
+
+
+@contextmanager
+def errors_about(subject: object) -> Iterator[None]:
+    """Starts the message of any UsageError with `subject`, such as a file and row."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{subject}: {error}") from None

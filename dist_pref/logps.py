@@ -1,4 +1,4 @@
-"""The head's public call."""
+"""`token_logps`, the public function that runs the fused head."""
 
 import math
 
@@ -24,7 +24,7 @@ def token_logps(
     ignore_index: int = -100,
     head_memory_gib: float = 2.5,
 ) -> Tensor:
-    """The log-probability of each target, without the logits ever being held. Equals, in float32:
+    """The log-probability of each target, computed without storing the logits. It equals, in float32:
 
         logits = scale * (hidden @ weight.T + bias)
         logits = softcap * tanh(logits / softcap)  # with a softcap

@@ -1,4 +1,4 @@
-"""Tokenised data on disk, under a hash of all that it depends on. Deleting it only costs the time to remake it."""
+"""Tokenised data on disk, named by a hash of everything it depends on. The cache is safe to delete."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from dist_pref.common.hashing import hash_file, hash_json
 from dist_pref.data.dataset import Chunk, as_chunk
 from dist_pref.data.read.images import image_entries, stamp_of
 from dist_pref.data.report import Report
-from dist_pref.data.tokenize.rows import ReadRow, RowReader
+from dist_pref.data.tokenize.rows import ReadRow, RowReader, kept_rows
 from dist_pref.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def prepared_chunks(reader: RowReader, tokenizer_hash: str) -> tuple[list[Chunk]
 
 
 def hash_saved(tokenizer_or_processor: Any) -> str:
-    """Take it before any use, which leaves padding settings behind."""
+    """Hashes the files that it saves. Call this before using the tokenizer, since use changes its padding settings."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer_or_processor.save_pretrained(folder)
         files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
@@ -59,9 +59,10 @@ def hash_saved(tokenizer_or_processor: Any) -> str:
 
 def _name(reader: RowReader, tokenizer_hash: str) -> str:
     source, images = reader.source, xxhash.xxh3_128()
-    for _, row in source if source.origin.has_image_column else ():
+    if source.origin.has_image_column:
         folder = source.origin.folder
-        images.update(repr([folder, *(stamp_of(entry, folder) for entry in image_entries(row))]).encode())
+        for _, row in source:
+            images.update(repr([folder, *(stamp_of(entry, folder) for entry in image_entries(row))]).encode())
     return hash_json(
         {
             "rows": [source.origin.label, repr(source.selection), *source.hashes(), images.hexdigest()],
@@ -74,7 +75,7 @@ def _name(reader: RowReader, tokenizer_hash: str) -> str:
 
 
 def _read_index(folder: Path) -> dict[str, Any] | None:
-    """None unless every file is as it was written."""
+    """Returns the folder's index, or None if any of its files is missing or changed."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         index = json.loads((folder / _INDEX_FILE).read_bytes())
         if all(hash_file(folder / name) == checksum for name, checksum in index["checksums"].items()):
@@ -88,7 +89,7 @@ def _write(folder: Path, reader: RowReader) -> dict[str, Any]:
     report, checksums = reader.new_report(), {}
     try:
         with closing(reader.rows()) as rows, datasets.utils.tqdm(rows, "Tokenising", unit=" rows") as shown:
-            usable = (row for row in shown if report.count(row.place, row.notes, is_kept=row.is_kept))
+            usable = kept_rows(shown, report)
             for number, chunk in enumerate(_in_chunks(usable)):
                 save_file(as_chunk(chunk), file := folder / f"{number}.safetensors")
                 checksums[file.name] = hash_file(file)

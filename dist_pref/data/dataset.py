@@ -20,7 +20,7 @@ from dist_pref.data.example import Example
 from dist_pref.data.lengths import Lengths
 from dist_pref.data.read.images import ImagePrompt, read_images
 from dist_pref.data.report import Report
-from dist_pref.data.tokenize.rows import ReadRow, RowReader
+from dist_pref.data.tokenize.rows import ReadRow, RowReader, kept_rows
 from dist_pref.losses.pairing import Pairing
 
 # Some examples as named flat arrays. An array may be on disk, so `[:]` or a narrower slice must be used to read it.
@@ -244,7 +244,7 @@ def _usable_rows(
 ) -> Generator[ReadRow, None, None]:
     for reader, report in zip(readers, reports, strict=True):
         with closing(reader.rows(skipped, ahead)) as rows:
-            yield from (row for row in rows if report.count(row.place, row.notes, is_kept=row.is_kept))
+            yield from kept_rows(rows, report)
         if not skipped:
             report.refuse_if_unusable()
         elif reader is not readers[-1]:

@@ -12,7 +12,7 @@ DatasetName = Annotated[str, Field(min_length=1), AfterValidator(os.path.expandu
 
 
 class DatasetEntry(Options):
-    """One source of a mixture, or one evaluation set. Its keys are TRL's, but for the last three."""
+    """One source of a mixture, or one evaluation set. All its keys but the last three are TRL's."""
 
     path: DatasetName
     name: str | None = None
@@ -20,7 +20,7 @@ class DatasetEntry(Options):
     fraction: float | None = Field(default=None, ge=0)
     columns: list[str] | None = None
     dataset_columns: dict[str, str | None] | None = None
-    # As in the alignment handbook: the part of its rows to draw at random, and the seed of that draw.
+    # As in the alignment handbook: the fraction of the source's rows to draw at random, and the seed of that draw.
     weight: float = Field(default=1.0, gt=0, le=1)
     seed: int = Field(default=0, ge=0)
 

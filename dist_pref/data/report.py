@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Report:
-    """It is stored as JSON beside the cached tokens."""
+    """The cache stores a report as JSON beside the tokens."""
 
     label: str
     format: str
@@ -20,17 +20,16 @@ class Report:
     unused_keys: list[str]  # of messages
     rows: int = 0
     kept: int = 0
-    # By the name of a `Note`:
+    # The keys of these two are the names of notes.
     counts: dict[str, int] = field(default_factory=dict)
     first_places: dict[str, str] = field(default_factory=dict)
 
-    def count(self, place: object, notes: Collection[Note], *, is_kept: bool) -> bool:
+    def count(self, place: object, notes: Collection[Note], *, is_kept: bool) -> None:
         self.rows += 1
         self.kept += is_kept
         for note in notes:
             self.counts[note.name] = self.counts.get(note.name, 0) + 1
             self.first_places.setdefault(note.name, str(place).removeprefix(f"{self.label}, "))
-        return is_kept
 
     @property
     def notes(self) -> dict[Note, int]:
@@ -47,7 +46,7 @@ class Report:
             )
 
     def log(self, opening: str = "") -> None:
-        """A warning if anything happened to a row."""
+        """Logs the report, as a warning if any row has a note."""
         logger.log(
             logging.WARNING if self.counts else logging.INFO, "%s%s: kept %d of %d rows (format: %s).%s",
             opening, self.label, self.kept, self.rows, self.format, self.details(),

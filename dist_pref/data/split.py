@@ -16,11 +16,11 @@ class Split(NamedTuple):
     size: float  # a fraction of the rows, or their number
     # The hashes of the prompts that a run has held out so far, if it is resumed or evaluated.
     earlier: np.ndarray | None = None
-    # False for a run that began when rows were held out one by one.
+    # False for a run of an earlier release, which held out single rows instead of all the rows of a prompt.
     by_prompt: bool = True
 
     def apply(self, data: ExampleDataset) -> tuple[ExampleDataset, ExampleDataset]:
-        """The rows to train on, and those that are held out."""
+        """Returns the rows to train on, and the rows that are held out."""
         prompts = np.unique(data.prompt_hashes, return_inverse=True)[1]
         if not self.by_prompt or not prompts.any():  # data with one prompt can only be split by rows
             prompts = np.arange(len(data))
@@ -38,7 +38,7 @@ class Split(NamedTuple):
         return count
 
     def _as_before(self, data: ExampleDataset) -> np.ndarray | None:
-        """The data may have changed. Picking anew would then hold out rows that the run has trained on."""
+        """Marks the rows that the run held out before. On changed data, a new pick would take rows it trained on."""
         if self.earlier is None:
             return None
         is_held = np.isin(data.prompt_hashes, self.earlier)
@@ -52,9 +52,9 @@ class Split(NamedTuple):
 
 
 def _pick(prompts: np.ndarray, hashes: np.ndarray, count: int) -> list[int]:
-    """Prompts that have `count` rows together, or as many as fit. If none fits, the one with the fewest rows.
+    """Picks prompts that together have at most `count` rows. If no prompt fits, picks the one with the fewest rows.
 
-    They are taken in the order of their rows' hashes, so an edit to one row moves hardly any other prompt.
+    Prompts are taken in the order of their rows' hashes, so an edit to one row moves hardly any other prompt.
     """
     sizes = np.bincount(prompts)
     keys = np.zeros(len(sizes), np.int64)

@@ -1,1 +1,1 @@
-"""Drop-ins for other libraries. Only the package's public names import these."""
+"""Drop-in replacements for parts of other libraries. The trainer imports none of them."""

@@ -1,7 +1,7 @@
-"""Drop-ins for Liger's fused preference losses: its constructors, calls and return values, on `token_logps`.
+"""Drop-ins for Liger's fused preference losses, with Liger's arguments and return values. They use `token_logps`.
 
-`compiled` and `chunk_size` choose how Liger does its work, not what it returns; here every value of them gives the
-Triton head, in chunks of tokens. Settings are read on every call, since scripts schedule `beta` by setting it.
+`compiled` and `chunk_size` are accepted and ignored: in Liger they choose how the work is done, not what is returned.
+Settings are read on every call, since scripts schedule `beta` by setting the attribute.
 """
 
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ class _Rows:
 
     @torch.no_grad()
     def mean_logits(self) -> Tensor:
-        """Each row's mean over the vocabulary and all positions, padding too. It is linear, so needs no logits."""
+        """Each row's mean logit over all positions, padding included. The mean is linear, so it needs no logits."""
         means = (self.hidden.mean(1, dtype=torch.float32) * self.weight.mean(0, dtype=torch.float32)).sum(1)
         return means if self.bias is None else means + self.bias.mean(dtype=torch.float32)
 
@@ -117,10 +117,10 @@ class FusedLinearDPOLoss(_PairedLoss):
         self.loss_type = loss_type
         self.label_smoothing = label_smoothing
         self.discopop_tau = discopop_tau
-        self._options()
+        self._options()  # refuses invalid settings now, not at the first call
 
     def _options(self) -> LossOptions:
-        # Liger's signature has a value for it under every loss.
+        # Liger gives `discopop_tau` a default under every loss, and LossOptions refuses a key that has no effect.
         tau: dict[str, Any] = {} if self.discopop_tau == 0.05 else {"discopop_tau": self.discopop_tau}
         options = LossOptions(loss_type=[self.loss_type], beta=self.beta, label_smoothing=self.label_smoothing, **tau)
         if self.average_log_prob and self.loss_type in ("ipo", "sigmoid_norm", "simpo", "orpo"):

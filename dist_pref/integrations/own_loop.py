@@ -1,4 +1,4 @@
-"""The loss and metrics of a batch, for a training loop that is not ours."""
+"""The loss and metrics of a batch, for users who write their own training loop."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -27,7 +27,7 @@ class PreferenceLoss:
 
     Args:
         model: A transformers or peft model, plain or under DDP, FSDP, FSDP2 or DeepSpeed.
-        ref_model: The same kinds. If None, a peft `model` serves with its adapters off.
+        ref_model: The reference, of any of those kinds. If None, a peft `model` with its adapters off is the reference.
         router_aux_loss_coef: The weight of the experts' balancing loss; the model's own if None.
         **loss_keys: The config's loss keys, such as `loss_type` and `beta`.
     """
@@ -63,7 +63,7 @@ class PreferenceLoss:
         self._balancing: float | None = None
 
     def __call__(self, *, input_ids: Tensor, labels: Tensor, **model_inputs: Any) -> tuple[Tensor, dict[str, float]]:
-        """This rank's mean loss, and its metrics. Tensors are [2 * pairs, length], the chosen half first.
+        """Returns this rank's mean loss and metrics. Tensors are [2 * pairs, length], the chosen half first.
 
         `labels` are as transformers takes them: not shifted, and -100 on the prompt and the padding.
         """

@@ -1,4 +1,4 @@
-"""TRL's `DPOTrainer` with our head and layout. Its data, losses, logging and wrappers stay its own."""
+"""TRL's `DPOTrainer` with our head and layout. It keeps TRL's data, losses, logging and wrappers."""
 
 import functools
 import types
@@ -40,7 +40,7 @@ class DPOTrainer(trl.DPOTrainer):
         for config in (*args, *kwargs.values()):
             if isinstance(config, trl.DPOConfig):
                 _check_config(config)
-        # TRL gives policy and reference their heads before it wraps them, or precomputes with them.
+        # TRL calls `add_fused_lm_head` on policy and reference before it wraps them or precomputes. Ours replaces it.
         private.with_globals(trl.DPOTrainer.__init__, add_fused_lm_head=self._add_head)(self, *args, **kwargs)
 
     def _add_head(self, model: PreTrainedModel, outputs: Collection[str] = ()) -> None:

@@ -1,1 +1,1 @@
-"""The loss formulas and the metrics, on one number per answer. They know nothing of models or ranks."""
+"""The loss formulas and the metrics, computed from sums over each answer. They know nothing of models or ranks."""

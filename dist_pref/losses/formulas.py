@@ -1,14 +1,19 @@
 """The built-in losses. Each returns one value per pair or, if it takes whole examples, per example."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from dist_pref.losses.options import LossOptions
 from dist_pref.losses.pairs import AnswerLogps, PairLogps
-from dist_pref.losses.registry import register_loss
+from dist_pref.losses.registry import keys_read, register_loss
+
+if TYPE_CHECKING:
+    from dist_pref.losses.options import LossOptions
 
 _SMOOTHING, _DIVERGENCE = "label_smoothing", "f_divergence_type"
 _LABEL_WEIGHTS = ("desirable_weight", "undesirable_weight")
@@ -28,7 +33,7 @@ def _score_gap_per_token(pairs: PairLogps, options: LossOptions) -> Tensor:
 
 
 def _above_same_rank(values: Tensor, others: Tensor) -> Tensor:
-    """The k-th smallest of `values` less the k-th smallest of `others`, in the place of the former."""
+    """Subtracts the k-th smallest of `others` from the k-th smallest of `values`, keeping the order of `values`."""
     return values - others.sort(stable=True).values[values.argsort(stable=True).argsort()]
 
 
@@ -191,7 +196,7 @@ def orpo(pairs: PairLogps, options: LossOptions) -> Tensor:
 
 @register_loss("plackett_luce", takes="ranking")
 def plackett_luce(answers: AnswerLogps, options: LossOptions) -> Tensor:
-    """DPO on a ranking: Rafailov et al. 2023, appendix A.3. Each answer is picked from itself and those below it."""
+    """DPO on a ranking: Rafailov et al. 2023, appendix A.3. Each answer competes with those that score lower."""
     rewards, scores = options.beta * answers.logratio, answers.values["scores"]
     is_itself = torch.eye(len(scores), dtype=torch.bool, device=scores.device)[..., None]
     is_rival = (scores[None] < scores[:, None]) | is_itself
@@ -211,7 +216,11 @@ def apo_zero_unpaired(answers: AnswerLogps, options: LossOptions) -> Tensor:
 
 
 def _by_label(answers: AnswerLogps, gains: Tensor, options: LossOptions) -> Tensor:
-    """A pair counts as a desirable and an undesirable answer."""
+    """Each example's loss. A full pair counts as one desirable and one undesirable answer."""
     (desirable, undesirable), is_present = (options.beta * gains), ~answers.values["scores"].isnan()
     losses = options.desirable_weight * (-desirable).sigmoid(), options.undesirable_weight * undesirable.sigmoid()
     return (torch.stack(losses) * is_present).sum(0) / is_present.sum(0)
+
+
+# The config keys that only some built-in losses read. Setting one that none of a run's losses reads is refused.
+OPTIONAL_KEYS = keys_read()

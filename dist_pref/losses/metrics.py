@@ -13,21 +13,21 @@ from dist_pref.losses.options import LossOptions
 from dist_pref.losses.pairs import PairLogps
 
 LENGTH_CORRELATION = "rewards/length_correlation"
-# Means over pairs of the margin m, the difference in length d, and their products. They add up over steps.
+# Means over pairs of the margin m, the length gap d, and their products. Unlike a correlation, they average over steps.
 _MOMENTS = tuple(f"moments/{name}" for name in ("m", "d", "mm", "dd", "md"))
 
 
 def with_length_correlation(means: dict[str, float]) -> dict[str, float]:
-    """Pearson's correlation takes the place of its moments. It is left out if either side does not vary."""
+    """Replaces the moments with Pearson's correlation, or only drops them if margin or length gap is constant."""
     others = {name: value for name, value in means.items() if name not in _MOMENTS}
     m, d, mm, dd, md = (means.get(name, 0.0) for name in _MOMENTS)
-    if mm - m * m <= 1e-5 * mm + 1e-10 or dd - d * d <= 1e-5 * dd:  # any less is rounding
+    if mm - m * m <= 1e-5 * mm + 1e-10 or dd - d * d <= 1e-5 * dd:  # a smaller variance is rounding error
         return others
     return others | {LENGTH_CORRELATION: (md - m * d) / math.sqrt((mm - m * m) * (dd - d * d))}
 
 
 class Metrics:
-    """Means over all the micro-batches added. Adding never waits for the device."""
+    """Accumulates the metrics of micro-batches. Adding a micro-batch never waits for the device."""
 
     def __init__(self, options: LossOptions, *, with_moments: bool = False, by_example: bool = False) -> None:
         self._options, self._with_moments = options, with_moments
@@ -39,7 +39,7 @@ class Metrics:
 
     @torch.no_grad()
     def add(self, losses: Losses, kl: Tensor | None = None) -> None:
-        """A side that a pair lacks is 0 in every sum, and is left out of the count."""
+        """Adds a micro-batch. A side that a pair lacks adds 0 to every sum, and is not counted."""
         values, pairing, pairs, sums = losses
         (chosen, rejected), (has_chosen, has_rejected) = self._rewards(pairs), pairing.is_present
         has_both = has_chosen * has_rejected
@@ -80,7 +80,7 @@ class Metrics:
         self._totals = self._totals + torch.cat([each.sum(1, dtype=torch.float64) for each in (by_example, by_pair)])
 
     def add_balancing(self, part: Tensor, examples: int, weight: float) -> None:
-        """This rank's part of the balancing loss, summed over the micro-batch's examples. It has `examples` itself."""
+        """`part` is this rank's share of the experts' balancing loss, and `examples` counts this rank's examples."""
         self._balancing.append(torch.stack([part.detach(), part.new_full((), examples)]))
         self._balancing_weight = weight
 
@@ -103,7 +103,7 @@ class Metrics:
     def of_each_example(
         self, places: Tensor, count: int, sum_over_ranks: Callable[[Tensor], Tensor]
     ) -> list[dict[str, float]]:
-        """`places` says which of all the ranks' `count` examples were added here, in order."""
+        """The metrics of each of `count` examples on all ranks. `places` has the indices of those that were added."""
         added = torch.cat(self._examples or [], 1).double()
         totals = sum_over_ranks(added.new_zeros(len(added), count).index_add(1, places, added))
         return [

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from dist_pref.common.options import OneOrMore, Options
 from dist_pref.errors import UsageError
-from dist_pref.losses.registry import Loss, find_loss, optional_keys, readers_of
+from dist_pref.losses.registry import Loss, find_loss, readers_of
 
 
 class LossOptions(Options):
@@ -44,6 +44,9 @@ class LossOptions(Options):
 
     @property
     def losses(self) -> list[Loss]:
+        # This registers the built-in losses. It is imported late, so that `--help` does not wait for torch.
+        import dist_pref.losses.formulas  # noqa: F401
+
         return [find_loss(name) for name in self.loss_type]
 
     @property
@@ -56,7 +59,7 @@ class LossOptions(Options):
 
     @property
     def preference_losses(self) -> list[Loss]:
-        """The losses without `sft`, which in a mix only accompanies the others."""
+        """The losses other than `sft`, unless that is the only one."""
         return [loss for loss in self.losses if loss.takes != "chosen"] or self.losses
 
     @property
@@ -65,7 +68,7 @@ class LossOptions(Options):
 
     @property
     def may_have_reference(self) -> bool:
-        """`sft` needs none, but one that is given serves its logged rewards."""
+        """Whether a reference would be used if given. `sft` needs none, but uses one for its logged rewards."""
         return not self.reference_free and any(loss.reward == "logratio" for loss in self.preference_losses)
 
     @property
@@ -73,14 +76,14 @@ class LossOptions(Options):
         return self.needs_reference and any(loss.needs_kl for loss in self.losses)
 
     def describe_loss(self) -> str:
-        """For the log."""
+        """The loss as the log names it."""
         terms = [loss.name if weight == 1 else f"{weight:g} x {loss.name}" for loss, weight in self.weighted_losses]
-        text = " + ".join(terms) + " (DPO)" * (self.loss_type == ["sigmoid"])
+        text = " + ".join(terms) + (" (DPO)" if self.loss_type == ["sigmoid"] else "")
         return text if self.learns_chosen_alone else f"{text}, with beta {self.beta:g}"
 
     @cached_property
     def couples_pairs(self) -> bool:
-        """Whether a pair's loss may depend on the others of its micro-batch."""
+        """Whether a pair's loss may depend on the other pairs of its micro-batch."""
         from dist_pref.losses.pairs import reads_nll  # imported late, so that `--help` does not wait for torch
 
         # WPO weights the NLL of the whole micro-batch.
@@ -88,6 +91,8 @@ class LossOptions(Options):
 
     @model_validator(mode="after")
     def _check_losses(self) -> Self:
+        from dist_pref.losses.formulas import OPTIONAL_KEYS
+
         names = [loss.name for loss in self.losses]
         if self.loss_weights is not None and len(self.loss_weights) != len(names):
             raise UsageError(
@@ -95,7 +100,7 @@ class LossOptions(Options):
             )
         if self.loss_weights is not None and not any(self.loss_weights):
             raise UsageError("loss_weights are all 0, so nothing would be learnt; give at least one a weight.")
-        for key in optional_keys():
+        for key in OPTIONAL_KEYS:
             is_asked = self.is_changed(key) if key == "f_divergence_type" else self.asks_for(key)
             if is_asked and not any(key in loss.reads for loss in self.losses):
                 raise UsageError(

@@ -1,4 +1,4 @@
-"""The losses by name."""
+"""The table of losses by name. The built-in losses enter it when `formulas` is imported."""
 
 import importlib
 from collections.abc import Callable, Collection
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from dist_pref.losses.pairs import PairLogps
 
 Formula = Callable[[Any, "LossOptions"], "Tensor"]
-# What a loss is a function of. The first two get `PairLogps` and give a value for each pair; `chosen` needs no
-# rejected answer. The others get `AnswerLogps` and give a value for each example.
+# What a formula takes. "pairs" and "chosen" take `PairLogps` and return a loss for each pair; "chosen" needs no
+# rejected answer. "ranking" and "labels" take `AnswerLogps` and return a loss for each example.
 Takes = Literal["pairs", "chosen", "ranking", "labels"]
 Reward = Literal["logratio", "logp", "mean_logp"]
 
@@ -28,7 +28,7 @@ class Loss:
     reads: frozenset[str]
     needs_reference: bool
     couples_pairs: bool
-    reward: Reward  # what the logged rewards are beta times
+    reward: Reward  # the logged rewards are beta times this quantity
     takes: Takes = "pairs"
     needs_kl: bool = False
     sorts_pairs: bool = False
@@ -40,13 +40,7 @@ class Loss:
         return self.takes in ("pairs", "chosen")
 
 
-_BUILT_IN = "dist_pref.losses.formulas"
 _LOSSES: dict[str, Loss] = {}
-
-
-def _losses() -> dict[str, Loss]:
-    importlib.import_module(_BUILT_IN)  # registers them; it imports torch
-    return _LOSSES
 
 
 def register_loss(
@@ -61,15 +55,15 @@ def register_loss(
 
     Args:
         reads: The optional keys that the formula honours, such as "label_smoothing", or "f_divergence_type" if it uses
-            `pairs.scores` or `pairs.margin`. Setting a key that no chosen loss reads is an error.
-        needs_reference: If no chosen loss does, no reference model is loaded.
+            `pairs.scores` or `pairs.margin`. Setting a key that none of a run's losses reads is an error.
+        needs_reference: Whether the formula needs one. If none of a run's losses does, no reference is loaded.
         couples_pairs: Whether one pair's loss depends on the other pairs of its micro-batch.
         **properties: The other fields of `Loss`. They serve the built-in losses, and may change.
     """
     properties.setdefault("reward", "logratio" if needs_reference else "logp")
 
     def register(formula: Formula) -> Formula:
-        if name in _losses():
+        if name in _LOSSES:
             raise UsageError(f"A loss named {name!r} is already registered; choose another name.")
         _LOSSES[name] = Loss(
             name=name,
@@ -85,7 +79,7 @@ def register_loss(
 
 
 def find_loss(loss_type: str) -> Loss:
-    """Look up `name`, or `module:name` after importing the module that registers it."""
+    """Returns the loss of that name. For `module:name`, it first imports the module, which registers the loss."""
     module, _, name = loss_type.rpartition(":")
     if module:
         try:
@@ -93,22 +87,15 @@ def find_loss(loss_type: str) -> Loss:
         except (ModuleNotFoundError, TypeError) as error:
             fix = "Give a module's name, not its path, and put its folder on PYTHONPATH."
             raise UsageError(f"loss_type {loss_type!r}: {error}. {fix}") from error
-    if name not in _losses():
+    if name not in _LOSSES:
         raise UsageError(f"Unknown loss_type {name!r}.{nearest(name, _LOSSES)} The losses are: {', '.join(_LOSSES)}.")
     return _LOSSES[name]
 
 
+def keys_read() -> list[str]:
+    """The optional keys that the losses registered so far read."""
+    return sorted({key for loss in _LOSSES.values() for key in loss.reads})
+
+
 def readers_of(key: str) -> list[str]:
-    return [name for name, loss in _losses().items() if key in loss.reads]
-
-
-def optional_keys() -> list[str]:
-    """Those that only some of the built-in losses read."""
-    return sorted(
-        {
-            key
-            for loss in _losses().values()
-            if getattr(loss.formula, "__module__", "") == _BUILT_IN
-            for key in loss.reads
-        }
-    )
+    return [name for name, loss in _LOSSES.items() if key in loss.reads]

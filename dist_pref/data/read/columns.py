@@ -8,7 +8,7 @@ from typing import Any
 from dist_pref.common.options import nearest
 from dist_pref.data.read.images import IMAGE_COLUMNS
 from dist_pref.data.read.scores import ORDER_COLUMNS, unpack_answers
-from dist_pref.data.read.values import describe, is_nan
+from dist_pref.data.read.values import is_nan
 from dist_pref.errors import UsageError
 
 Row = dict[str, Any]
@@ -24,17 +24,17 @@ TEXT_COLUMNS = {
     *(f"{answer}_{part}" for answer in ("chosen", "rejected", "completion", "completions") for part in ("ids", "mask")),
 }  # fmt: skip
 KNOWN_COLUMNS = {*TEXT_COLUMNS, *IMAGE_COLUMNS}
-# The names of ms-swift, argilla and LLaMA-Factory. Each stands in only where the row lacks ours.
+# The names of ms-swift, argilla and LLaMA-Factory. Each is used only if the row lacks our name.
 _SYNONYMS = {
     "chosen_response": "chosen", "rejected_response": "rejected", "rejected_messages": "rejected", "kto_tag": "label",
 }  # fmt: skip
-# The keys by which the answers of a list give their own order, unless a column or dataset_columns gives it.
+# Fields within a list's answers that give their order. A column of scores or ranks takes precedence.
 _ORDER_KEYS = {"completions.score": "scores", "completions.reward": "scores", "completions.rank": "ranks"}
 # Words in the name of a column that only describes a row.
 _METADATA = re.compile(
     r"(\b|_)(u?u?id|key|source|origin|model|split|lang|language|license|date|time|url|type|category)s?(\b|_)"
 )
-# An id, a number or a time.
+# Matches an id, a number or a time.
 _CODE = re.compile(r"[!-~]*\d[!-~]*|[\d\s:.T+-]*")
 
 
@@ -56,7 +56,7 @@ class Columns:
     mapped: Mapping[str, str | None]
     # The columns to keep, by their own names; None for all.
     only: Collection[str] | None = None
-    # Whether the mapping was written for this source. If not, the source may use our names instead.
+    # Whether the mapping was written for this source. A shared mapping may name columns that a source lacks.
     is_own: bool = True
 
     def __post_init__(self) -> None:
@@ -69,7 +69,7 @@ class Columns:
         return is_known(column) or column in self.mapped.values()
 
     def fitted_to(self, columns: Collection[str]) -> "Columns":
-        """Refuses a name that the data lacks."""
+        """Returns the mapping for data with these columns. Refuses a column that the data should have but lacks."""
         for column in self.only or ():
             if column not in columns:
                 raise UsageError(f"columns names {column!r}, but the data has only {list(columns)}.")
@@ -82,7 +82,7 @@ class Columns:
         return Columns(mapped, self.only)
 
     def unpacked(self, row: Row) -> Row:
-        """With a column for each key that the answers of a list have."""
+        """The row with a further column for each field of its list's answers."""
         lists = (column for column in row if column.strip().lower() == "completions")
         if (column := self.mapped.get("completions", next(lists, None))) not in row:
             return row
@@ -108,12 +108,6 @@ class Columns:
         if named.get("history") in (None, "", "[]", []) or is_nan(named["history"]):
             named.pop("history", None)
         return _without_synonyms(named if is_order_mapped else _with_one_order(named))
-
-
-def as_row(value: Any) -> Row:
-    if not isinstance(value, dict):
-        raise UsageError(f"it is {describe(value)}, but a row must be an object with named columns.")
-    return value
 
 
 def _with_one_order(row: Row) -> Row:

@@ -1,4 +1,4 @@
-"""Finds where a conversation's prompt ends and its answers start, and what its chat template makes no use of."""
+"""Finds where a conversation's prompt ends and its answers start, and what its chat template ignores."""
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from dist_pref.data.example import ChatExample, Message, Note, UnusableRow
 from dist_pref.data.read.messages import OLMO_KEYS, REASONING_KEYS, TURN_KEYS
 from dist_pref.errors import UsageError
 
-# The chat template's text for some turns of an example.
+# Returns the chat template's text for some turns of an example.
 Render = Callable[[ChatExample, list[Message]], str]
 
 
@@ -22,18 +22,18 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 def with_whole_prompt(
     example: ChatExample, system: list[Message], history: list[Message], render: Render
 ) -> ChatExample:
-    """Moves the turns that open every answer to the prompt, and adds `system` and `history` where it lacks them."""
+    """Moves the turns that open every answer to the prompt, and adds `system` and `history` if it lacks them."""
     if not all(answers := example.answers):
         raise UnusableRow(Note.NO_ANSWER)
     prompt, first = _without_an_answer(example.prompt, answers), answers[0]
     shared = min(_shared_turns(example, answer, render) for answer in answers)
-    # The answers often repeat the prompt, and go on with more turns.
+    # The answers often start by repeating the prompt, and then add more turns.
     opening = [] if first[0]["role"] == "assistant" else _gist(first[:shared])
     if opening and (not (asked := _gist(prompt)) or asked[-1] in opening):
         counts = range(min(shared, len(prompt)), 0, -1)
         repeated = next((count for count in counts if opening[:count] == asked[-count:]), 0)
         has_own_system = prompt and prompt[0]["role"] == "system" and first[0]["role"] != "system"
-        before = prompt[:-repeated] if repeated else prompt[: bool(has_own_system)]
+        before = prompt[:-repeated] if repeated else prompt[: 1 if has_own_system else 0]
         prompt, answers = before + first[:shared], [answer[shared:] for answer in answers]
     if not prompt:
         raise UnusableRow(Note.NO_PROMPT)
@@ -43,11 +43,11 @@ def with_whole_prompt(
         raise UnusableRow(Note.NOT_SCORED)
 
     (own_system, prompt), (earlier_system, history) = _split_system(prompt), _split_system(history)
-    if history and _gist(history[-len(prompt) :]) == _gist(prompt):  # it runs up to the question
+    if history and _gist(history[-len(prompt) :]) == _gist(prompt):  # the history repeats the prompt
         history = history[: -len(prompt)]
     if _gist(prompt[: len(history)]) != _gist(history):
         prompt = history + prompt
-    # No turn of the prompt is scored, and the start of a reply must not pass its weight on to the answers.
+    # No turn of the prompt is scored. If the last turn starts a reply, the answers must not inherit its weight.
     prompt = [_without(turn, "weight") for turn in (own_system or earlier_system or system) + prompt]
     example = replace(example, prompt=prompt, answers=answers)
     _check_olmo_turns(example, render)
@@ -55,7 +55,7 @@ def with_whole_prompt(
 
 
 def unused_keys(examples: Iterable[ChatExample], render: Render) -> list[str]:
-    """The keys of turns that we do not read, and without which the template writes the same text."""
+    """The keys of turns that neither we nor the chat template read, found by rendering without each key."""
     is_used: dict[tuple[str, str], bool] = {}
     for example in examples:
         for turns in (example.prompt + answer for answer in example.answers):
@@ -68,7 +68,7 @@ def unused_keys(examples: Iterable[ChatExample], render: Render) -> list[str]:
 
 
 def _shared_turns(example: ChatExample, answer: list[Message], render: Render) -> int:
-    """How many turns `answer` shares with the first answer. They may differ in what the template does not write."""
+    """How many opening turns `answer` shares with the first answer, ignoring what the template does not write."""
     one, other = example.answers[0][:-1], answer[:-1]
     equal = shared_length(one, other)
     similar = equal + shared_length(_gist(one[equal:]), _gist(other[equal:]))
@@ -99,7 +99,7 @@ def _calls(turn: Message) -> list[Any]:
 
 
 def _without_an_answer(prompt: list[Message], answers: list[list[Message]]) -> list[Message]:
-    """A column of messages often holds the chosen conversation whole."""
+    """Removes an answer from the prompt's end. A column of messages often holds the whole chosen conversation."""
 
     def outline(turns: list[Message]) -> list[Any]:
         return [(turn["role"], turn["content"].strip(), _calls(turn), turn.get("function_calls")) for turn in turns]
@@ -113,7 +113,7 @@ def _without_an_answer(prompt: list[Message], answers: list[list[Message]]) -> l
 
 
 def _split_system(turns: list[Message]) -> tuple[list[Message], list[Message]]:
-    count = int(bool(turns) and turns[0]["role"] == "system")
+    count = 1 if turns and turns[0]["role"] == "system" else 0
     return turns[:count], turns[count:]
 
 
@@ -122,12 +122,17 @@ def _without(turn: Message, key: str) -> Message:
 
 
 def _check_olmo_turns(example: ChatExample, render: Render) -> None:
-    """Other templates than OLMo's would write its call as an empty reply, and may leave out its tools' results."""
+    """Refuses OLMo's calls and tool results if the chat template, being another model's, would leave them out."""
     for turns in (example.prompt + answer for answer in example.answers):
-        no_calls = [_without(turn, "function_calls") if turn.get("function_calls") else turn for turn in turns]
-        no_results = [turn for turn in turns if turn["role"] != "environment"]
-        for bare, what in ((no_calls, "'function_calls'"), (no_results, "the role 'environment'")):
-            if bare != turns and _render_alike(example, turns, bare, render):
+        variants = {}
+        if any(turn.get("function_calls") for turn in turns):
+            variants["'function_calls'"] = [
+                _without(turn, "function_calls") if turn.get("function_calls") else turn for turn in turns
+            ]
+        if any(turn["role"] == "environment" for turn in turns):
+            variants["the role 'environment'"] = [turn for turn in turns if turn["role"] != "environment"]
+        for what, bare in variants.items():
+            if _render_alike(example, turns, bare, render):
                 raise UsageError(
                     f"a turn has {what}, which the chat template does not write. Use 'tool_calls' and the role "
                     "'tool', or set chat_template_path to OLMo 3's template."

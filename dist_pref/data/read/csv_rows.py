@@ -14,13 +14,13 @@ from dist_pref.common.limits import LARGEST_ROW, too_large
 from dist_pref.data.read.columns import is_known
 from dist_pref.errors import UsageError
 
-# Excel's first line for naming the separator.
+# Excel may name the separator in a first line of this form.
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?\W*', re.IGNORECASE)
 _LONGEST_TITLE = 20  # lines
 
 
 def csv_rows(stream: TextIO, separators: str, is_wanted: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line that it starts on. The header shows the separator, and any space after it."""
+    """Yields each row's first line and the row. The header shows which of `separators` the file uses."""
     csv.field_size_limit(LARGEST_ROW)
     lines = _lines(stream)
     filled = ((number, text) for number, text in enumerate(lines, 1) if text.strip())

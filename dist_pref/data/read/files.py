@@ -28,9 +28,9 @@ from dist_pref.errors import UsageError
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _ROWS_AT_ONCE = 64
 
-# Each row, with its first line if it has one.
+# Yields the line on which each row starts (None for a table), and the row.
 Rows = Generator[tuple[int | None, Any], None, None]
-# Whether a column's values are needed. A table leaves the others None.
+# Says whether a column's values are needed. In a table's rows, the other columns are None.
 Wanted = Callable[[str], bool]
 
 
@@ -65,7 +65,7 @@ class File:
 class Table:
     name: str
     dataset: datasets.Dataset | datasets.IterableDataset
-    # A caller's dataset may be a selection or a view of its files, or have none.
+    # False for a dataset given in Python. It may be a selection of its files' rows, or have no files.
     is_as_stored: bool = True
 
     def hashes(self) -> list[str]:
@@ -93,7 +93,7 @@ def explaining(name: str) -> Iterator[None]:
 
 
 def _arrow_rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], is_wanted: Wanted) -> Rows:
-    """Images stay undecoded. The first batch also gives unwanted texts and lists, which may be prompts or scores."""
+    """Images stay undecoded. The first batch includes unwanted texts and lists, as they may be prompts or scores."""
     for number, batch in enumerate(batches):
         names = batch.schema.names
         kinds = dict(zip(names, map(str, batch.schema.types), strict=True))
@@ -111,7 +111,7 @@ def _arrow_rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], is_wante
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others in its column, as nulls."""
+    """Removes null keys. Arrow pads each object with the keys of all the other objects in its column."""
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value

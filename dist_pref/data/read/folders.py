@@ -1,4 +1,4 @@
-"""Gives a folder's files to splits, as `datasets` does, and refuses a folder whose data would be read only in part."""
+"""Assigns a folder's files to splits, as `datasets` does, and refuses a folder if some data would be missed."""
 
 import itertools
 import logging
@@ -25,18 +25,19 @@ _ADVICE = (
 
 
 def files_by_split(folder: Path, subset: str | None, columns: Columns, output_dir: Path) -> dict[str, list[File]]:
-    """Empty if only `datasets` can read the folder."""
+    """Returns each split's files, or an empty dict if only `datasets` can read the folder."""
     if folder.resolve() == output_dir.resolve():
         raise UsageError(
             "it is also output_dir, whose files would be read as data; name a file, or another output_dir."
         )
     files, holds_run = _files_outside_runs(folder, output_dir)
     with tempfile.TemporaryDirectory() as scratch:
-        # `datasets` cannot be told to pass over a run's folder, so it gets links to the rest.
+        # `datasets` cannot be told to skip a run's folder, so it is given a folder of links to the other files.
         root = Path(scratch, folder.resolve().name) if holds_run else folder
-        for file in files if holds_run else ():
-            (root / file).parent.mkdir(parents=True, exist_ok=True)
-            (root / file).symlink_to((folder / file).absolute())
+        if holds_run:
+            for file in files:
+                (root / file).parent.mkdir(parents=True, exist_ok=True)
+                (root / file).symlink_to((folder / file).absolute())
         try:
             config = datasets.load_dataset_builder(str(root), subset).config
         except DataFilesNotFoundError:
@@ -48,7 +49,7 @@ def files_by_split(folder: Path, subset: str | None, columns: Columns, output_di
     for split, names in splits.items():
         logger.info("%s: the split %s is %s.", folder, split, ", ".join(map(str, names)))
     taken, readme = {name for names in splits.values() for name in names}, folder / "README.md"
-    is_declared = readme.is_file() and "configs" in (metadata_load(readme) or {})  # then its author has chosen
+    is_declared = readme.is_file() and "configs" in (metadata_load(readme) or {})  # its author chose the files
     others = [] if is_declared else [file for file in files if file not in taken]
     if left_out := [str(file) for file in others if _holds_data(folder / file, columns)]:
         raise UsageError(f"no split would have {', '.join(left_out)}. {_ADVICE}")
@@ -62,7 +63,7 @@ def files_by_split(folder: Path, subset: str | None, columns: Columns, output_di
 
 
 def _files_outside_runs(folder: Path, output_dir: Path) -> tuple[list[Path], bool]:
-    """Relative to `folder`, and whether any folder was passed over as a run's. Hidden ones never count."""
+    """The files that are not hidden, relative to `folder`, and whether a run's folder was skipped."""
     files, holds_run = [], False
     for parent, folders, names in os.walk(folder):
         inner = [Path(parent, name) for name in folders if not name.startswith((".", "__"))]
@@ -74,7 +75,7 @@ def _files_outside_runs(folder: Path, output_dir: Path) -> tuple[list[Path], boo
 
 
 def _holds_data(file: Path, columns: Columns) -> bool:
-    """By its name. A JSON file may instead be one object of statistics or settings."""
+    """Judges by the file's name. Only a JSON file is opened, since it may hold just statistics or settings."""
     if file.suffix.lower() != ".json":
         return any(suffix.lower() in (*SUFFIXES, ".arrow") for suffix in file.suffixes[-2:])
     with suppress(UsageError), closing(File(str(file)).rows(columns.is_read)) as rows:

@@ -1,6 +1,6 @@
 """Recognises a dataset's format from its columns, and reads each row as a prompt and its answers.
 
-Most formats join one way to give the prompt with one way to give the answers.
+Most formats combine one way to give the prompt with one way to give the answers.
 """
 
 import math
@@ -19,7 +19,7 @@ from dist_pref.data.read.values import as_list, as_number, describe, parse_if_js
 from dist_pref.errors import UsageError
 
 AnyExample = TextExample | ChatExample | Example
-# Each answer's value in file order, with its column.
+# Each answer's column and value, in file order.
 Answers = list[tuple[str, Any]]
 
 HH_QUESTION, HH_ANSWER = "\n\nHuman:", "\n\nAssistant:"
@@ -49,11 +49,11 @@ class AnswerColumns(NamedTuple):
 
     name: str
     columns: tuple[str, ...]
-    # Puts the tokenised answers, which are in file order, in their places. It may read the columns below.
+    # Sorts the tokenised answers from file order to best first. It may read the `required` and `optional` columns.
     arrange: Callable[[Row, Example], Example] = _as_pair
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
-    is_list: bool = False  # one column holds them all
+    is_list: bool = False  # one column holds all the answers
     has_preference: bool = True
 
 
@@ -132,7 +132,7 @@ def recognise(columns: Collection[str], mapped: Mapping[str, str | None], *, tak
 
 
 def guesses_prompt(row_format: Format, row: Row) -> bool:
-    """Whole conversations and HH transcripts show where the prompt ends. Other answers do not."""
+    """Whether the prompt's end has to be guessed. Whole conversations and Anthropic HH transcripts show it."""
     if row_format.prompt_columns:
         return False
     if isinstance(chosen := parse_if_messages(row["chosen"], "chosen"), str):
@@ -206,7 +206,7 @@ def _history(row: Row) -> list[Message]:
 
 
 def _is_plain_exchange(entry: Any) -> bool:
-    """The answer to a question in plain text is text too, whatever it looks like."""
+    """Whether the entry is a question in plain text and its answer, which is then text too, whatever it resembles."""
     is_two_texts = isinstance(entry, list | tuple) and len(entry) == 2 and all(isinstance(each, str) for each in entry)
     return is_two_texts and isinstance(parse_if_messages(entry[0], "history"), str)
 
@@ -224,7 +224,7 @@ def _question_reader(column: str) -> Callable[[Row, Answers], ChatExample]:
 
 
 def _read_query(row: Row, answers: Answers) -> TextExample | ChatExample:
-    """A query may also be a mere label beside answers that hold their own prompt."""
+    """A query is the question, unless the answers hold their own prompt."""
     query, turns = row["query"], _turns(answers)
     is_repeated = isinstance(query, str) and all(
         isinstance(text, str) and (text.startswith(query) or HH_ANSWER in text) for _, text in answers
@@ -235,7 +235,7 @@ def _read_query(row: Row, answers: Answers) -> TextExample | ChatExample:
 
 
 def _is_label(prompt: Any, answers: list[list[Message]]) -> bool:
-    """Beside whole conversations, a text prompt only names them."""
+    """Whether a text prompt is only a title, because the answers are whole conversations."""
     roles = [turn["role"] for turn in answers[0][:2]]
     return isinstance(prompt, str) and "user" in roles and roles[0] != "assistant"
 
@@ -261,7 +261,7 @@ def _read_implicit(row: Row, answers: Answers) -> TextExample | ChatExample:
         prompt = prompt[: prompt.rindex(HH_ANSWER) + len(HH_ANSWER)]
     else:
         if any(re.match(r"\w", side[len(prompt) :]) for side in (chosen, rejected)):
-            # Step back out of the word. In a script without spaces that may be all there is, and it is then kept.
+            # Drop the unfinished word. In a script without spaces it may be the whole prompt, which is then kept.
             prompt = re.sub(r"\b\w+\Z", "", prompt) or ("" if prompt.isascii() else prompt)
         prompt = prompt.rstrip(" ")
     if not prompt:
@@ -269,9 +269,8 @@ def _read_implicit(row: Row, answers: Answers) -> TextExample | ChatExample:
     return TextExample(prompt, [chosen[len(prompt) :], rejected[len(prompt) :]])
 
 
-def _conversation_reader(column: str, answer_is_last_turn: bool) -> Callable[[Row, Answers], ChatExample]:
-    """For a conversation that holds its own answer, and beside which there may be a rejected one."""
-    scores_every_reply = not answer_is_last_turn
+def _conversation_reader(column: str, scores_every_reply: bool) -> Callable[[Row, Answers], ChatExample]:
+    """Makes the reader of a conversation that holds its own answer. Another column may hold a rejected answer."""
 
     def read(row: Row, answers: Answers) -> ChatExample:
         whole, others = as_messages(row[column], column, "user"), _turns(answers)
@@ -283,7 +282,7 @@ def _conversation_reader(column: str, answer_is_last_turn: bool) -> Callable[[Ro
         if scores_every_reply:
             # A greeting before the first question answers nothing.
             start = next((at for at in range(start) if roles[at] == "assistant" and "user" in roles[:at]), start)
-        elif answers and isinstance(answers[0][1], list):  # turns that replace all since the last question
+        elif answers and isinstance(answers[0][1], list):  # it replaces every turn since the last question
             with suppress(ValueError):
                 start = len(roles) - roles[::-1].index("user")
         return _chat(row, whole[:start], [whole[start:], *others])
@@ -311,7 +310,7 @@ def _as_token_ids(answers: AnswerColumns) -> Format:
 
 
 def _after_a_prompt(answers: AnswerColumns, *columns: str) -> list[Format]:
-    """With `columns`, there is one answer, which any of them may hold."""
+    """A format for each way to give the prompt. If `columns` are given, any one of them holds the single answer."""
     return [
         Format(name, (prompt,), read, each, (*others, *CHAT_COLUMNS))
         for each in [answers._replace(columns=(column,)) for column in columns] or [answers]
@@ -321,12 +320,12 @@ def _after_a_prompt(answers: AnswerColumns, *columns: str) -> list[Format]:
 
 def _within_a_conversation(answers: AnswerColumns) -> list[Format]:
     return [
-        Format("conversation", (column,), _conversation_reader(column, answers.has_preference), answers)
+        Format("conversation", (column,), _conversation_reader(column, not answers.has_preference), answers)
         for column in ("messages", "conversations")
     ]
 
 
-# The first that fits is taken.
+# The first format that fits the columns is used.
 _FORMATS = (
     _as_token_ids(_PAIR),
     Format("OpenAI", ("input",), _read_openai, AnswerColumns("", ("preferred_output", "non_preferred_output"))),

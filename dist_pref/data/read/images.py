@@ -35,7 +35,7 @@ def _as_url(entry: Any) -> Any:
 
 
 def stamp_of(entry: Any, folder: Path) -> tuple[int, int] | None:
-    """Changes when an image's file does."""
+    """The size and modification time of an image's file, or None if the image is not a file."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         status = (Path(entry["path"]) if isinstance(entry, dict) else folder / entry).stat()
         return status.st_size, status.st_mtime_ns
@@ -68,13 +68,13 @@ class ImagePrompt:
 
 
 class ImageInputs(NamedTuple):
-    # For each prompt, the outputs with an entry for each of its tokens, `input_ids` among them. Empty without images.
+    # For each prompt, the outputs that have an entry per token, such as `input_ids`. Empty for a prompt without images.
     per_token: list[dict[str, np.ndarray]]
     others: dict[str, Any]
 
 
 def process(prompts: Sequence[ImagePrompt | None]) -> ImageInputs:
-    """All in one call, since only the processor knows how to pad or join its outputs."""
+    """Runs the processor on all the prompts in one call, since only it knows how to pad or join its outputs."""
     present = [prompt for prompt in prompts if prompt]
     if not present:
         return ImageInputs([{} for _ in prompts], {})
@@ -94,7 +94,7 @@ def process(prompts: Sequence[ImagePrompt | None]) -> ImageInputs:
             "the processor makes its own labels, for prefix attention as in PaliGemma, which is not supported."
         )
     is_token = outputs.pop("attention_mask").bool()
-    # An image may by chance have as many patches as the longest prompt has tokens.
+    # Shapes alone cannot tell the outputs apart: an image may have as many patches as the longest prompt has tokens.
     of_text = {
         name: value for name, value in outputs.items() if name not in processor.image_processor.model_input_names
     }
@@ -105,7 +105,7 @@ def process(prompts: Sequence[ImagePrompt | None]) -> ImageInputs:
 
 
 def extend_over_answer(values: np.ndarray, prompt_tokens: int, answer_tokens: int) -> np.ndarray:
-    """A per-token output of the processor, continued over an answer like the prompt's last token, which is text."""
+    """Extends a per-token output of the processor over an answer, by repeating the prompt's last (text) entry."""
     return values[np.minimum(np.arange(prompt_tokens + answer_tokens), prompt_tokens - 1)]
 
 

@@ -15,12 +15,12 @@ from dist_pref.errors import UsageError
 
 _NOT_SPACE = re.compile(r"\S|\Z")
 _SMALLEST_READ = 1 << 20
-# A value cut short by the end of what has been read fails no further back than this, unless within a string.
+# If a read ends in the middle of a value other than a string, the parse error is at most this far from the end.
 _LONGEST_WORD = len(r"\ud83d\ude00")
 
 
 def json_rows(stream: TextIO) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line that it starts on."""
+    """Yields each row's first line and the row."""
     text = _Text(stream)
     while text.peek():
         if not text.skip("["):
@@ -42,7 +42,7 @@ class _Text:
         self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
     def peek(self) -> str:
-        """Moves to the next character that is not space, and returns it; empty at the end."""
+        """Moves to the next character that is not space, and returns it. Returns "" at the stream's end."""
         while True:
             self._move_to(next(_NOT_SPACE.finditer(self._text, self._at)).start())
             if self._at < len(self._text) or not self._read_more():
@@ -86,7 +86,9 @@ class _Text:
 
 def _without_repeats(entries: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(entries)
-    for key, value in entries if len(mapping) < len(entries) else ():
+    if len(mapping) == len(entries):
+        return mapping
+    for key, value in entries:
         is_read = is_known(key) or "role" in mapping or "from" in mapping
         if is_read and value is not mapping[key] and value != mapping[key]:
             raise UsageError(f"it gives {key!r} two values; keep one.")

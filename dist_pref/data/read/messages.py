@@ -9,7 +9,7 @@ from dist_pref.data.example import Message
 from dist_pref.data.read.values import as_list, as_number, describe, parse_json
 from dist_pref.errors import UsageError
 
-# Stands in a turn's text for an image part. No text holds it.
+# The placeholder for an image within a turn's text. No real text contains it.
 IMAGE_MARK = "\0image\0"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "tool_response": "tool"} | {
@@ -41,7 +41,7 @@ _AS_IT_IS = "To train on such a text as it is, make it a message's content."
 
 
 def parse_if_messages(value: Any, column: str) -> Any:
-    """Text that holds other JSON, as an answer well may, stays text."""
+    """Parses messages that are stored as text. Text that holds other JSON, as an answer may, stays text."""
     if not isinstance(value, str) or not _MAY_BE_TURNS.match(value):
         return value
     # A record such as {"role": "developer", "text": ...} is a message only as one of a list.
@@ -60,7 +60,7 @@ def parse_if_messages(value: Any, column: str) -> Any:
 
 
 def is_turn(value: Any) -> bool:
-    """Its role may still be one that is refused."""
+    """Whether the value looks like a chat turn. Its role may still be refused later."""
     if not isinstance(value, dict):
         return False
     if "role" in value and value.keys() & {"content", "tool_calls"}:
@@ -73,7 +73,7 @@ def _has_known_role(turn: dict[str, Any]) -> bool:
 
 
 def _holds_turns(value: Any, column: str) -> bool:
-    """At any depth. Much other JSON has a `role`, so here it must be one of a conversation."""
+    """Whether the value holds a turn at any depth. Other JSON often has a `role`, so only chat roles count."""
     if isinstance(value, str):
         return parse_if_messages(value, column) is not value
     if is_turn(value):
@@ -83,7 +83,7 @@ def _holds_turns(value: Any, column: str) -> bool:
 
 
 def _unwrapped(value: Any, column: str) -> Iterator[Any]:
-    """The turns within any lists, JSON text and objects such as {"messages": [...]}."""
+    """Yields the turns within any lists, JSON text and objects such as {"messages": [...]}."""
     if isinstance(value := parse_if_messages(value, column), list):
         for each in value:
             yield from _unwrapped(each, column)
@@ -100,7 +100,7 @@ def _unwrapped(value: Any, column: str) -> Iterator[Any]:
 
 
 def as_tools(value: Any) -> list[Any]:
-    """LLaMA-Factory stores a function's schema bare, and templates expect it wrapped."""
+    """Returns the tools' schemas as templates expect them. LLaMA-Factory stores them without the wrapping."""
     tools = [parse_json(tool, "tools") for tool in as_list(parse_json(value, "tools") or [])]
     if wrong := [tool for tool in tools if not isinstance(tool, dict)]:
         raise UsageError(f"an entry of 'tools' is {describe(wrong[0])}; it must be a function's schema.")
@@ -113,7 +113,7 @@ def as_tools(value: Any) -> list[Any]:
 
 
 def as_messages(value: Any, column: str, role: str) -> list[Message]:
-    """A list of turns, one turn, or the bare text of one turn by `role`."""
+    """Reads a list of turns, a single turn, or plain text, which becomes one turn by `role`."""
     if isinstance(value := parse_if_messages(value, column), str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list | dict):
@@ -161,7 +161,7 @@ def _as_message(turn: Any, column: str) -> Message:
 
 
 def _with_weight(message: Message, column: str) -> Message:
-    """A reply that is marked as context, in any trainer's way, gets `weight: 0`. Other turns get no weight."""
+    """A reply that any trainer's key marks as not scored gets `weight: 0`. Other turns get no weight."""
     if _MARK_KEYS.isdisjoint(message):
         return message
     if detail := next(filter(message.get, _DETAIL_KEYS), None):
@@ -184,15 +184,15 @@ def _with_weight(message: Message, column: str) -> Message:
 
 
 def _weights(marked: dict[str, Any]) -> dict[str, float | None]:
-    """The weight that each key gives a turn or a part of one; None if that is no number."""
+    """The weight that each key gives to a turn or a content part, or None where its value is not a number."""
     weights = {key: as_number(marked[key]) for key in _WEIGHT_KEYS if marked.get(key) not in (None, "")}
-    if (masked := weights.get("masked")) is not None:  # torchtune's says the opposite
+    if (masked := weights.get("masked")) is not None:  # torchtune's key has the opposite meaning
         weights["masked"] = 1 - masked
     return weights
 
 
 def _text_and_calls(value: Any, column: str) -> tuple[str, list[Any]]:
-    """LLaMA-Factory's calls may follow reasoning, and may be in tags."""
+    """Splits a call turn into its text and its calls. In LLaMA-Factory, calls may follow reasoning, or be in tags."""
     if not isinstance(value, str):
         return "", as_list(value)
     thought = re.match(r"\s*(<think>.*?</think>)", value, re.DOTALL)
@@ -207,7 +207,7 @@ def _text_and_calls(value: Any, column: str) -> tuple[str, list[Any]]:
 
 
 def _as_call(call: Any, column: str) -> dict[str, Any]:
-    """OpenAI writes a call's arguments as JSON text, but templates take a mapping."""
+    """Checks a tool call and parses its arguments. OpenAI writes them as JSON text, but templates take a mapping."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UsageError(f"a tool call in {column!r} is {describe(call)}; it must have a name and arguments.")
@@ -217,9 +217,8 @@ def _as_call(call: Any, column: str) -> dict[str, Any]:
 
 
 def _text_of_part(part: Any, column: str) -> str:
-    if isinstance(part, dict) and {key: value for key, value in part.items() if value and key != "index"} == {
-        "type": "image"
-    }:
+    given = {key: value for key, value in part.items() if value and key != "index"} if isinstance(part, dict) else {}
+    if given == {"type": "image"}:
         return IMAGE_MARK
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
         raise UsageError(

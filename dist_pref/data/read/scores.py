@@ -10,10 +10,10 @@ from dist_pref.errors import UsageError
 
 # A list's order is given by one of these. A higher score is better, and so is a lower rank.
 ORDER_COLUMNS = ("scores", "ranks")
-# Where an object that is no message holds its answer. NeMo-RL uses the first.
+# The keys under which an object that is not a message may hold its answer. NeMo-RL uses the first.
 _ANSWER_KEYS = ("completion", "response", "answer", "output", "text", "content", "message", "messages")
 _JUDGEMENT = re.compile(r"score|reward|rating|grade|rank|label|correct|prefer|best|winner|chosen|vote", re.IGNORECASE)
-# These name an answer or its judge, as `reward_model` does, and say nothing of how good it is.
+# Columns with such names, like `reward_model`, identify an answer or its judge. They do not rate the answer.
 _IDENTIFIER = re.compile(r"(\b|_)(u?u?id|model|name|source)s?\Z|\bindex\Z", re.IGNORECASE)
 
 
@@ -63,7 +63,7 @@ def unread_order(column: str) -> str:
 
 
 def unpack_answers(value: Any) -> tuple[Any, dict[str, list[Any]]]:
-    """Splits a list of answers from what each says about itself, which becomes columns such as `completions.score`."""
+    """Returns a list's bare answers, and their other fields as columns such as `completions.score`."""
     if not isinstance(entries := parse_if_json(value), list):
         return value, {}
     parts = list(map(_answer_and_fields, entries))
@@ -73,7 +73,7 @@ def unpack_answers(value: Any) -> tuple[Any, dict[str, list[Any]]]:
 
 
 def _answer_and_fields(entry: Any) -> tuple[Any, dict[str, Any]]:
-    with suppress(UsageError):  # it is raised when the row is read, if the column is used
+    with suppress(UsageError):  # if the column is used, reading the row raises the error again
         entry = parse_if_messages(entry, "completions")
     if isinstance(entry, dict) and not is_turn(entry) and (key := next(filter(entry.__contains__, _ANSWER_KEYS), "")):
         answer, fields = _answer_and_fields(entry[key])

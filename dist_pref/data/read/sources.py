@@ -11,13 +11,13 @@ import datasets
 import numpy as np
 
 from dist_pref.common.limits import LARGEST_ROW, check_limits
-from dist_pref.data.read.columns import KNOWN_COLUMNS, Columns, Row, as_row, may_be_prompt
+from dist_pref.data.read.columns import KNOWN_COLUMNS, Columns, Row, may_be_prompt
 from dist_pref.data.read.files import SUFFIXES, File, Table, explaining, suffix_of
 from dist_pref.data.read.folders import files_by_split
 from dist_pref.data.read.images import IMAGE_COLUMNS
 from dist_pref.data.read.scores import ORDER_COLUMNS, may_be_scores
-from dist_pref.data.read.values import is_nan, parse_if_json
-from dist_pref.errors import UsageError
+from dist_pref.data.read.values import describe, is_nan, parse_if_json
+from dist_pref.errors import UsageError, errors_about
 
 ROWS_THAT_NAME_COLUMNS = 1000
 _NEEDS_A_COUNT = re.compile(r"%|[\[:]-")
@@ -35,10 +35,12 @@ class Place(NamedTuple):
 
 
 class Origin(NamedTuple):
+    """What a source's first rows show about it."""
+
     label: str
     folder: Path  # where relative paths of images start
     columns: list[str]
-    # By their first values:
+    # The columns that may hold prompts or scores, judged by their values in the first rows.
     possible_prompts: list[str]
     possible_scores: list[str]  # empty if the order of a list's answers is known
 
@@ -48,7 +50,7 @@ class Origin(NamedTuple):
 
 
 class Source:
-    """Without a `split`, it is the only one there is, or else `test`. With `streams`, nothing is written to disk."""
+    """The rows of one split of a dataset, with our column names. `split` defaults to the only split, else `test`."""
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class Source:
         output_dir: Path,
         table: datasets.Dataset | datasets.IterableDataset | None = None,
     ) -> None:
-        """A `table` is the data itself, which `name` then only labels."""
+        """With `streams`, nothing is written to disk. If there is a `table`, it is the data, and `name` its label."""
         label = name if split in ("train", None) else f"{name} ({split})"
         self.columns, self._limit = columns, sys.maxsize
         self._draw: tuple[float, int] | None = None
@@ -73,11 +75,11 @@ class Source:
         self._split = split or (next(iter(splits)) if len(splits) == 1 else "test")
         self._slices = _select(splits, self._split, name, streams)
         if not (found := dict.fromkeys(column for _, row in self._first_rows() for column in columns.unpacked(row))):
-            raise UsageError(f"Cannot read {label}: it holds no rows{'; widen the slice' * ('[' in self._split)}.")
-        try:
+            raise UsageError(
+                f"Cannot read {label}: it holds no rows{'; widen the slice' if '[' in self._split else ''}."
+            )
+        with errors_about(label):
             self.columns = columns.fitted_to(found)
-        except UsageError as error:
-            raise UsageError(f"{label}: {error}") from None
         names: Row = {}
         prompts, scores = {}, {}
         for place, row in self._first_rows():
@@ -95,20 +97,17 @@ class Source:
         self.origin = Origin(label, folder.absolute(), list(names), list(prompts), list(scores))
 
     def __iter__(self) -> Iterator[tuple[Place, Row]]:
-        """Columns that no format reads lose their values. So does one that pandas has filled with NaN."""
+        """Yields each row with its place. A value becomes None if it is NaN, or if no format reads its column."""
         for place, row in self._stored_rows():
-            named = self._renamed(place, row).items()
-            yield (
-                place,
-                {name: value if name in KNOWN_COLUMNS and not is_nan(value) else None for name, value in named},
-            )
+            row = self._renamed(place, row)
+            yield place, {name: row[name] if name in KNOWN_COLUMNS and not is_nan(row[name]) else None for name in row}
 
     def __len__(self) -> int:
-        """It reads every row."""
+        """Counts the rows by reading them all."""
         return sum(1 for _ in self._stored_rows())
 
     def draw(self, weight: float, seed: int) -> None:
-        """Keeps that part of the rows, in their order. They are the first of `Dataset.shuffle(seed)`."""
+        """Keeps the fraction `weight` of the rows, in file order: those that `Dataset.shuffle(seed)` puts first."""
         rows = len(self)
         if not (count := int(rows * weight)):
             raise UsageError(f"A weight of {weight:g} leaves none of the {rows} rows of {self.origin.label}; raise it.")
@@ -119,7 +118,7 @@ class Source:
 
     @property
     def selection(self) -> tuple[object, ...]:
-        """What decides, beside the files' content, which rows and columns are read."""
+        """Everything other than the files' content that decides which rows and columns are read."""
         return self._split, self._draw, self._limit, self.columns
 
     def hashes(self) -> list[str]:
@@ -133,16 +132,14 @@ class Source:
         return itertools.islice(itertools.compress(itertools.chain.from_iterable(slices), self._is_drawn), self._limit)
 
     def _renamed(self, place: Place, row: Row) -> Row:
-        try:
+        with errors_about(place):
             row = self.columns.rename(row)
             check_limits({column: value for column, value in row.items() if column in KNOWN_COLUMNS}, LARGEST_ROW)
-        except UsageError as error:
-            raise UsageError(f"{place}: {error}") from None
         return row
 
 
 def take_fractions(sources: Sequence[Source], fractions: Sequence[float]) -> None:
-    """As in TRL: the largest mixture with these shares that repeats no row, from each source's first rows."""
+    """Keeps each source's first rows, as TRL does, to make the largest mixture with these shares and no repeats."""
     shares = [fraction / sum(fractions) for fraction in fractions]
     total = min(len(source) / share for source, share in zip(sources, shares, strict=True))
     for source, share in zip(sources, shares, strict=True):
@@ -155,11 +152,9 @@ def _rows(parts: Split, columns: Columns) -> Iterator[tuple[Place, Row]]:
     for part in parts:
         for number, (line, value) in enumerate(part.rows(columns.is_read), start=1):
             place = Place(part.name, number, line)
-            try:
-                row = as_row(value)
-            except UsageError as error:
-                raise UsageError(f"{place}: {error}") from None
-            yield place, row
+            if not isinstance(value, dict):
+                raise UsageError(f"{place}: it is {describe(value)}, but a row must be an object with named columns.")
+            yield place, value
 
 
 def _open(name: str, subset: str | None, columns: Columns, streams: bool, output_dir: Path) -> Mapping[str, Split]:

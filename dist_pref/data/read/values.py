@@ -11,7 +11,7 @@ from typing import Any
 from dist_pref.common.limits import LARGEST_ROW, TOO_DEEP, check_limits
 from dist_pref.errors import UsageError
 
-# Outside quotes, what NumPy prints differently from a list: no commas between entries, and `array(...)`.
+# Matches where NumPy prints an array differently from a list: entries without commas, and `array(...)`.
 _NUMPY_REPR = re.compile(
     r"""("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[\]}\d.]|True|False)(\s+(?=[-"'\d{\[]|array|True|False))?"""
     r"|array|,\s*dtype=\w+"
@@ -28,7 +28,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def is_nan(value: Any) -> bool:
-    """pandas fills an empty cell so."""
+    """pandas fills an empty cell with NaN."""
     return isinstance(value, float) and math.isnan(value)
 
 
@@ -43,7 +43,7 @@ def as_number(value: Any) -> float | None:
 
 
 def parse_json(value: Any, column: str) -> Any:
-    """Lists and mappings are often stored as text: as JSON, or by pandas as Python prints them."""
+    """Parses a list or mapping that is stored as text: as JSON, or as Python prints it, which pandas does."""
     if not isinstance(value, str):
         return value
     try:
@@ -52,7 +52,7 @@ def parse_json(value: Any, column: str) -> Any:
         raise UsageError(TOO_DEEP) from None
     except ValueError as error:
         try:
-            with warnings.catch_warnings(action="ignore"):  # of invalid escapes
+            with warnings.catch_warnings(action="ignore"):  # about invalid escapes
                 parsed = ast.literal_eval(_NUMPY_REPR.sub(_as_in_a_list, value.strip()))
         except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
             raise UsageError(f"{column!r} is not valid JSON: {error}.") from error
@@ -62,7 +62,7 @@ def parse_json(value: Any, column: str) -> Any:
 
 
 def parse_if_json(value: Any) -> Any:
-    """For a column that may turn out not to be used, and so must not stop the run."""
+    """Like `parse_json`, but returns invalid text as it is. An unused column must not stop the run."""
     if isinstance(value, str) and re.match(r"\s*[\[({]", value):
         with suppress(UsageError):
             return parse_json(value, "")

@@ -6,7 +6,8 @@ from functools import cache
 
 from dist_pref.data.read.conversation import shared_length
 
-# A stretch of this many tokens stands for the prefix that it ends, if its first few tokens are the whole text's.
+# Only about the last `_LOOK_BACK` tokens of a prefix are tokenised again. The result is trusted if its first
+# `_MUST_AGREE` tokens equal those of the whole text.
 _LOOK_BACK, _MUST_AGREE = 16, 4
 
 
@@ -18,7 +19,7 @@ def tokens_before(
     encode: Callable[[str], list[int]],
     added_ids: Collection[int],
 ) -> Iterator[int]:
-    """For each of `ends`, the number of tokens that `text[:end]`, tokenised alone, shares with `ids`, the whole text's.
+    """For each of `ends`, yields how many tokens `text[:end]`, tokenised alone, shares with the whole text's `ids`.
 
     Only the last few tokens of a prefix can differ, so only those are tokenised again. That needs the tokens'
     `offsets` in the text; a tokenizer that gives none has each prefix tokenised whole.

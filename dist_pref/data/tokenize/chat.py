@@ -23,10 +23,10 @@ from dist_pref.data.tokenize.pieces import are_written, pieces, tool_names, writ
 from dist_pref.data.tokenize.template_source import sources_of, words_looked_for
 from dist_pref.errors import UsageError
 
-# Letters and digits, which no template escapes or trims.
+# Placeholders to look for in a template's output. No template escapes or trims letters and digits.
 _MARK, _PROBE = "qzx0mark0xzq", "qzx0probe0xzq"
 _FINISHED = re.compile(r"\w[.!?]\Z")
-# Up to this many, an answer's exchanges are written one by one, each after its whole history.
+# If an answer has at most this many exchanges (see exchanges.py), each is rendered after its whole history.
 _FEW_EXCHANGES = 6
 
 
@@ -36,19 +36,19 @@ class Span(NamedTuple):
 
 
 class Framing(NamedTuple):
-    """What a template puts around plain turns. Each part is empty if it has none."""
+    """What a template puts around plain turns. A field is empty if the template has no such text."""
 
-    after_question: str = ""  # up to where the model starts to write
-    generation_prompt: str = ""  # the end of that, which only inference adds
+    after_question: str = ""  # the text from the end of a question to where the model starts to write
+    generation_prompt: str = ""  # the end of `after_question`, which only inference adds
     turn_end: str = ""  # the token that closes a reply
-    markers: tuple[str, ...] = ()  # the added tokens of a prompt
+    markers: tuple[str, ...] = ()  # the added tokens that occur in a prompt
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    renderer: Any  # a tokenizer, or what has its `apply_chat_template`
+    renderer: Any  # a tokenizer, or another object with `apply_chat_template`
     kwargs: dict[str, Any]
-    stop_tokens: tuple[str, ...]  # at which generation stops; the tokenizer's end token comes first
+    stop_tokens: tuple[str, ...]  # generation stops at these; the tokenizer's end token comes first
     added_tokens: tuple[str, ...]
 
     def render(self, turns: list[Message], *, for_generation: bool = False) -> str:
@@ -92,7 +92,7 @@ class ChatTemplate:
         return Framing()
 
     def after(self, history: list[Message], later: list[Message], *, for_generation: bool = False) -> str:
-        """The text of the conversation from the end of what the last turn of `history` says."""
+        """Renders `history` and `later`, and returns the text that follows the content of `history`'s last turn."""
         last = history[-1]
         if calls := last.get("tool_calls"):
             function = calls[-1].get("function", calls[-1])
@@ -110,13 +110,13 @@ class ChatTemplate:
 
 
 def write_chat(template: ChatTemplate, example: ChatExample, notes: set[Note]) -> tuple[str, list[list[Span]]]:
-    """The prompt's text, and what follows it for each answer."""
+    """Returns the prompt's text, and each answer's text as spans that are scored or not."""
     writer = _Writer(template.for_row(example), template.framing.turn_end, template.ends, notes)
     history, last = example.prompt, example.prompt[-1]
     answers = [list(map(writer.up_to_end, answer)) for answer in example.answers]
     is_prefill = last["role"] == "assistant" and not has_calls(last) and len(history) > 1
     if is_prefill and split_end(last["content"], template.ends, set())[0] in (each[0]["content"] for each in answers):
-        history, is_prefill = history[:-1], False  # it is an answer, but for an end token
+        history, is_prefill = history[:-1], False  # the last turn is an answer plus an end token
     if is_prefill:
         prompt, written = writer.continue_prefill(history[:-1], last, answers)
     else:
@@ -143,7 +143,7 @@ class _Writer:
     notes: set[Note]
 
     def up_to_end(self, turn: Message) -> Message:
-        """The template closes the turn; an end token in the text would make two."""
+        """Cuts a reply at its end token. The template adds an end token, and there must not be two."""
         if turn["role"] != "assistant":
             return turn
         if not _is_scored(turn):
@@ -180,7 +180,7 @@ class _Writer:
         return prompt, written
 
     def spans(self, history: list[Message], prompt: str, answer: list[Message], first: str | None = None) -> list[Span]:
-        """`prompt` is the text of `history`. `first` is the text of the answer's first turn, if that is known."""
+        """Renders an answer. `prompt` is the text of `history`, and `first` that of the first turn, if known."""
         turns = _up_to_last_reply(answer)
         replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
         history, last, first = history + turns[: replies[0]], turns[-1], None if replies[0] else first
@@ -194,14 +194,14 @@ class _Writer:
         text = self._reply(before, prompt, last) if first is None or exchanges else first
         text, stop, space = self._split_at_stop(before, last, text)
         stop = stop or self._missing_stop(before, last)
-        if stop.strip() not in self.ends:  # a result stops at these
+        if stop.strip() not in self.ends:  # the trained model stops only at these
             self.notes.add(Note.UNKNOWN_STOP)
         return [*spans, Span(text + stop + (space if space.isspace() else ""), _is_scored(last))]
 
     def _exchanges(
         self, history: list[Message], prompt: str, exchanges: list[Exchange], first: str | None
     ) -> tuple[list[Written], list[Message], str]:
-        """Their texts, and the history and the prompt of the reply that follows them."""
+        """Returns the exchanges' texts, and the history and the prompt of the reply that follows them."""
         written = []
         for exchange in exchanges:
             texts, prompt = self._exchange(history, prompt, exchange, first)
@@ -212,7 +212,7 @@ class _Writer:
     def _many_exchanges(
         self, history: list[Message], prompt: str, exchanges: list[Exchange], last: Message, first: str | None
     ) -> tuple[list[Written], list[Message], str] | None:
-        """As `_exchanges`, or None if the template leaves no quick way."""
+        """Like `_exchanges`, but in linear time. Returns None if the template does not allow that."""
         template, writer = self.template, replace(self, notes=set())
 
         def write(before: list[Message], exchange: Exchange) -> Written:
@@ -235,7 +235,7 @@ class _Writer:
     def _exchange(
         self, before: list[Message], prompt: str, exchange: Exchange, text: str | None
     ) -> tuple[Written, str]:
-        """Also returns the prompt of the next reply. `text` is this reply's, if that is known."""
+        """Returns the exchange's texts, and the next reply's prompt. `text` is this reply's text, if known."""
         turn, *others = exchange
         text, stop, tail = self._split_at_stop(
             before, turn, self._reply(before, prompt, turn) if text is None else text
@@ -281,7 +281,7 @@ class _Writer:
         return rest
 
     def _split_at_stop(self, history: list[Message], turn: Message, text: str) -> tuple[str, str, str]:
-        """The text before the token that ends the turn, that token if there is one, and the rest."""
+        """Returns the text before the token that ends the turn, that token (or ""), and the text after it."""
         own = max((text.find(piece) + len(piece) for piece in pieces(turn) if piece in text), default=0)
         # A base model's generation config may not know the template's own end of a turn.
         for tokens in (self.template.stop_tokens, [self.turn_end]):
@@ -312,14 +312,14 @@ class _Writer:
         return self.template.stop_tokens[0]
 
     def _opening_stop(self, text: str) -> str:
-        """With any space before it."""
+        """The stop token that `text` starts with, including any space before it. Empty if there is none."""
         space = text[: len(text) - len(text.lstrip())]
         return next((space + token for token in self.template.stop_tokens if text.startswith(space + token)), "")
 
     def _between(self, history: list[Message], others: list[Message], stop: str) -> tuple[str, str]:
-        """The token that ends the last turn of `history`, and the text from there, through `others`, to the next reply.
+        """Returns the token that ends `history`, and the text from there, through `others`, to the next reply.
 
-        `stop` ends that turn where it is the last. Some templates close it with another token once more turns follow.
+        `stop` ends `history` if nothing follows. Some templates use another token once more turns follow.
         """
         as_last = self.template.after(history, [])
         as_history = self.template.after(history, others, for_generation=True)
@@ -332,7 +332,7 @@ class _Writer:
 
 
 def split_end(text: str, ends: Collection[str], notes: set[Note]) -> tuple[str, str]:
-    """The text before its first end token, and that token, if any. The model would write nothing after it."""
+    """Returns the text before its first end token, and that token (or ""). The model would write nothing after it."""
     if not (found := [(text.find(end), -len(end), end) for end in ends if end in text]):
         return text, ""
     at, _, end = min(found)
@@ -361,7 +361,7 @@ def _up_to_last_reply(answer: list[Message]) -> list[Message]:
 
 
 def _without_reasoning(turn: Message) -> tuple[str, Message]:
-    """The turn's reasoning, and the turn without it."""
+    """Returns the turn's reasoning, and the turn without it."""
     thought, tag, content = turn["content"].rpartition("</think>")
     reasoning = next(filter(None, map(turn.get, REASONING_KEYS)), thought.strip().removeprefix("<think>"))
     bare = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
@@ -369,7 +369,7 @@ def _without_reasoning(turn: Message) -> tuple[str, Message]:
 
 
 def _shared_start(first: str, second: str) -> int:
-    """The length of their common start, less any tag that it ends within."""
+    """The length of the two texts' common start, shortened so that it does not end inside a tag."""
     shared = first[: shared_length(first, second)]
     unfinished = re.search(r"<[^<>\s]*\Z|\[[^\[\]\s]*\Z", shared)
     return unfinished.start() if unfinished and shared not in (first, second) else len(shared)

@@ -1,4 +1,4 @@
-"""Takes a row's text, and any images, to the token ids of an example within `max_length`, for each kind of model."""
+"""Turns a row's text and images into an example of at most `max_length` tokens. Each kind of model has a class."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from dist_pref.errors import UsageError
 
 
 class TokenSettings(NamedTuple):
-    """All that shapes a row's tokens, beside the tokenizer."""
+    """Everything other than the tokenizer that affects a row's tokens."""
 
     max_length: int | None
     truncation_mode: str
@@ -44,7 +44,7 @@ class CausalEncoding:
         )
 
     def check_template_kwargs(self, own: dict[str, Any]) -> None:
-        """Those of the config, and a row's `own`."""
+        """Refuses a key that the template never reads, among the config's and a row's `own`."""
         check_kwargs(self.settings.template_kwargs | own, self._tokenise.template.renderer.chat_template)
 
     def render(self, example: ChatExample, turns: list[Message]) -> str:
@@ -92,7 +92,7 @@ class EncoderDecoderEncoding(CausalEncoding):
         return Encoded(Example(prompt, ids))
 
     def cut(self, encoded: Encoded) -> Example:
-        """The prompt and each answer have `max_length` to themselves."""
+        """`max_length` applies to the prompt and to each answer separately."""
         example, limit = _check_parts(encoded.whole), self.settings.max_length
         if limit is None:
             return example
@@ -110,10 +110,10 @@ class EncoderDecoderEncoding(CausalEncoding):
 
 
 class VisionEncoding(CausalEncoding):
-    """The template writes a placeholder for each image, which the processor widens to the image's tokens."""
+    """The template writes a placeholder for each image, which the processor expands to the image's tokens."""
 
     def __init__(self, processor: ProcessorMixin, settings: TokenSettings, *, text_is_chat: bool) -> None:
-        """Only the template can place an image. With `text_is_chat`, plain rows without one take it too."""
+        """Only the chat template can place an image. With `text_is_chat`, rows without images go through it too."""
         super().__init__(processor.tokenizer, settings, _PartsTemplate(processor))
         self.processor, self._text_is_chat = processor, text_is_chat
         self.placeholder = getattr(processor, "image_token_id", None)

@@ -4,9 +4,9 @@ An *exchange* is a reply and the turns up to the next reply. Its text is found b
 so doing that for each takes quadratic time. But templates treat exchanges of one kind alike, which allows two savings:
 
 - The history is thinned to the newest exchange of each kind.
-- Exchanges that differ only in their texts are rendered once, with placeholders, which each then fills in.
+- Exchanges that differ only in their texts are rendered once with placeholders, which are then filled in.
 
-Both are checked against the template itself. One that fails a check, as by numbering its turns, takes the slow way.
+Both savings are checked against the template. A template that fails, say by numbering its turns, takes the slow way.
 """
 
 import itertools
@@ -20,18 +20,19 @@ from dist_pref.data.example import Message
 from dist_pref.errors import UsageError
 
 Exchange = list[Message]
-# The text of an exchange that the model writes, and the text that it is then given.
+# An exchange's two texts: what the model writes, and what the model is then given.
 Written = tuple[str, str]
-# Takes a history, and the exchange that follows it.
+# Renders an exchange after a history.
 Write = Callable[[list[Message], Exchange], Written]
 
-# This many exchanges of each kind get their whole history. The last is the first whose thinned one lacks its like.
+# The first few exchanges of each kind are rendered after their whole history. The third is the first whose thinned
+# history omits an exchange of its own kind, so it is rendered both ways as the check.
 _WRITTEN_IN_FULL = 3
 # Templates act on the values of these keys, so they get no placeholder.
 _KEPT_KEYS = ("role", "type", "weight")
-# These get a placeholder of nine letters and digits, as Mistral's templates demand of an id.
+# The values of these keys get a placeholder of nine letters and digits, as Mistral's templates demand of an id.
 _NAME_KEYS = ("id", "tool_call_id", "name")
-# Other texts get one that shows how the template escapes them.
+# Other texts get a placeholder with these characters, which shows how the template escapes text.
 _ESCAPED = "\"'\\<&\u00e9\n"
 _ESCAPES: list[Callable[[str], str]] = [
     str,
@@ -49,9 +50,9 @@ _ESCAPE_OF_GROUP = [None, str, str, *_ESCAPES]
 def write_exchanges(
     history: list[Message], exchanges: list[Exchange], last: Message, write: Write, words: Iterable[str]
 ) -> tuple[list[Written], list[Message]] | None:
-    """The exchanges' texts, and a history that serves for the `last` reply, which follows them.
+    """Returns the exchanges' texts, and a history after which to render the `last` reply.
 
-    None if the template depends on more than a thinned history. `words` are those that it looks for in a text.
+    Returns None if a thinned history is not enough for the template. `words` are the texts that the template looks for.
     """
     find_words = re.compile("|".join(map(re.escape, sorted(words))) or "(?!)").findall
     written: dict[int, Written] = {}
@@ -102,7 +103,7 @@ class _Member(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    reply: tuple[frozenset[str], frozenset[str]]  # its keys, such as those of calls and reasoning, and its words
+    reply: tuple[frozenset[str], frozenset[str]]  # the reply's keys, and the looked-for words that it holds
     roles_of_others: tuple[str, ...]
     words_of_others: frozenset[str]  # such as `/no_think`, which may hold for all later turns
 
@@ -117,7 +118,7 @@ def _kind(exchange: Exchange, find_words: Callable[[str], list[str]]) -> _Kind:
 
 
 def _attempt(write: Write, history: list[Message], exchange: Exchange) -> Written | None:
-    """A template may refuse a thinned history or a placeholder, which is no fault of the row's."""
+    """Returns None if the template refuses a thinned history or a placeholder, since the row is not at fault."""
     try:
         return write(history, exchange)
     except UsageError:
@@ -128,7 +129,7 @@ class _Blanks:
     """Replaces texts and whole numbers with placeholders. Equal values get the same one, so that ids still match."""
 
     def __init__(self, find_words: Callable[[str], list[str]], substitutes: list[str] | None = None) -> None:
-        """With `substitutes`, those take the placeholders' places."""
+        """If `substitutes` are given, they are used instead of placeholders."""
         self._find_words, self._substitutes, self._numbers = find_words, substitutes, dict[str | int, int]()
 
     @property

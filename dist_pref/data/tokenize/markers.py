@@ -19,7 +19,7 @@ _QUESTION: Message = {"role": "user", "content": "a"}
 _REPLY: Message = {"role": "assistant", "content": "a"}
 _CALL_ID = "abcdefghi"  # Mistral's templates take no other length
 _CALL = {"type": "function", "id": _CALL_ID, "function": {"name": "a", "arguments": {"a": "a"}}}
-# None lists any tools: templates explain those in prose, where `<name>` is not a marker.
+# No conversation lists tools, because templates explain tools in prose, where `<name>` is not a marker.
 _CONVERSATIONS: list[list[Message]] = [
     [_QUESTION],
     [_QUESTION, _REPLY],
@@ -30,7 +30,7 @@ _CONVERSATIONS: list[list[Message]] = [
 
 
 def template_markers(tokenizer: PreTrainedTokenizerBase, template_kwargs: dict[str, Any]) -> list[str]:
-    """The tags that the template writes around turns, and any in its source that has a bar, as only markers do."""
+    """The tags that the template writes around turns, and those in its source that have a bar, as only markers do."""
     template, found = ChatTemplate(tokenizer, template_kwargs, (), ()), list[str]()
     for turns in _CONVERSATIONS:
         with suppress(UsageError):  # a template need not take every kind of turn

@@ -10,12 +10,12 @@ from typing import Any
 from dist_pref.data.example import Message
 from dist_pref.data.read.messages import IMAGE_MARK, REASONING_KEYS
 
-# Templates replace these with their own.
+# Templates replace these tags with their own, so a text is split at them.
 _SEPARATORS = re.compile(f"</?think>|{IMAGE_MARK}")
 
 
 def pieces(turn: Message) -> list[str]:
-    """The stretches of a turn that a template should write out, however it frames them."""
+    """The pieces of a turn's text that any template should write, whatever it puts around them."""
     texts = [turn.get(key) for key in ("content", "function_calls", *REASONING_KEYS)]
     for function in _functions(turn.get("tool_calls") or []):
         texts += [function["name"], *_texts_within(function.get("arguments"))]
@@ -38,7 +38,7 @@ def are_written(turns: list[Message], text: str) -> Iterator[bool]:
             places[is_bare] = max(at, places[is_bare]) if reach else at
         return at >= 0
 
-    # A piece is first looked for near the one before it. To search the whole text for each would take quadratic time.
+    # A piece is first looked for near the previous piece. Searching the whole text for each would take quadratic time.
     before = 0
     for turn in turns:
         own = pieces(turn)
@@ -64,7 +64,7 @@ def _forms(piece: str) -> Iterator[str]:
 
 
 def _without_space(text: str) -> str:
-    """In parts, since a list of a huge text's words takes ten times its memory."""
+    """Works on a part at a time, since a list of a huge text's words takes ten times the text's memory."""
     return "".join("".join(text[start : start + 2**20].split()) for start in range(0, len(text), 2**20))
 
 

@@ -1,10 +1,10 @@
-"""Takes a source's rows to token ids, in order, and notes what happens to each."""
+"""Turns a source's rows into token ids, in order, and notes what happens to each row."""
 
 import itertools
 import json
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from dist_pref.data.read.sources import ROWS_THAT_NAME_COLUMNS, Place, Source
 from dist_pref.data.report import Report
 from dist_pref.data.tokenize.encoding import CausalEncoding
 from dist_pref.data.tokenize.workers import read_rows
-from dist_pref.errors import UsageError
+from dist_pref.errors import UsageError, errors_about
 
 
 class ReadRow(NamedTuple):
@@ -38,9 +38,13 @@ class ReadRow(NamedTuple):
     images: bytes = b""
     hash: int = 0
 
-    @property
-    def is_kept(self) -> bool:
-        return self.prompt_length > 0
+
+def kept_rows(rows: Iterable[ReadRow], report: Report) -> Iterator[ReadRow]:
+    """Counts every row in `report`, and yields those that were not dropped."""
+    for row in rows:
+        report.count(row.place, row.notes, is_kept=row.prompt_length > 0)
+        if row.prompt_length:
+            yield row
 
 
 class RowReader:
@@ -58,10 +62,8 @@ class RowReader:
         self._workers, self.takes_lone_answers = workers, takes_lone_answers
         self._columns = dict.fromkeys(source.origin.columns)
         encoding.check_template_kwargs({})
-        try:
+        with errors_about(source.origin.label):
             self.format = self._recognise(source.origin.columns)
-        except UsageError as error:
-            raise UsageError(f"{source.origin.label}: {error}") from None
         self._other_prompts = self.format.unused(source.origin.possible_prompts)
         if self.format.answers.is_list and (others := self.format.unused(source.origin.possible_scores)):
             also = f" So may {', '.join(map(repr, others[1:]))}." if others[1:] else ""
@@ -69,11 +71,10 @@ class RowReader:
         self._read_row = partial(self.format.read, takes_lone_answers=takes_lone_answers, render=encoding.render)
 
     def new_report(self) -> Report:
-        keys = unused_keys(self._first_conversations(), self.encoding.render)
-        return Report(self.source.origin.label, self.format.name, self.format.unused(self._columns), keys)
+        return Report(self.source.origin.label, self.format.name, self.format.unused(self._columns), self._unused_keys)
 
     def rows(self, skipped: int = 0, ahead: int = 0) -> Generator[ReadRow, None, None]:
-        """With `ahead`, other processes work on that many rows before they are asked for."""
+        """Yields the rows after the first `skipped`. Worker processes keep up to `ahead` rows ready."""
         return read_rows(self.read, itertools.islice(self.source, skipped, None), self._workers, ahead)
 
     def read(self, place: Place, row: Row) -> ReadRow | UsageError:
@@ -88,9 +89,16 @@ class RowReader:
                 raise
             return UsageError(f"{place}: it holds half of a surrogate pair, as when an emoji is cut; remove that.")
 
+    @cached_property
+    def _unused_keys(self) -> list[str]:
+        """Finding them reads the first rows again, so the epochs of a stream share the result."""
+        if "prompt_ids" in self.format.columns:
+            return []
+        return unused_keys(self._first_conversations(), self.encoding.render)
+
     def _first_conversations(self) -> Iterator[ChatExample]:
         for _, row in itertools.islice(self.source, ROWS_THAT_NAME_COLUMNS):
-            with suppress(UsageError, UnusableRow):  # the row is refused or counted in its turn
+            with suppress(UsageError, UnusableRow):  # `read` will refuse or count the row
                 if isinstance(example := self._read_row(dict.fromkeys(self._columns) | row), ChatExample):
                     yield example
 
@@ -98,7 +106,7 @@ class RowReader:
         return recognise(columns, self.source.columns.mapped, takes_lone_answers=self.takes_lone_answers)
 
     def _example(self, row: Row, late: list[str]) -> AnyExample:
-        """`late` are the columns that the first rows lack."""
+        """Parses a row. `late` lists its columns that the source's first rows lack."""
         if late and (own := self._recognise([*self._columns, *late])) is not self.format:
             raise UsageError(f"its format is {own.name}, but the first rows' is {self.format.name}; use one.")
         if self.format.answers.is_list and any(column in late for column in ORDER_COLUMNS):

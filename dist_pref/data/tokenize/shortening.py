@@ -1,4 +1,4 @@
-"""Keeps from the tokenizer the part of a very long text that `max_length` would cut anyway.
+"""Shortens a very long text before it is tokenised, by removing a part that `max_length` would cut anyway.
 
 A tokenizer takes some hundred bytes of memory for each byte of text, and aborts the process when it runs out.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from dist_pref.data.tokenize.chat import Span
 from dist_pref.errors import UsageError
 
-# The most of a prompt and one answer that is tokenised: about two million tokens of English.
+# The limit on a prompt plus one answer, after shortening: about two million tokens of English.
 LARGEST_TEXT_BYTES = 8_000_000
 _ALWAYS_WHOLE = 2**17
 # The tokens next to a cut may differ from the whole text's, so this many more are kept than `max_length` leaves.
@@ -20,7 +20,7 @@ _WORD_START = re.compile(r"(?<=\w) \w")
 
 @dataclass(frozen=True)
 class Shortener:
-    """What it leaves of a text is still longer than `max_length`, so the row is then cut or dropped as it would be."""
+    """A shortened text is still longer than `max_length`, so its row is cut or dropped just as the whole would be."""
 
     count_tokens: Callable[[str], int]
     max_length: int | None
@@ -42,7 +42,7 @@ class Shortener:
                 kept.append(Span(text[:room], is_scored))
             room -= len(text)
             loses_scored |= is_scored and room < 0
-        # An answer ends at its last scored token, so one must stand for those that are left out.
+        # An answer ends at its last scored token, so some scored text must replace the scored text that was removed.
         return [*kept, Span(" and so on", True)] if loses_scored else kept
 
     def _shorten(self, text: str, keeps_end: bool) -> str:

@@ -11,14 +11,14 @@ from dist_pref import private
 from dist_pref.common.options import nearest
 from dist_pref.errors import UsageError
 
-# transformers gives every template these, so they are no settings to suggest.
+# transformers passes these variables to every template, so errors do not suggest them as settings.
 _ALWAYS_GIVEN = re.compile(r"messages?|tools|add_generation_prompt|\w+_token")
 # `chat_template` picks one of several templates, and `tools` may do so.
 _READ_BY_TRANSFORMERS = ("chat_template", "tools")
 
 
 def check_kwargs(kwargs: dict[str, Any], chat_template: str | dict[str, str] | None) -> None:
-    """Jinja passes over a variable that it does not read, so a misspelt key would change nothing."""
+    """Refuses a key that the template never reads. Jinja would silently ignore a misspelt key."""
     if not (keys := [key for key in kwargs if key not in _READ_BY_TRANSFORMERS]):
         return
     if not (sources := sources_of(chat_template, kwargs)):
@@ -42,7 +42,7 @@ def sources_of(chat_template: str | dict[str, str] | None, kwargs: dict[str, Any
 
 @cache
 def words_looked_for(source: str) -> frozenset[str]:
-    """Such as `</think>` and `/no_think`: the texts that the template compares with, splits at or replaces."""
+    """The texts that the template compares with, splits at or replaces, such as `</think>` and `/no_think`."""
     tree = _parsed(source)
     operands: list[nodes.Node] = [*tree.find_all(nodes.Compare)]
     operands += (arg for node in tree.find_all(nodes.Filter) if node.name == "replace" for arg in node.args[:1])

@@ -19,12 +19,12 @@ from dist_pref.errors import UsageError
 
 
 def tokenise(tokenizer: PreTrainedTokenizerBase, text: str) -> BatchEncoding:
-    """Without special tokens of the tokenizer's own."""
+    """Tokenises the text without adding special tokens."""
     return tokenizer(checked_size(text), add_special_tokens=False, return_attention_mask=False, verbose=False)
 
 
 class ExampleTokenizer:
-    """Tokenises prompt and answer together, as the model meets them, and splits where any answer leaves the prompt.
+    """Tokenises the prompt together with each answer, and ends the prompt at the first token that any answer changes.
 
     So a token that spans the boundary is scored, and all the answers follow the very same prompt tokens.
     """
@@ -37,7 +37,7 @@ class ExampleTokenizer:
         shorten: Shortener,
         renderer: Any = None,
     ) -> None:
-        """`stop_ids` come from the generation config. `renderer` has the template in the tokenizer's place."""
+        """`stop_ids` come from the generation config. A `renderer` replaces the tokenizer's chat template."""
         self._tokenizer, self._shorten = tokenizer, shorten
         # What the tokenizer itself puts before plain text: usually BOS, or nothing.
         framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
@@ -48,7 +48,7 @@ class ExampleTokenizer:
         self.template = ChatTemplate(renderer or tokenizer, template_kwargs, tuple(stops), tuple(added.values()))
 
     def __call__(self, example: TextExample | ChatExample, notes: set[Note]) -> tuple[Example, str]:
-        """Also returns the prompt's text."""
+        """Returns the tokenised example, and the prompt's text."""
         if self._tokenizer.eos_token is None:
             raise UsageError("the tokenizer has no end token to close the answers with; set its eos_token.")
         if isinstance(example, ChatExample):
@@ -74,10 +74,10 @@ class ExampleTokenizer:
         )
 
     def _with_prompt_once(self, example: TextExample, notes: set[Note]) -> TextExample:
-        """Answers may repeat the prompt, or the template's opening of a reply."""
+        """Removes from the answers a repeat of the prompt, or of the template's opening of a reply."""
         (prompt, answers), framing = example, self.template.framing
         header = framing.generation_prompt if framing.generation_prompt.strip() else None
-        # A lone answer that starts with a plain prompt, or a single word that starts them all, may well be an echo.
+        # An answer may really start with the prompt's words. That is likely for a lone answer, or a one-word prompt.
         is_unmistakable = self._is_templated(prompt) or (len(answers) > 1 and len(prompt.split(maxsplit=1)) > 1)
         if is_unmistakable and all(answer.startswith(prompt) for answer in answers):
             answers = [answer.removeprefix(prompt) for answer in answers]
@@ -93,12 +93,12 @@ class ExampleTokenizer:
             prompt = shared[: shared.rindex(header) + len(header)]
             return TextExample(prompt, [answer.removeprefix(prompt) for answer in answers])
         closing = framing.after_question.removesuffix(header)
-        return TextExample(
-            prompt + header * (bool(closing) and self._is_templated(prompt) and prompt.endswith(closing)), answers
-        )
+        if closing and self._is_templated(prompt) and prompt.endswith(closing):
+            prompt += header
+        return TextExample(prompt, answers)
 
     def _up_to_end(self, prompt: str, answer: str, notes: set[Note]) -> tuple[list[Span], str]:
-        """The answer's spans without the token that ends the last, and that token, if any."""
+        """Returns the answer's spans without its final end token, and that token (empty if there is none)."""
         spans, ends = self._replies_within(prompt, answer), self.template.ends
         for index in range(0, len(spans), 2):
             own = spans[index].text
@@ -110,7 +110,7 @@ class ExampleTokenizer:
         return [*spans[:index], Span(text, True)], end
 
     def _replies_within(self, prompt: str, answer: str) -> list[Span]:
-        """A transcript's or a templated answer may go on through other people's turns."""
+        """Splits an answer in plain text into the model's replies, which are scored, and any turns between them."""
         framing = self.template.framing
         if prompt.endswith(HH_ANSWER):
             others = f"({HH_QUESTION}.*?{HH_ANSWER})"
@@ -136,7 +136,7 @@ class ExampleTokenizer:
         return example._replace(masks=[mask[split:] for mask in whole])
 
     def _side(self, prompt: str, spans: list[Span]) -> tuple[list[int], list[int] | None]:
-        """The tokens of the prompt and one answer, and their mask unless all of the answer is scored."""
+        """Returns the tokens of the prompt plus one answer, and their mask, which is None if all are scored."""
         text = "".join([prompt, *(span.text for span in spans)])
         encoded = tokenise(self._tokenizer, text)
         ids = encoded["input_ids"]
@@ -145,14 +145,13 @@ class ExampleTokenizer:
         ends = list(itertools.accumulate((len(span.text) for span in spans), initial=len(prompt)))[1:]
         offsets = encoded.encodings[0].offsets if encoded.encodings else []
         mask: list[int] = []
-        for span, count in zip(
-            spans, tokens_before(ends, text, ids, offsets, self.encode, self._added_ids), strict=True
-        ):
+        counts = tokens_before(ends, text, ids, offsets, self.encode, self._added_ids)
+        for span, count in zip(spans, counts, strict=True):
             mask += [int(span.is_scored)] * (count - len(mask))
         return ids, mask
 
     def _without_templating(self, example: ChatExample) -> TextExample | ChatExample:
-        """Text that has been through the template once does not go through it again."""
+        """Turns messages that already hold templated text into plain text, so that no template is applied twice."""
         framing, (*system, question) = self.template.framing, example.prompt
         header, closing, text = framing.generation_prompt, framing.after_question.strip(), question["content"]
         is_whole = bool(closing) and text.rstrip().endswith(closing)

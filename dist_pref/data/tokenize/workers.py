@@ -1,4 +1,4 @@
-"""Reads rows in helper processes, and gives the results in order."""
+"""Tokenises rows in worker processes, and yields the results in order."""
 
 import itertools
 import math
@@ -22,9 +22,9 @@ from dist_pref.data.read.sources import Place
 from dist_pref.errors import UsageError
 
 _ROWS_IN_A_TASK, _BYTES_IN_A_TASK = 64, 2**20
-# Data that is tokenised sooner than this would gain nothing from helpers, which take about as long to start and stop.
+# Data that is tokenised sooner than this would gain nothing from workers, which take about as long to start and stop.
 _SECONDS_ALONE = 0.5
-# The one process that reads the files could feed no more.
+# One process reads the files, and could not keep more workers busy.
 _MOST_WORKERS = 32
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # Terminals and launchers send these to the whole process group, and a worker's death would break off the checkpoint.
@@ -36,9 +36,9 @@ T = TypeVar("T")
 def read_rows(
     read: Callable[[Place, Row], T | UsageError], rows: Iterator[tuple[Place, Row]], workers: int | None, ahead: int
 ) -> Generator[T, None, None]:
-    """Unless `workers` is given, this process starts alone, and the node's spare cores take over if the data lasts.
+    """Yields `read` of each row. If `workers` is None, workers start only once the data has proved large enough.
 
-    With `ahead`, helpers keep that many rows ready while the run trains.
+    The workers keep up to `ahead` rows ready while the run trains.
     """
     if workers is None:
         workers, seconds = _spare_cores(while_training=ahead > 0), 0.0
@@ -46,7 +46,7 @@ def read_rows(
             began = time.thread_time()
             result = read(*row)
             seconds += time.thread_time() - began
-            yield _unless_fault(result)
+            yield _raise_if_error(result)
             if workers and seconds > _SECONDS_ALONE:
                 break
     if first := next(rows, None):
@@ -54,7 +54,7 @@ def read_rows(
 
 
 def _spare_cores(*, while_training: bool) -> int:
-    """One rank of a node tokenises. The others wait for it or, beside a stream, each need a core to train."""
+    """How many workers to start. Only one rank of a node tokenises, but with a stream every rank needs a core."""
     if multiprocessing.current_process().daemon:  # such as a pool's worker, which may start no process
         return 0
     cores = len(os.sched_getaffinity(0))
@@ -66,7 +66,7 @@ def _spare_cores(*, while_training: bool) -> int:
     return min(cores, _MOST_WORKERS) if cores > 1 else 0
 
 
-def _unless_fault(result: T | UsageError) -> T:
+def _raise_if_error(result: T | UsageError) -> T:
     if isinstance(result, UsageError):
         raise result
     return result
@@ -83,22 +83,22 @@ def _in_workers(
         collate_fn=list,
         worker_init_fn=_start_worker,
         prefetch_factor=2 + ahead // (_ROWS_IN_A_TASK * workers),
-        multiprocessing_context="fork",  # any other way would import the user's script, and torch, again in each
-        generator=torch.Generator(),  # or it would draw from the run's
+        multiprocessing_context="fork",  # with any other method, each worker would import torch and the user's script
+        generator=torch.Generator(),  # so that it does not draw from the run's generator
     )
-    # Workers inherit the mask, so they are safe from the moment they start.
+    # Workers inherit the signal mask, so these signals cannot kill them even as they start.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_FOR_THE_PARENT)
     try:
         tasks: Any = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        yield from map(_unless_fault, itertools.chain.from_iterable(tasks))
+        yield from map(_raise_if_error, itertools.chain.from_iterable(tasks))
     finally:
-        private.shut_down_workers(tasks)  # a traceback would keep them alive, and Python's exit would wait for them
+        private.shut_down_workers(tasks)  # a traceback would keep the workers alive, and block Python's exit
 
 
-# Rows travel pickled, which gives their size. A fault travels as a value, to be raised after the rows before it.
+# Rows are pickled here so that their size is known. An error is sent as a value, and raised after the rows before it.
 _Task = list[bytes | UsageError]
 
 
@@ -126,7 +126,7 @@ class _Tasks(Dataset):
 
 
 def _start_worker(_: int) -> None:
-    """It lives as long as its parent."""
+    """Makes the worker ignore signals, and exit when its parent does."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's pool of threads has not survived the fork
     for number in _SIGNALS_FOR_THE_PARENT:
         signal.signal(number, signal.SIG_IGN)
