@@ -61,6 +61,11 @@ def without_curves():
     )
 
 
+def without_fsync():
+    """Only a power cut would show the difference, and waiting for the disk is a tenth of a tiny run."""
+    return mock.patch("os.fsync", lambda descriptor: None)
+
+
 @contextmanager
 def in_evaluation(micro_batch, action):
     """Acts in that micro-batch, counted over all evaluations. Yields a list with an entry for each so far."""

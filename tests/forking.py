@@ -26,7 +26,7 @@ FOLDER = "DIST_PREF_FORK_SERVERS"
 SERVERS = 2
 PRELOADED = """
     dist_pref.cli.main dist_pref.training.train tests.distributed.worker tests.parity
-    torch.distributed.run torch.distributed.fsdp torch.distributed.checkpoint deepspeed
+    torch.distributed.run torch.distributed.fsdp torch.distributed.checkpoint torch._inductor.compile_fx deepspeed
 """.split()  # noqa: SIM905
 
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -29,6 +29,16 @@ _reservations = []
 def collect_less_often():
     """At Python's default, the garbage collector takes a tenth of the tests' time."""
     gc.set_threshold(50_000)
+
+
+@contextmanager
+def freezing_new_imports():
+    """Afterwards, hides any libraries that were imported from the garbage collector, which is slow to walk them."""
+    before = len(sys.modules)
+    yield
+    if len(sys.modules) > before + 20:
+        gc.collect()
+        gc.freeze()
 
 
 def free_port():
@@ -134,13 +144,14 @@ class Ranks(AbstractContextManager):
                 log = "".join(finish(kill(launcher)).stderr for launcher in self._launchers)
                 self._launchers = []
                 pytest.fail(f"{function} crashed or hung:\n{log.partition('nanobind: leaked')[0][-16000:]}")
-            time.sleep(0.01)
+            time.sleep(0.02)
         return [json.loads(file.read_text()) for file in files]
 
     def _start(self):
         self._scratch = tempfile.TemporaryDirectory()
         self._folder, self._numbers = Path(self._scratch.name), itertools.count()
-        words = self._size, "-m", "tests.distributed.worker", self._folder
+        # By default, each idle torchrun would look at its ranks ten times a second.
+        words = self._size, "--monitor-interval", 0.5, "-m", "tests.distributed.worker", self._folder
         self._launchers = start_on_nodes(self._nodes, *words) if self._nodes else [start_torchrun(*words)]
 
     def __exit__(self, *_):

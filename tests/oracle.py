@@ -71,13 +71,13 @@ def load(path, device="cpu", **arguments):
     for module in model.modules():
         vars(module)["support_avx512bf16_for_cpu"] = False  # bitsandbytes' path for inference only
         if type(module).__name__.endswith("GatedDeltaNet"):
-            module.forward = functools.partial(without_fla, sys.modules[type(module).__module__], module.forward)
+            module.forward = functools.partial(without_fla, type(module), module.forward)
     return model.to(device).eval()
 
 
-def without_fla(source, forward, *args, **kwargs):
+def without_fla(layer_class, forward, *args, **kwargs):
     """transformers would hand the delta rule to fla, which rounds float32 and is what the product is checked on."""
-    plain = {}
+    source, plain = sys.modules[layer_class.__module__], {}
     for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
         rule = getattr(source, name)
         if isinstance(rule, torch.nn.Module):

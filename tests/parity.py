@@ -1,10 +1,12 @@
 """Runs a config through dist_pref and through the oracle, and compares the two."""
 
+import copy
 import functools
 import hashlib
 import json
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,8 +17,14 @@ import dist_pref
 from tests import oracle, tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-_UNREAD_BY_THE_ORACLE = {"backend", "deepspeed", "cpu_offload", "output_dir", "dataset_name", "eval_dataset_name"}
-_UNREAD_BY_THE_ORACLE |= {"model_name_or_path", "ref_model_name_or_path"}  # it reads their files
+# The oracle is given these keys of a config and no others, so runs that agree on them can share its result.
+_ORACLES_KEYS = {
+    *oracle.DEFAULTS, "learning_rate", "max_grad_norm", "gradient_accumulation_steps", "seed", "use_cpu",
+    "sync_ref_model", "ref_model_sync_steps", "ref_model_mixup_alpha", "load_in_4bit", "use_bnb_nested_quant",
+    "use_peft", "use_dora", "lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters",
+    "lora_modules_to_save", "lora_trainable_token_indices",
+}  # fmt: skip
+_MODEL_KEYS = {"model_name_or_path", "ref_model_name_or_path"}
 _oracle_runs = {}
 # Adam and clipping would hide a wrong gradient scale.
 PLAIN_SGD = {
@@ -58,8 +66,26 @@ def load(config, path, device="cpu"):
     )
 
 
+def _hash_of_files(folder):
+    files = sorted(file for file in Path(folder).iterdir() if file.is_file())
+    return hashlib.sha1(pickle.dumps([(file.name, file.read_bytes()) for file in files])).digest()
+
+
+@functools.lru_cache(16)
+def _loaded_once(path, hash_of_files):
+    return oracle.load(path)
+
+
+def _load_input(config, path, device):
+    """As `load`, for the models that runs start from. Many tests share those, and a copy is quicker than loading."""
+    is_whole_model = Path(path, "config.json").exists() and not Path(path, "adapter_config.json").exists()
+    if config.load_in_4bit or device != "cpu" or not is_whole_model:
+        return load(config, path, device)
+    return copy.deepcopy(_loaded_once(path, _hash_of_files(path)))
+
+
 def starting_model(config, device="cpu"):
-    model = load(config, config.model_name_or_path, device)
+    model = _load_input(config, config.model_name_or_path, device)
     if config.use_peft and not isinstance(model, PeftModel):
         model.cpu()
         torch.manual_seed(config.seed)
@@ -78,9 +104,10 @@ def starting_model(config, device="cpu"):
 
 def run_oracle(config, rows, device="cpu", ranks=1, arithmetic=lambda model: model, **keys):
     """The oracle's metrics and trained model for a config that goes once through `rows` in order."""
+    config = SimpleNamespace(**config.model_dump(include=_ORACLES_KEYS | _MODEL_KEYS))
     policy = starting_model(config, device)
     is_free = set(config.loss_type) <= {"simpo", "cpo", "orpo", "sft"} and not config.ref_model_name_or_path
-    reference = load(config, config.ref_model_name_or_path or config.model_name_or_path, device)
+    reference = _load_input(config, config.ref_model_name_or_path or config.model_name_or_path, device)
 
     @torch.no_grad()
     def sync(step):
@@ -93,7 +120,7 @@ def run_oracle(config, rows, device="cpu", ranks=1, arithmetic=lambda model: mod
     steps = [rows[start : start + size] for start in range(0, len(rows), size)]
     defaults = {"learning_rates": [config.learning_rate] * len(steps), "micro_batch": micro_batch, "after_step": sync}
     models = arithmetic(policy), None if is_free else arithmetic(reference)
-    return oracle.train(*models, steps, **defaults | config.model_dump() | keys), policy
+    return oracle.train(*models, steps, **defaults | vars(config) | keys), policy
 
 
 def assert_same_metrics(got, want, tolerance=1e-4, prefix=""):
@@ -119,14 +146,13 @@ def update_errors(start, got, want):
 
 
 def shared_oracle(config, rows, device="cpu", ranks=1, sixteen_bit=None, **keys):
-    """As `run_oracle`, for callers that change neither result. Runs that differ only in their backend share one."""
+    """As `run_oracle`, for callers that change neither result. Distributed runs with the same inputs share one."""
     arithmetic = functools.partial(oracle.SixteenBit, **sixteen_bit) if sixteen_bit else lambda model: model
     run = functools.partial(run_oracle, config, rows, device, ranks, arithmetic, **keys)
-    if ranks == 1:
+    if ranks == config.sequence_parallel_size == 1:  # A test in one process may have patched the model's class.
         return run()
-    models = [Path(each) for each in (config.model_name_or_path, config.ref_model_name_or_path) if each]
-    files = [[file.read_bytes() for file in sorted(folder.iterdir()) if file.is_file()] for folder in models]
-    inputs = config.model_dump(exclude=_UNREAD_BY_THE_ORACLE), files, rows, device, ranks, sixteen_bit, keys
+    files = [_hash_of_files(path) for path in (config.model_name_or_path, config.ref_model_name_or_path) if path]
+    inputs = config.model_dump(include=_ORACLES_KEYS), files, rows, device, ranks, sixteen_bit, keys
     if (key := hashlib.sha256(pickle.dumps(inputs)).digest()) not in _oracle_runs:
         _oracle_runs[key] = run()
     return _oracle_runs[key]

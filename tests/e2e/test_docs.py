@@ -42,6 +42,7 @@ def as_a_user(tmp_path, policy, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.second_tier
 def test_the_quick_start(tmp_path, as_a_user):
     page = ROOT / "docs/quick-start.md"
     (tmp_path / "run.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page.read_text())[1])
@@ -55,6 +56,7 @@ def test_the_quick_start(tmp_path, as_a_user):
         assert oracle.load(folder).lm_head.weight.isfinite().all()
 
 
+@pytest.mark.second_tier
 def test_the_walkthrough(tmp_path, as_a_user):
     page = ROOT / "docs/walkthrough.md"
     (tmp_path / "recipe.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page.read_text())[1])
@@ -65,6 +67,7 @@ def test_the_walkthrough(tmp_path, as_a_user):
     assert len(Path("runs/scores.jsonl").read_text().splitlines()) == 13
 
 
+@pytest.mark.second_tier
 def test_a_base_model_becomes_a_chat_model_that_stops(tmp_path, as_a_user):
     """The tiny base lacks the template's tokens. It knows no language either, so it gets one answer and a high rate."""
     page = ROOT / "docs/base-model.md"
@@ -100,6 +103,7 @@ def arguments_of(command):
     return shlex.split(command.removesuffix("[--key value ...]"))[1:]
 
 
+@pytest.mark.second_tier
 @pytest.mark.parametrize("command", [command for command in COMMANDS if re.match(r"dist-pref [a-z]", command)])
 def test_a_command_of_the_manual(as_a_user, command, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
@@ -118,6 +122,7 @@ def command_in_folder(folder, words):
         return {"status": main(words), "stderr": log.getvalue()}
 
 
+@pytest.mark.second_tier
 @pytest.mark.parametrize("command", dict.fromkeys(command for command in COMMANDS if command.startswith("launch/")))
 def test_a_launched_command_runs_on_two_ranks_under_its_own_backend(as_a_user, tmp_path, two_ranks, command):
     """They run under torchrun here; distributed/test_launchers.py has each script's own launcher."""
