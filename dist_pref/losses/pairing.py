@@ -69,7 +69,10 @@ class Pairing:
     @cached_property
     def answer_values(self) -> dict[str, Tensor]:
         """The rows' further values, each shaped as `by_example` shapes it, with NaN where there is no answer."""
-        return {name: to_device(each.padded(np.nan).T, self._device) for name, each in self._values.items()}
+        return {
+            name: to_device((each.padded(np.nan) if self._has_lists else each.flat.reshape(-1, 2)).T, self._device)
+            for name, each in self._values.items()
+        }
 
     def sides(self, per_answer: Tensor) -> Tensor:
         """From [answers, ...] to [2, pairs, ...], with the chosen answers first."""
