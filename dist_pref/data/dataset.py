@@ -198,7 +198,7 @@ class MismatchedDataset(ExampleDataset):
     """
 
     def __init__(self, data: ExampleDataset, seed: int | None, group: int, max_length: int | None) -> None:
-        super().__init__(data._chunks, data.reports, data._processor, data._rows)
+        vars(self).update(vars(data))  # it shares all but the lengths and the digest with `data`
         order, place = epoch_order(len(data), seed, 0), np.arange(len(data))
         self._matched, self._partners = data, np.empty_like(order)
         self._partners[order] = order[np.where(place % group, place, np.minimum(place + group, len(data))) - 1]

@@ -69,16 +69,16 @@ def _check_config(config: Any) -> None:
 
 def _replace_forward(model: PreTrainedModel, options: HeadOptions) -> None:
     # Kept on the model, not in the closure, so that a deep copy scores itself.
-    model._forward_without_head = vars(model).get("_forward_without_head", model.forward)
-    model._padded_scorer = PaddedScorer(model)
+    model._dist_pref_forward = vars(model).get("_dist_pref_forward", model.forward)
+    model._dist_pref_scorer = PaddedScorer(model)
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against the signature
     def forward(self: PreTrainedModel, *args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
         if not fused_lm_head:
-            return self._forward_without_head(*args, **inputs)
+            return self._dist_pref_forward(*args, **inputs)
         # accelerate wraps `forward` in an autocast that must not be entered twice.
         with replaced_forward(self, types.MethodType(type(self).forward, self)):
-            return _fused_output(self._padded_scorer, options, *args, **inputs)
+            return _fused_output(self._dist_pref_scorer, options, *args, **inputs)
 
     model.forward = types.MethodType(forward, model)
 

@@ -204,7 +204,7 @@ class _Writer:
         """Returns the exchanges' texts, and the history and the prompt of the reply that follows them."""
         written = []
         for exchange in exchanges:
-            texts, prompt = self._exchange(history, prompt, exchange, first)
+            texts, prompt = self.write_exchange(history, prompt, exchange, first)
             history, first = history + exchange, None
             written.append(texts)
         return written, history, prompt
@@ -217,8 +217,8 @@ class _Writer:
 
         def write(before: list[Message], exchange: Exchange) -> Written:
             if len(before) == len(history):
-                return writer._exchange(before, prompt, exchange, first)[0]
-            return writer._exchange(before, template.render(before, for_generation=True), exchange, None)[0]
+                return writer.write_exchange(before, prompt, exchange, first)[0]
+            return writer.write_exchange(before, template.render(before, for_generation=True), exchange, None)[0]
 
         sources = sources_of(template.renderer.chat_template, template.kwargs)
         words = {"<think>", "</think>", *self.ends}.union(*map(words_looked_for, sources))
@@ -232,7 +232,7 @@ class _Writer:
         self.notes.update(writer.notes)
         return written, before, template.render(before, for_generation=True)
 
-    def _exchange(
+    def write_exchange(
         self, before: list[Message], prompt: str, exchange: Exchange, text: str | None
     ) -> tuple[Written, str]:
         """Returns the exchange's texts, and the next reply's prompt. `text` is this reply's text, if known."""
