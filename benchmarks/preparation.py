@@ -71,7 +71,7 @@ def cpu_seconds() -> float:
 
 
 def prepare(file: Path, **keys: Any) -> dict[str, float]:
-    inputs = Inputs(Config(dataset_name=str(file), **keys))
+    inputs = Inputs.resolve(Config(dataset_name=str(file), **keys))
     began, cpu_began = time.perf_counter(), cpu_seconds()
     data = inputs.prepare(train_sources(inputs.config))
     times = {"Wall, s": time.perf_counter() - began, "CPU, s": cpu_seconds() - cpu_began}
@@ -80,7 +80,7 @@ def prepare(file: Path, **keys: Any) -> dict[str, float]:
 
 def against_template(file: Path, **keys: Any) -> dict[str, float]:
     """The CPU time of one row, and of one `apply_chat_template` that tokenises it. Each is the least of five."""
-    inputs = Inputs(Config(dataset_name=str(file), max_length=None, **keys))
+    inputs = Inputs.resolve(Config(dataset_name=str(file), max_length=None, **keys))
     (reader,) = inputs.readers(train_sources(inputs.config))
     ((place, row),) = reader.source
     ours, theirs = (

@@ -20,7 +20,7 @@ from dist_pref.training.setup.inputs import Inputs
 
 @torch.no_grad()
 def capture(model_name: str, dataset: str, pairs: int, file: str) -> None:
-    inputs = Inputs(Config(model_name_or_path=model_name, dataset_name=dataset))
+    inputs = Inputs.resolve(Config(model_name_or_path=model_name, dataset_name=dataset))
     model = inputs.policy.load(torch.device("cpu"))
     hidden, targets = [], []
     for prompt, answers, *_ in itertools.islice(inputs.prepare(train_sources(inputs.config)), pairs):

@@ -66,7 +66,7 @@ Row = dict[str, str]
 
 def read_pairs(data: str, model: str) -> list[Row]:
     """As templated text that ends with the end token, which both trainers tokenise alike. They come shuffled."""
-    inputs = Inputs(dist_pref.Config(model_name_or_path=model, dataset_name=data))
+    inputs = Inputs.resolve(dist_pref.Config(model_name_or_path=model, dataset_name=data))
     decode, rows = inputs.tokenizer.decode, []
     for prompt, (chosen, rejected), *_ in inputs.prepare(train_sources(inputs.config)):
         if len(prompt) + max(len(chosen), len(rejected)) <= MAX_LENGTH and chosen != rejected:

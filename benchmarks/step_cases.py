@@ -64,7 +64,7 @@ def draw_pairs(data: str, tokenizer: str) -> list[Words]:
             for _ in range(count)
         ]
     else:
-        inputs = Inputs(Config(model_name_or_path=tokenizer, dataset_name=data, max_length=MAX_LENGTH))
+        inputs = Inputs.resolve(Config(model_name_or_path=tokenizer, dataset_name=data, max_length=MAX_LENGTH))
         given = inputs.prepare(train_sources(inputs.config)).lengths
         rows = zip(given.prompts, given.answers.at(0), given.answers.at(1), strict=True)
         lengths = itertools.islice(itertools.cycle(rows), count)

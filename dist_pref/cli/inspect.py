@@ -8,11 +8,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from dist_pref.data.example import Example
-from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
-from dist_pref.training.loader import training_loader
-from dist_pref.training.setup.inputs import Inputs
-from dist_pref.training.setup.start import with_checkpoints_exported
+from dist_pref.training.setup.start import read_training_data
 
 _ROWS_SHOWN = 3
 _SIDES = ("chosen", "rejected")
@@ -20,8 +17,8 @@ _SIDES = ("chosen", "rejected")
 
 def inspect_lines(config: Config, *, as_json: bool) -> Iterator[str]:
     """Yields the first rows, token by token, and the mean lengths. With `as_json`, the ids of every kept row."""
-    inputs = Inputs(config, with_checkpoints_exported(config))
-    loader = training_loader(inputs, World.alone(on_gpu=False))
+    training = read_training_data(config)
+    inputs, loader = training.inputs, training.loader
     if as_json:
         yield from (json.dumps(_as_row(example)) for example in loader.examples())
         return

@@ -113,7 +113,7 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
     from dist_pref.cli.estimate.command import Estimator
     from dist_pref.cli.inspect import inspect_lines
     from dist_pref.training.evaluation import evaluate
-    from dist_pref.training.output.reporting import to_json
+    from dist_pref.training.output.history import to_json
     from dist_pref.training.train import train
 
     if config.disable_tqdm or launched_rank():

@@ -112,7 +112,8 @@ class _Clock(Hook):
         self._last = time.perf_counter(), 0
 
     def start(self, state: RunState) -> None:
-        state.models.remembered = None  # so that the reference runs in every step, as in a first epoch
+        if state.models.reference:
+            state.models.reference.forget_scores()
 
     def run(self, state: RunState) -> None:
         (then, tokens), self._last = self._last, (time.perf_counter(), state.progress.tokens)

@@ -10,7 +10,6 @@ from dist_pref.errors import UsageError
 
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
-_MOST_KEYS_BY_HAND = 60
 
 
 def nearest(name: object, names: Iterable[str], cutoff: float = 0.55) -> str:
@@ -43,13 +42,8 @@ class Options(BaseModel):
         return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
 
     def is_given(self, key: str) -> bool:
-        """Whether the user has set `key`, if only to its default. In a resolved config, only changed keys count."""
-        return self.is_changed(key) or (key in self.model_fields_set and not self.is_resolved(self.model_fields_set))
-
-    @classmethod
-    def is_resolved(cls, keys: Iterable[str]) -> bool:
-        """A run's `dist_pref.yaml` lists every key of its version, unless a few were deleted. Nobody types so many."""
-        return len(cls.model_fields.keys() & set(keys)) > max(len(cls.model_fields) * 2 / 3, _MOST_KEYS_BY_HAND)
+        """Whether the user has set `key`, even if only to its default."""
+        return key in self.model_fields_set
 
     def asks_for(self, key: str) -> bool:
         """Whether `key` needs anything done: a default of none, false or 0 holds by itself."""

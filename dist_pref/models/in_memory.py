@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class InMemorySource(ModelSource):
         inner = check_loaded(model)
         self.model = _plain(inner)
         self.name, self._options = inner.name_or_path or type(inner).__name__, options
-        self.config, self.adapter, self.base = copy.deepcopy(inner.config), None, self
+        self.config, self.adapter, self._base = copy.deepcopy(inner.config), None, None
         self.keeps_towers = options.keep_vision_tower
         self.with_vision = type(inner) is MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(inner.config), None)
         self.learnt_tokens = getattr(inner, _LEARNT_TOKENS, {})
@@ -78,10 +77,11 @@ class InMemorySource(ModelSource):
     def digest(self) -> str:
         return hash_tensors(self.model.state_dict(), _settings(self.config.to_diff_dict()))
 
-    def move_to(self, folder: Path) -> None:
-        """The model has been saved there."""
-        self.name, self.files = str(folder), ModelSource(str(folder), self._options)
-        self.config.architectures = self.files.config.architectures
+    def saved_at(self, folder: str) -> "InMemorySource":
+        """The same model, once it has been saved to `folder`."""
+        files, config = ModelSource(folder, self._options), copy.deepcopy(self.config)
+        config.architectures = files.config.architectures
+        return self.changed(name=folder, files=files, config=config)
 
     @property
     def has_stored_config(self) -> bool:
@@ -91,8 +91,7 @@ class InMemorySource(ModelSource):
         own, files = self.model.state_dict(), self.files
         if not files or not (self.has_stored_config or files.can_see):
             return False
-        files.with_vision = self.with_vision
-        stored = files.load(torch.device("cpu")).state_dict()
+        stored = files.changed(with_vision=self.with_vision).load(torch.device("cpu")).state_dict()
         return stored.keys() == own.keys() and all(torch.equal(stored[key], own[key].to(stored[key])) for key in own)
 
     @property

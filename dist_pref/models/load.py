@@ -28,7 +28,7 @@ _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "use_cac
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LoadSpec:
     """Which model to build, and for what."""
 
     source: ModelSource
@@ -56,6 +56,9 @@ class Recipe:
             if self.source.adapter and has_weights:
                 replaced = lora.load_weights(root, self.source)
         return root.train() if self.is_trained else root.requires_grad_(False).eval(), replaced
+
+
+Recipe = LoadSpec
 
 
 @dataclass(frozen=True)
@@ -106,32 +109,32 @@ class LoadedModel:
     unrounded: dict[str, Tensor] = field(default_factory=dict)
 
 
-def load_base_model(recipe: Recipe, world: World) -> LoadedModel:
-    source = recipe.source
+def load_base_model(spec: LoadSpec, world: World) -> LoadedModel:
+    source = spec.source
     # Quantised weights have state beside their tensors, so every rank reads its own.
     has_weights = world.is_main or source.is_quantised
     # First, so that the host never holds two models.
-    whole = _hollow_whole(recipe) if world.is_main and recipe.is_trained else None
-    model = recipe.load(world.device) if has_weights else source.skeleton()
+    whole = _hollow_whole(spec) if world.is_main and spec.is_trained else None
+    model = spec.load(world.device) if has_weights else source.skeleton()
     identity = _fingerprint(model, source.stored_config()) if world.is_main else ""
-    unrounded = _round_by_the_rule(model, recipe) if has_weights and not source.is_quantised else {}
+    unrounded = _round_by_the_rule(model, spec) if has_weights and not source.is_quantised else {}
     origin = whole and towers.Origin.of(model, whole)
     return LoadedModel(model, model, has_weights, identity, origin, unrounded=unrounded)
 
 
 @torch.no_grad()
-def _round_by_the_rule(model: PreTrainedModel, recipe: Recipe) -> dict[str, Tensor]:
+def _round_by_the_rule(model: PreTrainedModel, spec: LoadSpec) -> dict[str, Tensor]:
     """Loading rounds to nearest, which would erase an earlier run's update. Returns `LoadedModel.unrounded`.
 
     The fingerprint is taken before this, and so does not depend on the rule.
     """
-    source = recipe.source
+    source = spec.source
     if model.dtype == torch.float32:
         return {}
     if isinstance(source, InMemorySource):
         stored = source.model
     elif (dtypes := StoredWeights(source, model).dtypes()) and dtypes.main != model.dtype:
-        stored = recipe.load(torch.device("cpu"), as_oracle=True)
+        stored = spec.load(torch.device("cpu"), as_oracle=True)
     else:
         return {}
     set_aside, unrounded = set(map(id, towers.outside_language_model(model))) if source.sets_towers_aside else (), {}
@@ -144,24 +147,24 @@ def _round_by_the_rule(model: PreTrainedModel, recipe: Recipe) -> dict[str, Tens
     return unrounded
 
 
-def twin_of(base: LoadedModel) -> LoadedModel:
+def sharing_tensors(base: LoadedModel) -> LoadedModel:
     """A second model on the same host tensors, which nothing writes to: a backend takes copies of them."""
     shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in base.model.parameters()}
     model = copy.deepcopy(base.model, memo=shared)
     return replace(base, root=model, model=model)
 
 
-def adapt(base: LoadedModel, recipe: Recipe, world: World) -> LoadedModel:
+def adapt(base: LoadedModel, spec: LoadSpec, world: World) -> LoadedModel:
     """Adds any adapter, keeps a shell for saving, and takes out vision towers that the run does not need."""
-    source, model, identity = recipe.source, base.model, base.fingerprint
-    root, replaced = recipe.assemble(model, has_weights=base.has_weights)
+    source, model, identity = spec.source, base.model, base.fingerprint
+    root, replaced = spec.assemble(model, has_weights=base.has_weights)
     if world.is_main and source.adapter:
         identity += _adapter_fingerprint(root, lora.TRAINED, replaced)
     if world.is_main and source.tokens.new:  # their rows follow from the weights and their pieces
         identity += hash_json(source.tokens.new)
     if source.adapter and base.has_weights:
         _round_adapter_by_the_rule(root, source)
-    shell = _shell_of(root, base, source) if world.is_main and recipe.is_trained else None
+    shell = _shell_of(root, base, source) if world.is_main and spec.is_trained else None
     if source.sets_towers_aside:
         towers.remove_towers(model)
     return replace(base, root=root, fingerprint=identity, shell=shell, unrounded={})
@@ -196,15 +199,15 @@ def _held_dtypes(source: ModelSource, model: PreTrainedModel) -> Dtypes:
     return Dtypes.of((source.model if isinstance(source, InMemorySource) else model).state_dict())
 
 
-def _hollow_whole(recipe: Recipe) -> PreTrainedModel | None:
+def _hollow_whole(spec: LoadSpec) -> PreTrainedModel | None:
     """If only the language model of a vision-language model is loaded: the whole, with just the other weights."""
-    source, is_adapter = recipe.source, bool(recipe.source.adapter or recipe.new_adapter)
+    source, is_adapter = spec.source, bool(spec.source.adapter or spec.new_adapter)
     if isinstance(source, InMemorySource):
         files = source.files
         if is_adapter or not files or type(source.config) is type(files.config) or not weight_files(files):
             return None
         source = files
-    if recipe.source.with_vision or not source.can_see or source.lacks_towers:
+    if spec.source.with_vision or not source.can_see or source.lacks_towers:
         return None
     if is_adapter:
         return source.skeleton(whole=True)

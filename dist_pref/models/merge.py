@@ -13,7 +13,7 @@ from dist_pref import private
 from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
 from dist_pref.models import lora
-from dist_pref.models.load import Recipe, Shell, without_language_model
+from dist_pref.models.load import LoadSpec, Shell, without_language_model
 from dist_pref.models.source import ModelSource
 from dist_pref.models.towers import Origin
 
@@ -28,7 +28,7 @@ def merged(source: ModelSource, spiller: Spiller) -> Shell:
     leaves_towers = source.can_see and not source.with_vision and not source.lacks_towers
     whole = without_language_model(_plain(source.load_whole(), source, spiller)) if leaves_towers else None
     model = _plain(source.load(torch.device("cpu")), source, spiller)
-    adapted: Any = Recipe(source).assemble(model.float(), has_weights=True)[0]
+    adapted: Any = LoadSpec(source).assemble(model.float(), has_weights=True)[0]
     _check_has_biases(model, source)
     expected = _logits(model)
     _untie_if_adapted(model)

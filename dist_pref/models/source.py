@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from accelerate import init_empty_weights
@@ -50,9 +50,17 @@ _DEQUANTISED = ("fp8", "mxfp8", "mxfp4")
 
 
 class ModelSource(ModelFiles):
-    """A folder or hub name that holds a model, or an adapter that names its base model."""
+    """A folder or hub name that holds a model, or an adapter that names its base model.
+
+    A source never changes. `changed` makes a copy with other values of the three attributes below.
+    """
 
     tokens = TokenChanges()
+    # Whether a vision-language model is loaded whole, and not as its language model alone.
+    with_vision: bool
+    # Whether its vision towers stay in the model that runs. Otherwise they are set aside until the result is saved.
+    keeps_towers: bool
+
     # Tokens that an earlier run has given to a loaded model, whose files know nothing of them.
     learnt_tokens: Mapping[str, int] = {}
 
@@ -73,7 +81,7 @@ class ModelSource(ModelFiles):
         if revision is not None and Path(name).is_dir():
             raise UsageError(f"{name} is a folder, which has no revisions; remove model_revision.")
         self.adapter: PeftConfig | None = None
-        self.base = self
+        self._base: ModelSource | None = None
         with self._reading():
             if options.trust_remote_code and revision and not code_revision:
                 self._check_holds_its_code()
@@ -81,19 +89,27 @@ class ModelSource(ModelFiles):
                 self.adapter = PeftConfig.from_pretrained(name, revision=revision)
                 adapters = [*base_of, name]
                 base = _base_name(self.adapter, adapters)
-                self.base = ModelSource(base, options, self.adapter.revision, code_revision, base_of=adapters)
+                self._base = ModelSource(base, options, self.adapter.revision, code_revision, base_of=adapters)
                 self.config: PreTrainedConfig = self.base.config
             else:
                 self.config = AutoConfig.from_pretrained(name, **self._hub_arguments)
         self._check_is_language_model()
         self._check_quantisation()
-        # Whether a vision-language model's towers are part of the model that runs. Data with images sets it.
         self.keeps_towers = options.keep_vision_tower
         self.with_vision = self.can_see and (
             self.keeps_towers
             or not self._has_text_class
             or (self.adapter is not None and has_language_model(self.adapter_weights()))
         )
+
+    @property
+    def base(self) -> "ModelSource":
+        """The source of an adapter's base model. A whole model is its own base."""
+        return self._base or self
+
+    def changed(self, **values: Any) -> Self:
+        vars(other := copy.copy(self)).update(values)
+        return other
 
     def _check_holds_its_code(self) -> None:
         for file in filter(None, map(self.path_of, _FILES_THAT_NAME_CODE)):

@@ -1,6 +1,5 @@
 """Calls transformers' `TrainerCallback`s, which can read the metrics and stop the run."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +9,13 @@ from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
 from dist_pref.training.loop import Hook, RunState
-from dist_pref.training.output.best import best_line
-from dist_pref.training.output.reporting import Reporter
+from dist_pref.training.output.history import History
 
 _EVENTS = ("on_init_end", "on_train_begin", "on_step_end", "on_evaluate", "on_log", "on_train_end")
 
 
 class Callbacks:
-    """Every rank calls its own. They get the config as `args`."""
+    """Every rank calls its own callbacks, which get the config as `args`."""
 
     def __init__(self, callbacks: Sequence[Any], config: Config) -> None:
         self.callbacks = [each() if isinstance(each, type) else each for each in callbacks or ()]
@@ -46,37 +44,39 @@ class Callbacks:
 
 
 class RunCallbacks(Hook):
-    def __init__(self, callbacks: Callbacks, reporter: Reporter) -> None:
-        self._callbacks, self._reporter, self._written = callbacks, reporter, reporter.lines
-        callbacks.state.log_history = list(map(json.loads, reporter.lines.splitlines()))
+    catches_up = True
+
+    def __init__(self, callbacks: Callbacks, history: History) -> None:
+        self._callbacks, self._reported = callbacks, history.lines[-1:]
+        callbacks.state.log_history = list(map(dict, history.records))
 
     def start(self, state: RunState) -> None:
         self._call(state, "on_init_end")
         self._call(state, "on_train_begin")
-        self._report(state)
+        self.run(state)
 
     def run(self, state: RunState) -> None:
-        self._call(state, "on_step_end")
-        self._report(state)
-
-    def on_early_end(self, state: RunState) -> None:
-        self._report(state)
+        if self._callbacks.state.global_step < state.progress.step:
+            self._call(state, "on_step_end")
+        if state.history.lines[-1:] != self._reported:
+            self._report(state)
+        if state.backend.world.any(self._callbacks.control.should_training_stop):
+            state.end_early("a callback")
 
     def on_train_end(self, state: RunState) -> None:
         self._call(state, "on_train_end")
 
     def _report(self, state: RunState) -> None:
-        shown, lines = self._callbacks.state, self._reporter.lines
-        if lines != self._written:
-            self._written, line = lines, json.loads(lines.splitlines()[-1])
-            shown.log_history = [*(each for each in shown.log_history if each["step"] != line["step"]), line]
-            self._call(state, "on_log", logs=dict(line))
-            if state.eval_metrics:
-                self._call(state, "on_evaluate", metrics=dict(state.eval_metrics))
-                if state.config.tracks_best and (best := best_line(lines, state.config)):
-                    shown.best_metric, shown.best_global_step = best[state.config.best_metric], best["step"]
-        if state.backend.world.any(self._callbacks.control.should_training_stop):
-            state.end_early("a callback")
+        """Passes on the newest record, which is either new or has been joined by an evaluation."""
+        shown, record, self._reported = self._callbacks.state, state.history.records[-1], state.history.lines[-1:]
+        if shown.log_history and shown.log_history[-1]["step"] == record["step"]:
+            shown.log_history.pop()
+        shown.log_history.append(dict(record))
+        self._call(state, "on_log", logs=dict(record))
+        if state.eval_metrics:
+            self._call(state, "on_evaluate", metrics=dict(state.eval_metrics))
+            if state.config.tracks_best and (best := state.history.best()):
+                shown.best_metric, shown.best_global_step = best[state.config.best_metric], best["step"]
 
     def _call(self, state: RunState, event: str, **arguments: Any) -> None:
         shown, progress = self._callbacks.state, state.progress

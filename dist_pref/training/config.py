@@ -12,7 +12,7 @@ from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
-from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, computed_field, field_validator, model_validator
 
 from dist_pref.backends.options import EngineOptions, check_steps_or_fraction, in_steps
 from dist_pref.common.limits import LARGEST_CONFIG, TOO_DEEP, check_limits, too_large
@@ -23,7 +23,9 @@ from dist_pref.errors import UsageError
 from dist_pref.losses.options import LossOptions
 from dist_pref.models.options import LoraOptions, ModelOptions, ReferenceOptions
 from dist_pref.training.recipes.translate import OTHER_KEYS, TRANSLATED_KEYS, in_our_keys
+from dist_pref.training.upgrade import versioned_config
 
+_FORMAT_VERSION = 1
 _PATH_KEYS = (
     "model_name_or_path", "ref_model_name_or_path", "chat_template_path", "output_dir",
     "ref_cache_dir", "deepspeed", "resume_from_checkpoint", "scores_path",
@@ -80,10 +82,11 @@ class OutputOptions(Options):
     def trackers(self) -> list[str]:
         return [name for name in self.report_to if name != "none"]
 
-    def steps_between_evaluations(self, epoch_steps: int, total_steps: int) -> int:
+    def evaluates_after(self, step: int, epoch_steps: int, total_steps: int) -> bool:
+        every = epoch_steps if self.eval_strategy == "epoch" else total_steps
         if self.eval_strategy == "steps" or self.eval_steps:
-            return in_steps(self.eval_steps or self.logging_steps, total_steps)
-        return epoch_steps if self.eval_strategy == "epoch" else total_steps
+            every = in_steps(self.eval_steps or self.logging_steps, total_steps)
+        return step % every == 0 or step == total_steps
 
     @model_validator(mode="after")
     def _check_output(self) -> Self:
@@ -218,7 +221,23 @@ class Config(
     """Every setting of a run, as keyword arguments. docs/config.md lists them."""
 
     def __init__(self, **values: Any) -> None:
-        super().__init__(**self._in_our_keys(values))
+        super().__init__(**self._in_our_keys(self._as_asked(values)))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def format_version(self) -> int:
+        """Every dump of a config has this key, and so does a run's `dist_pref.yaml`."""
+        return _FORMAT_VERSION
+
+    @classmethod
+    def _as_asked(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A dump lists every key. Its defaults are dropped, because an option that has no effect would be refused."""
+        values, fields = versioned_config(values), cls.model_fields
+        if (version := values.pop("format_version", None)) is None:
+            return values
+        if version != _FORMAT_VERSION:
+            raise UsageError(f"format_version is {version!r}, so the config is from a newer dist_pref; upgrade.")
+        return {key: value for key, value in values.items() if key not in fields or value != fields[key].default}
 
     @classmethod
     def _in_our_keys(cls, recipe: dict[str, Any], overriding: Collection[str] = ()) -> dict[str, Any]:
@@ -237,9 +256,7 @@ class Config(
         """An override of None unsets the file's key, unless None is a value of that key."""
         fields = cls.model_fields
         text_keys = [key for key, field in fields.items() if field.annotation in (str, str | None)]
-        values = read_config_file(path, [*text_keys, "dataset_name", "eval_dataset_name"])
-        if cls.is_resolved(values):  # so that its defaults do not count as asked for
-            values = {key: value for key, value in values.items() if key not in fields or value != fields[key].default}
+        values = cls._as_asked(read_config_file(path, [*text_keys, "dataset_name", "eval_dataset_name"]))
         unset = {
             key
             for key in fields
@@ -255,7 +272,7 @@ class Config(
 
     def with_keys(self, keys: dict[str, Any]) -> Self:
         """A checked copy. A value of None unsets its key."""
-        own = {key: getattr(self, key) for key in self.model_fields_set if self.is_given(key) and key not in keys}
+        own = {key: getattr(self, key) for key in self.model_fields_set if key not in keys}
         return type(self)(**own, **{key: value for key, value in keys.items() if value is not None})
 
     def check_for_training(self) -> None:
@@ -268,7 +285,9 @@ class Config(
         if not (self.eval_steps or self.eval_strategy in ("steps", "epoch")):
             raise UsageError("There is no best step without evaluations on the way; set eval_steps or eval_strategy.")
         named = list(self.eval_dataset_name) if isinstance(self.eval_dataset_name, dict) else []
-        prefixes = [f"eval_{name}_" for name in named] + ["eval_"] * bool(self.test_split_size or not named)
+        prefixes = [f"eval_{name}_" for name in named]
+        if self.test_split_size or not named:
+            prefixes.append("eval_")
         of_samples = [prefix + name for prefix in prefixes for name in (STOPPED_SHARE, MEAN_LENGTH)]
         if self.best_metric in of_samples and not self.num_eval_samples:
             raise UsageError(f"{self.best_metric} comes from generated answers; set num_eval_samples.")

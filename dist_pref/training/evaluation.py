@@ -19,11 +19,11 @@ from dist_pref.training.callbacks import Callbacks
 from dist_pref.training.checkpoint.folders import list_checkpoints
 from dist_pref.training.checkpoint.format import read_checkpoint
 from dist_pref.training.config import Config
-from dist_pref.training.loader import evaluation_sets
+from dist_pref.training.loader import read_for_evaluation
 from dist_pref.training.output.reporting import eval_prefix, progress_bar
 from dist_pref.training.output.scores import check_scores_path, write_scores
 from dist_pref.training.setup.data import BatchedData
-from dist_pref.training.setup.models import Models, load_models, policy_recipe
+from dist_pref.training.setup.models import Models, load_models, policy_spec
 from dist_pref.training.setup.objects import taking_objects
 from dist_pref.training.setup.start import started
 from dist_pref.training.step import Pass
@@ -104,13 +104,14 @@ def evaluate(
         config, objects = held.enter_context(taking_objects(config, model, ref_model, tokenizer, None, eval_dataset))
         listeners = Callbacks(callbacks, config)
         held.enter_context(guarding_log())
-        backend, inputs = held.enter_context(started(config, objects))
+        backend, sources = held.enter_context(started(config, objects))
         world, file = backend.world, Path(config.scores_path or "")
         if config.scores_path:
             world.on_main(lambda: check_scores_path(file))
         split = world.on_main(lambda: _split_of_run(config))
-        sets, rows = evaluation_sets(inputs, world, None, split), list[dict[str, Any]]()
-        models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=False), [*sets.values()])
+        inputs, sets = read_for_evaluation(config, sources, world, split)
+        models = load_models(inputs, backend, policy_spec(config, inputs.sources, is_trained=False), [*sets.values()])
+        rows = list[dict[str, Any]]()
         scores = score_sets(sets, models, backend, config, rows=rows if config.scores_path else None)
         if config.scores_path:
             world.on_main(lambda: write_scores(rows, file), no_timeout=True)

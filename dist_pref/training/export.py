@@ -47,8 +47,9 @@ from dist_pref.training.output.model import TrainedModel
 from dist_pref.training.output.summary import card_name, copy_summary
 from dist_pref.training.output.tokenizer import open_preprocessor
 from dist_pref.training.setup.inputs import Inputs
-from dist_pref.training.setup.models import has_base, policy_recipe
+from dist_pref.training.setup.models import has_base, policy_spec
 from dist_pref.training.setup.objects import Objects
+from dist_pref.training.setup.sources import Sources
 
 logger = logging.getLogger(__name__)
 
@@ -203,7 +204,7 @@ def _chosen_in(source: Path, options: ExportOptions) -> Path:
 
 
 def _export_saved(source: Path, staging: Path, options: ExportOptions) -> None:
-    for key in ("chat_template_path", *["model_name_or_path"] * (not options.merge_adapter)):
+    for key in ["chat_template_path"] if options.merge_adapter else ["chat_template_path", "model_name_or_path"]:
         if getattr(options, key):
             raise UsageError(f"{key} is for a checkpoint, and {source} holds a finished model; remove it.")
     if not options.merge_adapter:
@@ -255,12 +256,11 @@ def _shared_keys(options: Config | ExportOptions) -> dict[str, Any]:
 
 def _inputs(options: ExportOptions, preprocessor: Any = None, **keys: object) -> Inputs:
     config = Config(output_dir=options.output_dir, use_cpu=True, reference_free=True, **_shared_keys(options), **keys)
-    return Inputs(config, Objects(tokenizer=preprocessor))
+    return Inputs.resolve(config, Sources.open(config, Objects(tokenizer=preprocessor)))
 
 
 def _merge(adapter: Path, staging: Path, options: ExportOptions) -> None:
-    inputs = _inputs(options, model_name_or_path=str(adapter), save_dtype=options.save_dtype)
-    inputs.use_any_processor()
+    inputs = _inputs(options, model_name_or_path=str(adapter), save_dtype=options.save_dtype).with_any_processor()
     TrainedModel(merged(inputs.policy, inputs.config.spiller()), {}, inputs).write(staging)
     ModelSource(str(staging), inputs.config).load(torch.device("cpu"))  # it refuses files that lack a tensor
 
@@ -275,7 +275,7 @@ def _export_checkpoint(
 ) -> None:
     identity = checkpoint.identity
     run, defaults = identity.config, Config.model_fields
-    keys = {key: run[key] for key in _KEYS_OF_THE_RUN if run.get(key, defaults[key].default) != defaults[key].default}
+    keys = {key: run[key] for key in _KEYS_OF_THE_RUN if run[key] != defaults[key].default}
     if options.save_dtype or as_exact_adapter:
         keys["save_dtype"] = "float32" if as_exact_adapter else options.save_dtype
     if base := options.model_name_or_path:
@@ -315,14 +315,15 @@ def _as_loaded_by_the_run(
             f"{error}\nIf the model that the run started from has moved, give model_name_or_path."
         ) from error
     source, world = inputs.policy, World.alone(on_gpu=False)
-    source.tokens = identity.token_changes
-    source.with_vision |= source.can_see and has_language_model(weights)
-    source.keeps_towers = source.with_vision and not identity.sets_towers_aside
+    with_vision = source.with_vision or (source.can_see and has_language_model(weights))
+    keeps_towers = with_vision and not identity.sets_towers_aside
+    source = source.changed(tokens=identity.token_changes, with_vision=with_vision, keeps_towers=keeps_towers)
+    inputs = inputs.with_policy(source)
     if preprocessor is None or isinstance(preprocessor, ProcessorMixin):
-        inputs.use_any_processor()
-        inputs.processor = inputs.processor or preprocessor
-    recipe = replace(policy_recipe(inputs.config, inputs, is_trained=True), with_frozen_copy=False)
-    loaded = adapt(load_base_model(recipe, world), recipe, world)
+        inputs = inputs.with_any_processor()
+        inputs = replace(inputs, processor=inputs.processor or preprocessor)
+    spec = replace(policy_spec(inputs.config, inputs.sources, is_trained=True), with_frozen_copy=False)
+    loaded = adapt(load_base_model(spec, world), spec, world)
     # A run that quantised its weights knows them only in 4 bits, which differ from one device to another.
     if loaded.fingerprint != identity.policy and not identity.config["load_in_4bit"]:
         raise _other_model(base)
@@ -331,7 +332,7 @@ def _as_loaded_by_the_run(
 
 
 def _working_folder(checkpoint: Checkpoint) -> Path:
-    """Where the run's relative paths start. Format 2 does not say, but it is usually above the checkpoint."""
+    """Where the run's relative paths start. If the run has moved, that is usually a folder above the checkpoint."""
     places = [Path(checkpoint.identity.working_folder), Path(), *checkpoint.folder.absolute().parents]
     model = checkpoint.identity.config["model_name_or_path"]
     return next(filter(Path.is_dir, [*(place for place in places if (place / model).is_dir()), *places]))

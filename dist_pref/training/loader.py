@@ -4,21 +4,26 @@ import itertools
 import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import cache, partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from dist_pref.data.batch.plan import epoch_order, split, step_indices, steps_per_epoch
 from dist_pref.data.dataset import Chunks, ExampleDataset, windows
 from dist_pref.data.example import Example
+from dist_pref.data.read.sources import Origin
 from dist_pref.data.report import Report
 from dist_pref.data.split import Split
 from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World
+from dist_pref.training.checkpoint.identity import RunIdentity
+from dist_pref.training.config import Config
 from dist_pref.training.progress import Progress, StreamPosition
-from dist_pref.training.setup.data import BatchedData, OpenSources, eval_sources, train_sources
+from dist_pref.training.setup.data import BatchedData, DataSummary, OpenSources, Overlap, eval_sources, train_sources
 from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.setup.sources import Sources
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +38,24 @@ class StepData(NamedTuple):
     position: StreamPosition | None = None
 
 
+class _Opened(NamedTuple):
+    """A dataset's files or tables, of which only the first rows have been read."""
+
+    sources: OpenSources  # returns them on the ranks that read data
+    origins: list[Origin]
+
+    @classmethod
+    def on(cls, world: World, open_sources: OpenSources, *, streams: bool) -> Self:
+        sources = cache(open_sources)
+        run = world.on_main if streams else world.once_per_node
+        return cls(sources, run(lambda: [source.origin for source in sources()]))
+
+
 class CachedLoader:
     """Each node tokenises the data once, and each rank takes its part of a step by index."""
 
-    def __init__(self, sources: OpenSources, inputs: Inputs, world: World, held_out: Split | None = None) -> None:
-        self._inputs, self._data = inputs, world.once_per_node(lambda: inputs.prepare(sources()))
+    def __init__(self, opened: _Opened, inputs: Inputs, world: World, held_out: Split | None = None) -> None:
+        self._inputs, self._data = inputs, world.once_per_node(lambda: inputs.prepare(opened.sources()))
         if len(set(world.gather_objects(self._data.digest))) > 1:
             raise UsageError("The processes read different data; give every node the same files and tokenizer.")
         self.reports, self.held_out = list(self._data.reports), None
@@ -67,19 +85,17 @@ class StreamLoader:
 
     held_out = None
 
-    def __init__(self, sources: OpenSources, inputs: Inputs, world: World) -> None:
+    def __init__(self, opened: _Opened, inputs: Inputs, world: World) -> None:
         self._inputs, self._world, self._buffer_size = inputs, world, inputs.config.streaming_buffer_size
-        self._readers = cache(lambda: inputs.readers(sources()))
-        origins = world.on_main(lambda: [reader.source.origin for reader in self._readers()])
-        world.on_all(lambda: inputs.encodings(origins))
-        self._label = " + ".join(origin.label for origin in origins)
+        self._readers = cache(lambda: inputs.readers(opened.sources()))
+        self._label = " + ".join(origin.label for origin in opened.origins)
         # Of the pass that has read the most rows.
         self.reports: list[Report] = []
 
     def sample(self, size: int | None = None) -> ExampleDataset:
         """The first examples, or all."""
         with closing(self._windows(size, 0)) as stream:
-            return self._inputs.admit(next(stream)[0], before_probes=True)
+            return self._inputs.checked(next(stream)[0])
 
     def examples(self) -> Iterator[Example]:
         return (example for data, _ in self._windows(self._buffer_size, 0) for example in data)
@@ -96,7 +112,7 @@ class StreamLoader:
                 for data, rows_before in stream:
                     if resumed and resumed["window"] != data.digest and not inputs.config.allow_changed_data:
                         break
-                    check(batched := inputs.batched(inputs.admit(data, before_probes=False), is_trained=True))
+                    check(batched := inputs.batched(inputs.checked(data), is_trained=True))
                     order = split(epoch_order(len(data), batched.seed, epoch, rows_before), per_step)
                     done, resumed = resumed["steps"] if resumed else 0, None
                     for steps, indices in enumerate(order[done:], start=done + 1):
@@ -121,26 +137,97 @@ class StreamLoader:
                 window = world.on_main(lambda: next(stream, None))
 
 
-Loader = CachedLoader | StreamLoader
+@dataclass(frozen=True)
+class TrainingData:
+    """A run's training data and evaluation sets, with the `inputs` that were resolved for them."""
+
+    inputs: Inputs
+    loader: CachedLoader | StreamLoader
+    split: Split | None
+    evaluation: dict[str, ExampleDataset]  # by name; the only set, or the held-out rows, have an empty name
+
+    @classmethod
+    def read(
+        cls,
+        config: Config,
+        sources: Sources,
+        world: World,
+        *,
+        evaluates: bool = False,
+        resumed: RunIdentity | None = None,
+        split: Split | None = None,
+    ) -> Self:
+        """Every rank calls it. A `resumed` run keeps its own split. Otherwise `split` may give an earlier run's."""
+        opened = _Opened.on(world, partial(train_sources, config, sources.tables), streams=config.streaming)
+        others = _open_evaluation(config, sources, world, held_out=True) if evaluates else {}
+        inputs = _resolve(config, sources, world, [opened, *others.values()], resumed)
+        if size := config.test_split_size:
+            split = (resumed.split(config) if resumed else split) or Split(size)
+        loader = StreamLoader(opened, inputs, world) if config.streaming else CachedLoader(opened, inputs, world, split)
+        held_out = {"": loader.held_out} if evaluates and loader.held_out else {}
+        return cls(inputs, loader, split, held_out | _read_whole(others, inputs, world))
+
+    @cached_property
+    def sample(self) -> BatchedData:
+        """What the models and the settings are checked on: all the training data, or a stream's first window."""
+        return self.inputs.batched(self.loader.sample(self.inputs.config.streaming_buffer_size), is_trained=True)
+
+    @cached_property
+    def eval_sets(self) -> dict[str, BatchedData]:
+        return {name: self.inputs.batched(data, is_trained=False) for name, data in self.evaluation.items()}
+
+    @cached_property
+    def overlap(self) -> Overlap:
+        return Overlap(self.evaluation)
+
+    @property
+    def datasets(self) -> list[BatchedData]:
+        return [self.sample, *self.eval_sets.values()]
+
+    @property
+    def evaluation_digest(self) -> str:
+        return " ".join(f"{name}:{data.digest}" for name, data in self.evaluation.items())
+
+    def steps(self, per_step: int, progress: Progress, check: CheckData) -> Generator[StepData, None, None]:
+        """Yields the rows of each step after `progress`, without end."""
+
+        def check_and_note(batched: BatchedData) -> None:
+            check(batched)
+            self.overlap.add(batched.data)
+
+        return self.loader.steps(per_step, progress, check_and_note)
+
+    def summary(self) -> DataSummary:
+        held_out = self.loader.held_out
+        reports = [report for data in self.evaluation.values() if data is not held_out for report in data.reports]
+        return DataSummary(self.loader.reports, reports, self.overlap.findings(), len(held_out or ()))
 
 
-def training_loader(inputs: Inputs, world: World, earlier: Split | None = None) -> Loader:
-    """`earlier` is the split of a run that is resumed or evaluated."""
-    config, sources = inputs.config, partial(train_sources, inputs.config, inputs.tables)
-    if config.streaming:
-        return StreamLoader(sources, inputs, world)
-    size = config.test_split_size
-    return CachedLoader(sources, inputs, world, earlier or (Split(size) if size else None))
+def read_for_evaluation(
+    config: Config, sources: Sources, world: World, split: Split | None
+) -> tuple[Inputs, dict[str, BatchedData]]:
+    """For an evaluation without training. If the config names no evaluation data, it takes the training data."""
+    if config.test_split_size:
+        data = TrainingData.read(config, sources, world, evaluates=True, split=split)
+        return data.inputs, data.eval_sets
+    opened = _open_evaluation(config, sources, world, held_out=False)
+    inputs = _resolve(config, sources, world, list(opened.values()))
+    sets = _read_whole(opened, inputs, world)
+    return inputs, {name: inputs.batched(data, is_trained=False) for name, data in sets.items()}
 
 
-def evaluation_sets(
-    inputs: Inputs, world: World, training: Loader | None, split: Split | None = None
-) -> dict[str, BatchedData]:
-    """By name, which may be empty. Without `training`, the training data serves if the config names no other."""
-    config, kind = inputs.config, StreamLoader if inputs.config.streaming else CachedLoader
-    sets = {}
-    if config.test_split_size and (held_out := (training or training_loader(inputs, world, split)).held_out):
-        sets[""] = held_out
-    for name, sources in eval_sources(config, inputs.tables, held_out=training is not None).items():
-        sets[name] = kind(sources, inputs, world).sample()
-    return {name: inputs.batched(data, is_trained=False) for name, data in sets.items()}
+def _open_evaluation(config: Config, sources: Sources, world: World, *, held_out: bool) -> dict[str, _Opened]:
+    openers = eval_sources(config, sources.tables, held_out=held_out)
+    return {name: _Opened.on(world, each, streams=config.streaming) for name, each in openers.items()}
+
+
+def _resolve(
+    config: Config, sources: Sources, world: World, datasets: list[_Opened], resumed: RunIdentity | None = None
+) -> Inputs:
+    origins = [origin for opened in datasets for origin in opened.origins]
+    return world.on_all(lambda: Inputs.resolve(config, sources, origins, resumed))
+
+
+def _read_whole(sets: dict[str, _Opened], inputs: Inputs, world: World) -> dict[str, ExampleDataset]:
+    kind = StreamLoader if inputs.config.streaming else CachedLoader
+    return {name: kind(opened, inputs, world).sample() for name, opened in sets.items()}

@@ -15,6 +15,7 @@ from dist_pref.common.host import Pending, leave_room_outside_torch
 from dist_pref.errors import UsageError
 from dist_pref.training.config import Config
 from dist_pref.training.loader import StepData
+from dist_pref.training.output.history import History
 from dist_pref.training.progress import DataWaits, Progress
 from dist_pref.training.setup.models import Models
 from dist_pref.training.signals import Stopped
@@ -25,25 +26,26 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class RunState:
-    """What hooks see. Only the loop and the built-in hooks change it; another hook may call `end_early`, or raise."""
+    """What hooks see. Only the loop and the built-in hooks change it. Other hooks may call `end_early`, or raise."""
 
     config: Config
     backend: Backend
     models: Models
     progress: Progress
+    history: History
     epoch_steps: int
     total_steps: int
-    # A collective call. It returns the signal that any rank has received, or 0.
+    # Returns the signal that any rank has received, or 0. Every rank must call it at the same point.
     stop_signal: Callable[[], int]
-    # The run will end early, after this step's hooks.
+    # True if a signal or bad data will end the run once this step's hooks have run.
     is_stopping: bool = False
-    # Of the step that has just ended, and of its evaluation once that has run.
+    # The metrics of the step that has just ended, and those of its evaluation once that has run.
     metrics: dict[str, float] = field(default_factory=dict)
     eval_metrics: dict[str, float] = field(default_factory=dict)
     early_end: str = ""
 
     def end_early(self, cause: str) -> None:
-        """Makes this step the last, once its hooks have run. Every rank must call it."""
+        """Makes the current step the last one. Every rank must call it."""
         self.early_end = cause
 
     @property
@@ -52,30 +54,32 @@ class RunState:
 
 
 class Hook:
-    """Work between steps. Every rank calls each method at the same point, so they may use collectives."""
+    """Work between steps: `due` says when, and `run` does it. Every rank makes each call, so collectives are safe."""
 
-    # If false, the next step's first forward may already be queued when `run` is called, which keeps the GPU busy.
-    # Sharded weights may then show their gathered copies.
+    # Set this if `run` reads or changes weights. Otherwise the next step's first forward may already be queued on the
+    # GPU, and sharded weights may be gathered.
     needs_models = False
-
-    def start(self, state: RunState) -> None:
-        """Before the first step. A resumed run catches up here on what followed its checkpoint."""
-
-    def before_step(self, state: RunState, step: int) -> None:
-        """Before any work on `step` is queued. The step before it may still be running."""
+    # Set this if `run` does only what is still missing for the step, so that calling it twice is harmless. It then also
+    # runs for the step at which a run resumes, and again for a step that `end_early` has made the last.
+    catches_up = False
 
     def due(self, state: RunState, step: int) -> bool:
-        """Whether to `run` after `step`. It is also asked ahead of time, and all ranks must agree."""
+        """Whether to `run` after `step`. The loop may ask before that step has ended. All ranks must agree."""
         return True
 
     def run(self, state: RunState) -> None:
-        """After step `state.progress.step`."""
+        """Called after step `state.progress.step`."""
 
-    def on_early_end(self, state: RunState) -> None:
-        """The step has become the last after its hooks ran. This does what the last step is owed."""
+    def start(self, state: RunState) -> None:
+        """Called once, before the first step."""
+        self.catch_up(state)
 
-    def on_stop(self, state: RunState, cause: str) -> None:
-        """When a signal or bad data ends the run early."""
+    def before_step(self, state: RunState, step: int) -> None:
+        """Called before any work on `step` is queued. The step before it may still be running on the GPU."""
+
+    def catch_up(self, state: RunState) -> None:
+        if self.catches_up and self.due(state, state.progress.step):
+            self.run(state)
 
 
 class _Queued(NamedTuple):
@@ -89,88 +93,104 @@ class _Queued(NamedTuple):
 
 
 class Loop:
-    def __init__(self, state: RunState, hooks: Sequence[Hook]) -> None:
+    """To keep the GPU busy, it queues the start of each step before it waits for the end of the previous one."""
+
+    def __init__(
+        self,
+        state: RunState,
+        hooks: Sequence[Hook],
+        learning_rate_after: Callable[[int], float],
+        save_for_stop: Callable[[str], None],
+    ) -> None:
         self._state, self._hooks = state, hooks
+        self._learning_rate_after, self._save_for_stop = learning_rate_after, save_for_stop
+        self._first_step, self._waits = state.progress.step + 1, DataWaits(state.progress.train_runtime)
         self._queued: _Queued | None = None
 
-    def run(self, steps: Iterator[StepData], learning_rate_after: Callable[[int], float]) -> None:
+    def run(self, steps: Iterator[StepData]) -> None:
         try:
             for hook in self._hooks:
                 hook.start(self._state)
             self._end_if_asked()
-            self._take(self._stopping_on_bad_data(steps), learning_rate_after)
+            step = self._first_step
+            while not self._state.is_last:
+                self._take_step(step, steps)
+                step += 1
         except Stopped as stopped:
-            self._stop(stopped.cause.name)
+            self._save_for_stop(stopped.cause.name)
             raise
         except Exception:
-            self._finish()  # the next step could not begin, but the last is still logged
+            self._finish_queued(may_stop=False)  # the next step could not begin, but the previous one is still logged
             raise
 
-    def _take(self, steps: Iterator[StepData], learning_rate_after: Callable[[int], float]) -> None:
-        state, asked_for_data, waits = self._state, None, DataWaits(self._state.progress.train_runtime)
-        for step, data in zip(range(state.progress.step + 1, state.total_steps + 1), steps, strict=False):
-            # The GPU gets the start of this step before the CPU waits for the end of the last.
-            began = time.perf_counter()
-            if asked_for_data is not None:  # the wait for the first step's data is part of starting
-                waits.add(step, began - asked_for_data, state.progress.train_runtime)
-                began = asked_for_data
-            training_pass = self._begin(step, data)
-            if self._queued:  # its time takes in the wait
-                self._finish_or_stop()
-                began = time.perf_counter()
-            if state.is_last:
-                return
+    def _take_step(self, step: int, steps: Iterator[StepData]) -> None:
+        state = self._state
+        data, began = self._next_data(step, steps)
+        training_pass = self._begin(step, data)
+        if self._queued:
+            self._finish_queued()
+            began = time.perf_counter()  # the time until now has counted for the previous step
+        if state.is_last:  # a hook of the previous step has ended the run
+            return
 
-            learning_rate = learning_rate_after(step - 1)
-            metrics = training_pass.run()
-            self._queued = _Queued(data, learning_rate, metrics, state.backend.step(learning_rate), began)
+        learning_rate = self._learning_rate_after(step - 1)
+        metrics = training_pass.run()
+        self._queued = _Queued(data, learning_rate, metrics, state.backend.step(learning_rate), began)
 
-            needs_models = any(hook.needs_models and hook.due(state, step) for hook in self._hooks)
-            if step == state.total_steps:
-                self._finish()
-            elif needs_models or state.stop_signal():
-                self._finish_or_stop()
-            if state.is_last:
-                return
-            asked_for_data = time.perf_counter()
+        needs_models = any(hook.needs_models and hook.due(state, step) for hook in self._hooks)
+        if step == state.total_steps or needs_models or state.stop_signal():
+            self._finish_queued(may_stop=step < state.total_steps)
+
+    def _next_data(self, step: int, steps: Iterator[StepData]) -> tuple[StepData, float]:
+        """Returns the step's rows, and the time at which the step began."""
+        asked = time.perf_counter()
+        try:
+            data = next(steps)
+        except UsageError:  # a stream's bad rows are found only when they are reached
+            self._state.is_stopping = True
+            self._finish_queued(may_stop=False)
+            self._save_for_stop("a fault in the data")
+            raise
+        if step == self._first_step:  # this wait is part of starting the run
+            return data, time.perf_counter()
+        self._waits.add(step, time.perf_counter() - asked, self._state.progress.train_runtime)
+        return data, asked
 
     def _begin(self, step: int, data: StepData) -> Pass:
         state, config = self._state, self._state.config
         for hook in self._hooks:
             hook.before_step(state, step)
-        # Seeded for each step, so that a checkpoint needs no random state for dropout.
+        # Each step has its own seed, so a checkpoint needs no random state for dropout.
         seeds = np.random.SeedSequence([config.seed, step - 1, state.backend.world.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        return Pass(data.batched, data.indices, state.models, state.backend, config, trains=True)
+        training_pass = Pass(data.batched, data.indices, state.models, state.backend, config, trains=True)
+        training_pass.prefetch()
+        return training_pass
 
-    def _finish_or_stop(self) -> None:
-        self._wait()
-        signal = self._state.stop_signal()
-        self._state.is_stopping = bool(signal)
+    def _finish_queued(self, *, may_stop: bool = True) -> None:
+        """Waits for the queued step, and runs its hooks. If it `may_stop`, a signal then raises `Stopped`."""
+        queued, self._queued = self._queued, None
+        if not queued:
+            return
+        self._count(queued)
+        signal = self._state.stop_signal() if may_stop else 0
+        self._state.is_stopping |= bool(signal)
         self._run_hooks()
+        self._end_if_asked()
         if signal:
             raise Stopped(signal)
 
-    def _finish(self) -> None:
-        if self._queued:
-            self._wait()
-            self._run_hooks()
-
-    def _wait(self) -> None:
-        """Waits for the queued step, and counts it."""
-        progress, queued, self._queued = self._state.progress, self._queued, None
-        assert queued
-        grad_norm, metrics = queued.grad_norm(), queued.metrics()
-        lengths = queued.data.batched.data.lengths[queued.data.indices]
-        progress.add_step(metrics, lengths, time.perf_counter() - queued.began)
-        self._state.metrics = metrics
-        progress.stream = queued.data.position
-        progress.last_step = {"grad_norm": grad_norm, "learning_rate": queued.learning_rate, "epoch": queued.data.epoch}
+    def _count(self, queued: _Queued) -> None:
+        state, progress, data = self._state, self._state.progress, queued.data
+        grad_norm, state.metrics = queued.grad_norm(), queued.metrics()
+        progress.add_step(state.metrics, data.batched.data.lengths[data.indices], time.perf_counter() - queued.began)
+        progress.stream = data.position
+        progress.last_step = {"grad_norm": grad_norm, "learning_rate": queued.learning_rate, "epoch": data.epoch}
         progress.skipped_in_a_row = 0 if math.isfinite(grad_norm) else progress.skipped_in_a_row + 1
         if progress.skipped_in_a_row:
             progress.skipped_steps += 1
             logger.warning("Step %d was skipped: its gradient is not finite.", progress.step)
-        elif graphs := self._state.models.policy.graphs:
+        elif graphs := state.models.policy.graphs:
             graphs.begin()
 
     def _run_hooks(self) -> None:
@@ -178,12 +198,12 @@ class Loop:
         state.eval_metrics = {}
         for hook in self._hooks:
             if hook.due(state, state.progress.step):
-                if hook.needs_models and state.config.on_gpu:  # NCCL allocates for the first collective of each kind
+                if hook.needs_models and state.config.on_gpu:  # NCCL allocates in the first collective of each kind
                     leave_room_outside_torch(state.backend.world.device)
                 hook.run(state)
-        self._end_if_asked()
 
     def _end_if_asked(self) -> None:
+        """After `end_early`: saves and evaluates as after the last step."""
         state = self._state
         if not state.early_end or state.is_last:
             return
@@ -192,18 +212,4 @@ class Loop:
         logger.info("The run is ended after step %d by %s.", state.progress.step, state.early_end)
         state.total_steps = state.progress.step
         for hook in self._hooks:
-            hook.on_early_end(state)
-
-    def _stopping_on_bad_data(self, steps: Iterator[StepData]) -> Iterator[StepData]:
-        """A stream's bad rows are only found when they are reached."""
-        try:
-            yield from steps
-        except UsageError:
-            self._state.is_stopping = True
-            self._finish()
-            self._stop("a fault in the data")
-            raise
-
-    def _stop(self, cause: str) -> None:
-        for hook in self._hooks:
-            hook.on_stop(self._state, cause)
+            hook.catch_up(state)

@@ -1,10 +1,7 @@
 """How far a run has come."""
 
-import json
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 from typing import TypedDict
 
@@ -75,14 +72,3 @@ class Progress:
         )
         self.step_metrics, self.tokens, self.seconds = [], 0, 0.0
         return summary
-
-    def own_line(self, file: Path) -> str:
-        """This step's line, if it was still to be logged and `file` has it. The run's time tells it from another's."""
-        with suppress(OSError, ValueError, KeyError):
-            for line in file.read_text().splitlines() if self.step_metrics else ():
-                if (
-                    line.startswith(f'{{"step": {self.step},')
-                    and json.loads(line)["train_runtime"] == self.train_runtime
-                ):
-                    return line + "\n"
-        return ""

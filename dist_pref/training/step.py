@@ -17,8 +17,6 @@ from dist_pref.data.dataset import ExampleDataset
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import example_losses, sum_answers
 from dist_pref.losses.options import LossOptions
-from dist_pref.training.reference.cache import reference_logps
-from dist_pref.training.reference.stored import cells
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.models import Models
 
@@ -31,10 +29,7 @@ class _Ready(NamedTuple):
 
 
 class Pass:
-    """One pass over the examples at `indices`, in micro-batches. Every rank makes and runs the same one.
-
-    Making it uploads the first micro-batch and queues its reference. Neither needs the last update to have finished.
-    """
+    """One pass over the examples at `indices`, in micro-batches. Every rank makes and runs the same one."""
 
     def __init__(
         self,
@@ -54,10 +49,13 @@ class Pass:
         self._chosen_tokens = data.pairing(indices, backend.world.device).mean_of_chosen(data.scored_lengths[indices])
         self._by_index = np.argsort(indices)
         self.micro_batches = self._plan(data)
+        self._prefetched: list[_Ready] = []
+        self.kl: Tensor | None = None  # after `run`, KTO's KL estimate for each of `indices`
+
+    def prefetch(self) -> None:
+        """Uploads the first micro-batch and queues its reference. Neither has to wait for the previous update."""
         with self._whole_pass(continues=True):
-            self._first = [self._make_ready(data, self.micro_batches[0])]
-        # For each of `indices`, once it has run, if the loss needs it.
-        self.kl: Tensor | None = None
+            self._prefetched = [self._make_ready(self._batched.data, self.micro_batches[0])]
 
     def run(self, after_micro_batch: Callable[[int], None] = lambda examples: None) -> Pending[dict[str, float]]:
         """Returns the mean metrics over all ranks. If it `trains`, it also adds the gradient of the mean loss.
@@ -71,7 +69,7 @@ class Pass:
             for micro_batch in self.micro_batches:
                 is_last = micro_batch is self.micro_batches[-1]
                 with backend.micro_batch(is_last=is_last) if self._trains else nullcontext():
-                    ready = self._first.pop() if self._first else self._make_ready(data, micro_batch)
+                    ready = self._prefetched.pop() if self._prefetched else self._make_ready(data, micro_batch)
                     self._run_policy(ready, micro_batch, metrics)
                 after_micro_batch(sum(map(len, micro_batch)))
         return metrics.means(backend.world.sum)
@@ -87,7 +85,7 @@ class Pass:
         return self._batched.batching.plan(self._indices, data.lengths, ranks, layouts, has_experts=has_experts)
 
     def _whole_pass(self, *, continues: bool = False) -> AbstractContextManager[None]:
-        wrappers = [scorer.wrapper for scorer in (self._models.policy, self._models.reference) if scorer]
+        wrappers = [scorer.wrapper for scorer in self._models.scorers]
         needed, accumulates = self._needed_bytes(self._batched.data), self._trains and len(self.micro_batches) > 1
         return self._backend.whole_pass(wrappers, needed, accumulates=accumulates, continues=continues)
 
@@ -103,15 +101,7 @@ class Pass:
         """The reference runs first, so that its activations are gone before the policy's are kept."""
         models, world = self._models, self._backend.world
         batch = RankBatch(data, micro_batch, world, models.plans, may_pad=self._batched.batching.may_pad_rows)
-        if models.precomputed and data.digest in models.precomputed:
-            stored = models.precomputed[data.digest].numpy()
-            return _Ready(batch, to_device(stored[cells(data, batch, self._options.ld_alpha)], world.device))
-        if models.reference:
-            logps = reference_logps(models.reference, batch, self._options.ld_alpha)
-            if models.remembered:
-                models.remembered.add(data, micro_batch, batch, logps)
-            return _Ready(batch, logps)
-        return _Ready(batch, None)
+        return _Ready(batch, models.reference.scores(data, micro_batch, batch) if models.reference else None)
 
     def _run_policy(self, ready: _Ready, micro_batch: MicroBatch, metrics: Metrics) -> None:
         (batch, ref_logps), options, world = ready, self._options, self._backend.world

@@ -1,60 +1,53 @@
-"""The training run, from config to saved model."""
+"""The training run, from config to saved model. `train` lists its steps."""
 
-import copy
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from torch import Tensor
 from transformers import TrainingArguments
 
+from dist_pref.backends.base import Backend
 from dist_pref.common.host import frozen_gc
 from dist_pref.common.log import guarding_log
 from dist_pref.errors import UsageError
-from dist_pref.models.in_memory import InMemorySource, give_tokens, write_back
+from dist_pref.models.in_memory import InMemorySource
 from dist_pref.training import hooks
 from dist_pref.training.callbacks import Callbacks, RunCallbacks
 from dist_pref.training.checkpoint.disk_space import count_saves, saved_bytes
-from dist_pref.training.checkpoint.folders import explaining_writes
-from dist_pref.training.checkpoint.format import find_checkpoint, read_checkpoint
+from dist_pref.training.checkpoint.format import Checkpoint, find_checkpoint
 from dist_pref.training.checkpoint.identity import RunIdentity, held_out_record
-from dist_pref.training.checkpoint.transfer import Access
-from dist_pref.training.checkpoint.writer import CheckpointWriter, background_for
+from dist_pref.training.checkpoint.keeper import Checkpoints
+from dist_pref.training.checkpoint.writer import checkpoint_writer
 from dist_pref.training.config import Config
 from dist_pref.training.divergence import has_diverged
-from dist_pref.training.loader import evaluation_sets, training_loader
+from dist_pref.training.loader import TrainingData
 from dist_pref.training.loop import Hook, Loop, RunState
-from dist_pref.training.output.best import best_checkpoint, best_saved_step, is_out_of_patience
 from dist_pref.training.output.directory import OutputDir, holding_output_dir
+from dist_pref.training.output.history import History
 from dist_pref.training.output.hub import Repository
 from dist_pref.training.output.lineage import read_lineage
-from dist_pref.training.output.model import TrainedModel, stored_base
+from dist_pref.training.output.model import with_stored_base
 from dist_pref.training.output.reporting import Reporter, progress_bar
+from dist_pref.training.output.result import Result
 from dist_pref.training.output.samples import Sampler
-from dist_pref.training.output.summary import DataSummary
+from dist_pref.training.output.summary import Lineage
 from dist_pref.training.output.trackers import Trackers
-from dist_pref.training.output.usage import Usage
 from dist_pref.training.progress import Progress
 from dist_pref.training.reference.cache import check_reference_cache
-from dist_pref.training.reference.remembered import RememberedScores
-from dist_pref.training.reference.sync import MovingReference
-from dist_pref.training.setup.data import BatchedData, Launch, Overlap, check_best_metric, report_balance
-from dist_pref.training.setup.inputs import Inputs
-from dist_pref.training.setup.models import Models, check_settings_fit, load_models, policy_recipe
+from dist_pref.training.setup.data import BatchedData, check_best_metric, report_balance
+from dist_pref.training.setup.models import Models, load_models, policy_spec
 from dist_pref.training.setup.objects import Objects, taking_objects
-from dist_pref.training.setup.rewind import forget_start, remember_start, rewound
+from dist_pref.training.setup.rewind import give_result, rewound
+from dist_pref.training.setup.sources import Sources
 from dist_pref.training.setup.start import started, with_checkpoints_exported
 from dist_pref.training.signals import deferring_signals
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 def train(
@@ -76,222 +69,245 @@ def train(
     After a signal it ends the step and writes a checkpoint. Then it raises `SystemExit` for SIGTERM or SIGHUP, and
     `KeyboardInterrupt` for Ctrl-C. `extra_hooks` run after the built-in ones; they are not yet a stable interface.
     """
-    with (
-        taking_objects(config, model, ref_model, tokenizer, train_dataset, eval_dataset) as (ours, objects),
-        guarding_log(),
-        ExitStack() as held,
-    ):
+    with ExitStack() as held:
+        ours, objects = held.enter_context(
+            taking_objects(config, model, ref_model, tokenizer, train_dataset, eval_dataset)
+        )
+        held.enter_context(guarding_log())
         ours.check_for_training()
-        return _train(ours, objects, Callbacks(callbacks, ours), extra_hooks, held)
+        listeners = Callbacks(callbacks, ours)
+        backend, sources = held.enter_context(started(ours, objects))
 
+        # Until the models have loaded, nothing in `output_dir` is deleted. So a run that is refused costs nothing.
+        run = _open_run(ours, objects, sources, backend, held)
+        data = _read_data(run)
+        schedule = _count_steps(run, data)
+        last_line = _last_line_if_finished(run, schedule)
+        models = _load_models(run, data)
 
-def _train(
-    config: Config, objects: Objects, callbacks: Callbacks, extra_hooks: Sequence[Hook], held: ExitStack
-) -> dict[str, float]:
-    backend, inputs = held.enter_context(started(config, objects))
-    world, output_dir = backend.world, Path(config.output_dir)
-    on_main = partial(world.on_main, no_timeout=True)  # any work on the disk may take longer than ddp_timeout
-    on_main(lambda: held.enter_context(holding_output_dir(config)))
-    _log_loss(config)
-    checkpoint = find_checkpoint(config, world)
-    launch, split = Launch(config.per_device_train_batch_size, world.data_size), None
-    start = rewound(objects, checkpoint.identity.policy) if checkpoint else None
-    if start:
-        inputs = world.on_all(partial(Inputs, config, with_checkpoints_exported(config, start)))
-    if checkpoint:
-        config = checkpoint.identity.keep_tokenising(config)
-        launch, split = checkpoint.identity.first_launch, checkpoint.identity.split(config)
-        inputs.resume(config, checkpoint.identity.token_changes, launch)
-    output = OutputDir(config, inputs, checkpoint)
-    on_main(output.check)
-    on_main(lambda: check_reference_cache(config))
-    repository = on_main(lambda: Repository.for_run(config, inputs.model_names))
-    lineage = on_main(lambda: read_lineage(inputs.policy, config))
-
-    def push() -> None:
-        if repository:
-            on_main(lambda: repository.push(output_dir))
-
-    # Read the data.
-    loader = training_loader(inputs, world, split)
-    sample = inputs.batched(loader.sample(config.streaming_buffer_size), is_trained=True)
-    eval_sets = evaluation_sets(inputs, world, loader) if config.evaluates else {}
-    overlap = Overlap(eval_sets)
-    overlap.add(sample.data)
-    report_balance(sample.data, config)
-
-    # Count the steps.
-    per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * world.data_size
-    evaluation = " ".join(f"{name}:{each.data.digest}" for name, each in eval_sets.items())
-    if checkpoint:
-        evaluation = checkpoint.identity.evaluation_after(evaluation, config)
-        checkpoint.identity.check_settings(config, world.data_size, backend.state_format, sample.data.digest)
-        checkpoint.verify(world)
-        inputs.hold_towers_as(checkpoint.identity.sets_towers_aside)
-        per_step = checkpoint.identity.pairs_per_step
-    progress = checkpoint.progress if checkpoint else Progress()
-    epoch_steps = loader.epoch_steps(per_step) or config.max_steps
-    total_steps = config.total_steps(epoch_steps)
-    if progress.step > total_steps:
-        raise UsageError(f"The checkpoint is at step {progress.step}, past the run's {total_steps}; raise max_steps.")
-    learning_rate_after = backend.learning_rates(total_steps)
-    earlier_lines = checkpoint.metric_lines if checkpoint else ""
-    last_step = progress.step if is_out_of_patience(earlier_lines, config) else total_steps
-    last_line = on_main(lambda: output.check_resume(last_step))
-
-    # Load the models. Only then is anything in `output_dir` changed.
-    started_from, source = config.model_name_or_path, inputs.policy
-    if isinstance(source, InMemorySource) and inputs.trains_adapter:
-        store = explaining_writes(output_dir)(stored_base)
-        started_from = on_main(lambda: store(source, inputs, checkpoint.folder.parent if checkpoint else None))
-    elif objects.model is None and source.name != started_from:  # a checkpoint's export, which outlasts it
-        started_from = source.name if os.path.isabs(started_from) else os.path.relpath(source.name)
-    models = load_models(
-        config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [sample, *eval_sets.values()]
-    )
-    if checkpoint:
-        checkpoint.identity.check_models(models.policy_fingerprint, models.reference_fingerprint)
-    check_best_metric(eval_sets, config, balances_experts=models.balancing_weight > 0)
-    # A loaded model has yet to get the trained weights.
-    if last_line and objects.model is None and not has_diverged(progress, config, is_last=True):
-        logger.info("%s holds the finished run, and stays as it is.", output_dir)
-        push()
-        return last_line
-    saves = count_saves(config, progress.step, epoch_steps, total_steps)
-    checkpoint_bytes, model_bytes = on_main(lambda: saved_bytes(models, config, backend))
-    on_main(lambda: output.check_space(checkpoint_bytes, model_bytes, saves))
-    if models.reference and config.sync_ref_model:
-        models.moving_reference = MovingReference(models.reference.wrapper, backend, config.spiller)
-    elif models.reference and not config.streaming:
-        scored = [part.data for batched in (sample, *eval_sets.values()) for part in batched.parts]
-        models.remembered = RememberedScores(scored, models.precomputed, world, config.ld_alpha)
-    if checkpoint:
-        checkpoint.load(models, backend, output_dir)
-    trackers = held.enter_context(closing(Trackers()))
-    on_main(lambda: trackers.start(config))
-    on_main(output.prepare)
-    identity = RunIdentity(
-        config=config.resolved() | {"model_name_or_path": started_from},
-        processes=world.data_size,
-        pairs_per_step=per_step,
-        state_format=backend.state_format,
-        data=sample.data.digest,
-        policy=models.policy_fingerprint,
-        reference=models.reference_fingerprint,
-        sets_towers_aside=inputs.policy.sets_towers_aside,
-        working_folder=os.getcwd(),
-        evaluation=evaluation,
-        tokens=asdict(inputs.policy.tokens),
-        held_out=held_out_record(loader.held_out, split),
-        launch=list(launch),
-    )
-    reporter = Reporter(config, trackers, earlier_lines)
-    is_given = config.chat_template_path or config.eos_token or objects.tokenizer is not None
-    own_tokenizer = copy.deepcopy(inputs.processor or inputs.tokenizer) if is_given else None  # a thread saves it
-    access = Access.to_write(output_dir, world)
-    writer = CheckpointWriter(
-        config, identity, models, backend, access, reporter, own_tokenizer, checkpoint_bytes,
-        held.enter_context(background_for(access, world, config)),
-    )  # fmt: skip
-    held.callback(writer.wait)  # an error in a step does not cost the checkpoint before it
-
-    def with_model(save: Callable[[TrainedModel], T]) -> T:
-        return on_main(partial(save, TrainedModel.gathered(models, backend, inputs)))
-
-    def is_policy_the_result() -> bool:
-        return on_main(lambda: best_saved_step(reporter.lines, config)) in (None, progress.step)
-
-    def save_result() -> None:
-        save = partial(output.save_model, fingerprint=models.policy_fingerprint)
-        if is_policy_the_result():
-            with_model(save)
+        if last_line and model is None:  # a caller's model would still have to get the trained weights
+            logger.info("%s holds the finished run, and stays as it is.", Path(ours.output_dir))
         else:
-            on_main(lambda: save(_best_model(reporter.lines, models, inputs)))
+            last_line = _train_and_save(run, data, schedule, models, listeners, extra_hooks)
+        if repository := run.repository:
+            backend.world.on_main(lambda: repository.push(Path(ours.output_dir)), no_timeout=True)
+        return last_line
 
-    def check_data(batched: BatchedData) -> None:
-        overlap.add(batched.data)
-        for plan in models.plans:
-            check_settings_fit(plan, config, [batched])
 
-    # Train.
-    _warn_of_likely_mistakes(config)
-    logger.info("Training for %d steps of up to %d rows.", total_steps, per_step)
-    bar = held.enter_context(progress_bar("Training", total_steps, "step", config, initial=progress.step))
-    steps = held.enter_context(closing(loader.steps(per_step, progress, check_data)))
-    deferring = held.enter_context(ExitStack())
-    stop_signal = deferring.enter_context(deferring_signals(world))
-    held.enter_context(frozen_gc(world.device))
-    state = RunState(
-        config=config, backend=backend, models=models, progress=progress, epoch_steps=epoch_steps,
-        total_steps=total_steps, stop_signal=stop_signal,
-    )  # fmt: skip
-    save_checkpoint = hooks.SaveCheckpoint(
-        None if config.save_strategy == "no" else writer,
-        progress.step,
-        lambda: with_model(partial(output.save_unfinished_model, step=progress.step)),
+@dataclass(frozen=True, kw_only=True)
+class _Run:
+    """Where a run starts from, and where its result goes."""
+
+    config: Config
+    backend: Backend
+    objects: Objects
+    sources: Sources
+    # True if the caller's model holds an earlier result of this run, so that `sources` has its remembered start.
+    is_rewound: bool
+    checkpoint: Checkpoint | None
+    progress: Progress
+    history: History
+    output: OutputDir
+    repository: Repository | None
+    lineage: Lineage
+
+
+class _Schedule(NamedTuple):
+    rows_per_step: int
+    epoch_steps: int
+    total_steps: int
+
+
+def _open_run(config: Config, objects: Objects, sources: Sources, backend: Backend, held: ExitStack) -> _Run:
+    """Locks `output_dir`, finds the checkpoint to resume, and refuses what can be refused before data is read."""
+    world = backend.world
+    world.on_main(lambda: held.enter_context(holding_output_dir(config)), no_timeout=True)
+    _log_loss(config)
+    checkpoint, at_start = find_checkpoint(config, world), None
+    if checkpoint:
+        if at_start := rewound(objects, checkpoint.identity.policy):
+            sources = world.on_all(lambda: Sources.open(config, with_checkpoints_exported(config, at_start)))
+        config = checkpoint.identity.keep_tokenising(config)
+    history = History(config, checkpoint.records if checkpoint else ())
+    output = OutputDir(config, sources, checkpoint, history)
+
+    def check_and_look_up() -> tuple[Repository | None, Lineage]:
+        output.check()
+        check_reference_cache(config)
+        return Repository.for_run(config, sources.model_names(config)), read_lineage(sources.policy, config)
+
+    repository, lineage = world.on_main(check_and_look_up, no_timeout=True)
+    return _Run(
+        config=config,
+        backend=backend,
+        objects=objects,
+        sources=sources,
+        is_rewound=at_start is not None,
+        checkpoint=checkpoint,
+        progress=checkpoint.progress if checkpoint else Progress(),
+        history=history,
+        output=output,
+        repository=repository,
+        lineage=lineage,
     )
-    evaluate = hooks.Evaluate(
-        eval_sets, save_checkpoint, reporter, Sampler(eval_sets, inputs) if config.num_eval_samples else None
-    )
-    run_callbacks = RunCallbacks(callbacks, reporter)
-    in_order = [
-        hooks.ShowProgress(bar),
-        hooks.CheckEqualStart(),
-        hooks.StopIfDiverged(save_checkpoint, checkpoint),
-        hooks.MoveReference(),
-        # Saving comes before evaluating and logging, so that their failures cost no work.
-        save_checkpoint,
-        *[hooks.SaveModel(save_result)] * (not config.load_best_model_at_end),
-        *[evaluate] * bool(eval_sets),
-        hooks.Log(reporter),
-        *[hooks.TrackBest(evaluate)] * config.tracks_best,
-        *[hooks.SaveModel(save_result)] * config.load_best_model_at_end,
-        *[run_callbacks] * bool(callbacks.callbacks),
-        hooks.FreeReference(),
-        *extra_hooks,
-    ]
-    Loop(state, in_order).run(steps, learning_rate_after)
-    others = [each.data.reports for each in eval_sets.values() if each.data is not loader.held_out]
-    data = DataSummary(
-        loader.reports,
-        [report for reports in others for report in reports],
-        overlap.findings(),
-        len(loader.held_out or ()),
-    )
-    last_line = on_main(lambda: output.finish(reporter.lines, data, lineage, Usage.of(inputs, models.shell)))
-    if isinstance(source, InMemorySource):
-        # A second copy of a whole model is worth its memory only while the run has steps left.
-        if config.save_strategy == "no" or (progress.step == total_steps and not inputs.trains_adapter):
-            forget_start(objects.model)
-        elif not start:
-            keys = {"trains_adapter": inputs.trains_adapter, "has_weights": world.is_main}
-            remember_start(objects, source, models.policy_fingerprint, **keys)
-        masters: Iterable[tuple[str, Tensor]] = ()
-        if is_policy_the_result():
-            masters = backend.full_parameters(models.policy.wrapper, only_trained=True)
-        elif world.is_main:
-            masters = _best_model(reporter.lines, models, inputs).weights.items()
-        if not start:  # or it has them already
-            give_tokens(objects.model, source, inputs.tokenizer, inputs.stop_ids())
-        if objects.tokenizer is not None:
-            inputs.edits.apply(objects.tokenizer)
-        write_back(objects.model, models.shell and models.shell.root, masters, world)
-    run_callbacks.on_train_end(state)
-    deferring.close()  # all is saved, so a signal may end the upload at once
-    push()
-    return last_line
 
 
-def _best_model(lines: str, models: Models, inputs: Inputs) -> TrainedModel:
-    """On rank 0."""
-    folder = best_checkpoint(lines, inputs.config)
-    assert folder and models.shell
-    logger.info("%s is the best by %s.", folder, inputs.config.best_metric)
-    return TrainedModel.of_checkpoint(models.shell, read_checkpoint(folder).weights(inputs.config.spiller()), inputs)
+def _read_data(run: _Run) -> TrainingData:
+    """Tokenises the data. For a resumed run, it then checks all that can be checked before the models load."""
+    config, world, resumed = run.config, run.backend.world, run.checkpoint.identity if run.checkpoint else None
+    data = TrainingData.read(config, run.sources, world, evaluates=config.evaluates, resumed=resumed)
+    data.overlap.add(data.sample.data)
+    report_balance(data.sample.data, config)
+    if run.checkpoint and resumed:
+        resumed.check_evaluation(data.evaluation_digest, config)
+        resumed.check_settings(config, world.data_size, run.backend.state_format, data.sample.data.digest)
+        run.checkpoint.verify(world)
+        resumed.check_towers(are_set_aside=data.inputs.policy.sets_towers_aside)
+    return data
+
+
+def _count_steps(run: _Run, data: TrainingData) -> _Schedule:
+    config, step = run.config, run.progress.step
+    rows = config.per_device_train_batch_size * config.gradient_accumulation_steps * run.backend.world.data_size
+    if run.checkpoint:  # a step keeps its rows, even on another number of GPUs
+        rows = run.checkpoint.identity.pairs_per_step
+    epoch_steps = data.loader.epoch_steps(rows) or config.max_steps
+    if step > (total_steps := config.total_steps(epoch_steps)):
+        raise UsageError(f"The checkpoint is at step {step}, past the run's {total_steps}; raise max_steps.")
+    run.backend.learning_rates(total_steps)  # refuses a schedule that does not fit this many steps
+    return _Schedule(rows, epoch_steps, total_steps)
+
+
+def _last_line_if_finished(run: _Run, schedule: _Schedule) -> dict[str, float] | None:
+    """Returns the last line of metrics if `output_dir` holds this run's result already."""
+    last_step = run.progress.step if run.history.is_out_of_patience else schedule.total_steps
+    last_line = run.backend.world.on_main(lambda: run.output.check_resume(last_step), no_timeout=True)
+    return None if has_diverged(run.progress, run.config, is_last=True) else last_line
+
+
+def _load_models(run: _Run, data: TrainingData) -> Models:
+    inputs, checkpoint = data.inputs, run.checkpoint
+    if isinstance(inputs.policy, InMemorySource) and inputs.trains_adapter:
+        inputs = with_stored_base(inputs, checkpoint.folder.parent if checkpoint else None, run.backend.world)
+    spec = policy_spec(run.config, inputs.sources, is_trained=True)
+    models = load_models(inputs, run.backend, spec, data.datasets)
+    if checkpoint:
+        checkpoint.identity.check_models(models.fingerprint, models.reference_fingerprint)
+    check_best_metric(data.eval_sets, run.config, balances_experts=models.balancing_weight > 0)
+    return models
+
+
+def _train_and_save(
+    run: _Run, data: TrainingData, schedule: _Schedule, models: Models, listeners: Callbacks, extra: Sequence[Hook]
+) -> dict[str, float]:
+    """Takes the steps that are left, and saves the result. Returns the last line of metrics."""
+    config, backend, world = run.config, run.backend, run.backend.world
+    with ExitStack() as held:
+        checkpoint_bytes = _check_disk_space(run, schedule, models)
+        if models.reference:
+            models.reference.remember_scores_of(data.datasets)
+        if run.checkpoint:
+            run.checkpoint.load(models.reference, backend, Path(config.output_dir))
+        trackers = held.enter_context(closing(Trackers()))
+        world.on_main(lambda: trackers.start(config), no_timeout=True)
+        world.on_main(run.output.prepare, no_timeout=True)
+        identity = _identity(run, data, schedule, models)
+        writer = held.enter_context(checkpoint_writer(models, backend, identity, checkpoint_bytes))
+
+        _warn_of_likely_mistakes(config)
+        logger.info("Training for %d steps of up to %d rows.", schedule.total_steps, schedule.rows_per_step)
+        bar = held.enter_context(progress_bar("Training", schedule.total_steps, "step", config, run.progress.step))
+        steps = held.enter_context(closing(data.steps(schedule.rows_per_step, run.progress, models.check_can_score)))
+        state = RunState(
+            config=config, backend=backend, models=models, progress=run.progress, history=run.history,
+            epoch_steps=schedule.epoch_steps, total_steps=schedule.total_steps,
+            stop_signal=held.enter_context(deferring_signals(world)),
+        )  # fmt: skip
+        held.enter_context(frozen_gc(world.device))
+        result = Result(state, run.output)
+        checkpoints = Checkpoints(state, writer, result.save_unfinished)
+        reporter, callbacks = Reporter(config, trackers, run.history), RunCallbacks(listeners, run.history)
+        built_in = _hooks(run, data.eval_sets, models, checkpoints, result, reporter)
+        in_order = [hooks.ShowProgress(bar), *built_in, *([callbacks] if listeners.callbacks else []), *extra]
+        Loop(state, in_order, backend.learning_rates(schedule.total_steps), checkpoints.save_for_stop).run(steps)
+
+        last_line = world.on_main(lambda: run.output.finish(models, data.summary(), run.lineage), no_timeout=True)
+        if run.objects.model is not None:
+            has_steps_left = run.progress.step < schedule.total_steps
+            give_result(run.objects, models, result.masters, is_rewound=run.is_rewound, has_steps_left=has_steps_left)
+        callbacks.on_train_end(state)
+        return last_line
+
+
+def _hooks(
+    run: _Run,
+    eval_sets: dict[str, BatchedData],
+    models: Models,
+    checkpoints: Checkpoints,
+    result: Result,
+    reporter: Reporter,
+) -> list[Hook]:
+    """The work between steps, in order. Saving comes before evaluating and logging, so their failures cost nothing."""
+    config, reference = run.config, models.reference
+    in_order: list[Hook] = [hooks.CheckEqualStart(), hooks.StopIfDiverged(checkpoints, result, run.checkpoint)]
+    if reference and config.sync_ref_model:
+        in_order.append(hooks.MoveReference(reference))
+    in_order.append(hooks.SaveCheckpoint(checkpoints))
+    if not config.load_best_model_at_end:
+        in_order.append(hooks.SaveModel(result))
+    if eval_sets:
+        sampler = Sampler(eval_sets, models.inputs) if config.num_eval_samples else None
+        in_order.append(hooks.Evaluate(eval_sets, checkpoints, reporter, sampler))
+    in_order.append(hooks.Log(reporter))
+    if config.tracks_best:
+        in_order.append(hooks.TrackBest(checkpoints))
+    if config.load_best_model_at_end:  # the last evaluation may still change which model that is
+        in_order.append(hooks.SaveModel(result))
+    if reference:
+        in_order.append(hooks.FreeReference(reference))
+    return in_order
+
+
+def _check_disk_space(run: _Run, schedule: _Schedule, models: Models) -> int:
+    """Refuses a run whose checkpoints and result cannot fit. Returns the bytes of one checkpoint."""
+
+    def check() -> int:
+        checkpoint_bytes, model_bytes = saved_bytes(models, run.config, run.backend)
+        saves = count_saves(run.config, run.progress.step, schedule.epoch_steps, schedule.total_steps)
+        run.output.check_space(checkpoint_bytes, model_bytes, saves)
+        return checkpoint_bytes
+
+    return run.backend.world.on_main(check, no_timeout=True)
+
+
+def _identity(run: _Run, data: TrainingData, schedule: _Schedule, models: Models) -> RunIdentity:
+    """What this run's checkpoints record of it."""
+    config, policy, processes = run.config, models.inputs.policy, run.backend.world.data_size
+    started_from, evaluation = config.model_name_or_path, data.evaluation_digest
+    if isinstance(policy, InMemorySource):
+        if models.inputs.trains_adapter:  # its base model may have been saved for this run
+            started_from = policy.name
+    elif policy.name != started_from:  # a checkpoint was given, and its export outlasts it
+        started_from = policy.name if os.path.isabs(started_from) else os.path.relpath(policy.name)
+    return RunIdentity(
+        config=config.resolved() | {"model_name_or_path": started_from},
+        processes=processes,
+        pairs_per_step=schedule.rows_per_step,
+        state_format=run.backend.state_format,
+        data=data.sample.data.digest,
+        policy=models.fingerprint,
+        reference=models.reference_fingerprint,
+        sets_towers_aside=policy.sets_towers_aside,
+        working_folder=os.getcwd(),
+        evaluation=run.checkpoint.identity.evaluation_after(evaluation) if run.checkpoint else evaluation,
+        tokens=asdict(policy.tokens),
+        held_out=held_out_record(data.loader.held_out, data.split),
+        launch=list(data.inputs.first_launch or (config.per_device_train_batch_size, processes)),
+    )
 
 
 def _log_loss(config: Config) -> None:
-    """Other trainers choose the loss by their script, so their recipes may not name it."""
+    """In other trainers the script chooses the loss, so a recipe that comes from there may not name it."""
     if config.is_given("loss_type"):
         logger.info("Loss: %s.", config.describe_loss())
         return

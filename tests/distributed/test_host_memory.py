@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import dist_pref
 from dist_pref import private
-from dist_pref.models.load import Recipe
+from dist_pref.models.load import LoadSpec
 from dist_pref.models.source import ModelSource
 from dist_pref.training.loop import Hook
 from tests.distributed.test_shipping import ROWS, launch  # noqa: F401
@@ -86,7 +86,7 @@ def test_weights_beyond_the_budget_are_mapped_from_files(tmp_path, model_pair):
     config = dist_pref.Config(
         model_name_or_path=name, dtype="bfloat16", host_memory_gib=5e4 / 2**30, output_dir=str(tmp_path)
     )
-    model = Recipe(ModelSource(name, config)).load(torch.device("cpu"))
+    model = LoadSpec(ModelSource(name, config)).load(torch.device("cpu"))
     assert 0 < bytes_in_memory(model.parameters()) <= 5e4 and not [*tmp_path.iterdir()]
 
 

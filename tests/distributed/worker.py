@@ -60,9 +60,8 @@ def train_counting_weights(**keys):
 
     class Count(Hook):
         def start(self, state):
-            for name in ("policy", "reference"):
-                if scorer := getattr(state.models, name):
-                    facts[f"{name}_head"] = local(scorer.model.get_output_embeddings().weight).numel()
+            for name, scorer in zip(("policy", "reference"), state.models.scorers, strict=False):
+                facts[f"{name}_head"] = local(scorer.model.get_output_embeddings().weight).numel()
             tables = [each.weight for each in embeddings() if id(each) not in before and not each.weight.is_meta]
             facts["embeddings_held"] = sum(local(table).untyped_storage().nbytes() > 0 for table in tables)
 

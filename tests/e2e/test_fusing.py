@@ -88,7 +88,7 @@ def test_dropout_is_not_lost(tmp_path, model_pair, overrides, keys):
 @pytest.mark.parametrize("keys", [{}, LORA, {"sync_ref_model": True}], ids=["copy", "lora", "synced"])
 def test_frozen_matrices_are_held_as_autocast_would_round_them(tmp_path, policy, loaded, keys):
     run(tmp_path, ROWS, hooks=[loaded], **policy, bf16=True, **keys)
-    layer = loaded[0].reference.model.model.layers[0]
+    layer = loaded[0].reference.scorer.model.model.layers[0]
     assert (layer.mlp.up_proj.weight.dtype, layer.input_layernorm.weight.dtype) == (torch.bfloat16, torch.float32)
     assert {p.dtype for p in loaded[0].policy.model.parameters() if p.requires_grad} == {torch.float32}
 
@@ -298,7 +298,7 @@ def test_a_recomputed_layer_keeps_only_a_low_rank(tmp_path, model_pair, monkeypa
 
 def test_weights_that_are_run_together_lie_together(tmp_path, policy, loaded):
     run(tmp_path, ROWS, hooks=[loaded], **policy, bf16=True)
-    for scorer in (loaded[0].policy, loaded[0].reference):
+    for scorer in (loaded[0].policy, loaded[0].reference.scorer):
         attention = scorer.model.model.layers[0].self_attn
         weights = [getattr(attention, f"{name}_proj").weight for name in "qkv"]
         stacked = StackedLinear(list(map(Projection, weights)), weights[0].dtype).projection.weight

@@ -28,7 +28,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def stops_and_template():
-    inputs = Inputs(dist_pref.Config(model_name_or_path=NAME))
+    inputs = Inputs.resolve(dist_pref.Config(model_name_or_path=NAME))
     return inputs.policy.stop_token_ids(), inputs.tokenizer.chat_template
 
 

@@ -21,7 +21,7 @@ from accelerate.tracking import TensorBoardTracker
 
 import dist_pref
 from dist_pref.training.output import summary
-from dist_pref.training.reference import cache as reference_cache
+from dist_pref.training.reference.reference import Reference
 from tests import faults, kills, oracle, tiny
 from tests.faults import InStep
 from tests.launching import ROOT, finish, fork
@@ -285,8 +285,8 @@ def test_the_caches_folders_are_checked_before_any_work(tmp_path, policy, monkey
 
 
 def test_scores_that_cannot_be_cached_still_serve(tmp_path, policy, monkeypatch):
-    score = reference_cache._score
-    monkeypatch.setattr(reference_cache, "_score", lambda *args: cache.rmdir() or cache.touch() or score(*args))
+    score = Reference._score_all
+    monkeypatch.setattr(Reference, "_score_all", lambda *args: cache.rmdir() or cache.touch() or score(*args))
     cache = tmp_path / "cache"
     cache.mkdir()
     config = run(tmp_path, ROWS, **policy, precompute_ref_log_probs=True, ref_cache_dir=str(cache))

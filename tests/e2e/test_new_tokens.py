@@ -254,7 +254,7 @@ def test_eos_token_ends_the_answers_and_stops_the_result(tmp_path, policy):
 )
 def test_the_markers_that_a_file_needs(tmp_path, policy, turn, tokens):
     (file := tmp_path / "chat.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}")
-    tokenizer = Inputs(dist_pref.Config(**policy, chat_template_path=str(file))).tokenizer
+    tokenizer = Inputs.resolve(dist_pref.Config(**policy, chat_template_path=str(file))).tokenizer
     assert tokenizer.get_vocab().keys() - tiny.make_tokenizer().get_vocab().keys() == tokens
 
 

@@ -30,7 +30,7 @@ def events():
 
     class Events(Hook, list):
         def start(self, state):
-            for scorer in filter(None, (state.models.policy, state.models.reference)):
+            for scorer in state.models.scorers:
                 scorer.model.get_input_embeddings().register_forward_pre_hook(note)
 
         def run(self, state):

@@ -32,7 +32,7 @@ class WatchReference(Hook):
     """Counts its forwards, and notes before each step whether its weights still exist."""
 
     def start(self, state):
-        self.forwards, self.is_held, reference = [], [], state.models.reference
+        self.forwards, self.is_held, reference = [], [], state.models.reference.scorer
         self._weight = weakref.ref(reference.model.lm_head.weight) if reference else lambda: None
         if reference:
             reference.model.model.embed_tokens.register_forward_hook(lambda *_: self.forwards.append(1))

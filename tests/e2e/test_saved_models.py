@@ -120,7 +120,7 @@ def test_a_vision_model_trained_on_text_fits_its_origin(tmp_path, loaded, kind):
     config = run(tmp_path, ROWS[:6], hooks=[loaded], **keys)
     assert_fits_its_origin(config)
     assert_equals_oracle(config, ROWS[:6])
-    for scorer in (loaded[0].policy, loaded[0].reference):
+    for scorer in (loaded[0].policy, loaded[0].reference.scorer):
         assert not [name for name, _ in scorer.model.named_parameters() if "vision" in name or "visual" in name]
     assert all(row.passes for row in check(config))
 

@@ -50,7 +50,7 @@ def test_scores_go_to_a_device(tmp_path, evaluate):
 def test_a_sample_is_one_line_to_every_reader(tmp_path):
     sample = {"prompt": "caf\u00e9 \u2028\u2029\x85\x7f\ud83d", "answer": STEERING}
     config = dist_pref.Config(output_dir=str(tmp_path))
-    Reporter(config, SimpleNamespace(log_samples=lambda *_: None), "").write_samples(1, [sample])
+    Reporter(config, SimpleNamespace(log_samples=lambda *_: None), None).write_samples(1, [sample])
     (line,) = (tmp_path / "samples.jsonl").read_text(encoding="utf-8").splitlines()
     assert line.isprintable() and "caf\u00e9" in line and json.loads(line) == {"step": 1} | sample
 

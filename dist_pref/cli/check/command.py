@@ -17,14 +17,14 @@ from dist_pref.data.batch.plan import Batching
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.errors import UsageError
 from dist_pref.kernels.head.types import TokenScores
-from dist_pref.models.load import Recipe
+from dist_pref.models.load import LoadSpec
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.models.source import ModelSource
 from dist_pref.training.config import Config
-from dist_pref.training.loader import training_loader
+from dist_pref.training.loader import TrainingData
 from dist_pref.training.setup.data import BatchedData
-from dist_pref.training.setup.inputs import Inputs
-from dist_pref.training.setup.models import Models, load_models, policy_recipe
+from dist_pref.training.setup.models import Models, load_models, policy_spec
+from dist_pref.training.setup.sources import Sources
 from dist_pref.training.setup.start import started
 from dist_pref.training.step import Pass
 
@@ -38,33 +38,35 @@ _MAX_TRIES = 24
 
 
 def check(config: Config) -> list[Result]:
-    with started(config) as (backend, inputs):
-        return _check(config, backend, inputs)
+    with started(config) as (backend, sources):
+        return _check(config, backend, sources)
 
 
-def _check(config: Config, backend: Backend, inputs: Inputs) -> list[Result]:
+def _check(config: Config, backend: Backend, sources: Sources) -> list[Result]:
     world = backend.world
-    data = training_loader(inputs, world).sample(config.streaming_buffer_size)
-    for source in {inputs.policy, inputs.reference}:
-        _keep_first_layers(source)
     # Plain SGD shows the gradient; dropout and a cached reference would leave nothing to compare.
     plain = {"optim": "sgd", "weight_decay": 0.0, "max_grad_norm": 0.0, "disable_dropout": True}
     short = {"per_device_train_batch_size": min(config.per_device_train_batch_size, _ROWS_PER_DEVICE)}
     config = config.model_copy(update=plain | short | {"precompute_ref_log_probs": False, "router_aux_loss_coef": 0.0})
-    backend.options = inputs.config = config
+    backend.options = config
+    training = TrainingData.read(config, sources, world)
+    inputs, batched, data = training.inputs, training.sample, training.sample.data
+    for source in {inputs.policy, inputs.reference}:
+        _keep_first_layers(source)
 
     # Accumulation, if the run has it, with a last micro-batch that is one row short.
     micro_batch = config.per_device_train_batch_size * world.data_size
     count = micro_batch if config.gradient_accumulation_steps == 1 else max(2, 2 * micro_batch - 1)
     indices = np.argsort(data.lengths.tokens.clip(min=_MAX_TOKENS), kind="stable")[:count]
-    recipe = policy_recipe(config, inputs, is_trained=True)
-    if recipe.new_adapter:  # as it starts, at zero, half of its gradient is zero
-        recipe = replace(recipe, new_adapter=replace(recipe.new_adapter, init_lora_weights=False))
-    batched = inputs.batched(data, is_trained=True)
-    observed = _observe(batched, indices, load_models(config, inputs, backend, recipe, [batched]), backend, config)
+    spec = policy_spec(config, inputs.sources, is_trained=True)
+    if spec.new_adapter:  # as it starts, at zero, half of its gradient is zero
+        spec = replace(spec, new_adapter=replace(spec.new_adapter, init_lora_weights=False))
+    models = load_models(inputs, backend, spec, [batched])
+    observed, spec = _observe(batched, indices, models, backend, config), models.spec
+    del models  # the oracle needs their memory
 
     comparison = Comparison(data, indices, observed, world.device, _arithmetic(config, backend))
-    return world.on_main(lambda: comparison.results(recipe, Recipe(inputs.reference), micro_batch, config))
+    return world.on_main(lambda: comparison.results(spec, LoadSpec(inputs.reference), micro_batch, config))
 
 
 def _keep_first_layers(source: ModelSource) -> None:
@@ -100,7 +102,8 @@ def _arithmetic(config: Config, backend: Backend) -> Arithmetic | None:
 def _observe(batched: BatchedData, indices: np.ndarray, models: Models, backend: Backend, config: Config) -> Observed:
     data, size = batched.data, config.per_device_train_batch_size
     policy = _token_scores(models.policy, data, indices, size, backend)
-    reference = _token_scores(models.reference, data, indices, size, backend).logps if models.reference else None
+    scorer = models.reference.scorer if models.reference else None
+    reference = _token_scores(scorer, data, indices, size, backend).logps if scorer else None
     before = backend.weights_on_main(models.policy.wrapper, only_trained=True)
     for _ in range(_MAX_TRIES):  # loss scaling skips steps until it has found its level
         step = Pass(batched, indices, models, backend, config, trains=True)

@@ -15,7 +15,7 @@ from dist_pref.data.dataset import ExampleDataset
 from dist_pref.kernels.head.types import TokenScores
 from dist_pref.losses.objective import discounted_sums, example_losses, sum_answers
 from dist_pref.losses.options import LossOptions
-from dist_pref.models.load import Recipe
+from dist_pref.models.load import LoadSpec
 
 _FLOAT32_LIMIT = 1e-4
 _TIMES_UNFUSED = 1.5
@@ -73,7 +73,7 @@ class Comparison:
     # The run's, if it is not the oracle's.
     arithmetic: Arithmetic | None
 
-    def results(self, policy: Recipe, reference: Recipe, micro_batch: int, options: LossOptions) -> list[Result]:
+    def results(self, policy: LoadSpec, reference: LoadSpec, micro_batch: int, options: LossOptions) -> list[Result]:
         observed, rows = self.observed, self.indices.tolist()
         examples = list(zip(self.data.take(rows), self.data.image_prompts(rows), strict=True))
         loss, upstream = self._loss_and_upstream(micro_batch, options)

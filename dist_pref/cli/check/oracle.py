@@ -12,7 +12,7 @@ from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, sequence_inputs
 from dist_pref.kernels.rounding import follows_the_rule, for_forward
 from dist_pref.models.layers import turn_dropout_off
-from dist_pref.models.load import Recipe
+from dist_pref.models.load import LoadSpec
 
 
 class Arithmetic(NamedTuple):
@@ -23,9 +23,9 @@ class Arithmetic(NamedTuple):
 
 
 class OracleModel:
-    def __init__(self, recipe: Recipe, device: torch.device, arithmetic: Arithmetic) -> None:
-        model = recipe.load(device, as_oracle=True)
-        self.root, _ = replace(recipe, with_frozen_copy=False).assemble(model, has_weights=True)
+    def __init__(self, spec: LoadSpec, device: torch.device, arithmetic: Arithmetic) -> None:
+        model = spec.load(device, as_oracle=True)
+        self.root, _ = replace(spec, with_frozen_copy=False).assemble(model, has_weights=True)
         turn_dropout_off(self.root)
         for name, parameter in self.root.to(device).named_parameters():
             if parameter.is_floating_point():

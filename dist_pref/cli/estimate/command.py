@@ -15,17 +15,14 @@ from dist_pref.cli.options import GPUS, EstimateOptions
 from dist_pref.data.batch.plan import Layout, step_indices, steps_per_epoch, tokens_of
 from dist_pref.errors import UsageError
 from dist_pref.models.fuse.budget import GIB
-from dist_pref.models.load import Recipe
+from dist_pref.models.load import LoadSpec
 from dist_pref.models.memory import Memory, MemoryModel
 from dist_pref.models.sizes import Sizes
 from dist_pref.models.towers import remove_towers
-from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
-from dist_pref.training.loader import training_loader
 from dist_pref.training.remedies import check_weights, remedies
-from dist_pref.training.setup.inputs import Inputs
-from dist_pref.training.setup.models import policy_recipe
-from dist_pref.training.setup.start import check_sequence_parallel_size, unsharded_bytes, with_checkpoints_exported
+from dist_pref.training.setup.models import policy_spec
+from dist_pref.training.setup.start import check_sequence_parallel_size, read_training_data, unsharded_bytes
 
 # The fraction of a GPU's memory that a run can fill. The rest goes to CUDA's context, NCCL's buffers and fragmentation.
 _USABLE = 0.92
@@ -48,10 +45,10 @@ class Estimator:
     def __init__(self, config: Config, options: EstimateOptions) -> None:
         config.check_for_training()
         self._config, self._options, self._gpu = config, options, GPUS[options.gpu]
-        self._inputs = Inputs(config, with_checkpoints_exported(config))
-        self._data = training_loader(self._inputs, World.alone(on_gpu=False)).sample(config.streaming_buffer_size)
+        training = read_training_data(config)
+        self._sources, self._data = training.inputs.sources, training.loader.sample(config.streaming_buffer_size)
         self._sizes: dict[bool, Sizes] = {}  # the policy's, by the value of `use_peft`
-        self._reference = _sizes_of(Recipe(self._inputs.reference))
+        self._reference = _sizes_of(LoadSpec(self._sources.reference))
 
     def estimate(self, config: Config) -> Estimate:
         costs, lengths = self._costs(config), self._data.lengths
@@ -92,7 +89,7 @@ class Estimator:
         """Returns keys with which the run fits, or None. It adds remedies until then, and drops any needless ones."""
         taken: list[dict[str, Any]] = []
         traits, has_experts = self._costs(self._config).memory.traits, self._reference.active_in_experts > 0
-        candidates = remedies(self._config, traits, self._inputs.policy, has_experts=has_experts)
+        candidates = remedies(self._config, traits, self._sources.policy, has_experts=has_experts)
         for remedy in (each.keys for each in candidates if each.is_searched):
             if self._tried([*taken, remedy]):
                 taken.append(remedy)
@@ -137,23 +134,24 @@ class Estimator:
     def _costs(self, config: Config) -> Costs:
         if config.bf16 is None and not config.fp16:  # the default of the GPU that is asked about, not of this machine
             config = config.with_keys({"bf16": True})
-        inputs, gpus, gpu_bytes = self._inputs, self._options.gpus, self._gpu.gib * GIB
+        sources, gpus, gpu_bytes = self._sources, self._options.gpus, self._gpu.gib * GIB
         if config.sequence_parallel_size > 1:
-            check_sequence_parallel_size(inputs.policy, config.sequence_parallel_size, gpus)
-        inputs.config = config
-        traits = Traits.of(config, gpus, lambda: unsharded_bytes(config, inputs) / gpu_bytes)
-        check_weights(config, traits, inputs.policy)
-        if config.load_in_4bit and not inputs.trains_adapter:
+            check_sequence_parallel_size(sources.policy, config.sequence_parallel_size, gpus)
+        traits = Traits.of(config, gpus, lambda: unsharded_bytes(config, sources) / gpu_bytes)
+        check_weights(config, traits, sources.policy)
+        if config.load_in_4bit and not sources.trains_adapter(config):
             raise UsageError("4-bit weights cannot be trained; set use_peft: true.")
         if config.use_peft not in self._sizes:
-            self._sizes[config.use_peft] = _sizes_of(policy_recipe(config, inputs, is_trained=True))
+            self._sizes[config.use_peft] = _sizes_of(policy_spec(config, sources, is_trained=True))
         layout: Layout = "padded" if config.layout == "padded" else "shared_prompt"
-        if inputs.policy.config.is_encoder_decoder:
+        if sources.policy.config.is_encoder_decoder:
             layout = "encoder_decoder"
-        holds_reference = inputs.has_separate_reference(is_trained=True) and not config.precompute_ref_log_probs
+        holds_reference = (
+            sources.has_separate_reference(config, is_trained=True) and not config.precompute_ref_log_probs
+        )
         memory = MemoryModel(
             config, traits, self._sizes[config.use_peft], self._reference if holds_reference else None, gpu_bytes,
-            is_quantised=config.load_in_4bit or inputs.policy.is_quantised, shares_prompts=layout == "shared_prompt",
+            is_quantised=config.load_in_4bit or sources.policy.is_quantised, shares_prompts=layout == "shared_prompt",
         )  # fmt: skip
         return Costs(memory, self._gpu, layout)
 
@@ -186,12 +184,12 @@ def _joined(changes: list[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for keys in changes for key, value in keys.items()}
 
 
-def _sizes_of(recipe: Recipe) -> Sizes:
+def _sizes_of(spec: LoadSpec) -> Sizes:
     with torch.device("meta"):
-        model = recipe.source.skeleton()
+        model = spec.source.skeleton()
         model.tie_weights()  # a skeleton's tied weights start out as separate tensors
-        root, _ = recipe.assemble(model, has_weights=False)
-    if recipe.source.sets_towers_aside:
+        root, _ = spec.assemble(model, has_weights=False)
+    if spec.source.sets_towers_aside:
         remove_towers(model)
     return Sizes.of(root, model)
 

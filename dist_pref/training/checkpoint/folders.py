@@ -26,6 +26,10 @@ _DISCARDED, _EXPORT_STAGING = ".checkpoint-discarded", ".export-partial"
 SUPERSEDED_FILE = ".superseded"
 
 
+def checkpoint_folder(output_dir: Path | str, step: int) -> Path:
+    return Path(output_dir, f"checkpoint-{step}")
+
+
 def list_checkpoints(output_dir: Path) -> list[Path]:
     """Oldest first."""
     folders = [folder for folder in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", folder.name)]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -14,37 +15,31 @@ from dist_pref.common.hashing import hash_json
 from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World
+from dist_pref.training import upgrade
 from dist_pref.training.checkpoint.folders import list_checkpoints
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
 from dist_pref.training.checkpoint.weights import read_weights
 from dist_pref.training.config import Config
-from dist_pref.training.output.reporting import METRICS_FILE
+from dist_pref.training.output.history import METRICS_FILE, Record, read_records
 from dist_pref.training.progress import Progress
-from dist_pref.training.setup.models import Models
+from dist_pref.training.reference.reference import Reference
 
 logger = logging.getLogger(__name__)
 
-# Format 2 was written after its step's line of metrics, and holds no rounding remainders of bf16 weights.
-# Format 3 holds them as floats, and its reference's scores are of weights that were rounded to nearest.
-FORMAT_VERSION, _OLDEST_FORMAT = 4, 2
-INDEX_FILE, ENGINE_FOLDER, REFERENCE_FILE = "checkpoint.json", "engine", "reference.safetensors"
-SCORES_FILE, TOKENIZER_FOLDER = "reference_scores.safetensors", "tokenizer"
+FORMAT_VERSION = 4
+INDEX_FILE, ENGINE_FOLDER, TOKENIZER_FOLDER = "checkpoint.json", "engine", "tokenizer"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     version: int
-    index: bytes
+    index: bytes  # the index file as rank 0 read it, by which other ranks tell whether they see the same folder
     identity: RunIdentity
     progress: Progress
-    metric_lines: str
+    records: list[Record]
     checksums: dict[str, str]
-
-    @property
-    def written_at(self) -> float:
-        return (self.folder / INDEX_FILE).stat().st_mtime
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -52,7 +47,7 @@ class Checkpoint:
         return self.folder / TOKENIZER_FOLDER if is_held else None
 
     def weights(self, spiller: Spiller) -> dict[str, Tensor]:
-        """In this process alone."""
+        """Reads the trained weights in this process alone, whichever backend wrote them."""
         self.verify(World.alone(on_gpu=False))
         return {name: spiller.hold(weight) for name, weight in read_weights(self.folder / ENGINE_FOLDER)}
 
@@ -61,14 +56,11 @@ class Checkpoint:
         if changed := [name for name, checksum in self.checksums.items() if found[name] != checksum]:
             raise _damaged(self.folder, f"{changed[0]} is not as it was written")
 
-    def load(self, models: Models, backend: Backend, output_dir: Path) -> None:
+    def load(self, reference: Reference | None, backend: Backend, output_dir: Path) -> None:
         access = self._access(backend.world)
         access.read(self.folder, output_dir, lambda folder: backend.load_state(folder / ENGINE_FOLDER))
-        if models.moving_reference:
-            models.moving_reference.load(self.folder / REFERENCE_FILE)
-        has_stale_scores = self.version < 4 and models.reference is not None and models.reference.is_rounded
-        if models.remembered and SCORES_FILE in self.checksums and not has_stale_scores:
-            models.remembered.load(self.folder / SCORES_FILE)
+        if reference:
+            reference.load(self.folder, self.version, self.checksums)
         logger.info("Resumed from %s.", self.folder)
 
     def _access(self, world: World) -> Access:
@@ -105,23 +97,39 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise UsageError(f"{folder} has no {INDEX_FILE}; only a checkpoint-N folder of dist_pref's can be resumed.")
     try:
         index = json.loads(text := (folder / INDEX_FILE).read_bytes())
-        if _OLDEST_FORMAT <= (version := index["format_version"]) <= FORMAT_VERSION:
-            if index.pop("checksum") != hash_json(index):
-                raise OSError(f"{INDEX_FILE} is not as it was written")
-            for name, size in index["file_sizes"].items():
-                if (folder / name).stat().st_size != size:
-                    raise OSError(f"{name} is not {size} bytes long")
-            identity, progress = RunIdentity(**index["run"]), Progress(**index["progress"])
-            lines = (folder / METRICS_FILE).read_text()
-            if line := progress.own_line(folder.parent / METRICS_FILE):  # its evaluation need not be repeated
-                lines += line
-                progress.summarise()
-            return Checkpoint(folder, version, text, identity, progress, lines, index["checksums"])
-        if version < _OLDEST_FORMAT:
+        if (version := index["format_version"]) < upgrade.OLDEST_CHECKPOINT_FORMAT:
             raise ValueError(f"no release has written format {version}")
+        if version <= FORMAT_VERSION:
+            _check_index(index, folder)
+            defaults = {key: field.default for key, field in Config.model_fields.items()}
+            identity = RunIdentity(**upgrade.checkpoint_identity(index["run"], defaults))
+            progress, records = Progress(**index["progress"]), read_records(folder / METRICS_FILE)
+            if logged := _logged_since(progress, folder.parent):  # then the step's evaluation need not be repeated
+                records.append(logged)
+                progress.summarise()
+            return Checkpoint(folder, version, text, identity, progress, records, index["checksums"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, error) from error
     raise UsageError(f"{folder} has format {version}, from a newer dist_pref; upgrade to resume it.")
+
+
+def _check_index(index: dict[str, Any], folder: Path) -> None:
+    """The quick checks. `Checkpoint.verify` hashes the other files."""
+    if index.pop("checksum") != hash_json(index):
+        raise OSError(f"{INDEX_FILE} is not as it was written")
+    for name, size in index["file_sizes"].items():
+        if (folder / name).stat().st_size != size:
+            raise OSError(f"{name} is not {size} bytes long")
+
+
+def _logged_since(progress: Progress, output_dir: Path) -> Record | None:
+    """A checkpoint is written before its step is logged. Returns that step's record if the run got to log it."""
+    with suppress(OSError):
+        for record in read_records(output_dir / METRICS_FILE) if progress.step_metrics else ():
+            # The time tells this run's record from that of another run in the same folder.
+            if (record["step"], record.get("train_runtime")) == (progress.step, progress.train_runtime):
+                return record
+    return None
 
 
 def _damaged(folder: Path, cause: object) -> UsageError:

@@ -14,11 +14,10 @@ from dist_pref.losses.options import LossOptions
 from dist_pref.models.options import LoraOptions
 from dist_pref.models.vocabulary import TokenChanges
 from dist_pref.training.config import Config
-from dist_pref.training.setup.data import Launch
 
 logger = logging.getLogger(__name__)
 
-# Models and data are compared by content instead, so their files may move.
+# These keys may not change. Models and data are compared by their content instead, so their files may move.
 _FIXED_KEYS = (
     *LossOptions.model_fields, *OptimizerOptions.model_fields, *LoraOptions.model_fields,
     "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant", "keep_vision_tower",
@@ -31,33 +30,29 @@ _BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 @dataclass(frozen=True, kw_only=True)
 class RunIdentity:
+    """A checkpoint stores these fields as JSON, under these names."""
+
     config: dict[str, Any]
     processes: int
     pairs_per_step: int
     state_format: str
+    # The digest of the training data, and the fingerprints of the models as they were loaded.
     data: str
     policy: str
     reference: str
-    # Format 2 lacks it: its runs kept the towers of a vision-language model that loads whole.
-    sets_towers_aside: bool = False
-    # Where the config's relative paths start. Format 2 lacks it.
-    working_folder: str = ""
-    # The evaluation data of all the lines of metrics so far, or "mixed". Format 2 lacks it.
-    evaluation: str = ""
-    # The policy's `TokenChanges`. None in checkpoints of releases that added no token, and trained none unasked.
-    tokens: dict[str, Any] | None = None
-    # As `held_out_record` gives it. None for a run that a release began, which held rows out one by one.
-    held_out: str | None = None
-    # The run's `Launch`. Releases did not record it.
-    launch: list[int] | None = None
-
-    @property
-    def first_launch(self) -> Launch:
-        return Launch(*self.launch or (self.config[_BATCH_KEYS[0]], self.processes))
+    sets_towers_aside: bool
+    # The folder in which the config's relative paths start, if that is known.
+    working_folder: str
+    # The digest of the data behind all the evaluations so far. It is "mixed" if that data has changed on the way.
+    evaluation: str
+    tokens: dict[str, Any]  # the policy's `TokenChanges`
+    # The hashes of the held-out prompts, in hexadecimal. None if the run holds rows out one by one, and not by prompt.
+    held_out: str | None
+    launch: list[int]  # the run's first `Launch`
 
     def split(self, config: Config) -> Split | None:
-        """The run's own, unless the config asks for another size."""
-        if not (size := config.test_split_size) or size != self.config.get("test_split_size"):
+        """Returns the rows that this run held out, or None if `config` asks for another number of them."""
+        if not (size := config.test_split_size) or size != self.config["test_split_size"]:
             return None
         if self.held_out is None:
             return Split(size, by_prompt=False)
@@ -65,32 +60,35 @@ class RunIdentity:
 
     @property
     def token_changes(self) -> TokenChanges:
-        return TokenChanges(**self.tokens) if self.tokens else TokenChanges(untrained=[])
+        return TokenChanges(**self.tokens)
 
-    def evaluation_after(self, now: str, config: Config) -> str:
-        """For the resumed run, which evaluates on `now`."""
-        if not now or self.evaluation in ("", now):
-            return now or self.evaluation
-        if config.tracks_best:
+    def evaluation_after(self, now: str) -> str:
+        """Returns `evaluation` for a resumed run whose evaluation data has the digest `now`."""
+        return "mixed" if now and self.evaluation not in ("", now) else now or self.evaluation
+
+    def keep_tokenising(self, config: Config) -> Config:
+        """Returns a config that makes the same tokens as this run did, unless `config` asks for something else."""
+        kept = {"max_length": self.config["max_length"]}
+        if config.chat_template_path and self.config["chat_template_path"]:
+            kept["add_template_tokens"] = self.config["add_template_tokens"]
+        return config.model_copy(update={key: value for key, value in kept.items() if not config.is_changed(key)})
+
+    def check_evaluation(self, now: str, config: Config) -> None:
+        if config.tracks_best and self.evaluation_after(now) == "mixed":
             raise _refusal(
                 "the evaluation data has changed, so its scores cannot be compared for the best step",
                 "Use the same data, remove the keys for the best model and early stopping",
             )
-        return "mixed"
 
-    def keep_tokenising(self, config: Config) -> Config:
-        """The data becomes the same tokens as in the checkpoint's run, unless the config says otherwise."""
-        kept = {"max_length": self.config["max_length"]}
-        if config.chat_template_path and self.config["chat_template_path"]:
-            kept["add_template_tokens"] = self.config.get("add_template_tokens", False)
-        return config.model_copy(update={key: value for key, value in kept.items() if not config.is_changed(key)})
+    def check_towers(self, *, are_set_aside: bool) -> None:
+        if self.sets_towers_aside and not are_set_aside:
+            raise _refusal("its run had no images, and this one has", "Remove them")
 
     def check_settings(self, config: Config, processes: int, state_format: str, data: str) -> None:
-        """All that can be compared before any model loads."""
+        """Refuses a change to anything that can be compared before the models load."""
         now = config.resolved()
         for key in _FIXED_KEYS:
-            # A key that is newer than the checkpoint had its default.
-            if now[key] != (before := self.config.get(key, Config.model_fields[key].default)):
+            if now[key] != (before := self.config[key]):
                 raise _refusal(f"{key} was {before} and is now {now[key]}", "Set it back")
         if data != self.data:
             if not config.allow_changed_data:
@@ -106,10 +104,12 @@ class RunIdentity:
             raise _refusal(
                 f"it was written by {self.state_format}, and this run is {state_format}", "Launch it as before"
             )
+        self._check_batches(config, processes)
 
-        size, accumulation = (now[key] for key in _BATCH_KEYS)
+    def _check_batches(self, config: Config, processes: int) -> None:
+        size, accumulation = config.per_device_train_batch_size, config.gradient_accumulation_steps
         if size * accumulation * processes != self.pairs_per_step:
-            if any(now[key] != self.config[key] for key in _BATCH_KEYS):
+            if any(getattr(config, key) != self.config[key] for key in _BATCH_KEYS):
                 raise _refusal(
                     f"a step had {self.pairs_per_step} pairs and would now have {size * accumulation * processes}",
                     f"Leave {' and '.join(_BATCH_KEYS)} as they were, or make them give as many",
@@ -136,7 +136,7 @@ class RunIdentity:
 
 
 def held_out_record(held_out: ExampleDataset | None, resumed: Split | None) -> str | None:
-    """The prompts' hashes, in hexadecimal."""
+    """Returns `RunIdentity.held_out`."""
     if resumed and not resumed.by_prompt:
         return None
     return np.unique(held_out.prompt_hashes).astype("<i8").tobytes().hex() if held_out else ""

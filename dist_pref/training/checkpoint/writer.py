@@ -1,15 +1,15 @@
-"""Writes checkpoints, in the background where host memory allows, and deletes old ones."""
+"""Writes a checkpoint, in the background where host memory allows. `keeper.py` decides when."""
 
 import copy
 import json
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -20,115 +20,112 @@ from dist_pref.errors import UsageError
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint.folders import (
     CHECKPOINT_STAGING,
-    discard_if_possible,
+    checkpoint_folder,
     explaining_writes,
     files_in,
-    list_checkpoints,
     new_folder,
     publish,
     remove,
 )
-from dist_pref.training.checkpoint.format import (
-    ENGINE_FOLDER,
-    FORMAT_VERSION,
-    INDEX_FILE,
-    REFERENCE_FILE,
-    SCORES_FILE,
-    TOKENIZER_FOLDER,
-)
+from dist_pref.training.checkpoint.format import ENGINE_FOLDER, FORMAT_VERSION, INDEX_FILE, TOKENIZER_FOLDER
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
 from dist_pref.training.config import Config
-from dist_pref.training.output.best import best_checkpoint
-from dist_pref.training.output.reporting import METRICS_FILE, Reporter
+from dist_pref.training.output.history import METRICS_FILE
 from dist_pref.training.progress import Progress
+from dist_pref.training.reference.reference import Reference
 from dist_pref.training.setup.models import Models
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
+
+@contextmanager
+def checkpoint_writer(
+    models: Models, backend: Backend, identity: RunIdentity, checkpoint_bytes: int
+) -> Iterator["CheckpointWriter | None"]:
+    """Yields None with `save_strategy: no`. Even after an error, it waits for a checkpoint that is being written."""
+    inputs, world = models.inputs, backend.world
+    if inputs.config.save_strategy == "no":
+        yield None
+        return
+    access = Access.to_write(Path(inputs.config.output_dir), world)
+    # A copy, because a thread saves it while the run may be using the original.
+    tokenizer = copy.deepcopy(inputs.preprocessor) if inputs.has_own_tokenizer else None
+    with ExitStack() as stack:
+        # A thread needs its own process group, or its collectives would get mixed up with those of the steps.
+        background = None if access.nodes_apart else replace(world, own_group=stack.enter_context(world.on_hosts()))
+        writer = CheckpointWriter(
+            inputs.config, identity, models.reference, backend, access, tokenizer, checkpoint_bytes, background
+        )
+        stack.callback(writer.wait)
+        yield writer
 
 
 @dataclass
 class CheckpointWriter:
-    """Every rank makes the same calls. Each first waits for a checkpoint that is being written in the background."""
+    """Every rank makes the same calls."""
 
     config: Config
     identity: RunIdentity
-    models: Models
+    reference: Reference | None
     backend: Backend
     access: Access
-    reporter: Reporter
-    tokenizer: Any  # or a processor, if it or its template is not the model's own
+    tokenizer: Any  # or a processor; None if the model's own files have it
     checkpoint_bytes: int
-    background: World | None  # in it, a thread may finish a checkpoint
+    background: World | None  # the ranks as the writing thread sees them
     _pending: Future[None] | None = None
 
-    def save(self, progress: Progress, *, keeps_to_limit: bool, may_return_early: bool = False) -> None:
-        """If the disk refuses it, all ranks raise `UsageError`, and nothing of it is left.
+    def save(
+        self, progress: Progress, metrics: str, *, in_background: bool, afterwards: Callable[[World], None] | None
+    ) -> None:
+        """Writes `checkpoint-N`, and then calls `afterwards`. No other checkpoint may be under way.
 
-        If it returns early, with the state copied to host memory, `wait` tells of a failure.
+        If the disk refuses the checkpoint, nothing of it is left, and all ranks raise `UsageError`. In the background,
+        this returns once the state is copied to host memory, and `wait` reports a failure.
         """
-        self.wait()
-        world, output_dir = self.backend.world, Path(self.config.output_dir)
-        progress, lines = copy.deepcopy(progress), self.reporter.lines
-
-        def explained(action: Callable[[], T]) -> T:
-            with explaining_writes(output_dir):
-                return action()
+        world, output_dir, progress = self.backend.world, Path(self.config.output_dir), copy.deepcopy(progress)
+        staging = output_dir / world.on_main(lambda: new_folder(output_dir, CHECKPOINT_STAGING).name, no_timeout=True)
+        explained = explaining_writes(output_dir)
 
         def finish(world: World) -> None:
-            checksums = replace(self.access, world=world).checksums(
-                staging, world.on_main(partial(explained, partial(self._add_texts, staging, lines)), no_timeout=True)
-            )
-            world.on_main(lambda: self._complete(staging, checksums, progress), no_timeout=True)
-            if keeps_to_limit:
-                self._keep_to_limit(world, lines)
+            files = world.on_main(explained(partial(self._add_texts, staging, metrics)), no_timeout=True)
+            checksums = replace(self.access, world=world).checksums(staging, files)
+            world.on_main(explained(partial(self._publish, staging, checksums, progress)), no_timeout=True)
+            if afterwards:
+                afterwards(world)
 
         def finish_in_background(world: World, write: Write) -> None:
             try:
-                if world.device.type == "cuda":  # a new thread would take memory on GPU 0
+                if world.device.type == "cuda":  # or the new thread would take memory on GPU 0
                     torch.cuda.set_device(world.device)
-                world.on_all(partial(explained, partial(write, world.own_group)))
+                world.on_all(explained(partial(write, world.own_group)))
                 finish(world)
             finally:
                 if world.is_main:
                     remove(staging)
 
-        staging = output_dir / world.on_main(lambda: new_folder(output_dir, CHECKPOINT_STAGING).name, no_timeout=True)
         try:
-            if self.models.moving_reference:
-                self.models.moving_reference.save(staging / REFERENCE_FILE)
-            if self.models.remembered:
-                self.models.remembered.save(staging / SCORES_FILE)
-            if may_return_early and self.background and self._hosts_have_room():
+            if self.reference:
+                self.reference.save(staging)
+            if in_background and self.background and self._hosts_have_room():
                 stage = partial(self.backend.stage_state, staging / ENGINE_FOLDER)
-                write = world.on_all(partial(explained, stage), no_timeout=True)
+                write = world.on_all(explained(stage), no_timeout=True)
                 thread = ThreadPoolExecutor(1, "checkpoint")
                 self._pending = thread.submit(finish_in_background, self.background, write)
                 thread.shutdown(wait=False)
             else:
-                self.access.write(
-                    staging, lambda each: explained(partial(self.backend.save_state, each / ENGINE_FOLDER))
-                )
+                self.access.write(staging, explained(lambda folder: self.backend.save_state(folder / ENGINE_FOLDER)))
                 finish(world)
         finally:
             if world.is_main and not self._pending:
                 remove(staging)
 
-    def _hosts_have_room(self) -> bool:
-        """For each node's copies of the state. The steps may have taken memory that was free at the start."""
-        world = self.backend.world
-        on_node = world.gather_objects(world.first_of_node).count(world.first_of_node)
-        needed = self.checkpoint_bytes * on_node / self.backend.traits.shards
-        return not any(world.gather_objects(needed > host_budget(self.config.host_memory_gib)))
-
     def is_busy(self) -> bool:
-        """On any rank."""
+        """Whether any rank is still writing in the background."""
         return self._pending is not None and self.backend.world.any(not self._pending.done())
 
     def wait(self) -> bool:
-        """False if the checkpoint in the background has failed."""
+        """Waits for the checkpoint in the background. Returns False if it has failed."""
         pending, self._pending = self._pending, None
         try:
             return not pending or pending.result() is None
@@ -136,60 +133,29 @@ class CheckpointWriter:
             logger.warning("A checkpoint has failed in the background: %s", error)
             return False
 
-    def _add_texts(self, staging: Path, lines: str) -> list[str]:
-        """Returns all the files."""
-        (staging / METRICS_FILE).write_text(lines)
+    def _hosts_have_room(self) -> bool:
+        """Whether every node can hold a copy of its ranks' state. Free memory may have shrunk since the run began."""
+        world = self.backend.world
+        on_node = world.gather_objects(world.first_of_node).count(world.first_of_node)
+        needed = self.checkpoint_bytes * on_node / self.backend.traits.shards
+        return not any(world.gather_objects(needed > host_budget(self.config.host_memory_gib)))
+
+    def _add_texts(self, staging: Path, metrics: str) -> list[str]:
+        """Adds the metrics and the tokenizer. Returns the names of all the checkpoint's files."""
+        (staging / METRICS_FILE).write_text(metrics)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(staging / TOKENIZER_FOLDER)
         return files_in(staging)
 
-    def keep_to_limit(self) -> None:
-        self.wait()
-        self._keep_to_limit(self.backend.world, self.reporter.lines)
-
-    def _keep_to_limit(self, world: World, lines: str) -> None:
-        """As in transformers, the best counts towards the limit, but the newest is kept beside it in any case."""
-
-        def surplus() -> list[Path]:
-            folders, best = list_checkpoints(Path(self.config.output_dir)), best_checkpoint(lines, self.config)
-            if best in folders[:-limit]:
-                return [folder for folder in folders[: -max(limit - 1, 1)] if folder != best]
-            return folders[:-limit]
-
-        if limit := self.config.save_total_limit or 0:
-            _discard(surplus, world)
-
-    def withdraw(self, step: int) -> None:
-        self.wait()
-        _discard(lambda: list(filter(Path.exists, [self._folder(step)])), self.backend.world)
-
-    def _folder(self, step: int) -> Path:
-        return Path(self.config.output_dir, f"checkpoint-{step}")
-
-    def _complete(self, staging: Path, checksums: dict[str, str], progress: Progress) -> None:
-        with explaining_writes(staging.parent):
-            index = {
-                "format_version": FORMAT_VERSION,
-                "run": asdict(self.identity),
-                "progress": asdict(progress),
-                "file_sizes": {name: (staging / name).stat().st_size for name in checksums},
-                "checksums": checksums,
-            }
-            index = json.loads(json.dumps(index, default=str))
-            (staging / INDEX_FILE).write_text(json.dumps(index | {"checksum": hash_json(index)}, indent=2))
-            publish(staging, self._folder(progress.step))
-        logger.info("Wrote %s.", self._folder(progress.step))
-
-
-def _discard(find: Callable[[], list[Path]], world: World) -> None:
-    world.on_main(lambda: list(map(discard_if_possible, find())), no_timeout=True)
-
-
-@contextmanager
-def background_for(access: Access, world: World, config: Config) -> Iterator[World | None]:
-    """The world in which a thread finishes checkpoints."""
-    if config.save_strategy == "no" or access.nodes_apart:
-        yield None
-        return
-    with world.on_hosts() as group:
-        yield replace(world, own_group=group)
+    def _publish(self, staging: Path, checksums: dict[str, str], progress: Progress) -> None:
+        index = {
+            "format_version": FORMAT_VERSION,
+            "run": asdict(self.identity),
+            "progress": asdict(progress),
+            "file_sizes": {name: (staging / name).stat().st_size for name in checksums},
+            "checksums": checksums,
+        }
+        index = json.loads(json.dumps(index, default=str))
+        (staging / INDEX_FILE).write_text(json.dumps(index | {"checksum": hash_json(index)}, indent=2))
+        publish(staging, folder := checkpoint_folder(staging.parent, progress.step))
+        logger.info("Wrote %s.", folder)

@@ -2,7 +2,6 @@
 
 import fcntl
 import filecmp
-import json
 import logging
 import os
 import shutil
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import yaml
 
+from dist_pref.common.log import json_line
 from dist_pref.errors import UsageError
 from dist_pref.models.folder import (
     ADAPTER_CONFIG,
@@ -27,9 +27,11 @@ from dist_pref.models.in_memory import InMemorySource, files_of
 from dist_pref.models.load import base_fingerprint
 from dist_pref.models.source import PROCESSOR_FILES
 from dist_pref.models.stored import DTYPES_FILE
+from dist_pref.training import upgrade
 from dist_pref.training.checkpoint.disk_space import check_space
 from dist_pref.training.checkpoint.folders import (
     FILE_STAGING,
+    checkpoint_folder,
     discard,
     explaining_writes,
     leftovers,
@@ -42,14 +44,16 @@ from dist_pref.training.checkpoint.folders import (
     supersede_exports,
 )
 from dist_pref.training.checkpoint.format import Checkpoint
+from dist_pref.training.checkpoint.keeper import result_step
 from dist_pref.training.config import Config
-from dist_pref.training.output.best import best_line, best_saved_step
+from dist_pref.training.output.history import METRICS_FILE, History, Record, read_records
 from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.output.model import TrainedModel
-from dist_pref.training.output.reporting import METRICS_FILE, SAMPLES_FILE, samples_up_to
-from dist_pref.training.output.summary import CURVES_FILE, DataSummary, Lineage, card_name, write_summary
-from dist_pref.training.output.usage import Usage
-from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.output.reporting import SAMPLES_FILE
+from dist_pref.training.output.summary import CURVES_FILE, Lineage, card_name, write_summary
+from dist_pref.training.setup.data import DataSummary
+from dist_pref.training.setup.models import Models
+from dist_pref.training.setup.sources import Sources
 
 logger = logging.getLogger(__name__)
 
@@ -95,15 +99,16 @@ def holding_output_dir(config: Config) -> Iterator[None]:
 
 
 class OutputDir:
-    def __init__(self, config: Config, inputs: Inputs, checkpoint: Checkpoint | None) -> None:
-        self._config, self._inputs, self._folder = config, inputs, Path(config.output_dir)
-        self._checkpoint = checkpoint
+    def __init__(self, config: Config, sources: Sources, checkpoint: Checkpoint | None, history: History) -> None:
+        self._config, self._sources, self._folder = config, sources, Path(config.output_dir)
+        self._checkpoint, self._history = checkpoint, history
+        self._trains_adapter = sources.trains_adapter(config)
 
     def check(self) -> None:
         """All that can be refused before the data is read."""
         folder, may_overwrite = self._folder, self._config.overwrite_output_dir
         lost = {checkpoint.resolve() for checkpoint in self._superseded}
-        read = [Path(source).resolve() for source in self._inputs.model_names]
+        read = [Path(source).resolve() for source in self._sources.model_names(self._config)]
         if any(source == folder.resolve() or lost & {source, *source.parents} for source in read):
             raise UsageError(
                 "output_dir holds a model that this run reads, which would be lost; choose another output_dir."
@@ -134,12 +139,12 @@ class OutputDir:
         lost = self._lost_best
         holds_lost_best = bool(lost and finished and finished.get("best_step") == lost)
         # A loaded model gets the result from a checkpoint, so then the folder's own does not serve.
-        has_best = holds_lost_best and not isinstance(self._inputs.policy, InMemorySource)
+        has_best = holds_lost_best and not isinstance(self._sources.policy, InMemorySource)
         if (
             finished
             and finished["last_line"]["step"] == self._checkpoint.progress.step == total_steps
             and finished["save_dtype"] == self._config.save_dtype
-            and (has_best or finished.get("best_step") == best_saved_step(self._checkpoint.metric_lines, self._config))
+            and (has_best or finished.get("best_step") == result_step(self._history, self._config))
             and weights
             and all(name in weights for name in self._manifest.written if name.endswith(".safetensors"))
         ):
@@ -174,26 +179,28 @@ class OutputDir:
         with self._staging() as staging:
             resolved = yaml.safe_dump(self._config.resolved(), allow_unicode=True)
             (staging / CONFIG_FILE).write_text(resolved, encoding="utf-8")
-            (staging / METRICS_FILE).write_text(self._checkpoint.metric_lines if self._checkpoint else "")
+            (staging / METRICS_FILE).write_text(self._history.text)
             if SAMPLES_FILE in self._logs:
                 (staging / SAMPLES_FILE).write_text(self._earlier_samples(), encoding="utf-8")
             manifest.install(staging)
             manifest.written |= dict.fromkeys(self._logs)  # they will grow
             manifest.write()
 
-    def save_model(self, model: TrainedModel, fingerprint: str) -> None:
+    def save_model(self, model: TrainedModel, models: Models) -> None:
         """An earlier model in the folder stays whole until the new one is written."""
-        manifest, policy = self._manifest, self._inputs.policy
+        manifest, policy = self._manifest, models.inputs.policy
         with self._staging() as staging:
             model.write(staging)
             manifest.base = None
-            if self._inputs.trains_adapter and not policy.is_quantised:  # its base model may be overwritten
+            if self._trains_adapter and not policy.is_quantised:  # its base model may be overwritten
                 loading = {"dtype": self._config.dtype, "with_vision": policy.with_vision}
-                manifest.base = {"fingerprint": base_fingerprint(fingerprint), **loading}
+                manifest.base = {"fingerprint": base_fingerprint(models.fingerprint), **loading}
             stale = {*self._model_files(), *self._reports()}
-            others = manifest.written.keys() - stale - {*self._logs, CONFIG_FILE, *[SAMPLES_FILE] * bool(self._kept)}
+            others = manifest.written.keys() - stale - {*self._logs, CONFIG_FILE}
+            if self._kept:  # the run may have sampled before it was resumed
+                others.discard(SAMPLES_FILE)
             manifest.install(staging, stale | set(filter(manifest.is_ours, others)))
-        logger.info("Saved the %s to %s.", "adapter" if self._inputs.trains_adapter else "model", self._folder)
+        logger.info("Saved the %s to %s.", "adapter" if self._trains_adapter else "model", self._folder)
 
     def save_unfinished_model(self, model: TrainedModel, step: int) -> Path:
         """It gets a folder of its own, so that it is never taken for the run's result."""
@@ -205,23 +212,22 @@ class OutputDir:
             publish(staging, folder)
         return folder
 
-    def finish(self, metric_lines: str, data: DataSummary, lineage: Lineage, usage: Usage) -> dict[str, float]:
-        """Writes the curves and the card, and returns the last line of metrics."""
-        config, inputs, manifest = self._config, self._inputs, self._manifest
+    def finish(self, models: Models, data: DataSummary, lineage: Lineage) -> Record:
+        """Writes the curves and the card, and marks the run as finished. Returns the last line of metrics."""
+        history, manifest, best_step = self._history, self._manifest, result_step(self._history, self._config)
         try:
             with self._staging() as staging:
-                write_summary(staging, config, metric_lines, data, lineage, usage, inputs.policy.base.name)
+                write_summary(staging, models, history, best_step, data, lineage)
                 manifest.install(staging)
         except Exception as error:
             logger.warning("The model is saved, but its curves and card are not: %s", error)
-        last_line = json.loads(metric_lines.splitlines()[-1])
         with self._staging() as staging:
-            (staging / METRICS_FILE).write_text(metric_lines)
-            manifest.finished = {"last_line": last_line, "save_dtype": config.save_dtype}
-            if step := best_saved_step(metric_lines, config):
-                manifest.finished["best_step"] = step
+            (staging / METRICS_FILE).write_text(history.text)
+            manifest.finished = {"last_line": history.records[-1], "save_dtype": self._config.save_dtype}
+            if best_step:
+                manifest.finished["best_step"] = best_step
             manifest.install(staging)
-        return last_line
+        return history.records[-1]
 
     def _take_best_along(self) -> None:
         """For a run that was resumed from another folder."""
@@ -229,8 +235,8 @@ class OutputDir:
             return
         if lost := self._lost_best:
             logger.warning("Step %d is the best so far, but its checkpoint is gone, so it cannot be the result.", lost)
-        best = best_line(self._checkpoint.metric_lines, self._config, self._earlier_checkpoints)
-        if best and not (folder := self._folder / f"checkpoint-{best['step']}").exists():
+        best = self._history.best(self._earlier_checkpoints.__contains__)
+        if best and not (folder := checkpoint_folder(self._folder, best["step"])).exists():
             with self._staging() as staging:
                 publish(shutil.copytree(self._earlier_checkpoints[best["step"]], staging / folder.name), folder)
 
@@ -246,19 +252,20 @@ class OutputDir:
         """The best step before the resume, if it has no checkpoint. A later one may have beaten it since."""
         if not (self._checkpoint and self._config.load_best_model_at_end):
             return None
-        best = best_line(self._checkpoint.metric_lines, self._config)
+        best = self._history.best()
         return best["step"] if best and best["step"] not in self._earlier_checkpoints else None
 
     @property
     def _logs(self) -> list[str]:
-        return [METRICS_FILE, *[SAMPLES_FILE] * bool(self._config.num_eval_samples)]
+        return [METRICS_FILE, SAMPLES_FILE] if self._config.num_eval_samples else [METRICS_FILE]
 
     def _earlier_samples(self) -> str:
         """Without those of an evaluation that will be repeated."""
         if not (checkpoint := self._checkpoint):
             return ""
         last_step = checkpoint.progress.step - bool(checkpoint.progress.step_metrics)
-        return samples_up_to(checkpoint.folder.parent / SAMPLES_FILE, last_step)
+        samples = read_records(checkpoint.folder.parent / SAMPLES_FILE)
+        return "".join(json_line(sample) + "\n" for sample in samples if sample["step"] <= last_step)
 
     @cached_property
     def _kept(self) -> list[Path]:
@@ -273,31 +280,16 @@ class OutputDir:
 
     @cached_property
     def _manifest(self) -> Manifest:
-        return Manifest.read(self._folder) or self._inferred_manifest()
-
-    def _inferred_manifest(self) -> Manifest:
-        """Checkpoint format 2 came without a manifest. Files that may have been edited are set aside, not refused."""
         folder, checkpoint = self._folder, self._checkpoint
-        manifest = Manifest(folder)
-        with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-            text, metrics = (folder / CONFIG_FILE).read_text(encoding="utf-8"), (folder / METRICS_FILE).read_text()
-            keys = yaml.safe_load(text)
-            if "head_memory_gib" in keys and text == yaml.safe_dump(keys, allow_unicode=True):  # as no person writes it
-                manifest.written[CONFIG_FILE] = None
-                if all(line.startswith('{"step": ') for line in metrics.splitlines()):
-                    manifest.written[METRICS_FILE] = None
-        if not (checkpoint and self._kept):
+        if manifest := Manifest.read(folder):
             return manifest
-        manifest.released = self._model_files()
-        with suppress(OSError):
-            # A run wrote its last checkpoint, then the weights, then the curves.
-            ended = (folder / CURVES_FILE).stat().st_mtime
-            weights = [name for name in self._present(WEIGHT_FILES) if (folder / name).stat().st_mtime <= ended]
-            manifest.written |= dict.fromkeys([*weights, CURVES_FILE])
-            lines = checkpoint.metric_lines
-            if ended >= checkpoint.written_at and lines and lines == (folder / METRICS_FILE).read_text():
-                last_line = json.loads(lines.splitlines()[-1])
-                manifest.finished = {"last_line": last_line, "save_dtype": checkpoint.identity.config["save_dtype"]}
+        manifest = Manifest(folder, dict.fromkeys(upgrade.files_written_without_manifest(folder)))
+        if checkpoint and self._kept:  # the model's files may have been edited, so they are set aside, not refused
+            manifest.released, save_dtype = self._model_files(), checkpoint.identity.config["save_dtype"]
+            written, manifest.finished = upgrade.result_without_manifest(
+                folder, self._present(WEIGHT_FILES), checkpoint.folder, self._history.text, save_dtype
+            )
+            manifest.written |= dict.fromkeys(written)
         return manifest
 
     def _present(self, patterns: Iterable[str]) -> list[str]:
@@ -305,13 +297,13 @@ class OutputDir:
 
     def _model_files(self) -> list[str]:
         """Those in the folder that the result would replace, or that would be mixed in with it."""
-        known = self._present([*MODEL_FILES, *self._inputs.tokenizer.vocab_files_names.values()])
+        known = self._present([*MODEL_FILES, *self._sources.tokenizer.vocab_files_names.values()])
         return sorted({*known, *self._in_the_way})
 
     @cached_property
     def _in_the_way(self) -> list[str]:
         """Files that have the names of the source's, such as LICENSE, and other contents."""
-        carried = side_files(files_of(self._inputs.policy), for_adapter=self._inputs.trains_adapter)
+        carried = side_files(files_of(self._sources.policy), for_adapter=self._trains_adapter)
         present = filter(lambda name: (self._folder / name).is_file(), carried)
         return [name for name in present if not filecmp.cmp(self._folder / name, carried[name], shallow=False)]
 

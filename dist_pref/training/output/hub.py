@@ -19,9 +19,10 @@ from dist_pref.errors import UsageError
 from dist_pref.models.folder import ADAPTER_CONFIG, model_files_among
 from dist_pref.training.config import Config, HubOptions, read_config_file
 from dist_pref.training.output.directory import CONFIG_FILE, MODEL_FILES
+from dist_pref.training.output.history import METRICS_FILE
 from dist_pref.training.output.manifest import Manifest
 from dist_pref.training.output.public import is_hub_name, without_paths
-from dist_pref.training.output.reporting import METRICS_FILE, SAMPLES_FILE
+from dist_pref.training.output.reporting import SAMPLES_FILE
 from dist_pref.training.output.summary import CURVES_FILE, README, card_name, rewrite_card
 
 logger = logging.getLogger(__name__)

@@ -16,6 +16,7 @@ from dist_pref.training.checkpoint.folders import FILE_STAGING, files_in, flush
 logger = logging.getLogger(__name__)
 
 MANIFEST_FILE = "dist_pref_files.json"
+_FORMAT_VERSION = 1
 
 
 @dataclass
@@ -33,7 +34,9 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
         with suppress(OSError, ValueError, TypeError, AttributeError):
-            manifest = cls(folder, **json.loads((folder / MANIFEST_FILE).read_bytes()))
+            fields = json.loads((folder / MANIFEST_FILE).read_bytes())
+            fields.pop("format_version", None)
+            manifest = cls(folder, **fields)
             if not any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.written):
                 return manifest
         return None
@@ -53,7 +56,7 @@ class Manifest:
         partial = self.folder / f"{FILE_STAGING}-{MANIFEST_FILE}"
         try:
             fields = {"written": self.written, "released": self.released, "finished": self.finished, "base": self.base}
-            partial.write_text(json.dumps(fields, indent=2))
+            partial.write_text(json.dumps({"format_version": _FORMAT_VERSION} | fields, indent=2))
             flush(partial)
             partial.replace(self.folder / MANIFEST_FILE)
         finally:

@@ -27,7 +27,8 @@ from dist_pref.models.lora import PEFT_PREFIX, TRAINED
 from dist_pref.models.source import ModelSource
 from dist_pref.models.stored import Dtypes, dtype_name
 from dist_pref.parallel.broadcast import fill
-from dist_pref.training.checkpoint.folders import FILE_STAGING, new_folder, publish, remove
+from dist_pref.parallel.world import World
+from dist_pref.training.checkpoint.folders import FILE_STAGING, explaining_writes, new_folder, publish, remove
 from dist_pref.training.config import Config
 from dist_pref.training.output import configs
 from dist_pref.training.output.tokenizer import write_preprocessor
@@ -59,8 +60,9 @@ class TrainedModel:
         self.weights, self._buffers, self._inputs = weights, buffers or {}, inputs
 
     @classmethod
-    def gathered(cls, models: Models, backend: Backend, inputs: Inputs) -> "TrainedModel":
+    def gathered(cls, models: Models, backend: Backend) -> "TrainedModel":
         """The policy as it is now, on rank 0. Every rank calls it."""
+        inputs = models.inputs
         buffers = {private.without_fsdp_wrappers(name): each for name, each in models.policy.model.named_buffers()}
         model = cls(shell := models.shell, {}, inputs, buffers)
         dtypes = shell and saved_dtypes(shell, inputs.config)
@@ -113,10 +115,16 @@ class TrainedModel:
                 loaded.copy_(live)
 
 
-def stored_base(source: InMemorySource, inputs: Inputs, resumed_run: Path | None) -> str:
-    """An adapter names its base model's files, so a model that differs from its own gets new ones in `output_dir`."""
-    if source.equals_its_files():
-        return source.name
+def with_stored_base(inputs: Inputs, resumed_run: Path | None, world: World) -> Inputs:
+    """An adapter must name its base model's files. If a caller's model has no such files, rank 0 saves it."""
+    store = explaining_writes(Path(inputs.config.output_dir))(_store_base)
+    return world.on_all(lambda: store(inputs, resumed_run) if world.is_main else inputs, no_timeout=True)
+
+
+def _store_base(inputs: Inputs, resumed_run: Path | None) -> Inputs:
+    source = inputs.policy
+    if not isinstance(source, InMemorySource) or source.equals_its_files():
+        return inputs
     folder = Path(inputs.config.output_dir).absolute() / f"base-model-{source.digest[:8]}"
     if not folder.exists():
         logger.warning("The model differs from any files that it came from, so it is saved to %s.", folder)
@@ -133,8 +141,7 @@ def stored_base(source: InMemorySource, inputs: Inputs, resumed_run: Path | None
             publish(staging, folder)
         finally:
             remove(staging)
-    source.move_to(folder)
-    return source.name
+    return inputs.with_policy(source.saved_at(str(folder)))
 
 
 def _write_folder(shell: Shell, folder: Path, dtypes: Dtypes, inputs: Inputs, budget: float) -> None:
@@ -157,7 +164,7 @@ def _write_folder(shell: Shell, folder: Path, dtypes: Dtypes, inputs: Inputs, bu
         if not (file := folder / name).exists():
             file.parent.mkdir(exist_ok=True)
             file.write_bytes(content)
-    write_preprocessor(folder, inputs.processor or inputs.tokenizer, inputs.config)
+    write_preprocessor(folder, inputs.preprocessor, inputs.config)
 
 
 def _save_adapter(shell: Shell, folder: Path, source: ModelSource) -> None:

@@ -1,23 +1,20 @@
 """Where a run's numbers go: the progress bar, the log, `metrics.jsonl` and the trackers. Only rank 0 writes."""
 
-import json
 import logging
-import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from dist_pref.common.log import json_line, one_line
 from dist_pref.parallel.launcher import launched_rank
 from dist_pref.training.config import MEAN_LENGTH, STOPPED_SHARE, Config
+from dist_pref.training.output.history import METRICS_FILE, History, Record
 from dist_pref.training.output.trackers import Sample, Trackers
 
 logger = logging.getLogger(__name__)
 
-METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
+SAMPLES_FILE = "samples.jsonl"
 _HEADLINES = (
     "loss", "rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected", STOPPED_SHARE, MEAN_LENGTH,
 )  # fmt: skip
@@ -35,60 +32,34 @@ def metric_prefixes(config: Config) -> dict[str, str]:
     return {"": "training", "eval_": "evaluation"} | {eval_prefix(name): name for name in named}
 
 
-def to_json(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity; they become null."""
-    return json.dumps(
-        {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in record.items()
-        }
-    )
-
-
-def samples_up_to(file: Path, step: int) -> str:
-    """The whole lines of a run's samples, as far as `step`."""
-    lines = file.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if file.is_file() else []
-    steps = (re.match(r'{"step": (\d+),', line) for line in lines)
-    return "".join(f"{found.string}\n" for found in steps if found and int(found[1]) <= step)
-
-
-def progress_bar(title: str, total: int, unit: str, config: Config, **others: Any) -> tqdm:
+def progress_bar(title: str, total: int, unit: str, config: Config, done: int = 0, *, leave: bool = True) -> tqdm:
     is_hidden = config.disable_tqdm or launched_rank() > 0
-    return tqdm(desc=one_line(title), total=total, unit=unit, disable=is_hidden, **others)
+    return tqdm(desc=one_line(title), total=total, unit=unit, disable=is_hidden, initial=done, leave=leave)
 
 
 class Reporter:
-    """No failed write ends the run. The lines are kept in memory, and checkpoints take them from there."""
+    """A write that fails does not end the run. The history is in memory, and checkpoints take it from there."""
 
-    def __init__(self, config: Config, trackers: Trackers, earlier_lines: str) -> None:
-        self.lines = earlier_lines
-        self._file, self._file_is_whole = Path(config.output_dir, METRICS_FILE), True
-        self._trackers = trackers
-        self._config, self._warned = config, set[str]()
+    def __init__(self, config: Config, trackers: Trackers, history: History) -> None:
+        self._config, self._trackers, self._history = config, trackers, history
+        self._file, self._can_append = Path(config.output_dir, METRICS_FILE), True
         self._headlines = [prefix + name for prefix in metric_prefixes(config) for name in _HEADLINES]
+        self._warned: set[str] = set()
 
-    def write(self, step: int, record: Mapping[str, float]) -> None:
-        """A second record of one step, as when a run is stopped and then evaluated, joins the first one's line."""
-        start = self.lines.rfind("\n", 0, -1) + 1
-        if self.lines.startswith(f'{{"step": {step},', start):
-            self.lines, first, self._file_is_whole = self.lines[:start], json.loads(self.lines[start:]), False
-        else:
-            first = {"step": step}
-        self.lines += (line := to_json(first | dict(record)) + "\n")
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._history.has(step):  # the step's line will change
+            self._can_append = False
+        record = self._history.add(step, metrics)
         if launched_rank():
             return
-        self._append(line)
-        shown = ", ".join(f"{name} {record[name]:.4f}" for name in self._headlines if name in record)
+        self._update_file()
+        shown = ", ".join(f"{name} {metrics[name]:.4f}" for name in self._headlines if name in metrics)
         logger.info("Step %d: %s", step, one_line(shown))
-        for prefix, warning in chosen_declines(json.loads(line), self.lines, self._config).items():
+        for prefix, warning in chosen_declines(record, self._history, self._config).items():
             if prefix not in self._warned:
                 logger.warning("%s", warning)
                 self._warned.add(prefix)
-        self._trackers.log(record, step)
-
-    def has_evaluation(self, step: int) -> bool:
-        last = json.loads(self.lines.splitlines()[-1]) if self.lines else {}
-        return last.get("step") == step and any(name.startswith("eval_") for name in last)
+        self._trackers.log(metrics, step)
 
     def write_samples(self, step: int, samples: list[Sample]) -> None:
         if launched_rank():
@@ -101,20 +72,20 @@ class Reporter:
             logger.warning("Cannot write to %s: %s", file, error)
         self._trackers.log_samples(samples, step)
 
-    def _append(self, line: str) -> None:
+    def _update_file(self) -> None:
         try:
-            with self._file.open("a" if self._file_is_whole else "w") as file:
-                file.write(line if self._file_is_whole else self.lines)
-            self._file_is_whole = True
+            with self._file.open("a" if self._can_append else "w") as file:
+                file.write(self._history.lines[-1] if self._can_append else self._history.text)
+            self._can_append = True
         except OSError as error:
             logger.warning("Cannot write to %s, which will catch up once there is room: %s", self._file, error)
-            self._file_is_whole = False
+            self._can_append = False
 
 
-def chosen_declines(line: Mapping[str, Any], lines: str, config: Config) -> dict[str, str]:
-    """A warning for each prefix of `line` whose chosen answers have become much less likely, which the loss hides.
+def chosen_declines(line: Record, history: History, config: Config) -> dict[str, str]:
+    """Returns a warning for each metric prefix whose chosen answers have become much less likely. The loss hides that.
 
-    Without a reference, only an evaluation set can tell, by its first evaluation among `lines`.
+    Without a reference, only an evaluation set can show it, by comparison with its first evaluation.
     """
     warnings, has_ratio = {}, config.needs_reference and config.preference_losses[0].reward == "logratio"
     for prefix in metric_prefixes(config):
@@ -124,7 +95,7 @@ def chosen_declines(line: Mapping[str, Any], lines: str, config: Config) -> dict
         if has_ratio:
             lost = -line[key] / config.beta
         else:
-            first = next(json.loads(each) for each in lines.splitlines() if f"{json.dumps(key)}: " in each)
+            first = next(record for record in history.records if key in record)
             lost = (first[key] or line[key]) - line[key]
         if lost > _NATS_WORTH_A_WARNING:
             warnings[prefix] = (

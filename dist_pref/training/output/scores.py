@@ -12,7 +12,7 @@ from typing import Any
 
 from dist_pref.common.log import one_line
 from dist_pref.errors import UsageError
-from dist_pref.training.output.reporting import to_json
+from dist_pref.training.output.history import to_json
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,10 @@
 """What a finished run leaves for people: a picture of its curves, and a model card."""
 
-import json
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 from huggingface_hub import ModelCard, ModelCardData
 from matplotlib.figure import Figure
@@ -13,13 +12,14 @@ from pydantic import AfterValidator, BaseModel, field_validator
 
 from dist_pref import __version__
 from dist_pref.common.log import printable
-from dist_pref.data.report import Report
 from dist_pref.losses.metrics import LENGTH_CORRELATION
 from dist_pref.training.config import MEAN_LENGTH, STOPPED_SHARE, Config
-from dist_pref.training.output.best import best_line, best_saved_step
+from dist_pref.training.output.history import History, Record
 from dist_pref.training.output.public import is_hub_name, public_name
 from dist_pref.training.output.reporting import chosen_declines, metric_prefixes
 from dist_pref.training.output.usage import Usage
+from dist_pref.training.setup.data import DataSummary
+from dist_pref.training.setup.models import Models
 
 # Tells a card that a later run may replace from a README of the user's.
 _CARD_MARK = "<!-- Written by dist_pref. Remove this line to keep a later run from replacing the file. -->"
@@ -39,7 +39,6 @@ _CURVES = {
 }
 _TABLE = _CURVES | {STOPPED_SHARE: "Share of samples that stopped", MEAN_LENGTH: "Mean length of samples"}
 
-Lines = list[dict[str, float | None]]
 PublicName = Annotated[str, AfterValidator(public_name)]
 
 
@@ -68,14 +67,6 @@ class Lineage(BaseModel):
     def _only_on_hub(cls, name: str | None) -> str | None:
         """The hub refuses a card whose base model is anything but one of its names."""
         return name if name and is_hub_name(name) else None
-
-
-class DataSummary(NamedTuple):
-    training: list[Report]
-    evaluation: list[Report]
-    # For each evaluation set that has rows or prompts which were also trained on.
-    overlaps: dict[str, str]
-    held_out: int  # of the training data's rows, by `test_split_size`
 
 
 def card_name(output_dir: Path) -> str:
@@ -107,22 +98,22 @@ def rewrite_card(
 
 
 def write_summary(
-    folder: Path, config: Config, metric_lines: str, data: DataSummary, lineage: Lineage, usage: Usage, base_model: str
+    folder: Path, models: Models, history: History, best_step: int | None, data: DataSummary, lineage: Lineage
 ) -> None:
-    """`lineage` is that of the model that the run started from."""
-    lines, is_adapter = list(map(json.loads, metric_lines.splitlines())), usage.base is not None
+    """Writes the curves and the card. `lineage` is that of the model that the run started from."""
+    config, usage, base_model = models.inputs.config, Usage.of(models), models.inputs.policy.base.name
+    lines, is_adapter = history.records, usage.base is not None
     labels = {prefix: _set_name(label) for prefix, label in metric_prefixes(config).items()}
     _draw_curves(lines, labels, folder / CURVES_FILE)
-    best_step = best_saved_step(metric_lines, config)
     saved = next((line for line in lines if line["step"] == best_step), lines[-1])
     this_round = Round.of(config.model_dump(), saved["step"])
     text = _introduction(config, this_round, lines[-1]["step"], base_model, is_adapter)
     if best_step:
-        text += _choice_text(config, lines[0], saved, is_best=saved == best_line(metric_lines, config))
+        text += _choice_text(config, lines[0], saved, is_best=saved == history.best())
     if skipped := lines[-1].get("skipped_steps"):
         text += f"The run skipped {skipped} of its {lines[-1]['step']} steps, whose gradient was not finite.\n\n"
     text += _usage_text(usage, None, None) + _results_text(labels, saved)
-    text += "".join(f"\n{warning}\n" for warning in chosen_declines(saved, metric_lines, config).values())
+    text += "".join(f"\n{warning}\n" for warning in chosen_declines(saved, history, config).values())
     text += _data_text(data) + _lineage_text(lineage)
 
     record = Lineage(base_model=lineage.base_model, rounds=[*lineage.rounds, this_round])
@@ -138,7 +129,7 @@ def write_summary(
     card.save(folder / card_name(Path(config.output_dir)))
 
 
-def _draw_curves(lines: Lines, prefixes: dict[str, str], file: Path) -> None:
+def _draw_curves(lines: list[Record], prefixes: dict[str, str], file: Path) -> None:
     figure = Figure(figsize=(12, 7))
     figure.subplots_adjust(left=0.06, right=0.98, bottom=0.08, top=0.94, wspace=0.25, hspace=0.35)
     for axes, (key, title) in zip(figure.subplots(2, 3).flat, _CURVES.items(), strict=True):
@@ -224,7 +215,8 @@ def _data_text(data: DataSummary) -> str:
             )
             lines.append(f"- {use}, {source}: kept {report.kept} of {report.rows} rows.")
             lines += [f"  - {count} {note.value}." for note, count in report.notes.items()]
-    lines += [f"- {data.held_out} of the training data's rows were held out to evaluate on."] * bool(data.held_out)
+    if data.held_out:
+        lines.append(f"- {data.held_out} of the training data's rows were held out to evaluate on.")
     for name, finding in data.overlaps.items():
         lines.append(f"- {code_span(_set_name(name))}: {finding}" if name else f"- {finding}")
     return "\n## Data\n\n" + "".join(f"{line}\n" for line in lines)

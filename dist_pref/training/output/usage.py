@@ -5,9 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from dist_pref.models.load import Shell
 from dist_pref.training.output.public import is_hub_name, public_name
-from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.setup.models import Models
 
 _QUESTION = "What is a good first book on astronomy?"
 
@@ -33,8 +32,9 @@ class Usage(BaseModel):
     chat_template_kwargs: dict[str, Any] = {}
 
     @classmethod
-    def of(cls, inputs: Inputs, shell: Shell | None) -> Self:
-        """On rank 0, which has the `shell`."""
+    def of(cls, models: Models) -> Self:
+        """Rank 0 calls it."""
+        inputs, shell = models.inputs, models.shell
         assert shell
         source, config, base = inputs.policy, inputs.config, None
         if inputs.trains_adapter:
@@ -51,14 +51,14 @@ class Usage(BaseModel):
             auto_class = "AutoModelForImageTextToText"
         else:
             auto_class = "AutoModelForCausalLM"
-        reader = inputs.processor or inputs.tokenizer
+        reader = inputs.preprocessor
         names_code = hasattr(source.config, "auto_map") or not type(reader).__module__.startswith("transformers.")
         return cls(
             auto_class=auto_class,
             base=base,
             has_own_code=config.trust_remote_code and names_code,
             uses_processor=inputs.processor is not None,
-            takes_images=bool(inputs.image_prompts),
+            takes_images=models.were_probed_with_images,
             is_chat=bool(reader.chat_template),
             chat_template_kwargs=json.loads(json.dumps(config.chat_template_kwargs, default=str)),
         )

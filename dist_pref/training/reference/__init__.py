@@ -1,1 +1,1 @@
-"""Precomputed reference log-probs, and a reference that follows the policy."""
+"""The reference model, and the scores that it has given."""

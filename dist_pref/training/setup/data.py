@@ -13,6 +13,7 @@ from dist_pref.data.dataset import ExampleDataset
 from dist_pref.data.options import DatasetEntry
 from dist_pref.data.read.columns import Columns
 from dist_pref.data.read.sources import Source, take_fractions
+from dist_pref.data.report import Report
 from dist_pref.errors import UsageError
 from dist_pref.losses.options import LossOptions
 from dist_pref.training.config import Config
@@ -49,6 +50,15 @@ class BatchedData(NamedTuple):
     def parts(self) -> list["BatchedData"]:
         """One for each dataset that the models score."""
         return [self._replace(data=data, mismatched=None) for data in (self.data, self.mismatched) if data]
+
+
+class DataSummary(NamedTuple):
+    """What the model card says of a run's data."""
+
+    training: list[Report]
+    evaluation: list[Report]
+    overlaps: dict[str, str]  # as `Overlap.findings` gives them
+    held_out: int  # the training data's rows that `test_split_size` held out
 
 
 def train_sources(config: Config, tables: Tables = _NO_TABLES) -> list[Source]:
@@ -185,8 +195,8 @@ def report_balance(data: ExampleDataset, config: Config) -> None:
 class Overlap:
     """Counts the evaluation rows that are also trained on, and those whose prompt is."""
 
-    def __init__(self, sets: dict[str, BatchedData]) -> None:
-        self._sets = {name: batched.data for name, batched in sets.items()}
+    def __init__(self, sets: dict[str, ExampleDataset]) -> None:
+        self._sets = sets
         self._is_trained = {name: np.zeros((2, len(data)), bool) for name, data in self._sets.items()}
 
     def add(self, trained: ExampleDataset) -> None:

@@ -1,86 +1,261 @@
-"""Sets up a run's policy and reference under its backend."""
+"""Loads a run's policy and reference, and sets them up under its backend."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from peft import LoraConfig
-from torch import Tensor, nn
+from torch import nn
 
 from dist_pref.backends.base import Backend
 from dist_pref.errors import UsageError
 from dist_pref.models import lora
 from dist_pref.models.in_memory import InMemorySource
 from dist_pref.models.layers import evaluating
-from dist_pref.models.load import LoadedModel, Recipe, Shell, load_base_model, twin_of
+from dist_pref.models.load import LoadedModel, LoadSpec, Shell, load_base_model, sharing_tensors
 from dist_pref.models.plan import ExecutionPlan
-from dist_pref.models.prepare import PreparedModel, load_on_all, prepare_model
+from dist_pref.models.prepare import ImagePrompts, PreparedModel, load_on_all, prepare_model
 from dist_pref.models.score.moe import balancing_weight
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.models.source import ModelSource
 from dist_pref.models.vocabulary import untrained_among
+from dist_pref.parallel.broadcast import ParameterEntry
 from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
 from dist_pref.training.output.manifest import Manifest
-from dist_pref.training.reference.cache import cached_reference_logps
-from dist_pref.training.reference.remembered import RememberedScores
-from dist_pref.training.reference.sync import MovingReference
+from dist_pref.training.reference.reference import Reference
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.setup.sources import Sources
 
 logger = logging.getLogger(__name__)
 
 _TOKENS_SHOWN = 8
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Models:
     policy: Scorer
-    shell: Shell | None
-    # Of the weights as they were loaded; the reference's is empty if there is none.
-    policy_fingerprint: str
-    reference_fingerprint: str = ""
-    reference: Scorer | None = None
-    # In place of `reference`: each dataset's [answers, examples] log-probs, by its digest.
-    precomputed: dict[str, Tensor] = field(default_factory=dict)
-    # In a training run with a fixed reference, it fills `precomputed` as the reference goes through the data.
-    remembered: RememberedScores | None = None
-    moving_reference: MovingReference | None = None  # with `sync_ref_model`
-    balancing_weight: float = 0.0
+    reference: Reference | None
+    # What the policy was loaded from. Both include the tokens that were found to be untrained.
+    inputs: Inputs
+    spec: LoadSpec
+    fingerprint: str  # of the policy's weights as they were loaded
+    shell: Shell | None  # on rank 0, if the policy is trained
+    balancing_weight: float  # of the experts' balancing loss, or 0
+    were_probed_with_images: bool
+
+    @property
+    def reference_fingerprint(self) -> str:
+        return self.reference.fingerprint if self.reference else ""
+
+    @property
+    def scorers(self) -> list[Scorer]:
+        """The models that are held, and that may score a micro-batch."""
+        return [scorer for scorer in (self.policy, self.reference and self.reference.scorer) if scorer]
 
     @property
     def plans(self) -> list[ExecutionPlan]:
-        """Of the models that score each micro-batch."""
-        return [scorer.plan for scorer in (self.policy, self.reference) if scorer]
+        return [scorer.plan for scorer in self.scorers]
+
+    def check_can_score(self, batched: BatchedData) -> None:
+        """For data that the models were not set up with, such as a stream's later windows."""
+        if batched.data.with_images and not self.were_probed_with_images:
+            raise UsageError(
+                f"{batched.data.label} has images, but none in its first window, on which the model was checked; "
+                "start a new run with a larger streaming_buffer_size."
+            )
+        for plan in self.plans:
+            _check_settings_fit(plan, self.inputs.config, [batched])
 
 
-def policy_recipe(config: Config, inputs: Inputs, *, is_trained: bool) -> Recipe:
-    source = inputs.policy
+def policy_spec(config: Config, sources: Sources, *, is_trained: bool) -> LoadSpec:
+    source = sources.policy
     adapter: LoraConfig | None = None
     if is_trained and config.use_peft and not source.adapter:
         adapter = lora.new_adapter(config, config.model_revision, is_encoder_decoder=source.config.is_encoder_decoder)
-    if adapter and config.disable_dropout:  # peft refuses a rate on stacked experts
+    if adapter and config.disable_dropout:  # peft refuses a dropout rate on stacked experts
         adapter.lora_dropout = 0.0
-    if is_trained and source.is_quantised and not inputs.trains_adapter:
+    if is_trained and source.is_quantised and not (adapter or source.adapter):
         raise UsageError("4-bit weights cannot be trained; set use_peft: true.")
     copies = is_trained and source.adapter is not None and config.needs_reference and not config.ref_model_name_or_path
-    return Recipe(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
+    return LoadSpec(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
+
+
+def load_models(inputs: Inputs, backend: Backend, spec: LoadSpec, datasets: Sequence[BatchedData]) -> Models:
+    """`datasets` are all that the models will score, the training data first."""
+    config, loader = inputs.config, _Loader(inputs, backend, datasets, _image_prompts(datasets, inputs.config))
+    base, reference, reference_parameters = None, None, list[ParameterEntry]()
+
+    # A separate reference comes first. If its scores are precomputed, it is gone before the policy takes any memory.
+    if inputs.sources.has_separate_reference(config, is_trained=spec.is_trained):
+        _log_separate_reference(inputs, backend)
+        if inputs.reference is inputs.policy:  # then the files are read and hashed once, for both
+            base = loader.load(spec)
+        reference, reference_parameters = loader.separate_reference(base)
+        loader.precompute_if_asked(reference)
+
+    base = base or loader.load(spec)
+    if spec.is_trained:
+        spec = replace(spec, source=loader.with_untrained_tokens(base))
+    policy = loader.prepare(spec, base)
+    del base
+    if config.sync_ref_model and _shapes(policy.parameters) != _shapes(reference_parameters):
+        raise UsageError("sync_ref_model needs a reference with the policy's architecture; remove one of the two.")
+    policy.scorer.plan.log("policy")
+    weight = _balancing_weight(policy.scorer, config)
+
+    if reference:
+        reference.share_graphs_with(policy.scorer)
+    elif config.needs_reference:
+        scorer = _policy_as_reference(policy.scorer, spec, config)
+        reference = Reference(scorer, policy.fingerprint, config, is_policy=True)
+        loader.precompute_if_asked(reference)
+    else:
+        logger.info("Reference: none.")
+    return Models(
+        policy=policy.scorer,
+        reference=reference,
+        inputs=inputs.with_policy(spec.source),
+        spec=spec,
+        fingerprint=policy.fingerprint,
+        shell=policy.shell,
+        balancing_weight=weight,
+        were_probed_with_images=bool(loader.image_prompts),
+    )
+
+
+@dataclass(frozen=True)
+class _Loader:
+    inputs: Inputs
+    backend: Backend
+    datasets: Sequence[BatchedData]
+    image_prompts: ImagePrompts
+
+    def load(self, spec: LoadSpec) -> LoadedModel:
+        base = load_on_all(spec, self.backend)
+        if spec.source.adapter:
+            check = partial(_check_base, spec.source, base.fingerprint, self.inputs.config)
+            self.backend.world.on_main(check, no_timeout=True)
+        return base
+
+    def prepare(self, spec: LoadSpec, base: LoadedModel) -> PreparedModel:
+        config = self.inputs.config
+
+        def check_plan(plan: ExecutionPlan) -> None:
+            _check_settings_fit(plan, config, self.datasets)
+            if spec.is_trained and config.layer_memory_gib and not plan.fused_layers:
+                raise UsageError(f"layer_memory_gib is for fused layers, and {plan.name} has none here; remove it.")
+
+        return prepare_model(base, spec, self.backend, config, self.image_prompts, check_plan)
+
+    def separate_reference(self, policy_base: LoadedModel | None) -> tuple[Reference, list[ParameterEntry]]:
+        config = self.inputs.config
+        spec = LoadSpec(self.inputs.reference, is_synced=config.sync_ref_model)
+        prepared = self.prepare(spec, sharing_tensors(policy_base) if policy_base else self.load(spec))
+        if not policy_base:
+            prepared.scorer.plan.log("reference")
+        return Reference(prepared.scorer, prepared.fingerprint, config, is_policy=False), prepared.parameters
+
+    def precompute_if_asked(self, reference: Reference) -> None:
+        if self.inputs.config.precompute_ref_log_probs:
+            reference.precompute(self.datasets)
+            reference.free_model()
+            torch.cuda.empty_cache()
+
+    def with_untrained_tokens(self, base: LoadedModel) -> ModelSource:
+        """LoRA freezes the embedding and the head, so by itself it cannot teach a token that those never learnt."""
+        inputs, source, tokens = self.inputs, self.inputs.policy, self.inputs.policy.tokens
+
+        def find() -> list[int]:
+            special = set(inputs.tokenizer.get_added_vocab().values()) - set(tokens.new_ids)
+            return untrained_among(base.model, self.datasets[0].data.scored_among(special))
+
+        untrained = tokens.untrained
+        is_asked = inputs.trains_adapter and inputs.config.lora_train_untrained_tokens and self.datasets
+        if untrained is None and is_asked and lora.can_take_tokens(source):
+            untrained = self.backend.world.on_main(find, no_timeout=True)
+        if tokens.new:
+            logger.info("New tokens: %s.", _listed(inputs.tokenizer.convert_ids_to_tokens(tokens.new_ids)))
+        if untrained:
+            logger.info(
+                "The model has never learnt %s, so the adapter also trains those rows of the embedding and the head "
+                "(as with lora_trainable_token_indices).",
+                _listed(inputs.tokenizer.convert_ids_to_tokens(untrained)),
+            )
+        return source.changed(tokens=replace(tokens, untrained=untrained or []))
+
+
+def _image_prompts(datasets: Sequence[BatchedData], config: Config) -> ImagePrompts:
+    """Real prompts with images, for the probes. If a batch may mix rows with and without images, so does the probe."""
+    with_images = [batched.data for batched in datasets if batched.data.with_images]
+    if not with_images:
+        return []
+    dummy, images = with_images[0].dummy
+    assert images
+    never_mixes = all(data.has_image.all() for data in with_images) and not config.streaming
+    return [(dummy.prompt_ids, images)] * (2 if never_mixes else 1)
+
+
+def _log_separate_reference(inputs: Inputs, backend: Backend) -> None:
+    config = inputs.config
+    logger.info(
+        "Reference: a %s%scopy of %s%s.",
+        "" if config.sync_ref_model else "frozen ",
+        "sharded " if backend.shards_weights else "",
+        inputs.reference.name,
+        f", moved towards the policy every {config.ref_model_sync_steps} steps" if config.sync_ref_model else "",
+    )
+
+
+def _shapes(parameters: list[ParameterEntry]) -> list[tuple[object, ...]]:
+    return [entry[:2] for entry in parameters]
+
+
+def _balancing_weight(policy: Scorer, config: Config) -> float:
+    weight = balancing_weight(policy.model, policy.plan.top_k, config.router_aux_loss_coef)
+    if weight and config.max_tokens_per_batch:
+        raise UsageError(
+            "The experts' balancing loss is taken over a micro-batch, which max_tokens_per_batch would regroup; "
+            "remove that key, or set router_aux_loss_coef: 0."
+        )
+    return weight
+
+
+def _listed(tokens: list[str]) -> str:
+    more = f" and {len(tokens) - _TOKENS_SHOWN} more" if len(tokens) > _TOKENS_SHOWN else ""
+    return ", ".join(tokens[:_TOKENS_SHOWN]) + more
+
+
+def _policy_as_reference(policy: Scorer, spec: LoadSpec, config: Config) -> Scorer:
+    if not spec.is_trained:
+        logger.warning("Reference: the model itself, so every reward is 0. Set ref_model_name_or_path to compare.")
+        return policy
+    copied = spec.with_frozen_copy
+    logger.info("Reference: the policy with %s.", "a frozen copy of its adapter" if copied else "its adapter off")
+    switch = partial(lora.switched_to, lora.adapter_layers(policy.model), lora.FROZEN_COPY if copied else None)
+    return replace(policy, switch=switch if config.disable_dropout else partial(_evaluating_too, policy.model, switch))
+
+
+@contextmanager
+def _evaluating_too(model: nn.Module, switch: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    with switch(), evaluating(model):
+        yield
 
 
 def has_base(adapter: str, config: Config, *, fingerprint: str, dtype: str, with_vision: bool) -> bool:
-    """Loads the adapter's base model on the host, as its run did."""
+    """Whether the adapter's base model has this fingerprint, when it is loaded on the host as the adapter's run did."""
     source = ModelSource(adapter, config.model_copy(update={"dtype": dtype}), code_revision=config.code_revision)
-    source.with_vision = with_vision
-    return load_base_model(Recipe(source), World.alone(on_gpu=False)).fingerprint == fingerprint
+    spec = LoadSpec(source.changed(with_vision=with_vision))
+    return load_base_model(spec, World.alone(on_gpu=False)).fingerprint == fingerprint
 
 
 def _check_base(source: ModelSource, fingerprint: str, config: Config) -> None:
-    """An adapter names its base model by path, where another run may have written since."""
+    """An adapter names its base model by path, and another run may have written to that path since."""
     if source.is_quantised or isinstance(source, InMemorySource):
         return
     trained_on = Manifest.base_of_adapter(Path(source.name))
@@ -95,152 +270,7 @@ def _check_base(source: ModelSource, fingerprint: str, config: Config) -> None:
         )
 
 
-def load_models(
-    config: Config, inputs: Inputs, backend: Backend, recipe: Recipe, datasets: Sequence[BatchedData]
-) -> Models:
-    loader = _Loader(config, inputs, backend, datasets)
-    if inputs.has_separate_reference(is_trained=recipe.is_trained):
-        return loader.with_separate_reference(recipe)
-    models = loader.as_policy(loader.prepare(recipe))
-    if not config.needs_reference:
-        logger.info("Reference: none.")
-        return models
-    reference = _policy_as_reference(models.policy, recipe, config)
-    models.reference_fingerprint = models.policy_fingerprint
-    if config.precompute_ref_log_probs:
-        models.precomputed = loader.precompute(reference, models.reference_fingerprint)
-    else:
-        models.reference = reference
-    return models
-
-
-@dataclass(frozen=True)
-class _Loader:
-    config: Config
-    inputs: Inputs
-    backend: Backend
-    datasets: Sequence[BatchedData]
-
-    def with_separate_reference(self, recipe: Recipe) -> Models:
-        """The reference comes first: if its scores are precomputed, it is gone before the policy takes any memory."""
-        config, inputs = self.config, self.inputs
-        logger.info(
-            "Reference: a %s%scopy of %s%s.",
-            "" if config.sync_ref_model else "frozen ",
-            "sharded " if self.backend.shards_weights else "",
-            inputs.reference.name,
-            f", moved towards the policy every {config.ref_model_sync_steps} steps" if config.sync_ref_model else "",
-        )
-        # If both start from the same files, those are read and hashed once.
-        base = self._load(recipe) if inputs.reference is inputs.policy else None
-        scorer, fingerprint, parameters, _ = self.prepare(
-            Recipe(inputs.reference, is_synced=config.sync_ref_model), base and twin_of(base)
-        )
-        if inputs.reference is not inputs.policy:
-            scorer.plan.log("reference")
-        reference, precomputed = None, {}
-        if config.precompute_ref_log_probs:
-            precomputed = self.precompute(scorer, fingerprint)
-            self.backend.release(scorer.wrapper)
-            del scorer
-            gc.collect()
-            torch.cuda.empty_cache()
-        else:
-            reference = scorer
-
-        policy = self.prepare(recipe, base)
-        if config.sync_ref_model and [entry[:2] for entry in policy.parameters] != [entry[:2] for entry in parameters]:
-            raise UsageError("sync_ref_model needs a reference with the policy's architecture; remove one of the two.")
-        return replace(
-            self.as_policy(policy),
-            reference_fingerprint=fingerprint,
-            reference=reference and replace(reference, graphs=policy.scorer.graphs),
-            precomputed=precomputed,
-        )
-
-    def prepare(self, recipe: Recipe, base: LoadedModel | None = None) -> PreparedModel:
-        def check_plan(plan: ExecutionPlan) -> None:
-            check_settings_fit(plan, self.config, self.datasets)
-            if recipe.is_trained and self.config.layer_memory_gib and not plan.fused_layers:
-                raise UsageError(f"layer_memory_gib is for fused layers, and {plan.name} has none here; remove it.")
-
-        base = base or self._load(recipe)
-        if recipe.is_trained:
-            self._choose_trained_tokens(base, recipe.source)
-        return prepare_model(base, recipe, self.backend, self.config, self.inputs.image_prompts, check_plan)
-
-    def _load(self, recipe: Recipe) -> LoadedModel:
-        base = load_on_all(recipe, self.backend)
-        if recipe.source.adapter:
-            self.backend.world.on_main(
-                lambda: _check_base(recipe.source, base.fingerprint, self.config), no_timeout=True
-            )
-        return base
-
-    def _choose_trained_tokens(self, base: LoadedModel, source: ModelSource) -> None:
-        """LoRA leaves the embedding and the head frozen, so by itself it cannot teach a token that they do not know."""
-        tokenizer, tokens = self.inputs.tokenizer, source.tokens
-
-        def find() -> list[int]:
-            special = set(tokenizer.get_added_vocab().values()) - set(tokens.new_ids)
-            return untrained_among(base.model, self.datasets[0].data.scored_among(special))
-
-        if tokens.untrained is None:
-            is_asked = self.inputs.trains_adapter and self.config.lora_train_untrained_tokens and self.datasets
-            found = (
-                self.backend.world.on_main(find, no_timeout=True) if is_asked and lora.can_take_tokens(source) else []
-            )
-            tokens = source.tokens = replace(tokens, untrained=found)
-        if tokens.new:
-            logger.info("New tokens: %s.", _listed(tokenizer.convert_ids_to_tokens(tokens.new_ids)))
-        if tokens.untrained:
-            logger.info(
-                "The model has never learnt %s, so the adapter also trains those rows of the embedding and the head "
-                "(as with lora_trainable_token_indices).",
-                _listed(tokenizer.convert_ids_to_tokens(tokens.untrained)),
-            )
-
-    def as_policy(self, prepared: PreparedModel) -> Models:
-        scorer = prepared.scorer
-        scorer.plan.log("policy")
-        weight = balancing_weight(scorer.model, scorer.plan.top_k, self.config.router_aux_loss_coef)
-        if weight and self.config.max_tokens_per_batch:
-            raise UsageError(
-                "The experts' balancing loss is taken over a micro-batch, which max_tokens_per_batch would regroup; "
-                "remove that key, or set router_aux_loss_coef: 0."
-            )
-        return Models(scorer, prepared.shell, prepared.fingerprint, balancing_weight=weight)
-
-    def precompute(self, reference: Scorer, fingerprint: str) -> dict[str, Tensor]:
-        return {
-            part.data.digest: cached_reference_logps(part, reference, fingerprint, self.backend, self.config)
-            for batched in self.datasets
-            for part in batched.parts
-        }
-
-
-def _listed(tokens: list[str]) -> str:
-    more = f" and {len(tokens) - _TOKENS_SHOWN} more" if len(tokens) > _TOKENS_SHOWN else ""
-    return ", ".join(tokens[:_TOKENS_SHOWN]) + more
-
-
-def _policy_as_reference(policy: Scorer, recipe: Recipe, config: Config) -> Scorer:
-    if not recipe.is_trained:
-        logger.warning("Reference: the model itself, so every reward is 0. Set ref_model_name_or_path to compare.")
-        return policy
-    copied = recipe.with_frozen_copy
-    logger.info("Reference: the policy with %s.", "a frozen copy of its adapter" if copied else "its adapter off")
-    switch = partial(lora.switched_to, lora.adapter_layers(policy.model), lora.FROZEN_COPY if copied else None)
-    return replace(policy, switch=switch if config.disable_dropout else partial(_evaluating_too, policy.model, switch))
-
-
-@contextmanager
-def _evaluating_too(model: nn.Module, switch: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    with switch(), evaluating(model):
-        yield
-
-
-def check_settings_fit(plan: ExecutionPlan, config: Config, datasets: Sequence[BatchedData]) -> None:
+def _check_settings_fit(plan: ExecutionPlan, config: Config, datasets: Sequence[BatchedData]) -> None:
     """Refuses keys that the plan cannot honour on this data."""
     parts = [part for batched in datasets for part in batched.parts]
     if why_padded := next(filter(None, (plan.why_padded(part.data.lengths) for part in parts)), plan.why_no_sharing):

@@ -1,4 +1,4 @@
-"""What surrounds every command on every rank: the backend, the inputs, and advice on running out of memory."""
+"""What surrounds every command on every rank: the backend, the sources, and advice on running out of memory."""
 
 import logging
 from collections.abc import Iterator
@@ -14,24 +14,26 @@ from dist_pref.backends.traits import parameter_bytes
 from dist_pref.errors import UsageError
 from dist_pref.models.source import ModelSource
 from dist_pref.parallel.launcher import launched_processes
+from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
 from dist_pref.training.export import as_model_folder
+from dist_pref.training.loader import TrainingData
 from dist_pref.training.remedies import explaining_out_of_memory
-from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.objects import Objects
+from dist_pref.training.setup.sources import Sources
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def started(config: Config, objects: Objects | None = None) -> Iterator[tuple[Backend, Inputs]]:
+def started(config: Config, objects: Objects | None = None) -> Iterator[tuple[Backend, Sources]]:
     device = "cuda" if config.on_gpu else "cpu"
     # A run depends neither on its caller's grad mode nor on its autocast. Only the outermost autocast empties the cache
     # of cast weights, so with the cache on, every step would see the first step's weights.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False, cache_enabled=False):
-        backend, inputs = _start(config, with_checkpoints_exported(config, objects))
-        with closing(backend), explaining_out_of_memory(config, backend.traits, inputs.policy):
-            yield backend, inputs
+        backend, sources = _start(config, with_checkpoints_exported(config, objects))
+        with closing(backend), explaining_out_of_memory(config, backend.traits, sources.policy):
+            yield backend, sources
 
 
 def with_checkpoints_exported(config: Config, objects: Objects | None = None) -> Objects:
@@ -44,12 +46,18 @@ def with_checkpoints_exported(config: Config, objects: Objects | None = None) ->
     return objects
 
 
-def _start(config: Config, objects: Objects) -> tuple[Backend, Inputs]:
-    read_inputs = cache(partial(Inputs, config, objects))
+def read_training_data(config: Config) -> TrainingData:
+    """For a command that runs in one process, and loads no weights."""
+    sources = Sources.open(config, with_checkpoints_exported(config))
+    return TrainingData.read(config, sources, World.alone(on_gpu=False))
+
+
+def _start(config: Config, objects: Objects) -> tuple[Backend, Sources]:
+    open_sources = cache(partial(Sources.open, config, objects))
     if config.sequence_parallel_size > 1:  # before the groups are made
-        for source in (read_inputs().policy, read_inputs().reference):
+        for source in (open_sources().policy, open_sources().reference):
             check_sequence_parallel_size(source, config.sequence_parallel_size, launched_processes())
-    backend = start_backend(config, lambda: unsharded_bytes(config, read_inputs()))
+    backend = start_backend(config, lambda: unsharded_bytes(config, open_sources()))
     world = backend.world
     precision = backend.compute_dtype or config.dtype
     logger.info(
@@ -61,20 +69,21 @@ def _start(config: Config, objects: Objects) -> tuple[Backend, Inputs]:
     )
     if world.sequence.size > 1:
         logger.info("Sequence parallelism: %d groups of %d.", world.data_size, world.sequence.size)
-    return backend, world.on_all(read_inputs)
+    return backend, world.on_all(open_sources)
 
 
-def unsharded_bytes(config: Config, inputs: Inputs) -> int:
+def unsharded_bytes(config: Config, sources: Sources) -> int:
     """Returns what the models would take on each GPU under DDP with AdamW. `backend: auto` chooses by it."""
-    if inputs.policy.is_quantised:  # each GPU loads them whole in any case
+    if sources.policy.is_quantised:  # each GPU loads them whole in any case
         return 0
     with torch.device("meta"):
-        model = inputs.policy.skeleton()
+        model = sources.policy.skeleton()
     model.tie_weights()  # a skeleton has come apart
     weights = sum(parameter.nbytes for parameter in model.parameters())
     trained = sum(weight.numel() * sum(parameter_bytes(weight.itemsize)) for weight in model.parameters())
-    holds_reference = inputs.has_separate_reference(is_trained=True) and not config.precompute_ref_log_probs
-    return int(weights if inputs.trains_adapter else trained) + (weights if holds_reference else 0)
+    return int(weights if sources.trains_adapter(config) else trained) + (
+        weights if sources.holds_reference(config) else 0
+    )
 
 
 def check_sequence_parallel_size(source: ModelSource, size: int, processes: int) -> None:

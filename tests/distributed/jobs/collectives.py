@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 import dist_pref
 from dist_pref.training.loop import Hook
 from dist_pref.training.setup.data import BatchedData, train_sources
-from dist_pref.training.setup.models import load_models, policy_recipe
+from dist_pref.training.setup.inputs import Inputs
+from dist_pref.training.setup.models import load_models, policy_spec
 from dist_pref.training.setup.start import started
 from dist_pref.training.step import Pass
 
@@ -36,13 +37,13 @@ def count_gathers(**keys):
         keys["deepspeed"] += f".{os.environ['RANK']}"
         Path(keys["deepspeed"]).write_text(json.dumps(values))
     config = dist_pref.Config(**keys)
-    with started(config) as (backend, inputs):
-        return _count_gathers(config, backend, inputs)
+    with started(config) as (backend, sources):
+        return _count_gathers(config, backend, Inputs.resolve(config, sources))
 
 
 def _count_gathers(config, backend, inputs):
     batched = BatchedData(inputs.prepare(train_sources(inputs.config)), None, config.train_batching)
-    models = load_models(config, inputs, backend, policy_recipe(config, inputs, is_trained=True), [])
+    models = load_models(inputs, backend, policy_spec(config, inputs.sources, is_trained=True), [])
 
     def ours():
         Pass(batched, np.arange(8), models, backend, config, trains=True).run()
@@ -53,7 +54,7 @@ def _count_gathers(config, backend, inputs):
         for is_last in (False, True):
             with backend.micro_batch(is_last=is_last):
                 with torch.no_grad():
-                    models.reference.wrapper(input_ids=ids, use_cache=False)
+                    models.reference.scorer.wrapper(input_ids=ids, use_cache=False)
                 backend.backward(models.policy.wrapper(input_ids=ids, labels=ids, use_cache=False).loss)
         backend.step(0.0)
 
