@@ -7,7 +7,7 @@
 | `dist_pref.yaml`       | no version               | no version               | `format_version`       |
 | `dist_pref_files.json` | did not exist            | no version               | `format_version`       |
 
-The optimizer's state is the exception: `backends/` reads that, and upgrades it too.
+The optimizer's state is the exception: each rank loads its own shard, so `backends/upgrade.py` handles it.
 File names are spelt out here, because they must stay those of the releases whatever is renamed later.
 """
 

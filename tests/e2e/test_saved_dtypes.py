@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM
 import dist_pref
 from dist_pref.backends.checkpoints import read_weights
 from dist_pref.kernels.rounding import rounded
-from dist_pref.models.load import Recipe, adapt, load_base_model
+from dist_pref.models.load import LoadSpec, adapt, load_base_model
 from dist_pref.models.source import ModelSource
 from dist_pref.parallel.world import World
-from dist_pref.training.setup.inputs import Inputs
 from dist_pref.training.setup.objects import Objects
+from dist_pref.training.setup.sources import Sources
 from tests import oracle, stored, tiny
 from tests.e2e.test_export import LORA, assert_same_tensors, export
 from tests.e2e.test_objects import config_in
@@ -136,8 +136,8 @@ def test_a_float32_source_reaches_bfloat16_with_its_update_and_its_fingerprint(t
 
     def load(name, model=None):
         config, world = dist_pref.Config(model_name_or_path=name, dtype="bfloat16"), World.alone(on_gpu=False)
-        recipe = Recipe(Inputs(config, Objects(model)).policy if model else ModelSource(name, config))
-        return adapt(load_base_model(recipe, world), recipe, world)
+        spec = LoadSpec(Sources.open(config, Objects(model)).policy if model else ModelSource(name, config))
+        return adapt(load_base_model(spec, world), spec, world)
 
     got = load(name, oracle.load(name) if kind == "loaded" else None)
     held = {key.replace(".modules_to_save.default", ""): each for key, each in got.model.state_dict().items()}

@@ -153,3 +153,13 @@ def test_a_resolved_config_opens_with_a_line_deleted(tmp_path):
     del keys["run_name"]
     (tmp_path / "dist_pref.yaml").write_text(yaml.safe_dump(keys))
     assert dist_pref.Config.from_file(tmp_path / "dist_pref.yaml").beta == 0.3
+
+
+def test_only_a_dump_of_a_config_may_hold_options_that_have_no_effect(tmp_path):
+    dump = dist_pref.Config(model_name_or_path="model", beta=0.3).model_dump()
+    assert dist_pref.Config(**dump).beta == 0.3 and not dist_pref.Config(**dump).is_given("lora_r")
+    with pytest.raises(dist_pref.UsageError, match="from a newer dist_pref"):
+        dist_pref.Config(**dump | {"format_version": 2})
+    del dump["format_version"]
+    with pytest.raises(dist_pref.UsageError, match="has no effect"):
+        dist_pref.Config(**dump)

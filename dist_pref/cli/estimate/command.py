@@ -146,9 +146,7 @@ class Estimator:
         layout: Layout = "padded" if config.layout == "padded" else "shared_prompt"
         if sources.policy.config.is_encoder_decoder:
             layout = "encoder_decoder"
-        holds_reference = (
-            sources.has_separate_reference(config, is_trained=True) and not config.precompute_ref_log_probs
-        )
+        holds_reference = sources.holds_reference(config)
         memory = MemoryModel(
             config, traits, self._sizes[config.use_peft], self._reference if holds_reference else None, gpu_bytes,
             is_quantised=config.load_in_4bit or sources.policy.is_quantised, shares_prompts=layout == "shared_prompt",

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from dist_pref.backends.base import Backend
+from dist_pref.backends.checkpoints import read_weights
 from dist_pref.common.hashing import hash_json
 from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
@@ -19,7 +20,6 @@ from dist_pref.training import upgrade
 from dist_pref.training.checkpoint.folders import list_checkpoints
 from dist_pref.training.checkpoint.identity import RunIdentity
 from dist_pref.training.checkpoint.transfer import Access
-from dist_pref.training.checkpoint.weights import read_weights
 from dist_pref.training.config import Config
 from dist_pref.training.output.history import METRICS_FILE, Record, read_records
 from dist_pref.training.progress import Progress

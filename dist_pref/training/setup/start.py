@@ -81,9 +81,8 @@ def unsharded_bytes(config: Config, sources: Sources) -> int:
     model.tie_weights()  # a skeleton has come apart
     weights = sum(parameter.nbytes for parameter in model.parameters())
     trained = sum(weight.numel() * sum(parameter_bytes(weight.itemsize)) for weight in model.parameters())
-    return int(weights if sources.trains_adapter(config) else trained) + (
-        weights if sources.holds_reference(config) else 0
-    )
+    reference = weights if sources.holds_reference(config) else 0
+    return int(weights if sources.trains_adapter(config) else trained) + reference
 
 
 def check_sequence_parallel_size(source: ModelSource, size: int, processes: int) -> None:
