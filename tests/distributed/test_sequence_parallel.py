@@ -8,7 +8,7 @@ import torch
 
 import dist_pref
 from tests import oracle, tiny
-from tests.distributed.jobs import sliced_loop
+from tests.distributed.jobs import mesh, sliced_loop
 from tests.launching import BACKENDS, ROOT, Ranks, Results
 from tests.parity import (
     DEVICES,
@@ -40,6 +40,7 @@ RUNS = {
     for backend in backends
 } | {
     "windows-and-caps": (4, 4, {"backend": "fsdp2", "learning_rate": 0.1}, GEMMA),
+    "group-across-hybrid-shards": (4, 4, {"backend": "fsdp2", "fsdp_shard_size": 2}, {}),
     "one-key-head": (2, 2, {"backend": "zero2"}, {"num_key_value_heads": 1}),
     "key-heads-that-do-not-divide": (
         2,
@@ -126,6 +127,7 @@ def four(tmp_path_factory, model_pair):
     launch.add("check", 2, "check", backend="fsdp2", bf16=True, **model_pair())
     for name, (size, model, _) in REFUSED.items():
         launch.add(name, size, model_name_or_path=tiny.save_model(launch.folder / f"{name}-model", **model))
+    launch.jobs["groups"] = f"{mesh.__name__}:groups", {"sequence_size": 2, "shards": 2, "timeout": 77}
     for averaged in (True, False):
         launch.jobs[f"gather-{averaged}"] = (
             f"{sliced_loop.__name__}:sliced_loop",
@@ -164,6 +166,12 @@ def test_two_ranks_in_bf16(two, backend):
 @pytest.mark.parametrize("name", [name for name in RUNS if RUNS[name][0] == 4])
 def test_four_ranks(four, name):
     assert_run_and_evaluation_equal_the_oracle(four, name)
+
+
+def test_four_ranks_make_groups_of_neighbours_with_the_runs_timeout(four):
+    for rank, groups in enumerate(four.results["groups"]):
+        assert groups["sequence"] == groups["shard"] == [[0, 1] if rank < 2 else [2, 3], 77]
+        assert groups["replicate"] == [[1, 3] if rank % 2 else [0, 2], 77]
 
 
 def test_four_ranks_score_equal_parts(four):
