@@ -66,7 +66,7 @@ def test_a_released_cache_that_is_wider_than_its_rows_still_serves(tmp_path, mod
     for column, row in enumerate(LISTS):
         scores = sorted(row["scores"], reverse=True)
         untied = [line for line, (a, b) in {0: (0, 1), 1: (0, 2), 3: (1, 2)}.items() if scores[a] > scores[b]]
-        for line in [side for line in untied for side in (line, line + 6)] if ld_alpha else range(3):
+        for line in [side for each in untied for side in (each, each + 6)] if ld_alpha else range(3):
             wide[line, column] = next(values)
     save_file({"logps": wide}, file, {"depends_on": key, "checksum": xxhash.xxh3_128_hexdigest(wide.numpy().tobytes())})
     assert_equals_oracle(run(tmp_path, LISTS, **keys, overwrite_output_dir=True), LISTS)
