@@ -163,6 +163,8 @@ def with_jobs(launch):
         launch.add(name, keys)
     for name, (rows, keys) in tiny.KINDS_OF_DATA.items():
         launch.add(name, OTHER | keys | {"dataset_name": tiny.write_rows(folder / f"{name}.jsonl", rows(13))})
+    discounted = {"loss_type": ["aot", "sigmoid"], "ld_alpha": 0.3, "dataset_name": str(folder / "ranked.jsonl")}
+    launch.add("coupled-discounted", OTHER | discounted)
     launch.add("one-chunk", OTHER, f"{COLLECTIVES}:train_listing_collectives")
     launch.add("many-chunks", OTHER | {"head_memory_gib": 1.2e-6}, f"{COLLECTIVES}:train_listing_collectives")
     # Its last step has one micro-batch.
@@ -271,6 +273,11 @@ def test_reference(launch, name):
 @under(cpu=tiny.KINDS_OF_DATA, gpu=tiny.KINDS_OF_DATA)
 def test_kind_of_data(launch, name):
     assert_equals_oracle(launch[name].config, tiny.KINDS_OF_DATA[name][0](13), launch.device, ranks=2)
+
+
+@under(only((["ddp"], ["coupled-discounted"])), cpu=["coupled-discounted"])
+def test_ranks_gather_the_discounted_pairs_of_lists(launch, name):
+    assert_equals_oracle(launch[name].config, tiny.ranked_rows(13), launch.device, ranks=2)
 
 
 @under(

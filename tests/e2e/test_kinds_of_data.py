@@ -1,5 +1,6 @@
 """Masks, ranked lists, unpaired data and mixtures, through whole runs against the oracle and against TRL."""
 
+import itertools
 import json
 import logging
 from pathlib import Path
@@ -11,7 +12,10 @@ import yaml
 
 import dist_pref
 from dist_pref.cli.check.command import check
+from dist_pref.data.read.formats import Format
+from dist_pref.training.loader import training_loader
 from dist_pref.training.loop import Hook
+from dist_pref.training.setup.start import started
 from tests import oracle, tiny
 from tests.distributed.jobs.accelerated import afresh
 from tests.parity import (
@@ -78,6 +82,38 @@ def test_check_passes(tmp_path, model_pair, kind):
 )
 def test_ranked_lists_under_every_loss(tmp_path, model_pair, keys):
     assert_equals_oracle(run(tmp_path, RANKED, **model_pair(), **TWO_MICRO_BATCHES | keys), RANKED)
+
+
+@dist_pref.register_loss("gap_in_size", needs_reference=False)
+def gap_in_size(pairs, options):
+    chosen, rejected = pairs.values["size"]
+    return chosen - 3 * rejected + 0 * pairs.chosen
+
+
+def test_a_further_value_follows_its_answer_to_the_loss_and_enters_the_hash(tmp_path, policy, monkeypatch):
+    arrange, offset = Format.arrange, 0.5
+
+    def with_sizes(self, row, example, **keys):
+        sizes = [len(ids) + offset for ids in row["completions_ids"]]
+        return arrange(self, row, example._replace(values={"size": sizes}), **keys)
+
+    def loss_of(row):
+        answers = itertools.permutations(zip(row["completions_ids"], row["scores"], strict=True), 2)
+        return np.mean([len(a) + offset - 3 * (len(b) + offset) for (a, high), (b, low) in answers if high > low])
+
+    monkeypatch.setattr(Format, "arrange", with_sizes)
+    keys = policy | {"loss_type": "gap_in_size", "max_steps": 1, "per_device_train_batch_size": 11, "streaming": True}
+    config = run(tmp_path, RANKED, **keys)
+    assert read_metrics(config.output_dir)[0]["loss"] == pytest.approx(np.mean(list(map(loss_of, RANKED))))
+
+    def digest():
+        with started(config) as (backend, inputs):
+            return training_loader(inputs, backend.world).sample().digest
+
+    before = digest()
+    assert digest() == before
+    offset = 1.5
+    assert digest() != before
 
 
 def test_a_ranked_lists_prompt_and_answers_run_once(tmp_path, policy):

@@ -8,9 +8,13 @@ import os
 import random
 import subprocess
 import sys
+import tracemalloc
 
+import numpy as np
 import pytest
+import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedTokenizerFast
 
 import dist_pref
@@ -21,6 +25,7 @@ from dist_pref.data.tokenize.rows import RowReader
 from tests import every_template, tiny
 from tests.every_template import TOOLS, result, say, thought
 from tests.launching import ROOT
+from tests.parity import PLAIN_SGD
 from tests.unit.test_templates import KINDS
 
 WORDS = ["Go", "here", "12", "$", '"so"', "caf\u00e9", "a\\b", "two\nlines", "<b>", "nothing", "there"]
@@ -191,3 +196,41 @@ def test_the_nodes_cores_take_over_from_one_process(tmp_path, read, monkeypatch,
     assert len(set(readers) - {os.getpid()}) == helpers
     with pytest.raises(dist_pref.UsageError, match="row 200: 'chosen' is missing"):
         read([*rows[:199], rows[0] | {"chosen": None}, *rows[200:]], **keys)
+
+
+class LargestTensor(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.bytes = max(self.bytes, result.untyped_storage().nbytes())
+        return result
+
+
+def test_a_list_of_800_answers_costs_no_more_among_pairs_than_alone(tmp_path, policy):
+    """Through preparation, and the step that holds the list."""
+    pairs = tiny.random_rows(1500, longest=3)
+    pairs[1]["chosen_ids"] = [5] * 60
+    answers = [[number % tiny.VOCAB] for number in range(800)]
+    ranked = {"prompt_ids": [1], "completions_ids": answers, "scores": [1] + [0] * 799}
+
+    def train(name, *sources):
+        files = [tiny.write_rows(tmp_path / f"{name}{number}.jsonl", rows) for number, rows in enumerate(sources)]
+        keys = {"datasets": [{"path": file} for file in files], "output_dir": str(tmp_path / name), "use_cpu": True}
+        keys |= {"loss_type": "simpo", "max_steps": 1, "per_device_train_batch_size": 64, "dataset_num_proc": 1}
+        dist_pref.train(dist_pref.Config(**PLAIN_SGD | policy | keys))
+
+    def peaks(name, *sources):
+        """In bytes: the most that Python and NumPy held at once, and the largest tensor."""
+        tracemalloc.start()
+        try:
+            with LargestTensor() as largest:
+                train(name, *sources)
+            return np.array([tracemalloc.get_traced_memory()[1], largest.bytes])
+        finally:
+            tracemalloc.stop()
+
+    train("imports", pairs[:2])
+    apart = peaks("list", [ranked], pairs[1:2]) + peaks("pairs", pairs)
+    assert (peaks("together", [ranked], pairs) <= apart).all()
