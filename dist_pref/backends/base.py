@@ -14,7 +14,7 @@ from dist_pref.backends.masters import Masters
 from dist_pref.backends.traits import Traits
 from dist_pref.common.host import Pending
 from dist_pref.kernels.rounding import follows_the_rule, rounded
-from dist_pref.parallel.world import World
+from dist_pref.parallel.world import World, on_own_cores
 
 # Takes a host tensor, and returns the tensor to keep in its place, which may be mapped from a file.
 Hold = Callable[[Tensor], Tensor]
@@ -30,7 +30,10 @@ class Backend(ABC):
         self.name, self.options = traits.name, traits.options
         self.shards_weights, self.casts_weights = traits.shards_weights, traits.casts_weights
         self.compute_dtype = traits.options.compute_dtype
+        # A context for the update. An optimizer that is offloaded to the CPU gets this rank's share of the cores.
+        self._update_threads: Callable[[], Any] = nullcontext if traits.offload == "none" else on_own_cores
         self._policy: Any = None
+        self._served_in_float32: Collection[str] = ()
         self._masters = Masters(self.compute_dtype)
         # The masters of a moving reference. Rank 0 holds them in host memory, and the other ranks hold None.
         self._reference_masters: dict[str, Tensor | None] = {}
@@ -53,7 +56,7 @@ class Backend(ABC):
     def _rounded_weights(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """Returns the weights whose values the forward sees rounded to 16 bits."""
         dtypes = (torch.bfloat16, torch.float32) if self.compute_dtype else (torch.bfloat16,)
-        named = model.named_parameters()
+        named = ((name, weight) for name, weight in model.named_parameters() if name not in self._served_in_float32)
         return {name: weight for name, weight in named if weight.dtype in dtypes and follows_the_rule(name)}
 
     def _round_in_place(self, weights: dict[str, nn.Parameter]) -> None:
@@ -69,8 +72,9 @@ class Backend(ABC):
     def gather_whole(self, layers: list[nn.Module]) -> None:  # noqa: B027
         """Call it before wrapping, with the layers that always run, in order, and that read their weights directly."""
 
-    def leave_in_float32(self, names: Collection[str]) -> None:  # noqa: B027  (most backends cast all weights)
+    def leave_in_float32(self, names: Collection[str]) -> None:
         """Call it before wrapping, with the weights that inference keeps in float32, and that so need no rounding."""
+        self._served_in_float32 = () if self.casts_weights else names
 
     def release(self, wrapper: nn.Module) -> None:  # noqa: B027  (most backends hold nothing)
         """Drops the backend's references to a frozen model, so that its memory can be freed."""

@@ -13,14 +13,13 @@ class Ddp(Single):
     def _wrap_trained(self, model: Any, layers: list[nn.Module]) -> nn.Module:
         # A batch may have no images, and many models skip the vision tower's last layers. Both leave weights unused.
         has_towers = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
-        self._ddp = DistributedDataParallel(
+        return DistributedDataParallel(
             super()._wrap_trained(model, layers),
             init_sync=False,  # every rank has just received rank 0's weights
             broadcast_buffers=False,
             find_unused_parameters=self.options.ddp_find_unused_parameters or has_towers,
             gradient_as_bucket_view=True,
         )
-        return self._ddp
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if is_last else self._ddp.no_sync()
+        return nullcontext() if is_last else self._policy.no_sync()

@@ -14,7 +14,7 @@ from torch.distributed.tensor import distribute_tensor
 from dist_pref import private
 from dist_pref.backends.sharded import Sharded
 from dist_pref.backends.traits import REMAINDER_BYTES, Traits, parameter_bytes
-from dist_pref.parallel.world import World, on_own_cores
+from dist_pref.parallel.world import World
 
 # An upper bound, for every dtype and optimizer, on what a trained parameter takes besides its weight.
 _TRAINING_BYTES = parameter_bytes(4).gradient + parameter_bytes(4).optimizer + REMAINDER_BYTES
@@ -44,7 +44,7 @@ class Fsdp2(Sharded):
         self._reduces_now = True
 
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
-        offloads = self.options.cpu_offload == "all"
+        offloads = self.traits.offload == "all"
         # peft computes DoRA's norms from the weight, and would take the packed bytes for its values.
         adapted: list[Any] = [module for module in unit.modules() if isinstance(module, LoraLayer)]
         if any(_in_4_bits(module) for module in adapted if any(module.use_dora.values())):
@@ -81,7 +81,7 @@ class Fsdp2(Sharded):
         room = (1 - _LEFT_FREE) * self._capacity - sum(each.held for each in sizes) - needed_bytes
         if self.options.gather_memory_gib is not None:
             room = self.options.gather_memory_gib * 2**30
-        elif self.options.cpu_offload == "all":
+        elif self.traits.offload == "all":
             room = 0
         elif policy.gradients <= _NEGLIGIBLE * self._capacity:
             room = max(room, policy.gradients)
@@ -135,9 +135,6 @@ class Fsdp2(Sharded):
             held = (stored + _TRAINING_BYTES * trained) / self.traits.shards
             vars(wrapper)["_dist_pref_sizes"] = _Sizes(units, held, gathered, 4 * trained)
         return vars(wrapper)["_dist_pref_sizes"]
-
-    def _host_threads(self) -> AbstractContextManager[None]:
-        return on_own_cores() if self.options.cpu_offload == "all" else nullcontext()
 
     def _gathered(self, wrapper: Any, *, only_trained: bool, write: bool) -> Iterator[tuple[str, Tensor]]:
         _reshard(self._sizes(wrapper).units)  # a forward without a backward may leave gathered 16-bit copies in place

@@ -1,6 +1,6 @@
 """One process on one device."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
@@ -11,8 +11,6 @@ from dist_pref.parallel.wrappers import unwrap
 
 
 class Single(TorchEngine):
-    _served_in_float32: Collection[str] = ()
-
     def _wrap_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
         self.wrap_frozen(model, layers)
         trained = {name: weight for name, weight in self._rounded_weights(model).items() if weight.requires_grad}
@@ -28,14 +26,6 @@ class Single(TorchEngine):
         broadcast_parameters(dict(model.named_parameters()), self.world)
         self._round_in_place(self._rounded_weights(model))
         return model
-
-    def leave_in_float32(self, names: Collection[str]) -> None:
-        self._served_in_float32 = names
-
-    def _rounded_weights(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        return {
-            name: each for name, each in super()._rounded_weights(model).items() if name not in self._served_in_float32
-        }
 
     def _gathered(self, wrapper: nn.Module, *, only_trained: bool, write: bool) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in unwrap(wrapper).named_parameters():

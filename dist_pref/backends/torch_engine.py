@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Collection
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,6 @@ from dist_pref.parallel.wrappers import unwrap
 
 # These are the settings of torch's GradScaler. We do not use that, since each way of sharding needs its own variant.
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2000
-COUNTED_REMAINDERS = upgrade.COUNTED_REMAINDERS  # for training/checkpoint/weights.py
 _TRAINED_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
 
 
@@ -57,12 +56,8 @@ class TorchEngine(Backend):
         (loss * self._loss_scale).backward()
 
     def step(self, learning_rate: float) -> Pending[float]:
-        with self._host_threads():
+        with self._update_threads():
             return self._clip_and_update(learning_rate)
-
-    def _host_threads(self) -> AbstractContextManager[None]:
-        """Returns a context around the optimizer step, in which a backend that steps on the CPU adds threads."""
-        return nullcontext()
 
     def _clip_and_update(self, learning_rate: float) -> Pending[float]:
         squared = optimizer.squared_norm(optimizer.gradient_shards(self._optimizer)).to(self.world.device)

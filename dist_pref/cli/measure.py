@@ -1,4 +1,4 @@
-"""`dist-pref measure`: each backend's speed, scaling and parity on this node, from short launches of a config."""
+"""`dist-pref measure`: launches a short run under each backend on this node, times it and checks its parity."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ from dist_pref.training.train import train
 logger = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 3
-# What a timing has no use for.
+# The keys that are unset, since a timed run does not evaluate, save or report.
 _LEFT_OUT = (
     "eval_dataset_name", "dataset_test_split", "test_split_size", "eval_steps", "eval_strategy", "eval_on_start",
     "num_eval_samples", "eval_max_new_tokens", "load_best_model_at_end", "metric_for_best_model", "greater_is_better",
@@ -66,7 +66,7 @@ def measure(config: Config, options: MeasureOptions) -> Iterator[Row]:
 
 
 def as_table(rows: list[Row]) -> str:
-    """Scaling is the speed of each process over that of a single one."""
+    """Returns the report. Its scaling is the speed per process as a share of the speed under `single`."""
     single = rows[0].result.get("tokens_per_second")
     lines = [f"{'Backend':9}{'Processes':>10}{'Tokens/s':>12}{'Scaling':>9}{'Peak GiB':>10}  Parity"]
     for backend, processes, result in rows:
@@ -81,6 +81,7 @@ def as_table(rows: list[Row]) -> str:
 
 
 def _launch(config: Config, processes: int) -> dict[str, Any]:
+    """Runs `_run_rank` under torchrun, and returns what its rank 0 has reported."""
     disk = nearest_folder(config.output_dir)  # where the real run would spill weights
     with explaining_writes(disk), tempfile.TemporaryDirectory(dir=disk, prefix=".measure-") as folder:
         keys = config.model_dump(exclude_unset=True) | {"output_dir": f"{folder}/run"}
@@ -96,7 +97,7 @@ def _launch(config: Config, processes: int) -> dict[str, Any]:
 
 
 def _failure(so_far: dict[str, Any], cause: str) -> dict[str, str]:
-    """A finished timing is kept."""
+    """Returns what to report of a failure. If the timing has finished, only the parity counts as failed."""
     return {"parity": f"not checked: {cause}"} if so_far else {"error": cause}
 
 
@@ -105,7 +106,7 @@ class _Timed(Exception):
 
 
 class _Clock(Hook):
-    """The wall clock between steps, which includes waiting for data."""
+    """Records each step's tokens per second by the wall clock, so that waiting for data counts."""
 
     def __init__(self) -> None:
         self.rates: list[float] = []
@@ -113,7 +114,7 @@ class _Clock(Hook):
 
     def start(self, state: RunState) -> None:
         if state.models.reference:
-            state.models.reference.forget_scores()
+            state.models.reference.forget_scores()  # so that it runs in every step, as in a first epoch
 
     def run(self, state: RunState) -> None:
         (then, tokens), self._last = self._last, (time.perf_counter(), state.progress.tokens)

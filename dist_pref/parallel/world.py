@@ -126,9 +126,6 @@ class World:
     def first_of_node(self) -> int:
         return max(0, self.rank - int(os.environ.get("LOCAL_RANK", 0)))
 
-    def barrier(self) -> None:
-        self.gather_objects(None)
-
     def gather_objects(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
@@ -185,7 +182,7 @@ class World:
             yield None
             return
         yield (group := _new_host_group())
-        self.barrier()
+        self.gather_objects(None)  # waits until every rank is done with the group
         dist.destroy_process_group(group)
 
     def sum(self, tensor: Tensor) -> Tensor:

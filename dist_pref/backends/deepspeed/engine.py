@@ -39,7 +39,7 @@ from dist_pref.errors import UsageError
 from dist_pref.kernels.rounding import follows_the_rule
 from dist_pref.parallel.broadcast import broadcast_parameters, sharding_units
 from dist_pref.parallel.experts import blocks_of_separate_experts
-from dist_pref.parallel.world import World, on_own_cores
+from dist_pref.parallel.world import World
 from dist_pref.parallel.wrappers import unwrap
 
 logger = logging.getLogger(__name__)
@@ -191,7 +191,7 @@ class DeepSpeed(Backend):
         for group in self._engine.optimizer.param_groups:
             group["lr"] = learning_rate
         with (
-            nullcontext() if self._zero.offload == "none" else on_own_cores(),
+            self._update_threads(),
             private.zero_loss_scale_held(self._engine.optimizer) if self.options.fp16 else nullcontext(),
         ):
             self._engine.step()

@@ -59,7 +59,7 @@ class Estimator:
         batching.check_fits(lengths, costs.layout)
         steps = list(itertools.islice(step_indices(len(lengths), per_step, config.shuffle_seed), total))
 
-        # The peak comes in a step with many tokens, or with a long row.
+        # The peak comes in a step with many tokens or with a long row, so only those and the timed steps are planned.
         largest = {
             int(number)
             for measure in (np.sum, np.max)
@@ -132,7 +132,7 @@ class Estimator:
         return None
 
     def _costs(self, config: Config) -> Costs:
-        if config.bf16 is None and not config.fp16:  # the default of the GPU that is asked about, not of this machine
+        if config.bf16 is None and not config.fp16:  # the default is the named GPU's, whatever this machine has
             config = config.with_keys({"bf16": True})
         sources, gpus, gpu_bytes = self._sources, self._options.gpus, self._gpu.gib * GIB
         if config.sequence_parallel_size > 1:
@@ -183,6 +183,7 @@ def _joined(changes: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _sizes_of(spec: LoadSpec) -> Sizes:
+    """Builds the model without weights, with any adapter, and counts it."""
     with torch.device("meta"):
         model = spec.source.skeleton()
         model.tie_weights()  # a skeleton's tied weights start out as separate tensors

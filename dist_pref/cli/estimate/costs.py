@@ -30,9 +30,8 @@ class Costs:
         group = self.memory.traits.options.sequence_parallel_size
         is_long = lengths.longest_sequences.max(initial=0) > MAX_SHORT
         uses_cudnn = is_long and self.gpu.capability >= 9 and self._is_packed_in_16_bits
-        return Load(
-            tokens_of(lengths, self.layout) / group, lengths.answer_tokens.sum() / group, uses_cudnn, micro_batches > 1
-        )
+        tokens, scored = tokens_of(lengths, self.layout) / group, lengths.answer_tokens.sum() / group
+        return Load(tokens, scored, uses_cudnn, accumulates=micro_batches > 1)
 
     def is_graphed(self, load: Load) -> bool:
         """Graphs also need our attention kernel, which a run tries on its GPU, and rows of lengths that recur."""
