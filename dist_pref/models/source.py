@@ -75,7 +75,7 @@ class ModelSource(ModelFiles):
     ) -> None:
         """`base_of` are the adapters whose configs have led here."""
         super().__init__(name, revision, trust_remote_code=options.trust_remote_code)
-        self._code_revision, self._options = code_revision or revision, options
+        self.code_revision, self._options = code_revision or revision, options
         if code_revision:
             self._hub_arguments["code_revision"] = code_revision
         if revision is not None and Path(name).is_dir():
@@ -352,8 +352,8 @@ class ModelSource(ModelFiles):
         has_own_code = self._options.trust_remote_code and auto_class.__name__ in getattr(config, "auto_map", ())
         known = private.registered_model_class(auto_class, config)
         is_imported = known is not None and not known.__module__.startswith("transformers.")
-        if has_own_code and not is_imported and self.base._code_revision:  # `from_config` would import the newest
-            arguments["code_revision"] = self.base._code_revision
+        if has_own_code and not is_imported and self.base.code_revision:  # `from_config` would import the newest
+            arguments["code_revision"] = self.base.code_revision
         with self._reading(), init_empty_weights(include_buffers=False):
             return self._with_added_tokens(auto_class.from_config(config, **arguments))
 

@@ -56,7 +56,7 @@ class TrainedModel:
         spiller: Spiller | None = None,
     ) -> None:
         self._shell: Any = shell
-        self._spiller = spiller or inputs.config.spiller()
+        self.spiller = spiller or inputs.config.spiller()
         self.weights, self._buffers, self._inputs = weights, buffers or {}, inputs
 
     @classmethod
@@ -71,7 +71,7 @@ class TrainedModel:
         for name, master in backend.full_parameters(models.policy.wrapper, only_trained=inputs.trains_adapter):
             if shell and dtypes and name in trained:
                 values = rounded(master, name, dtypes[shell.stored_name(name)])
-                model.weights[name] = model._spiller.hold(values.to("cpu", copy=values is master))
+                model.weights[name] = model.spiller.hold(values.to("cpu", copy=values is master))
         return model
 
     @classmethod
@@ -93,7 +93,7 @@ class TrainedModel:
         shell, inputs = self._shell, self._inputs
         dtypes = saved_dtypes(shell, inputs.config)
         self._fill_shell(dtypes)
-        _write_folder(shell, folder, dtypes, inputs, self._spiller.budget)
+        _write_folder(shell, folder, dtypes, inputs, self.spiller.budget)
         configs.add_stop_tokens(folder, shell.model, inputs.trained_ends())
         if notes_dtypes:
             shell.dtypes.write(folder)
@@ -107,7 +107,7 @@ class TrainedModel:
             values = weights.pop(name) if name in weights else parameter.detach()
             if not values.is_meta:
                 dtype = dtypes[stored_name]
-                fill(parameter, values if values.dtype == dtype else self._spiller.hold(rounded(values, name, dtype)))
+                fill(parameter, values if values.dtype == dtype else self.spiller.hold(rounded(values, name, dtype)))
         # Training may change a buffer, such as a batch norm's mean. A backend may also have rounded it.
         for name in self._buffers.keys() & shell.model.state_dict().keys() & dict(shell.model.named_buffers()).keys():
             loaded, live = shell.model.get_buffer(name), self._buffers[name].cpu()

@@ -62,7 +62,7 @@ class Inputs:
             # A resumed run trains the same parameters as before, even if its data no longer has images.
             sources = sources.with_both(lambda source: source.changed(keeps_towers=True))
         inputs = cls(config, sources, edits, tokenizer, first_launch=Launch(*resumed.launch) if resumed else None)
-        return inputs._with_processor() if with_images or (origins and sources.policy.needs_processor) else inputs
+        return inputs.with_processor() if with_images or (origins and sources.policy.needs_processor) else inputs
 
     @property
     def policy(self) -> ModelSource:
@@ -103,7 +103,7 @@ class Inputs:
         source = self.policy
         has_one = any(each.has_file(file) for each in (source, source.base) for file in PROCESSOR_FILES[:2])
         is_needed = source.needs_processor or (source.with_vision and source.keeps_towers and has_one)
-        return self._with_processor() if is_needed else self
+        return self.with_processor() if is_needed else self
 
     def readers(self, sources: list[Source]) -> list[RowReader]:
         config = self.config
@@ -175,7 +175,7 @@ class Inputs:
         ends = [token for token in ends if token in tokenizer.added_tokens_decoder]
         return list(dict.fromkeys([*ends, *as_ids(tokenizer.eos_token_id), *self.policy.tokens.stops]))
 
-    def _with_processor(self) -> Self:
+    def with_processor(self) -> Self:
         processor: Any = self.sources.given_processor or self.policy.processor()
         self.edits.apply(processor)
         if self.policy.tokens.new and processor.tokenizer.get_vocab() != self.tokenizer.get_vocab():

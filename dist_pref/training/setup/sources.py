@@ -37,7 +37,7 @@ class Sources:
         if config.ref_model_name_or_path:
             reference = _model_source(objects.ref_model, config.ref_model_name_or_path, config)
         sources = cls(policy, reference, tokenizer, processor, given is not None, objects.tables)
-        sources._check(config)
+        sources.check(config)
         return sources
 
     def with_both(self, change: Callable[[ModelSource], ModelSource]) -> Self:
@@ -68,7 +68,7 @@ class Sources:
         """Whether the reference's own weights take memory during training."""
         return self.has_separate_reference(config, is_trained=True) and not config.precompute_ref_log_probs
 
-    def _check(self, config: Config) -> None:
+    def check(self, config: Config) -> None:
         policy, reference = self.policy, self.reference
         if reference.config.is_encoder_decoder != policy.config.is_encoder_decoder:
             raise UsageError("Only one of the policy and the reference is an encoder-decoder; use two of one kind.")
