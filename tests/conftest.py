@@ -149,7 +149,7 @@ def gated_matmuls(kernels, way, monkeypatch):
     from dist_pref.kernels.layer import gated_matmul, mlp
     from tests.ways import device_of
 
-    def why_not(projections, device, dtype):
+    def why_not(device, *_):
         return None if device.type == device_of(way) else "the test runs it elsewhere"
 
     launches, launch = [], gated_matmul.run

@@ -6,7 +6,6 @@ for a second, rounded copy, so this module rounds them each time that they are u
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from dist_pref.common.forwards import wrap_forward
 from dist_pref.parallel.wrappers import replaced
 
 _EXPERTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
@@ -30,9 +30,9 @@ def round_on_use(model: Any, trained: set[Tensor], dtype: torch.dtype) -> set[Te
         experts = [name for name in _EXPERTS if name in own and own[name].ndim == 3]
         is_table = isinstance(module, nn.Embedding) and module.num_embeddings > fewest_rows and "weight" in own
         if is_table:
-            module.forward = partial(_with_rounded_lookups, dtype, module.forward)
+            wrap_forward(module, _with_rounded_lookups, dtype)
         elif experts:  # fused layers do not call this module, and cast the weights themselves
-            module.forward = partial(_with_rounded_weights, module, experts, dtype, module.forward)
+            wrap_forward(module, _with_rounded_weights, module, experts, dtype)
         names = ["weight"] if is_table or isinstance(module, nn.Linear | Conv1D) else experts
         for name, weight in own.items():
             (cast if name in names else uncast).add(weight)

@@ -14,6 +14,7 @@ from dist_pref.data.batch.layout import IGNORED, PROMPT_OF_ROW, HostBatch, from_
 from dist_pref.data.example import Example
 from dist_pref.data.lengths import Lengths
 from dist_pref.errors import UsageError
+from dist_pref.kernels.attention.dispatch import MAX_SHORT
 from dist_pref.kernels.devices import matmul_dtype
 from dist_pref.kernels.head.types import HeadOptions
 from dist_pref.models.plan import ExecutionPlan, plan_kernels
@@ -50,25 +51,25 @@ class PaddedScorer:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self._probed: ExecutionPlan | None = None
-        self._plans: dict[torch.dtype, ExecutionPlan] = {}
+        self._plans: dict[tuple[torch.dtype, bool], ExecutionPlan] = {}
         self._has_warned = False
 
-    def plan(self, device: torch.device) -> ExecutionPlan:
+    def plan(self, device: torch.device, longest: int = 0) -> ExecutionPlan:
         """The caller's autocast decides the dtype of the matmuls, and so which kernels can run."""
         if self._probed is None:
             keep_fla_where_it_runs(self.model)
             self._probed = probe(self.model, device)
             switch_in_recomputation(self.model)
         dtype = matmul_dtype(torch.empty(0, device=device, dtype=self.model.dtype))
-        if dtype not in self._plans:
-            self._plans[dtype] = plan_kernels(self._probed, self.model, device, dtype, SequenceGroup())
+        if (key := (dtype, longest > MAX_SHORT)) not in self._plans:  # long sequences have a kernel of their own
+            self._plans[key] = plan_kernels(self._probed, self.model, device, dtype, SequenceGroup(), longest)
             if len(self._plans) == 1:
-                self._plans[dtype].log("model")
-        return self._plans[dtype]
+                self._plans[key].log("model")
+        return self._plans[key]
 
     def __call__(self, inputs: dict[str, Any], labels: Tensor, options: HeadOptions, top_k: int | None) -> Scored:
         """`labels` are as transformers takes them: not shifted, and IGNORED where not scored."""
-        plan = self.plan(labels.device)
+        plan = self.plan(labels.device, labels.shape[-1] if labels.ndim else 0)
         batch = DeviceBatch(self._lay_out(inputs, labels, plan), labels.device, plan.attention)
         scored = score(self.model, plan, batch, options, top_k)
         is_cut_off = (

@@ -1,1 +1,1 @@
-"""The head, attention, a decoder layer and AdamW, on tensors alone. Each has a Triton and a plain torch version."""
+"""The head, attention, recurrences, a decoder layer and AdamW, on tensors alone: in Triton and in plain torch."""

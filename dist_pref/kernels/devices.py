@@ -1,4 +1,4 @@
-"""What a device can run, where its kernels are compiled to, and in which dtype its matmuls compute."""
+"""What a device can run, where Triton caches its kernels, and which dtype matmuls compute in."""
 
 import functools
 import os
@@ -21,7 +21,7 @@ def why_no_triton(device: torch.device) -> str | None:
 
 @functools.cache
 def why_no_hopper_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
-    """For attention and the gated matmul, whose tiles are tuned for that GPU and for 16 bits."""
+    """For our attention and gated matmul kernels, whose tiles are tuned for Hopper and for 16 bits."""
     if reason := why_no_triton(device):
         return reason
     if torch.cuda.get_device_capability(device)[0] != 9:
@@ -30,13 +30,15 @@ def why_no_hopper_kernels(device: torch.device, dtype: torch.dtype) -> str | Non
 
 
 def compile_to_own_disk() -> None:
-    """Triton's cache is in the home folder, which a cluster's nodes share. There, a file that one node replaces while
-    another reads it gives a stale handle, which looks like a kernel that does not compile."""
+    """Moves Triton's cache from the home folder, which a cluster's nodes share, to this node's disk.
+
+    If one node replaces a shared file while another reads it, the reader fails as if the kernel did not compile.
+    """
     if os.environ.keys() & {"TRITON_CACHE_DIR", "TRITON_HOME"}:
         return
     folder = Path(tempfile.gettempdir(), f"dist_pref-triton-{os.getuid()}-{socket.gethostname()}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    # Triton runs the code that it finds there, so nobody else may have made the folder.
+    # Triton runs the code in its cache, so the folder must not be one that another user made or can write to.
     status = folder.lstat()
     is_private = status.st_uid == os.getuid() and not status.st_mode & 0o077
     os.environ["TRITON_CACHE_DIR"] = str(folder) if is_private else tempfile.mkdtemp(prefix="dist_pref-triton-")

@@ -1,7 +1,7 @@
-"""Runs a fast kernel once on the real device and dtype, so that one that fails or gives other values is never used.
+"""A *trial* runs a fast kernel once on the real device and dtype, and compares the result with plain torch.
 
-A kernel can be wrong on one kind of GPU alone, need more shared memory than the GPU has, or fail to compile because
-there is no C compiler. A trial makes no collective call.
+A kernel that fails its trial is never used. A kernel can be wrong on one kind of GPU alone, need more shared memory
+than the GPU has, or fail to compile because there is no C compiler. A trial makes no collective call.
 """
 
 import logging
@@ -13,10 +13,10 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-# Relative errors: several times those of rounding, and far below that of one misplaced key or column.
+# Limits of the relative error: several times that of rounding, and far below that of one misplaced key or column.
 _LIMITS = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-# For each trial that this process has run: why it failed, or None.
+# A cache of the trials that this process has run: why each failed, or None. `choices.py` says which kernels run.
 verdicts: dict[Hashable, str | None] = {}
 
 
@@ -33,11 +33,11 @@ class Draw:
 @dataclass(frozen=True)
 class Trial:
     name: str
-    # Takes whether to run the fast kernel or the plain one, a `Draw`, and the arguments given to `fault`.
+    # Returns the tensors to compare. It takes whether to run the fast kernel, a `Draw`, and the `arguments` of `fault`.
     results: Callable[..., Sequence[Tensor]]
 
     def fault(self, device: torch.device, dtype: torch.dtype, *arguments: Hashable) -> str | None:
-        """Why the kernel must not be used. The trial runs on the first call."""
+        """Returns why the kernel must not be used, or None. Only the first call runs the trial."""
         key = self.name, device.type, dtype, arguments
         if key not in verdicts:
             verdicts[key] = self._run(device, dtype, arguments)

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from dist_pref.errors import UsageError
 
-# transformers goes on without these if the hub fails to send them.
+# We fetch these ourselves, since transformers silently does without any that the hub fails to send.
 _OPTIONAL_TOKENIZER_FILES = (
     "tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json",
 )  # fmt: skip
@@ -35,7 +35,7 @@ class NoHub(NotFetched):
 
 
 class ModelFiles:
-    """It needs no config and no weights, so a folder with only a tokenizer will do."""
+    """The files of a folder or hub name. They need not include a config or weights: a tokenizer alone will do."""
 
     def __init__(self, name: str, revision: str | None = None, *, trust_remote_code: bool = False) -> None:
         self.name, self._revision = name, revision
@@ -46,7 +46,7 @@ class ModelFiles:
         return self.path_of(file) is not None
 
     def path_of(self, file: str) -> str | None:
-        """None only if there is no such file. One that the hub fails to send is an error."""
+        """Returns None only if the file does not exist. If the hub fails to send a file, this raises an error."""
         if Path(self.name).is_dir():
             return str(path) if (path := Path(self.name, file)).is_file() else None
         if file not in self._from_hub:
@@ -55,7 +55,7 @@ class ModelFiles:
         return self._from_hub[file]
 
     def fetch(self, *files: str) -> None:
-        """Puts those that exist into the cache, where transformers finds them whatever the hub does later."""
+        """Downloads the files that exist, so that transformers finds them in the cache even if the hub fails later."""
         for file in files:
             self.path_of(file)
 
@@ -64,7 +64,7 @@ class ModelFiles:
             return hf_hub_download(self.name, file, revision=self._revision)  # or the cache's copy, if the hub fails
         except RemoteEntryNotFoundError:
             return None
-        except ValueError:  # it is no hub name
+        except ValueError:  # the name is not a valid hub name
             raise
         except Exception as error:  # each version of huggingface_hub has another HTTP client, with its own errors
             if self._cache_shows_absent(file):
@@ -80,7 +80,7 @@ class ModelFiles:
             ) from error
 
     def _cache_shows_absent(self, file: str) -> bool:
-        """The cache notes each file that the hub lacked, and `hf download` leaves a list of those that it has."""
+        """The cache records each file that the hub lacked, and `hf download` leaves a list of the hub's files."""
         if not isinstance(try_to_load_from_cache(self.name, file, revision=self._revision), str | None):
             return True
         with suppress(CachedRepoTreeNotFoundError):
@@ -90,9 +90,9 @@ class ModelFiles:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         self.fetch(*_OPTIONAL_TOKENIZER_FILES)
         with self._reading():
-            # mistral-common's tokenizer, which would otherwise be taken if it is installed, has no chat template.
+            # If mistral-common is installed, transformers prefers its tokenizer, which has no chat template.
             tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._hub_arguments)
-        # Without its files, transformers makes up an empty tokenizer.
+        # If there are no tokenizer files, transformers makes up an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()):
             raise UsageError(f"{self.name} holds no tokenizer; save one there with tokenizer.save_pretrained.")
         return tokenizer
@@ -107,7 +107,7 @@ class ModelFiles:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except NotFetched:  # it names the model already
+        except NotFetched:  # its message already names the model
             raise
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             where = "" if Path(self.name).is_dir() else " (there is no such folder, so it was taken as a hub name)"

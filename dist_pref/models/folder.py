@@ -1,4 +1,4 @@
-"""The files that lie beside a model's weights. Training changes few of them, so a result takes them over."""
+"""A model's *side files*: those beside its weights. Training changes few of them, so they are copied to its result."""
 
 import logging
 import re
@@ -22,7 +22,7 @@ TOKENIZER_FILES = (
     "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json",
     "vocab.json", "vocab.txt", "merges.txt", *TEMPLATE_FILES,
 )  # fmt: skip
-# Other folders hold checkpoints, logs, or the weights in another format.
+# Where side files are looked for. Other subfolders hold checkpoints, logs, or the weights in another format.
 _PLACES = ("*", "additional_chat_templates/*", "*_tokenizer/*")
 _LEFT_BEHIND = (
     # Weights in any format, and what describes them.
@@ -31,41 +31,41 @@ _LEFT_BEHIND = (
     ADAPTER_CONFIG, "*.chk", "*.md5", "*.sha256", "*.sig", "*.zip", "*.tar", "*.*gz",
     # The card, and its pictures.
     "README*", "MODEL_CARD.md", "*.png", "*.jp*g", "*.gif", "*.svg", "*.webp", "*.mp4", "*.pdf",
-    # What training reads and leaves. It may hold paths and private data.
+    # The inputs and records of a training run, which may hold paths and private data.
     "dist_pref*", "train*.json", "eval*.json", "*_results.json", "*args.json", "events.out.*", "latest",
     "zero_to_fp32.py", "*.y*ml", "*.jsonl", "*.[ct]sv", "*.parquet", "*.arrow", "*.log", "*.out", "*.ipynb",
     ".*",
 )  # fmt: skip
-# What loaders, servers and converters read, and the terms of use.
+# The files known to belong to a model: what loaders, servers and converters read, and the terms of use.
 _OF_A_MODEL = (
     *TOKENIZER_FILES, CONFIG, GENERATION_CONFIG, "*processor_config.json", "*_tokenizer_config.json", "*_tokenizer/*",
     "configuration.json", "tokenizer.model.*", "*.model", "*.spm", "*.codes", "*.tiktoken", "normalizer.json",
     "*_parser.py", "*_parser_plugin.py", "*licen[cs]e*", "notice*", "copying*", "*use*policy*",
 )  # fmt: skip
-# No tokenizer's file is as large, so it would be weights or data under a name that we do not know.
+# No tokenizer file is this large, so a larger file is weights or data under a name that we do not know.
 _LARGEST_FILE = 2**27
 
 
 def files_matching(folder: Path, patterns: Iterable[str]) -> list[str]:
-    """Relative to the folder, as the manifest names them."""
+    """Returns the files' paths relative to the folder, which is how the manifest names them."""
     return sorted({str(file.relative_to(folder)) for pattern in patterns for file in folder.glob(pattern)})
 
 
 def side_files_in(folder: Path) -> list[str]:
-    """The configs, tokenizer, code, licence, and all else that still holds once the weights have changed."""
+    """Lists the configs, tokenizer, code, licence, and any other file that stays valid when the weights change."""
     files = {name: folder / name for name in files_matching(folder, _PLACES)}
     return [name for name, file in files.items() if file.is_file() and _is_side_file(file.name, file.stat().st_size)]
 
 
 def model_files_among(folder: Path, names: Iterable[str]) -> list[str]:
-    """Without the notes, scripts and keys that its owner may keep in a model's folder.
+    """Drops from `names` the notes, scripts and keys that a user may keep in a model's folder.
 
-    They are the files of a known kind, and all that a config or the model's own code names.
+    What remains are the files of a known kind, and every file that a config or the model's own code names.
     """
     others = set(names)
     found = [name for name in sorted(others) if any(fnmatchcase(name.lower(), each) for each in _OF_A_MODEL)]
     others -= set(found)
-    for name in found:  # it grows meanwhile
+    for name in found:  # the loop appends to `found`
         text = (folder / name).read_text(errors="replace") if name.endswith(("config.json", ".py")) else ""
         modules = re.findall(r'(?:"|--)(\w+)\.[A-Z]\w*"|(?:from \.|import \.|from \. import )(\w+)', text)
         named = {f"{in_config or imported}.py" for in_config, imported in modules}
@@ -80,18 +80,18 @@ def _is_side_file(name: str, size: int) -> bool:
 
 
 def folder_of(source: ModelSource) -> Path:
-    """For a name on the hub, the folder in the cache."""
+    """The folder that holds the source's files. For a hub name, that folder is in the cache."""
     return Path(str(source.path_of(ADAPTER_CONFIG if source.adapter else CONFIG))).parent
 
 
 def side_files(source: ModelSource | None, *, for_adapter: bool) -> dict[str, Path]:
-    """Those that a whole model or an adapter takes over from `source`, and from its base model if it has one."""
+    """The side files that a saved model or adapter gets from `source`, and from its base model if it has one."""
     if source is None:
         return {}
     files = _own_side_files(source.base)
     if source.adapter:
         own = {name: file for name, file in _own_side_files(source).items() if name != CONFIG}
-        if not for_adapter:  # whatever reads the base model's tokenizer must read the merged model's
+        if not for_adapter:  # a merged model keeps its base model's tokenizer files, for tools that read those
             files |= {name: file for name, file in own.items() if not is_tokenizer_file(name)}
         elif TOKENIZER_CONFIG in own:
             files = {name: file for name, file in files.items() if name == GENERATION_CONFIG} | own
@@ -110,14 +110,14 @@ def _own_side_files(source: ModelSource) -> dict[str, Path]:
         try:
             entries = list(list_repo_tree(source.name, revision=folder.name))
         except Exception as error:  # each version of huggingface_hub has another HTTP client, with its own errors
-            # A node without a network must still train on a cached model. The files that shape the run were checked.
+            # A node without a network must still train on a cached model. The files that affect training were checked.
             logger.warning("The result gets only those files of %s that are in the cache: %s", source.name, error)
             entries = []
         # transformers has fetched only the files that it reads itself.
         names = [each.path for each in entries if isinstance(each, RepoFile) and _is_side_file(each.path, each.size)]
         ModelFiles(source.name, folder.name).fetch(*names)
     names = side_files_in(folder)
-    # What a repository holds has been published with the model.
+    # Everything in a hub repository is already published with the model, so only a folder's files are filtered.
     kept = model_files_among(folder, names) if Path(source.name).is_dir() else names
     if left := [name for name in names if name not in kept]:
         logger.info("The result will not get these files of %s: %s.", source.name, ", ".join(left))

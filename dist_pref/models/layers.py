@@ -13,13 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
 
 from dist_pref import private
+from dist_pref.common.forwards import wrap_forward
 from dist_pref.errors import UsageError
 
 _NOISE_RATE = re.compile(r"dropout|pdrop|drop_prob|drop_path|layerdrop|jitter")
 
 
 def turn_dropout_off(model: nn.Module) -> None:
-    """Zero every noise rate: attention holds its own as a plain number, and some layers read theirs from the config.
+    """Zeroes every rate of dropout or other noise: in dropout modules, in plain attributes and in configs.
 
     `model.eval()` would not do, since some expert models pass no gradient in that mode.
     """
@@ -31,7 +32,7 @@ def turn_dropout_off(model: nn.Module) -> None:
 
 
 def noise_rates(holder: object) -> list[str]:
-    """The names of a module's or a config's rates that are not zero."""
+    """The names of the noise rates of a module or a config that are not zero."""
     rates = (name for name, value in vars(holder).items() if isinstance(value, float) and value)
     return [name for name in rates if _NOISE_RATE.search(type(holder).__name__.lower() if name == "p" else name)]
 
@@ -52,25 +53,25 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     marked = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     layers = marked or [module for module in model.modules() if type(module).__name__ in listed]
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    if not layers and len(lists) == 1:  # the oldest models mark none
+    if not layers and len(lists) == 1:  # the oldest models do not mark their layers
         layers = list(lists[0])
     inner = {module for layer in layers for module in layer.modules() if module is not layer}
     return [layer for layer in layers if layer not in inner]
 
 
 def checkpoint_layers(model: nn.Module, *, offload: bool) -> None:
-    """Wraps `forward`, not the call, so that a sharding backend's hooks do not run again in the recomputation."""
+    """Recomputes each layer in backward. Only `forward` is wrapped, so that a backend's hooks do not run again."""
     layers = decoder_layers(model)
     if not layers:
         raise UsageError(f"Cannot find the layers of {type(model).__name__}; set gradient_checkpointing: false.")
     for layer in layers:
-        layer.forward = functools.partial(checkpointed, layer.forward, offload)
+        wrap_forward(layer, checkpointed, offload)
 
 
-def checkpointed(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwargs: Any) -> Any:
+def checkpointed(offload: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # A checkpoint saves only its positional tensors, so nothing else is offloaded.
     with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else nullcontext():
-        # The recomputation then sees the same running row.
+        # The copy of the context lets the recomputation see the same `running_row`.
         return checkpoint(functools.partial(copy_context().run, forward, **kwargs), *args, use_reentrant=False)

@@ -21,9 +21,9 @@ from dist_pref.models.source import ModelSource, check_complete, trainable_token
 from dist_pref.models.vocabulary import token_tables
 
 TRAINED, FROZEN_COPY = "default", "reference"
-# Before the name of each of the model's tensors.
+# peft puts this before the name of each of the model's tensors.
 PEFT_PREFIX = "base_model.model."
-# Our keys, and peft's.
+# Maps our config keys to those of `LoraConfig`.
 _SETTINGS = {
     "lora_r": "r",
     "lora_alpha": "lora_alpha",
@@ -47,11 +47,13 @@ def new_adapter(options: LoraOptions, revision: str | None, *, is_encoder_decode
 
 
 def check_adapter(adapter: PeftConfig, name: str) -> None:
-    """Refuse what our layouts would misplace, or what changes weights that the reference shares."""
+    """Refuses adapters that depend on a token's place in the row, or that change weights which the reference shares."""
     if not isinstance(adapter, LoraConfig):
         raise UsageError(f"{name} is a {adapter.peft_type.value} adapter; only LoRA is supported.")
     extras = ("alora_invocation_tokens", "layer_replication")
-    used = [key for key in extras if getattr(adapter, key, None)] + ["bias"] * (adapter.bias != "none")
+    used = [key for key in extras if getattr(adapter, key, None)]
+    if adapter.bias != "none":
+        used.append("bias")
     if adapter.init_lora_weights not in (True, False, "gaussian", "orthogonal", "eva"):
         used.append(f"init_lora_weights={adapter.init_lora_weights}")
     if used:
@@ -61,16 +63,16 @@ def check_adapter(adapter: PeftConfig, name: str) -> None:
 
 
 def check_settings_agree(adapter: LoraConfig, options: LoraOptions) -> None:
-    """A saved adapter brings its own settings."""
+    """A saved adapter has its own settings, so this refuses any LoRA key that contradicts them."""
     for key, name in _SETTINGS.items():
         given, own = getattr(options, key), getattr(adapter, name)
         if name == "trainable_token_indices" and set(given or ()) <= trainable_tokens(adapter):
-            continue  # the adapter's run may have added others
+            continue  # the run that trained the adapter may have added more tokens
         if options.is_given(key) and given != own:
             raise UsageError(f"{key} is {given}, but the adapter has {own}; remove it.")
     modules, own_modules = set(options.lora_target_modules or ()), set(adapter.target_modules or ())
     weights, own_weights = set(options.lora_target_parameters or ()), set(adapter.target_parameters or ())
-    # peft turns the names of experts' layers into those of their stacked weights.
+    # peft moves experts' layers from `target_modules` to `target_parameters`, so a saved list may be shorter.
     if (
         modules
         and modules != {"all-linear"}
@@ -82,12 +84,12 @@ def check_settings_agree(adapter: LoraConfig, options: LoraOptions) -> None:
 
 
 def can_take_tokens(source: ModelSource) -> bool:
-    """False for a saved adapter that has its own rows of the embedding or the head. Those are kept as they are."""
+    """False for a saved adapter that already holds rows of the embedding or the head, since we never extend those."""
     return not (source.saved_embedding_rows or trainable_tokens(source.adapter))
 
 
 def with_trained_tokens(adapter: LoraConfig, model: PreTrainedModel, source: ModelSource) -> LoraConfig:
-    """The adapter, made to train and to hold the rows of the source's new and untrained tokens."""
+    """Returns the adapter's config, extended to train and save the rows of the source's new and untrained tokens."""
     new, tables = source.tokens.new_ids, token_tables(model)
     if not (ids := sorted({*new, *(source.tokens.untrained or ())})):
         return adapter
@@ -97,7 +99,7 @@ def with_trained_tokens(adapter: LoraConfig, model: PreTrainedModel, source: Mod
     adapted = {name for name in tables if adapter.target_modules and check_target_module_exists(adapter, name)}
     copied = {name for name in tables if name.endswith(tuple(adapter.modules_to_save or ()))}
     if new:
-        # peft holds no rows of a bias, and none of an embedding whose tied head it has copied.
+        # peft cannot save single rows of a bias, nor of an embedding whose tied head it has copied. Save those whole.
         whole = {name for name, table in tables.items() if getattr(table, "bias", None) is not None}
         whole |= {embedding} if is_tied and head in copied | whole else set()
         _check_can_hold_new_tokens(source, adapted, whole)
@@ -106,7 +108,7 @@ def with_trained_tokens(adapter: LoraConfig, model: PreTrainedModel, source: Mod
 
     rows = {name: ids for name in tables if name not in adapted | copied}
     if is_tied and (embedding in rows or adapter.ensure_weight_tying) and not rows.pop(head, None):
-        rows.pop(embedding, None)  # peft gives a tied head the embedding's rows, and fails if it has changed the head
+        rows.pop(embedding, None)  # peft gives a tied head the embedding's rows, which fails if the head is adapted
     if own := adapter.trainable_token_indices:
         rows[embedding] = sorted({*own, *rows.get(embedding, ())})
     adapter.trainable_token_indices = rows or None
@@ -149,12 +151,12 @@ def attach(model: PreTrainedModel, adapter: LoraConfig, *, with_frozen_copy: boo
             raise UsageError(f"The adapter's modules_to_save names {wanted}, but the model has no such module.")
     if with_frozen_copy:
         adapted.add_adapter(FROZEN_COPY, copy.deepcopy(adapter))
-        adapted.set_adapter(TRAINED)  # and freeze the other
+        adapted.set_adapter(TRAINED)  # this also freezes the copy
     return adapted
 
 
 def load_weights(adapted: PeftModel, source: ModelSource) -> list[str]:
-    """Returns the names of the base model's own tensors, such as resized embeddings, that the adapter replaces."""
+    """Loads the saved adapter. Returns the names of base tensors that it replaces, such as resized embeddings."""
     weights = source.adapter_weights()
     for name, layer in adapted.named_modules():
         if not isinstance(layer, TrainableTokensLayer):
@@ -187,7 +189,7 @@ def adapter_layers(model: nn.Module) -> list[Any]:
 
 @contextmanager
 def switched_to(layers: list[Any], adapter: str | None) -> Iterator[None]:
-    """Runs `adapter_layers` with another adapter, or with none."""
+    """Within this context, `layers` from `adapter_layers` use another adapter, or none."""
     previous = [private.swap_active_adapter(layer, [adapter] if adapter else []) for layer in layers]
     try:
         yield

@@ -1,10 +1,12 @@
-"""From a recipe to a model that is ready to score batches under a backend."""
+"""Loads a model, makes and applies its execution plan, and has the backend wrap it."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,7 +17,6 @@ from dist_pref.backends.base import Backend
 from dist_pref.backends.read_back import LoadedWeights
 from dist_pref.data.read.images import ImagePrompt
 from dist_pref.errors import UsageError
-from dist_pref.kernels import trials
 from dist_pref.kernels.attention.dispatch import Triton
 from dist_pref.kernels.layer.graph import Pool
 from dist_pref.kernels.recurrent.forks import MixerKind
@@ -29,7 +30,7 @@ from dist_pref.models.fuse.norm_gate_rope import fuse_parts
 from dist_pref.models.fuse.tiled_mlp import find_mlps, tile_mlps
 from dist_pref.models.in_memory import InMemorySource
 from dist_pref.models.layers import checkpoint_layers, decoder_layers, evaluating, turn_dropout_off
-from dist_pref.models.load import LoadedModel, Recipe, Shell, adapt, load_base_model
+from dist_pref.models.load import LoadedModel, LoadSpec, Shell, adapt, load_base_model
 from dist_pref.models.options import ModelOptions
 from dist_pref.models.plan import ExecutionPlan, plan_kernels, plan_layers
 from dist_pref.models.probe.model import probe, sample_batch
@@ -40,6 +41,7 @@ from dist_pref.models.source import ModelSource
 from dist_pref.models.stored import Dtypes, StoredWeights
 from dist_pref.parallel.broadcast import ParameterEntry, broadcast_buffers, list_parameters, mirror
 from dist_pref.parallel.experts import blocks_of_separate_experts, give_every_expert_a_gradient
+from dist_pref.parallel.world import World
 
 # Real prompts with images, as token ids and as the processor takes them.
 ImagePrompts = Sequence[tuple[list[int], ImagePrompt]]
@@ -52,58 +54,57 @@ class PreparedModel(NamedTuple):
     shell: Shell | None  # on rank 0, for a trained model
 
 
-def load_on_all(recipe: Recipe, backend: Backend) -> LoadedModel:
-    backend.traits.check_weights(in_4_bits=recipe.source.is_quantised)
+def load_on_all(spec: LoadSpec, backend: Backend) -> LoadedModel:
+    backend.traits.check_weights(in_4_bits=spec.source.is_quantised)
     # A large model may take longer than `ddp_timeout`.
-    return backend.world.on_all(lambda: load_base_model(recipe, backend.world), no_timeout=True)
+    return backend.world.on_all(lambda: load_base_model(spec, backend.world), no_timeout=True)
 
 
 def prepare_model(
     base: LoadedModel,
-    recipe: Recipe,
+    spec: LoadSpec,
     backend: Backend,
     options: ModelOptions,
     image_prompts: ImagePrompts,
     check_plan: Callable[[ExecutionPlan], None],
+    longest: float = math.inf,
 ) -> PreparedModel:
-    """Every rank calls it. `check_plan` may refuse the plan before any weight is broadcast."""
+    """Every rank calls this, for a run in which no sequence has more than `longest` tokens.
+
+    `check_plan` may refuse the plan before any weight is broadcast.
+    """
     world, guard = backend.world, FallbackGuard()
-    loaded = world.on_all(lambda: adapt(base, recipe, world), no_timeout=True)
-    model, layers = loaded.model, decoder_layers(loaded.model)
-    if recipe.is_trained and options.disable_dropout:
+    loaded = world.on_all(lambda: adapt(base, spec, world), no_timeout=True)
+    model = loaded.model
+    if spec.is_trained and options.disable_dropout:
         turn_dropout_off(loaded.root)
     mixers = teach_packed_rows(model)
 
     # Plan.
-    found = world.on_main(lambda: _examine(loaded, recipe, backend, options, image_prompts, mixers), no_timeout=True)
+    found = world.on_main(lambda: _examine(loaded, spec, backend, options, image_prompts, mixers), no_timeout=True)
     check_plan(found.plan)
-    _match_rank_0(loaded, found, recipe, backend)
-    plan = _with_agreed_kernels(found.plan, loaded, backend)
+    _match_rank_0(loaded, found, spec, backend)
+    dtype = backend.compute_dtype or model.dtype
+    plan = plan_kernels(found.plan, model, world.device, dtype, world.sequence, longest, partial(_on_any_rank, world))
     assert plan.layers
 
-    # Apply the plan. Each line wraps the forwards that the lines before it have left, so later ones run outside.
-    fusable = [model.get_submodule(name) for name in plan.layers.fused]
-    fuse_parts(model, plan.layers.parts)
-    fuse_lora(map(model.get_submodule, plan.layers.lora), guard)
-    tile_mlps(model, plan.layers.tiled_mlps, options.mlp_tiles)
-    if recipe.is_trained:
-        switch_in_recomputation(model)
-        for block in blocks_of_separate_experts(model):
-            give_every_expert_a_gradient(block)
-        if options.gradient_checkpointing:
-            checkpoint_layers(model, offload=options.activation_offloading)
-    # These do their own tiling, recomputation and offloading.
+    # Apply the plan.
+    layers, fusable = decoder_layers(model), [model.get_submodule(name) for name in plan.layers.fused]
+    _patch_modules(model, plan, guard, options, is_trained=spec.is_trained)
+    # Fused layers bypass those patches, and do their own tiling, recomputation and offloading.
     fused = fuse_layers(fusable, guard, options, last_skips_prompt=plan.layers.last_skips_prompt)
-    budget = _activation_budget(fused, loaded, plan, backend, options) if fused and recipe.is_trained else None
+    budget = _activation_budget(fused, loaded, plan, backend, options) if fused and spec.is_trained else None
 
     # Wrap.
     backend.gather_whole(fusable)
     backend.leave_in_float32(found.served_in_float32)
-    wrapper = _wrap(loaded.root, layers, recipe, backend, options)
+    wrapper = _wrap(loaded.root, layers, spec, backend, options)
     if plan.layers.last_skips_prompt:
-        guard.watch(modules_after_skip(model, fusable[-1]), allow_present_hooks=True)  # FSDP2 has hooked some
-    for layer in () if backend.casts_weights else fused:
-        layer.repack_weights(backend.compute_dtype, runs_fused=plan.fused_layers > 0)
+        # FSDP2 has put its own hooks on some of these modules.
+        guard.watch(modules_after_skip(model, fusable[-1], plan.head.layer(model)), allow_present_hooks=True)
+    if not backend.casts_weights:
+        for layer in fused:
+            layer.repack_weights(backend.compute_dtype, runs_fused=plan.fused_layers > 0)
 
     scorer = Scorer(
         wrapper=wrapper, model=model, plan=plan, backend=backend, guard=guard, budget=budget,
@@ -111,6 +112,22 @@ def prepare_model(
         is_rounded=found.is_rounded,
     )  # fmt: skip
     return PreparedModel(scorer, found.fingerprint, found.parameters, loaded.shell)
+
+
+def _patch_modules(
+    model: nn.Module, plan: ExecutionPlan, guard: FallbackGuard, options: ModelOptions, *, is_trained: bool
+) -> None:
+    """For layers that run module by module. The order matters, and `common/forwards.py` lists it."""
+    assert plan.layers
+    fuse_parts(model, plan.layers.parts, plan.kernels)
+    fuse_lora(map(model.get_submodule, plan.layers.lora), guard)
+    tile_mlps(model, plan.layers.tiled_mlps, options.mlp_tiles)
+    if is_trained:
+        switch_in_recomputation(model)
+        for block in blocks_of_separate_experts(model):
+            give_every_expert_a_gradient(block)
+        if options.gradient_checkpointing:
+            checkpoint_layers(model, offload=options.activation_offloading)
 
 
 class _Findings(NamedTuple):
@@ -126,15 +143,15 @@ class _Findings(NamedTuple):
 
 def _examine(
     loaded: LoadedModel,
-    recipe: Recipe,
+    spec: LoadSpec,
     backend: Backend,
     options: ModelOptions,
     image_prompts: ImagePrompts,
     mixers: tuple[MixerKind, ...],
 ) -> _Findings:
     root, model = loaded.root, loaded.model
-    device = torch.device("cpu") if backend.shards_weights and not recipe.source.is_quantised else backend.world.device
-    # Only rank 0 probes, and it must afterwards have the same hooks and order of parameters as the others.
+    device = torch.device("cpu") if backend.shards_weights and not spec.source.is_quantised else backend.world.device
+    # Only rank 0 probes. Afterwards its model must have the same hooks and order of parameters as the other ranks'.
     with (
         torch.no_grad(),
         _more_threads(),
@@ -146,13 +163,13 @@ def _examine(
         plan = probe(model, device, try_sharing=shares, prompts=image_prompts, mixers=mixers, may_upcast=True)
         batch = sample_batch(model, device)
         mlps = find_mlps(model, batch) if options.mlp_tiles > 1 else []
-        unused = towers.unused_by_text(model, batch) if recipe.source.sets_towers_aside and recipe.is_trained else []
-    # A CUDA tensor would be unpickled on rank 0's GPU by every rank.
+        unused = towers.unused_by_text(model, batch) if spec.source.sets_towers_aside and spec.is_trained else []
+    # The plan is sent to the other ranks, which would all unpickle a CUDA tensor onto rank 0's GPU.
     plan = replace(plan.on(torch.device("cpu")), layers=plan_layers(plan, model, backend, options, mlps))
-    stored, seen = _stored_dtypes(loaded, recipe.source), backend.compute_dtype or model.dtype
+    stored, compute_dtype = _stored_dtypes(loaded, spec.source), backend.compute_dtype or model.dtype
     return _Findings(
-        plan, loaded.fingerprint, list_parameters(root), unused, _is_rounded(stored, seen),
-        _served_in_float32(loaded, stored, seen),
+        plan, loaded.fingerprint, list_parameters(root), unused, _is_rounded(stored, compute_dtype),
+        _served_in_float32(loaded, stored, compute_dtype),
     )  # fmt: skip
 
 
@@ -162,13 +179,13 @@ def _stored_dtypes(loaded: LoadedModel, source: ModelSource) -> Dtypes:
     return StoredWeights(source, loaded.model).dtypes() or Dtypes(loaded.model.dtype)
 
 
-def _is_rounded(stored: Dtypes, seen: torch.dtype) -> bool:
-    return seen != torch.float32 and stored.main not in (seen, torch.bfloat16)
+def _is_rounded(stored: Dtypes, compute_dtype: torch.dtype) -> bool:
+    return compute_dtype != torch.float32 and stored.main not in (compute_dtype, torch.bfloat16)
 
 
-def _served_in_float32(loaded: LoadedModel, stored: Dtypes, seen: torch.dtype) -> set[str]:
-    """The weights that are stored in float32, and that transformers keeps so beside 16-bit ones."""
-    patterns = private.float32_patterns(loaded.model, seen)
+def _served_in_float32(loaded: LoadedModel, stored: Dtypes, compute_dtype: torch.dtype) -> set[str]:
+    """Names the weights that are stored in float32, and that transformers keeps in float32 in a 16-bit model."""
+    patterns = private.float32_patterns(loaded.model, compute_dtype)
     kept = {
         weight
         for name, weight in loaded.model.named_parameters()
@@ -189,40 +206,32 @@ def _more_threads() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _match_rank_0(loaded: LoadedModel, found: _Findings, recipe: Recipe, backend: Backend) -> None:
+def _match_rank_0(loaded: LoadedModel, found: _Findings, spec: LoadSpec, backend: Backend) -> None:
     """Gives every rank the same dtypes, ties, frozen parameters and buffers."""
     if not loaded.has_weights:
         mirror(loaded.root, found.parameters)
     for model in (loaded.model, loaded.shell.model) if loaded.shell else (loaded.model,):
         for name in found.unused:
             model.get_parameter(name).requires_grad_(False)
-    if recipe.is_trained and not any(parameter.requires_grad for parameter in loaded.root.parameters()):
+    if spec.is_trained and not any(parameter.requires_grad for parameter in loaded.root.parameters()):
         raise UsageError("The adapter is only on layers that images pass through, and the data is text; name others.")
     broadcast_buffers(loaded.root, backend.world)
 
 
-def _with_agreed_kernels(plan: ExecutionPlan, loaded: LoadedModel, backend: Backend) -> ExecutionPlan:
-    """Each rank tries the kernels on its own GPU. One that fails on any rank is used on none."""
-
-    def planned() -> ExecutionPlan:
-        return plan_kernels(plan, loaded.model, world.device, dtype, world.sequence)
-
-    world, dtype = backend.world, backend.compute_dtype or loaded.model.dtype
-    world.on_all(planned, no_timeout=True)
-    for verdicts in world.gather_objects(trials.verdicts):
-        trials.verdicts.update({trial: fault for trial, fault in verdicts.items() if fault})
-    return planned()
+def _on_any_rank(world: World, check: Callable[[], str | None]) -> str | None:
+    """Each rank checks a kernel on its own GPU. A kernel that fails on any rank is used on none."""
+    return next(filter(None, world.gather_objects(world.on_all(check, no_timeout=True))), None)
 
 
 def _activation_budget(
     fused: list[FusedLayer], loaded: LoadedModel, plan: ExecutionPlan, backend: Backend, options: ModelOptions
 ) -> ActivationBudget:
     model, layers = loaded.model, decoder_layers(loaded.model)
-    is_all_fused = len(fused) == model.config.get_text_config().num_hidden_layers and not isinstance(plan.head, str)
+    is_all_fused = len(fused) == model.config.get_text_config().num_hidden_layers and not plan.head.why_unfused
     gib = budget_gib(options, is_predictable=is_all_fused)
     hidden_size = model.config.get_text_config().hidden_size
     dtype = backend.compute_dtype or model.dtype
-    states, head = dtype if backend.casts_weights else model.dtype, model.get_output_embeddings().weight
+    states, head = dtype if backend.casts_weights else model.dtype, plan.head.layer(model).weight
     reserve = Reserve.of(
         options.head_memory_gib,
         vocab=len(head),
@@ -256,11 +265,11 @@ def _layer_graphs(
 
 
 def _wrap(
-    root: nn.Module, layers: list[nn.Module], recipe: Recipe, backend: Backend, options: ModelOptions
+    root: nn.Module, layers: list[nn.Module], spec: LoadSpec, backend: Backend, options: ModelOptions
 ) -> nn.Module:
     checksums = LoadedWeights(root, backend)
-    if recipe.is_synced:
+    if spec.is_synced:
         backend.keep_masters_of(root, options.spiller().hold)
-    wrapper = (backend.wrap_policy if recipe.is_trained else backend.wrap_frozen)(root, layers)
+    wrapper = (backend.wrap_policy if spec.is_trained else backend.wrap_frozen)(root, layers)
     checksums.check_held_by(wrapper)
     return wrapper

@@ -1,4 +1,4 @@
-"""What the files of a model's weights hold that the loaded model does not tell: dtypes, and tensors left unloaded."""
+"""What a model's weight files tell that the loaded model does not: the stored dtypes, and tensors left unloaded."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from dist_pref import private
 from dist_pref.models.folder import folder_of
 from dist_pref.models.source import ModelSource
 
-# Beside weights that were exported in float32 to be trained further: the dtypes that the original has.
+# An export in float32, which is for further training, notes the original model's dtypes in this file.
 DTYPES_FILE = "dist_pref_dtypes.json"
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _FP8_SCALE = "_scale_inv"
@@ -28,7 +28,7 @@ _FP8_SCALE = "_scale_inv"
 
 @dataclass(frozen=True)
 class Dtypes:
-    """That of most of a model's weights, and by name those that have another."""
+    """`main` is the dtype of most of a model's weights. `others` has the remaining weights' dtypes, by name."""
 
     main: torch.dtype
     others: dict[str, torch.dtype] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Dtypes:
         return self.others.get(name, self.main)
 
     def with_main(self, dtype: torch.dtype) -> "Dtypes":
-        """Tensors that are kept in float32 beside 16-bit ones stay so."""
+        """Changes the main dtype. Tensors that are kept in float32 beside 16-bit ones stay in float32."""
         return Dtypes(dtype, {name: own for name, own in self.others.items() if own == torch.float32})
 
     def write(self, folder: Path) -> None:
@@ -78,8 +78,8 @@ class StoredWeights:
         self._names = _names_in(model, sorted(self._files))
 
     def dtypes(self) -> Dtypes | None:
-        """By the model's names. A quantised weight gets the dtype of those that are not."""
-        # Several keys may make one tensor. Of a quantised weight and its scales, the weight sorts first.
+        """The stored dtypes, by the model's names. A quantised weight counts as having the main dtype."""
+        # Several keys may load into one tensor. The first key wins: a quantised weight sorts before its scales.
         tensors = {name: self._placeholders[key] for key, name in reversed(self._names.items())}
         return Dtypes.of(tensors) if any(tensor.is_floating_point() for tensor in tensors.values()) else None
 
@@ -87,16 +87,16 @@ class StoredWeights:
         return Dtypes.read(self._folder) or self.dtypes()
 
     def unloaded(self, *, is_as_stored: bool) -> dict[str, Tensor]:
-        """The tensors that the model has no place for, such as a head for multi-token prediction.
+        """Reads the stored tensors that the model has no place for, such as a head for multi-token prediction.
 
-        Unless the model `is_as_stored`, only those that its class is known to pass over: its owner may have cut out
-        the others.
+        If the model is not `is_as_stored`, the user may have cut parts out on purpose. Then only those tensors are read
+        that the model's class is known to skip.
         """
         keys = self._files.keys() - self._names.keys()
         config = self._source.config
         settings = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
         quantisation = next(filter(None, settings), None)
-        # If we have found no key for some weight, one of the rest may be its key, and would undo its training.
+        # If some weight has no matching key, an unmatched key may hold it. Saving that key would undo the training.
         tensors = self._model.state_dict(keep_vars=True)
         found = {id(tensors[name]) for name in self._names.values()}
         if quantisation or not is_as_stored or not all(id(weight) in found for weight in self._model.parameters()):
@@ -110,7 +110,7 @@ class StoredWeights:
 
 
 def weight_files(source: ModelSource) -> list[Path]:
-    """Of the model, or of an adapter's base model. Empty if they are not on this machine."""
+    """The weight files of the model, or of an adapter's base model. Empty if they are not on this machine."""
     folder = folder_of(source.base)
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
@@ -122,7 +122,7 @@ def weight_files(source: ModelSource) -> list[Path]:
 
 
 def _placeholders_in(file: Path) -> Iterator[tuple[str, Tensor]]:
-    """Tensors without values. Those that are not plain floats come as bytes."""
+    """Yields each key with a meta tensor of its shape and dtype. Any dtype but a plain float becomes uint8."""
     if file.suffix != ".safetensors":
         yield from load_state_dict(file, map_location="meta").items()
         return
@@ -133,7 +133,7 @@ def _placeholders_in(file: Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def _read(file: Path, keys: list[str]) -> dict[str, Tensor]:
-    """Copies, since the file may change while the run goes on."""
+    """Returns copies of the tensors, since the file may change during the run."""
     if file.suffix != ".safetensors":
         tensors = load_state_dict(file)
         return {key: tensors[key].clone() for key in keys}
@@ -151,7 +151,7 @@ def _names_in(model: PreTrainedModel, keys: list[str]) -> dict[str, str]:
 
 
 def _dequantised(tensors: dict[str, Tensor], settings: dict[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
-    """The result's config names no quantisation, so its FP8 tensors would be read without their scales."""
+    """Applies the scales to FP8 tensors. The saved config names no quantisation, so loaders would ignore the scales."""
     plain = {key: tensor for key, tensor in tensors.items() if not key.endswith(_FP8_SCALE)}
     for key, weight in plain.items():
         if (scales := tensors.get(key + _FP8_SCALE)) is not None:

@@ -1,7 +1,7 @@
-"""A vision-language model that is trained on text. Its towers never reach the GPU, and are saved as they were loaded.
+"""Training a vision-language model on text. Its vision *towers* never reach the GPU, and are saved unchanged.
 
-Some families load as their language model alone, under other names; `Origin` puts that back into the whole model.
-The others load whole, and `remove_towers` takes the towers out.
+For some families, only the language model is loaded, and its weights then have other names. `Origin` maps them back
+into the whole model. The other families are loaded whole, and `remove_towers` takes the towers out.
 """
 
 import copy
@@ -41,7 +41,7 @@ def outside_language_model(model: PreTrainedModel) -> list[nn.Parameter]:
 
 
 def remove_towers(model: PreTrainedModel) -> None:
-    """The towers are the models that stand beside the language model. Projectors are small, and stay."""
+    """Removes the submodels that stand beside the language model. Projectors are small, and stay."""
     prefixes, removed = _language_prefixes(model), list[str]()
     for name, module in list(model.named_modules()):
         is_related = any(_is_within(name, other) or _is_within(other, name) for other in (*prefixes, *removed))
@@ -63,7 +63,7 @@ class _UsedTensors(TorchFunctionMode):
 
 
 def unused_by_text(model: PreTrainedModel, batch: DeviceBatch) -> list[str]:
-    """The parameters outside the language model that take no part in a forward. Left trainable, they would decay."""
+    """Names the parameters outside the language model that a forward never uses. If trained, they would only decay."""
     with _UsedTensors() as used:
         run_model(model, batch)
     unused = set(map(id, outside_language_model(model))) - used.ids
@@ -75,7 +75,7 @@ class Origin:
     """The whole model, of which the language model alone is trained."""
 
     whole: PreTrainedModel
-    # From the names of the language model's backbone and head to those that they have in `whole`.
+    # Maps the names of the language model's backbone and head to their names in `whole`.
     _prefixes: dict[str, str]
 
     @classmethod
@@ -87,7 +87,7 @@ class Origin:
         return name if prefix is None else self._prefixes[prefix] + name.removeprefix(prefix)
 
     def adapter_config(self, adapter: LoraConfig, targeted: Iterable[str], saved: Iterable[str]) -> LoraConfig:
-        """The settings that pick the same modules in the whole model: those `targeted`, and those `saved` in full."""
+        """Rewrites `adapter` to pick the same `targeted` and fully `saved` modules in the whole model."""
         adapter, modules = copy.deepcopy(adapter), [name for name, _ in self.whole.named_modules()]
 
         def endings_for(given: Any, picked: Iterable[str], dot: str) -> Any:

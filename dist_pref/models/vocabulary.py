@@ -1,4 +1,4 @@
-"""The rows that tokens have in a model's embedding and head: giving new tokens theirs, and finding untrained ones."""
+"""Tokens' rows in a model's embedding and head: adds rows for new tokens, and finds rows that were never trained."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -9,21 +9,21 @@ from transformers import PreTrainedModel
 
 from dist_pref.errors import UsageError
 
-# As a share of the rows' median distance from their mean. In SmolLM2-135M, the chat markers that pretraining never saw
-# are within 0.03 of another row, and a sample of ordinary tokens no nearer than 0.48.
+# A row this near to another counts as untrained. The unit is the rows' median distance from their mean. In
+# SmolLM2-135M, chat markers that pretraining never saw are within 0.03, and a sample of ordinary tokens beyond 0.48.
 _UNTRAINED_DISTANCE = 0.1
 _ROWS_AT_A_TIME = 4096
 
 
 @dataclass(frozen=True)
 class TokenChanges:
-    """What a run does to a model's tokens. Checkpoints record it as JSON, since an export has no data to derive it."""
+    """What a run does to a model's tokens. Checkpoints store this as JSON, since an export cannot derive it."""
 
     # For each token that the model lacked: its id, and then the ids of the pieces into which its text used to split.
     new: list[list[int]] = field(default_factory=list)
     # Tokens at which generation is to stop, beside the model's own.
     stops: list[int] = field(default_factory=list)
-    # Scored tokens that the model has never learnt, and that LoRA therefore trains. None until that has been examined.
+    # Scored tokens that the model has never learnt, and that LoRA therefore trains. None until they are looked for.
     untrained: list[int] | None = None
 
     @property
@@ -43,7 +43,7 @@ def token_tables(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 def grow(model: PreTrainedModel, size: int) -> None:
     """The added rows are random until `initialise_new_rows` or an adapter replaces them."""
-    torch.manual_seed(0)  # they are fingerprinted before that
+    torch.manual_seed(0)  # the model's fingerprint includes the random rows
     model.resize_token_embeddings(size, mean_resizing=False)
 
 
@@ -58,15 +58,15 @@ def check_can_take(model: PreTrainedModel, changes: TokenChanges, name: str) -> 
 
 @torch.no_grad()
 def initialise_new_rows(model: PreTrainedModel, changes: TokenChanges) -> None:
-    """Each new token starts as a mean of its pieces, so it means much what its text did, and is no likelier than they.
+    """Starts each new token's row as a weighted mean of the rows of the pieces that its text used to split into.
 
-    Later pieces weigh more, or `<|turn>` and `<turn|>` would start out equal. Nothing is random, so a model and its
-    reference get the same rows.
+    The token then means about what its text did, and is no likelier than its pieces. Later pieces weigh more, or
+    `<|turn>` and `<turn|>` would start out equal. Nothing is random, so a model and its reference get the same rows.
     """
     if not changes.new:
         return
     for parameter in {parameter for table in token_tables(model).values() for parameter in table.parameters()}:
-        values = parameter.data.clone()  # another model may share the loaded ones
+        values = parameter.data.clone()  # another model may share the loaded tensor
         for token, *pieces in changes.new:
             weighted = sum(place * values[piece].double() for place, piece in enumerate(pieces, start=1))
             values[token] = weighted / sum(range(len(pieces) + 1))
@@ -75,7 +75,7 @@ def initialise_new_rows(model: PreTrainedModel, changes: TokenChanges) -> None:
 
 @torch.no_grad()
 def untrained_among(model: PreTrainedModel, tokens: Collection[int]) -> list[int]:
-    """Those whose row in the embedding or the head is nearly zero, the mean row, or the row of another token.
+    """Returns the tokens whose row in the embedding or the head is nearly zero, the mean row, or another token's row.
 
     Tokens that training never saw all get the same updates, so their rows end up alike. A frozen head can then never
     prefer one of them to the others.

@@ -1,11 +1,12 @@
 """Experts that are separate modules. Ranks call different ones, but must make the same collectives."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from dist_pref.common.forwards import wrap_forward
 
 
 def blocks_of_separate_experts(model: nn.Module) -> list[nn.Module]:
@@ -18,7 +19,7 @@ def blocks_of_separate_experts(model: nn.Module) -> list[nn.Module]:
 
 def give_every_expert_a_gradient(block: nn.Module) -> None:
     """Backends reduce gradients in the order they appear, so every rank must produce all, in one order."""
-    block.forward = partial(_touching, block, block.forward)
+    wrap_forward(block, _touching, block)
 
 
 def _touching(block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from dist_pref.backends.torch_engine import TorchEngine
 from dist_pref.cli.check import command
 from dist_pref.cli.main import main
 from dist_pref.models import prepare
-from dist_pref.models.score.head import HeadShape
+from dist_pref.models.score.head import FusedHead
 from tests import tiny
 
 
@@ -63,7 +63,7 @@ def test_a_model_that_rounding_makes_chaotic_is_not_called_ok(check, tmp_path):
 
 def test_a_missed_soft_cap_fails(check, monkeypatch, model_pair):
     real = prepare.probe
-    monkeypatch.setattr(prepare, "probe", lambda *args, **kwargs: replace(real(*args, **kwargs), head=HeadShape()))
+    monkeypatch.setattr(prepare, "probe", lambda *args, **kwargs: replace(real(*args, **kwargs), head=FusedHead()))
     status, mismatches, _ = check(models=model_pair("gemma2", final_logit_softcapping=3.0))
     assert status == 1 and {"policy log-probs", "reference log-probs"} <= set(mismatches)
 

@@ -47,7 +47,7 @@ def test_lora_without_recomputation(tmp_path, model_pair, called, family, device
 
 @pytest.mark.parametrize("family", [*RECURRENT, "gpt-oss", "gemma4"])
 def test_more_than_two_answers_module_by_module(tmp_path, model_pair, log, monkeypatch, family, device):
-    monkeypatch.setattr("dist_pref.models.fuse.twin.family_of", lambda layer: None)
+    monkeypatch.setattr("dist_pref.models.fuse.narrow_copy.family_of", lambda layer: None)
     keys = {"router_aux_loss_coef": 0, "per_device_train_batch_size": 4}
     config = run(tmp_path, RANKED, device, **models_of(model_pair, family), **keys)
     assert "Layout: padded" not in log.text and "Layers: 0 of" in log.text

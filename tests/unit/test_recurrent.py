@@ -78,7 +78,7 @@ def assert_scan_matches(draw, kind, device, tolerance):
 @pytest.mark.parametrize("rule", ["gated delta rule", "Mamba-2"])
 def test_scan(draw, way, dtype, rule):
     device, kind = torch.device(device_of(way)), ScanKind(rule, 4, 2, 64, 32)
-    assert scan.why_plain_scan(kind, device, dtype) == scan.why_no_fla(device, dtype), "fla failed its trial"
+    assert scan.why_plain_scan(device, dtype, kind) == scan.why_no_fla(device, dtype), "fla failed its trial"
     assert_scan_matches(draw, kind, device, 1e-5 if dtype == torch.float32 else 1.5e-2)
 
 

@@ -1,10 +1,11 @@
 """AdamW and SGD for bfloat16 weights, in plain torch. They compute in float32, and lose no update to rounding.
 
-Each weight has a remainder, with which it makes up its master; see `remainders`.
+Each weight and its remainder together make up a float32 master; see `remainders`.
 
-Rounding to nearest would stall Adam's second moment, which decays by less than its last bit a step. So the moments and
-the master's last bits are rounded with a dither that is spread evenly over the steps. That is unbiased like stochastic
-rounding, but depends on the step's number alone: any sharding or resume gives the same bits.
+Rounding to nearest would stall Adam's second moment, which decays by less than its last bit in a step. So the moments
+and the master's last bits get a *dither* before they are truncated: an offset that is spread evenly over the steps.
+That is unbiased like stochastic rounding, but depends only on the step's number, so any sharding or resume gives the
+same bits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ _ELEMENTS_AT_ONCE = 2**22
 
 
 def step_constants(steps: Tensor, group: dict[str, Any]) -> Tensor:
-    """[tensors, 3], float32: Adam's two bias corrections, and the dither. `steps` counts this step too."""
+    """For each tensor, Adam's two bias corrections and the dither: [tensors, 3]. `steps` includes this step."""
     steps, (beta1, beta2) = steps.double(), group.get("betas", (0.0, 0.0))  # 1 - beta^step cancels in float32
     return torch.stack([1 - beta1**steps, 1 - beta2**steps, steps * _DITHER_STRIDE % 0x10000], 1).float()
 
@@ -35,9 +36,9 @@ def update(
     divisor: Tensor,
     is_finite: Tensor,
 ) -> None:
-    """Each of `tensors` is a weight, its gradient, Adam's two moments unless it is SGD, and its remainder.
+    """Each entry of `tensors` holds a weight, its gradient, Adam's two moments (none for SGD), and its remainder.
 
-    `group` has torch's settings. Gradients are divided by `divisor`, and nothing changes unless `is_finite`.
+    `group` is torch's parameter group. Gradients are divided by `divisor`, and nothing changes unless `is_finite`.
     """
     for parts, (run,), (correction1, correction2, dither) in zip(
         tensors, runs, step_constants(steps, group), strict=True
@@ -57,7 +58,7 @@ def update(
 
 
 def _in_chunks(parts: Sequence[Tensor], phase: int) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
-    """Views of a few rows, which bound the float32 temporaries, and the phase at which they start."""
+    """Yields a few rows at a time, to bound the float32 temporaries, with the rounding phase of the first."""
     chunks = max(1, -(-parts[0].numel() // _ELEMENTS_AT_ONCE))
     for views in zip(*(torch.atleast_1d(part).chunk(chunks) for part in parts), strict=True):
         yield phase, views
@@ -65,5 +66,5 @@ def _in_chunks(parts: Sequence[Tensor], phase: int) -> Iterator[tuple[int, tuple
 
 
 def _truncated(values: Tensor, offset: Tensor) -> Tensor:
-    """In bfloat16: `offset` is added to the low 16 bits, which are then dropped."""
+    """Rounds to bfloat16 by adding `offset` to the low 16 bits and then dropping those bits."""
     return ((values.view(torch.int32) + offset) & -0x10000).view(torch.float32).bfloat16()

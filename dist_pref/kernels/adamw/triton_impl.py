@@ -1,7 +1,7 @@
 """AdamW or SGD over many tensors in one Triton launch, at the speed of the GPU's memory. It computes in float32.
 
-For bfloat16 weights it equals `torch_impl`, which explains the dither. A float32 weight may be held
-shifted, as `kernels.rounding` explains; the kernel then undoes the shift, updates the weight, and shifts it again.
+For bfloat16 weights it equals `torch_impl`, which explains the dither. A float32 weight may be stored shifted, as
+`kernels.rounding` explains. The kernel then undoes the shift, updates the weight, and shifts it again.
 """
 
 import functools
@@ -52,7 +52,7 @@ def _shifted(values: tl.tensor, shift: tl.tensor) -> tl.tensor:
 @triton.jit
 def _by_the_rule(masters: tl.tensor, shift: tl.tensor) -> tl.tensor:
     shifted = _shifted(masters, shift)
-    # To nearest, and a tie to even. Triton's interpreter would truncate in a cast.
+    # Rounds to nearest, and a tie to even, by hand: a cast would truncate in Triton's interpreter.
     return _truncated(shifted, 0x7FFF + ((shifted.to(tl.int32, bitcast=True) >> 16) & 1))
 
 
@@ -104,7 +104,7 @@ def _update(
     learning_rate: tl.tensor, decay: tl.tensor, first_rate: tl.tensor, second_rate: tl.tensor, epsilon: tl.tensor,
     DTYPE: tl.constexpr, HAS_MOMENTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`Owners` has each block's run. A row of `Runs` has a run's tensor, its first block, and its `Run`."""
+    """`Owners` gives each block's row in `Runs`. Such a row has a tensor's index, the first block, and a `Run`."""
     if tl.load(IsFinite):
         run = Runs + 5 * tl.load(Owners + tl.program_id(0))
         tensor, done = tl.load(run), (tl.program_id(0) - tl.load(run + 1)) * BLOCK
@@ -121,18 +121,18 @@ def _update(
         # Only whole, aligned blocks are loaded 16 bytes at a time.
         low_bits = addresses[0] | addresses[1] | addresses[2] | addresses[3] | addresses[4] | (2 * phase)
         if (left >= BLOCK) & (low_bits % 16 == 0):
-            aligned = None if Shifts is None else Shifts + phase // 8 * 8  # so that the compiler sees it
+            aligned = None if Shifts is None else Shifts + phase // 8 * 8  # shows the compiler the alignment
             _update_block(addresses, aligned, tl.arange(0, BLOCK), None, rates, DTYPE, HAS_MOMENTS)
         else:
             own = None if Shifts is None else Shifts + phase
-            for part in range(4):  # in one piece, this rare path would take the registers of the common one
+            for part in range(4):  # done at once, this rare path would take registers from the common one
                 place = part * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
                 _update_block(addresses, own, place, place < left, rates, DTYPE, HAS_MOMENTS)
 
 
 @functools.lru_cache(maxsize=32)
 def _blocks(runs: tuple[Sequence[rounding.Run], ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The kernel's `Owners` and `Runs`."""
+    """Returns the kernel's `Owners` and `Runs`."""
     rows = np.array([(tensor, 0, *run) for tensor, own in enumerate(runs) for run in own])
     counts = -(-rows[:, 3] // _BLOCK)
     rows[:, 1] = counts.cumsum() - counts
@@ -150,12 +150,12 @@ def update(
 ) -> None:
     """As `torch_impl.update`, for contiguous tensors of one dtype. Only the elements within `runs` change.
 
-    A float32 weight has no remainder, and is shifted unless `rounds_to` is None.
+    A float32 weight has no remainder. It is stored shifted, unless `rounds_to` is None.
     """
     first, has_moments = tensors[0][0], len(tensors[0]) >= 4
     group = group if has_moments else group | {"betas": (0.0, 0.0), "eps": 0.0}
     owners, table = _blocks(tuple(runs), first.device)
-    # The kernel does not read the addresses of the parts that a weight lacks.
+    # Each weight needs five addresses. The kernel never reads the ones that fill in for absent parts.
     addresses = [[part.data_ptr() for part in (*parts, *[parts[-1]] * 3)[:5]] for parts in tensors]
     _update[(len(owners),)](
         owners, table, to_device(np.array(addresses), first.device), torch_impl.step_constants(steps, group),

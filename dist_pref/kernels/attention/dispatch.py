@@ -1,11 +1,12 @@
 """The attention kernels for a packed row, and the choice among them.
 
-`plan_attention` lists, at start-up, the kernels that are right on this device. `RowAttention` then takes the fastest
-that suits a row's lengths. That choice may differ between ranks: it changes no collective, and no gradient's order.
+At start-up, `plan_attention` lists the kernels that are right on this device. `RowAttention` then takes the fastest one
+that suits a row's lengths. Ranks may differ in that second choice: it changes no collective and no gradient's order.
 """
 
 import copy
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -20,14 +21,15 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from dist_pref import private
 from dist_pref.kernels.attention import long
 from dist_pref.kernels.attention.segments import Segments
+from dist_pref.kernels.choices import Agree, alone
 from dist_pref.kernels.devices import why_no_hopper_kernels
 from dist_pref.kernels.trials import Draw, Trial
 
-# A trial's examples. Each answer but the first has more keys than queries, and the window hides some of them.
+# The examples of a trial. Each answer but the first has more keys than queries, and the window hides some keys.
 _TRIAL_LENGTHS, _TRIAL_WINDOW = np.array([[150, 70, 35, 0], [9, 20, 45, 30]]), 100
 _MAX_FLASH_DIM = 256
-# The most tokens of a sequence that is not long. Up to there, the libraries' kernels spend much of their time outside
-# the matmuls, and recomputing attention costs little.
+# A sequence with more tokens than this is *long*. On shorter ones, the libraries' kernels spend much of their time
+# outside the matmuls, and recomputing attention costs little.
 MAX_SHORT = 8192
 
 
@@ -45,15 +47,13 @@ class AttentionKind(NamedTuple):
 
 
 class Kernel(ABC):
-    """One implementation, for one row. Its constructor builds and uploads what it needs, so that the call need not."""
+    """An implementation of attention, for one row. The constructor uploads all tables, so that calls upload nothing."""
 
     name: ClassVar[str]
     has_dropout: ClassVar[bool] = True
-    # The rows that `suits_row` accepts, for the log. Empty if it accepts all.
+    # Describes for the log which rows `suits_row` accepts. Empty if it accepts all.
     condition: ClassVar[str] = ""
     trial_lengths: ClassVar[np.ndarray] = _TRIAL_LENGTHS
-    # Whether its trial waits for a row that suits it, which most runs never have.
-    is_tried_late: ClassVar[bool] = False
 
     def __init__(self, kind: AttentionKind, segments: Segments) -> None:
         self.kind, self.segments = kind, segments
@@ -68,9 +68,9 @@ class Kernel(ABC):
 
     @abstractmethod
     def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
-        """Q, K and V are [the row's tokens, heads, head_dim], where K and V may have fewer heads. Sinks follow them."""
+        """`heads` are Q, K, V and any sinks. Q, K and V are [tokens, heads, head_dim]; K and V may have fewer heads."""
 
-    def remembering(self) -> "Kernel":
+    def keeping_output(self) -> "Kernel":
         """For a layer that will be recomputed: a kernel whose second call may reuse the result of its first."""
         return self
 
@@ -79,7 +79,7 @@ class Kernel(ABC):
         return self
 
     def _per_segment(self, key: Tensor, value: Tensor) -> list[Tensor]:
-        """K and V with a copy of the prompt's for each segment. Only our own kernel reads them in place."""
+        """Returns K and V with the prompt copied into each segment, which every kernel needs but Triton and cuDNN."""
         return [states.index_select(0, self.segments.key_index) for states in (key, value)]
 
 
@@ -91,7 +91,7 @@ class Triton(Kernel):
 
         super().__init__(kind, segments)
         self.launches = triton_impl.Launches.of(segments, kind.head_dim, kind.window, kind.softcap)
-        # From a scale, the kernels' forward and backward, for a caller that has its own autograd node.
+        # Given a scale, this returns the bare forward and backward, for a caller that has its own autograd node.
         self.with_scale = functools.partial(triton_impl.SharedPromptAttention, self.launches)
 
     @staticmethod
@@ -105,15 +105,15 @@ class Triton(Kernel):
 
 
 class Cudnn(Kernel):
-    """On Hopper it is about 1.7 times as fast as the flash kernel."""
+    """For long sequences. On Hopper, cuDNN is about 1.7 times as fast as the flash kernel."""
 
     name, has_dropout, condition = "cuDNN", False, f"past {MAX_SHORT} tokens a sequence"
-    trial_lengths, is_tried_late = np.array([[long.GRAIN + 70, 50, 35]]), True
+    trial_lengths = np.array([[long.GRAIN + 70, 50, 35]])
 
     def __init__(self, kind: AttentionKind, segments: Segments) -> None:
         super().__init__(kind, segments)
-        self._tiles = long.tiles_of(segments.example_lengths)
-        self._memory: list[long.Attended] | None = None
+        self.tiles = long.tiles_of(segments.example_lengths)
+        self.kept: list[long.Attended] | None = None
 
     @staticmethod
     def why_unusable(kind: AttentionKind, device: torch.device) -> str | None:
@@ -129,18 +129,18 @@ class Cudnn(Kernel):
     def suits_row(segments: Segments) -> bool:
         return max(segments.key_lengths) > MAX_SHORT
 
-    def remembering(self) -> Kernel:
+    def keeping_output(self) -> Kernel:
         own = copy.copy(self)
-        own._memory = []
+        own.kept = []
         return own
 
     def skipping_prompts(self) -> Kernel:
         own = copy.copy(self)
-        own._tiles = long.tiles_of(self.segments.example_lengths, skips_prompts=True)
+        own.tiles = long.tiles_of(self.segments.example_lengths, skips_prompts=True)
         return own
 
     def __call__(self, *heads: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
-        return long.TiledAttention.apply(self._tiles, scale, self._memory, *heads)
+        return long.TiledAttention.apply(self.tiles, scale, self.kept, *heads)
 
 
 class Flash(Kernel):
@@ -168,7 +168,7 @@ class Flash(Kernel):
 
 
 class _FlashWithSinks(torch.autograd.Function):
-    """A sink only enlarges the softmax's sum. Given that sum and the shrunk output, flash's own backward is right."""
+    """A sink only enlarges the softmax's sum. Given that sum and the rescaled output, flash's own backward is right."""
 
     @staticmethod
     def forward(
@@ -317,19 +317,32 @@ class AttentionPlan(NamedTuple):
         return ", else ".join(f"{kernel.name} {kernel.condition}".strip() for kernel in kernels) + reasons
 
 
-def plan_attention(kind: AttentionKind, device: torch.device) -> AttentionPlan:
+def plan_attention(
+    kind: AttentionKind, device: torch.device, longest: float = math.inf, agree: Agree = alone
+) -> AttentionPlan:
+    """Runs the kernels' trials, for a run in which no sequence has more than `longest` tokens."""
+    candidates: list[type[Kernel]]
+    if kind.softcap:
+        candidates = [Triton, Flex, FlexInSmallTiles]
+    elif kind.head_dim > _MAX_FLASH_DIM:
+        candidates = [Triton, MemoryEfficient]
+    else:
+        # cuDNN's trial costs time and memory, which a run without long sequences is spared.
+        candidates = [Cudnn, Triton, Flash] if longest > MAX_SHORT else [Triton, Flash]
     kernels: list[type[Kernel]] = []
     reasons = []
-    without_cap = (Cudnn, Triton, Flash) if kind.head_dim <= _MAX_FLASH_DIM else (Triton, MemoryEfficient)
-    for kernel in (Triton, Flex, FlexInSmallTiles) if kind.softcap else without_cap:
-        if not kernel.has_dropout and any(not found.is_tried_late for found in kernels):
-            continue  # it would never be chosen
-        reason = kernel.why_unusable(kind, device)
-        if reason := reason or (None if kernel.is_tried_late else trial_fault(kernel, kind, device)):
+    for kernel in candidates:
+        if not kernel.has_dropout and any(found is not Cudnn for found in kernels):
+            continue  # a faster kernel already serves every row that this one would
+        if reason := agree(functools.partial(_why_not, kernel, kind, device)):
             reasons.append(reason)
         else:
             kernels.append(kernel)
     return AttentionPlan(tuple(kernels), tuple(dict.fromkeys(reasons)))
+
+
+def _why_not(kernel: type[Kernel], kind: AttentionKind, device: torch.device) -> str | None:
+    return kernel.why_unusable(kind, device) or trial_fault(kernel, kind, device)
 
 
 class RowAttention:
@@ -339,14 +352,14 @@ class RowAttention:
         self.segments, self._longest = segments, max(segments.key_lengths)
         self.is_long = self._longest > MAX_SHORT
         self._kernels = {
-            kind: [kernel(kind, segments) for kernel in plan.kernels if self._serves(kernel, kind)]
+            kind: [kernel(kind, segments) for kernel in plan.kernels if kernel.suits_row(segments)]
             for kind, plan in plans.items()
             if kind == self._effective(kind)
         }
 
     @property
     def shape(self) -> Hashable:
-        """Rows that agree in it launch our kernels alike."""
+        """Rows with the same `shape` launch our kernels with the same grids, and so can share a CUDA graph."""
         return self.segments.tokens, self.segments.rounded_count, *self._kernels
 
     def kernel(self, kind: AttentionKind, *, with_dropout: bool = False) -> Kernel:
@@ -356,12 +369,8 @@ class RowAttention:
                 return kernel
         return Plain(kind, self.segments)
 
-    def _serves(self, kernel: type[Kernel], kind: AttentionKind) -> bool:
-        device = self.segments.key_index.device
-        return kernel.suits_row(self.segments) and not (kernel.is_tried_late and trial_fault(kernel, kind, device))
-
     def _effective(self, kind: AttentionKind) -> AttentionKind:
-        """A sliding window has no effect until a sequence is longer than it."""
+        """Drops the sliding window if no sequence of the row is longer than the window."""
         return kind._replace(window=None) if kind.window and kind.window >= self._longest else kind
 
 
@@ -376,7 +385,9 @@ def trial_fault(kernel: type[Kernel], kind: AttentionKind, device: torch.device)
 def _trial_results(kernel: type[Kernel], is_fast: bool, draw: Draw, kind: AttentionKind) -> list[Tensor]:
     segments, dtype = Segments.of(kernel.trial_lengths, draw.device), kind.dtype if is_fast else torch.float32
     shapes = (kind.heads, kind.head_dim), (kind.key_heads, kind.head_dim), (kind.key_heads, kind.value_dim)
-    heads = [draw(segments.tokens, *shape) for shape in shapes] + [draw(kind.heads) + 3] * kind.has_sinks
+    heads = [draw(segments.tokens, *shape) for shape in shapes]
+    if kind.has_sinks:
+        heads.append(draw(kind.heads) + 3)
     leaves = [states.to(dtype).requires_grad_() for states in heads]
     output = (kernel if is_fast else Plain)(kind, segments)(*leaves, scale=kind.head_dim**-0.5)
     return [output, *torch.autograd.grad(output, leaves, draw(*output.shape).to(dtype))]

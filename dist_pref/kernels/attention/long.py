@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from dist_pref import private
 
-# cuDNN compiles a kernel for each new shape, so sizes are multiples of this, with only a few significant bits.
+# cuDNN compiles a kernel for each new shape. So sizes are multiples of GRAIN, and have only a few significant bits.
 GRAIN = 1024
 _SQUARE_BITS, _RECTANGLE_BITS = 5, 3
 
@@ -24,7 +24,7 @@ Attended = tuple[Tensor, Tensor]
 
 
 class Tile(NamedTuple):
-    """Zeros pad its queries at both ends, and a square's keys at the end. No real query sees those."""
+    """The queries are padded with zeros to `rows`, `front` of them in front. No real query sees a padding key."""
 
     queries: slice
     keys: tuple[slice, ...]
@@ -60,8 +60,9 @@ def _rounded(size: int, bits: int, *, up: bool) -> int:
 
 
 def tiles_of(example_lengths: np.ndarray, *, skips_prompts: bool = False) -> list[Tile]:
-    """The prompt and the first answer make a square. Each other answer has a rectangle on most of the prompt's keys,
-    and a square with the rest of them. If it `skips_prompts`, so has the first, with the prompt's last query."""
+    """The prompt and the first answer make one square. Each other answer gets a rectangle for most of the prompt's
+    keys, and a square for the remaining keys and its own. With `skips_prompts`, the first answer and the prompt's last
+    token are tiled in that way too."""
     tiles, end = [], 0
     for prompt, first, *others in example_lengths.tolist():
         start, end = end, end + prompt + first
@@ -89,7 +90,7 @@ def _attend(tiles: Sequence[Tile], scale: float, query: Tensor, key: Tensor, val
     for tile in tiles:
         heads = tile.of_queries(query), tile.of_keys(key), tile.of_keys(value)
         part, sums = map(tile.real_queries, private.cudnn_attention(*heads, tile.is_causal, scale))
-        if not tile.is_causal:  # its queries' square came just before
+        if not tile.is_causal:  # the previous tile was the square of the same queries
             both = torch.logaddexp(sums, log_sums[tile.queries])
             part, sums = torch.lerp(output[tile.queries].float(), part.float(), (sums - both).exp()), both
         output[tile.queries], log_sums[tile.queries] = part, sums
@@ -100,16 +101,16 @@ def _attend(tiles: Sequence[Tile], scale: float, query: Tensor, key: Tensor, val
 
 
 class TiledAttention(torch.autograd.Function):
-    """If `memory` is a list, one call leaves its result there, and the next takes it in place of attending."""
+    """If `kept` is a list, one call stores its result there, and the next call takes that result and skips the work."""
 
     @staticmethod
-    def forward(ctx: Any, tiles: Sequence[Tile], scale: float, memory: list[Attended] | None, *heads: Tensor) -> Tensor:
-        if memory:
-            output, log_sums = memory.pop()
+    def forward(ctx: Any, tiles: Sequence[Tile], scale: float, kept: list[Attended] | None, *heads: Tensor) -> Tensor:
+        if kept:
+            output, log_sums = kept.pop()
         else:
             output, log_sums = _attend(tiles, scale, *heads)
-            if memory is not None:
-                memory.append((output.detach(), log_sums))
+            if kept is not None:
+                kept.append((output.detach(), log_sums))
         ctx.tiles, ctx.scale = tiles, scale
         ctx.save_for_backward(output, log_sums, *heads)
         return output

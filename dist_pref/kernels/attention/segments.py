@@ -18,7 +18,7 @@ class Segments:
     and each other has queries `answer` on keys `prompt answer`. A segment's last query lines up with its last key.
     """
 
-    # On the host, so that reading them does not wait for the GPU.
+    # These three are on the host, so that reading them does not wait for the GPU.
     example_lengths: np.ndarray  # [examples, 1 + answers], with 0 for an answer that is absent
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
@@ -51,7 +51,7 @@ class Segments:
 
     @property
     def rounded_count(self) -> int:
-        """More than the number of segments, and the same for similar rows."""
+        """The number of segments, rounded up to the next multiple of 8, so that similar rows agree on it."""
         return len(self.query_lengths) // 8 * 8 + 8
 
     @property
@@ -60,7 +60,7 @@ class Segments:
 
 
 def sequence_positions(example_lengths: np.ndarray) -> np.ndarray:
-    """Each token's position in its sequence. Every answer counts on from its prompt's end."""
+    """Each token's position in its sequence. Every answer's positions continue from the prompt's end."""
     firsts = example_lengths[:, :1] * (np.arange(example_lengths.shape[1]) > 0)
     return ranges(firsts.ravel(), example_lengths.ravel())
 

@@ -1,8 +1,8 @@
 """Triton kernels for attention in a packed row, by FlashAttention-2's method: Dao 2023, arXiv:2307.08691.
 
-They read K and V in place, so a prompt's are not copied for each answer, nor their gradients summed afterwards.
-A program takes one head and one block of one segment. Scores are base-2 logs, and tensors are [tokens, heads, DIM].
-Tile shapes are tuned for Hopper, and a new token count compiles nothing.
+The kernels read K and V in place, so the prompt is not copied for each answer, and no gradients of copies are summed. A
+program takes one head and one block of one segment. Scores are base-2 logs, and tensors are [tokens, heads, DIM]. Tile
+shapes are tuned for Hopper, and a new token count compiles nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -89,7 +89,7 @@ def _sees(
 ) -> tl.tensor:
     is_visible = tl.arange(0, STEP)[None, :] < (tl.minimum(token + 1, key_end) - first_key)[:, None]
     if window is not None:
-        other_answers = tl.maximum(start - key_end, 0)  # they lie between the prompt's keys and these queries
+        other_answers = tl.maximum(start - key_end, 0)  # their tokens lie between the prompt and these queries
         is_visible &= tl.arange(0, STEP)[None, :] > (token - other_answers - window - first_key)[:, None]
     return is_visible
 
@@ -115,7 +115,7 @@ def forward(
     head, column, first, start, end, prompt_start, prompt_end, _, _ = _block(Blocks, HEADS, DIM, COLUMNS)
     key_head, token = head // (HEADS // KEY_HEADS), first + tl.arange(0, ROWS)
     query = _load(Query, first, end, head, ROWS, HEADS, DIM, DIM)
-    # Finite, since a window may hide all of a query's first tile.
+    # The peak starts finite, since a window may hide all of a query's first tile.
     peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if Sinks is not None:
         peak, mass = mass + tl.load(Sinks + head).to(tl.float32) * LOG2_E, mass + 1
@@ -221,10 +221,10 @@ class Tiling(NamedTuple):
     rows: int = 64
 
 
-# The most float32 sums that a row of a block can hold in registers. Wider heads take several programs, and so do dK
-# and dV together; each of those computes the scores anew.
+# The most float32 sums that one row of a block can hold in registers. Wider heads are split over several programs, and
+# so are dK and dV if they do not fit together. Each of those programs computes the scores again.
 _MAX_COLUMNS = 256
-# By head size, from 64: for the forward, dQ, dK, and dV if that is computed apart.
+# By head size, the tilings of the forward, dQ, dK, and dV if it has its own launch. Smaller heads use those of 64.
 _TILINGS = {
     64: (Tiling(64, 3), Tiling(64, 3), Tiling(64, 3)),
     128: (Tiling(64, 3), Tiling(32, 4), Tiling(32, 4)),
@@ -234,8 +234,8 @@ _TILINGS = {
 
 
 def _list_blocks(example_lengths: np.ndarray, rows: int) -> list[tuple[int, ...]]:
-    """For each block: its first token, its segment's start and end, the start and end of the prompt that it also
-    attends to, and, for its keys, where the prompt ends and where the last query that sees them ends."""
+    """Each block is: its first token; its segment's start and end; the start and end of the prompt that its queries
+    also attend to; and, for its keys' gradients, the prompt's end and the end of the queries that see them."""
     blocks: list[tuple[int, ...]] = []
     start = 0
     for prompt, first_answer, *others in example_lengths.tolist():
@@ -250,9 +250,9 @@ def _list_blocks(example_lengths: np.ndarray, rows: int) -> list[tuple[int, ...]
 
 
 def _sorted_blocks(segments: Segments, rows: int) -> list[np.ndarray]:
-    """For queries and for keys, with the most work first, so that all SMs finish at about the same time.
+    """The blocks for queries and for keys, each sorted with the most work first, so that all SMs finish together.
 
-    Empty blocks fill the lists up, so that one CUDA graph's grid serves all the rows of a length.
+    The lists are padded with empty blocks, so that one CUDA graph's grid serves all rows of the same length.
     """
     listed = _list_blocks(segments.example_lengths, rows)
     blocks = np.zeros((segments.tokens // rows + segments.rounded_count, 7), np.int32)
@@ -268,7 +268,7 @@ class Launches(NamedTuple):
     tilings: Sequence[Tiling]
     blocks: Sequence[Tensor]  # for each tiling
     window: int | None
-    positions: Tensor | None  # each token's in its sequence, if there is a window
+    positions: Tensor | None  # each token's position in its sequence, if there is a window
     softcap: float | None
 
     @classmethod
@@ -286,13 +286,13 @@ class Launches(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [*self.blocks] if self.positions is None else [*self.blocks, self.positions]
 
-    def reading(self, stand_in: Callable[[Tensor], Tensor]) -> "Launches":
-        positions = None if self.positions is None else stand_in(self.positions)
-        return self._replace(blocks=list(map(stand_in, self.blocks)), positions=positions)
+    def reading(self, placeholder: Callable[[Tensor], Tensor]) -> "Launches":
+        positions = None if self.positions is None else placeholder(self.positions)
+        return self._replace(blocks=list(map(placeholder, self.blocks)), positions=positions)
 
 
 class SharedPromptAttention(NamedTuple):
-    """Calling it is differentiable. `forward` and `backward` are its halves, for contiguous tensors."""
+    """Calling it goes through autograd. `forward` and `backward` bypass autograd, and need contiguous tensors."""
 
     launches: Launches
     scale: float  # positive
@@ -319,7 +319,7 @@ class SharedPromptAttention(NamedTuple):
     def _launch(self, kernel: Any, stage: int, *tensors: Any) -> None:
         (tokens, heads, dim), key_heads, launches = tensors[0].shape, tensors[1].shape[1], self.launches
         (step, stages, rows), blocks, columns = launches.tilings[stage], launches.blocks[stage], min(dim, _MAX_COLUMNS)
-        cap = launches.softcap and launches.softcap / self.scale  # on the products, before their scale
+        cap = launches.softcap and launches.softcap / self.scale  # the cap for the unscaled products
         kernel[(blocks.shape[0] * (key_heads if kernel is key_gradients else heads) * dim // columns,)](
             *tensors, blocks, tokens, float(self.scale), cap, launches.window, heads, key_heads, dim, columns, rows,
             step, num_warps=rows // 16, num_stages=stages, enable_fp_fusion=True,

@@ -24,7 +24,7 @@ from dist_pref.kernels.head import torch_impl
 from dist_pref.kernels.head.types import FLOAT16_SCALE, HeadOptions, LogitGrads, TokenScores
 from dist_pref.kernels.trials import Draw, Trial
 
-# The tile sizes of cuBLAS and of our kernels. cuBLAS takes the narrower tiles when there would be too few wide ones.
+# The tile sizes of cuBLAS and of our kernels. cuBLAS takes the narrower tiles if there would be too few wide ones.
 _TILE_ROWS, _TILE_COLUMNS = 128, (256, 128)
 # Bounds the kernels' scratch memory, about 10 KiB a token.
 _TOKENS_PER_LAUNCH = 16384
@@ -38,7 +38,7 @@ def _implementation(is_triton: bool) -> ModuleType:
 
 def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
     hidden, weight, targets = draw(150, 128), draw(600, 128) / 4, torch.arange(150, device=draw.device) * 4
-    head = _Head.cast(_implementation(is_fast), hidden, weight, None, targets, HeadOptions(statistics=True), draw.dtype)
+    head = _Head(_implementation(is_fast), hidden, weight, None, targets, HeadOptions(statistics=True)).cast(draw.dtype)
     scores, logit_grads = head.empty_scores(), head.empty_logit_grads(len(hidden))
     head.score(0, len(hidden), scores, logit_grads)
     return [scores.logps, logit_grads.factor[:, None] * logit_grads.values]
@@ -51,10 +51,6 @@ def why_plain_head(device: torch.device, dtype: torch.dtype) -> str | None:
     return why_no_triton(device) or _TRIAL.fault(device, dtype)
 
 
-def head_kernels(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _implementation(not why_plain_head(device, dtype))
-
-
 def _chunks(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
     for first in range(start, stop, most):
         yield first, min(first + most, stop)
@@ -63,7 +59,8 @@ def _chunks(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
 def _round_to_full_waves(blocks: int, width: int, device: torch.device) -> int:
     """Round a chunk's row blocks down, so that the dH matmul fills all SMs in its last wave.
 
-    That matmul has few tiles, each as deep as the vocabulary, so a half-empty last wave is expensive.
+    A wave is one tile on each SM. That matmul has few tiles, each as deep as the vocabulary, so a half-empty last wave
+    is expensive.
     """
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     for columns in _TILE_COLUMNS:
@@ -88,7 +85,7 @@ def _matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
 
 @dataclass
 class _Head:
-    """One call's operands, in the dtype that its kernels multiply."""
+    """The operands of one call of the head."""
 
     kernels: ModuleType
     hidden: Tensor
@@ -97,28 +94,19 @@ class _Head:
     targets: Tensor
     options: HeadOptions
 
-    @classmethod
-    def cast(
-        cls,
-        kernels: ModuleType,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        options: HeadOptions,
-        dtype: torch.dtype,
-    ) -> "_Head":
-        operand = kernels.operand_dtype(dtype)
-        hidden, weight = (matrix.to(dtype).to(operand).contiguous() for matrix in (hidden, weight))
-        bias = None if bias is None else bias.float().contiguous()
-        return cls(kernels, hidden, weight, bias, targets.long().contiguous(), options)
+    def cast(self, dtype: torch.dtype) -> "_Head":
+        """Returns the operands rounded to `dtype`, and in the form that the kernels take."""
+        operand = self.kernels.operand_dtype(dtype)
+        hidden, weight = (matrix.to(dtype).to(operand).contiguous() for matrix in (self.hidden, self.weight))
+        bias = None if self.bias is None else self.bias.float().contiguous()
+        return _Head(self.kernels, hidden, weight, bias, self.targets.long().contiguous(), self.options)
 
     @property
     def _padded_vocab(self) -> int:
         return -(-len(self.weight) // 64) * 64
 
     def rows_within(self, gib: float, min_fraction: float = 0.9) -> int:
-        """How many rows of G to hold in `gib`. Rounding to full waves keeps at least `min_fraction` of those."""
+        """How many rows of G fit in `gib`, rounded down to full waves if that keeps `min_fraction` of them."""
         rows = int(min(gib * 2**30 / (self._padded_vocab * self.weight.itemsize), len(self.hidden)))
         if rows == len(self.hidden) or rows < _TILE_ROWS:
             return rows
@@ -185,7 +173,7 @@ class _TrainedHead(torch.autograd.Function):
         ctx.logit_grads = head.empty_logit_grads(kept) if kept else None
         head.score(0, kept, out, ctx.logit_grads)
         head.score(kept, len(hidden), out)
-        # Detached, they keep their memory even if ZeRO-3 empties the parameters before backward.
+        # A detached weight or bias keeps its memory even if ZeRO-3 empties the parameter before backward.
         bias = None if head.bias is None else head.bias.detach()
         ctx.save_for_backward(head.hidden, head.weight.detach(), bias, head.targets)
         ctx.kernels, ctx.options = head.kernels, replace(head.options, statistics=False, collision=False)
@@ -229,7 +217,8 @@ class _TrainedHead(torch.autograd.Function):
 
 
 def _logit_grads_by_chunk(ctx: Any, head: _Head) -> Iterator[tuple[slice, LogitGrads]]:
-    """The rows of G that forward kept, then the rest, recomputed in the same memory. A second backward redoes all."""
+    """Yields the rows of G that forward kept, and then recomputes the other rows, a chunk at a time, in the same
+    memory. A second backward recomputes all rows."""
     kept, ctx.logit_grads = ctx.logit_grads, None
     rows = head.rows_within(head.options.memory_gib) or _TILE_ROWS
     logit_grads = kept or head.empty_logit_grads(rows)
@@ -247,11 +236,12 @@ def score_tokens(
     targets: Tensor,  # [tokens], every one inside the vocabulary
     options: HeadOptions,
 ) -> TokenScores:
-    """Score every given token. Never waits for the device, and so does not check `targets`."""
+    """Scores every given token. To avoid waiting for the GPU, it does not check `targets`."""
     dtype = matmul_dtype(hidden)
     with torch.autocast(hidden.device.type, enabled=False):
         with torch.no_grad():
-            head = _Head.cast(head_kernels(hidden.device, dtype), hidden, weight, bias, targets, options, dtype)
+            kernels = _implementation(options.choices.allows(why_plain_head, hidden.device, dtype))
+            head = _Head(kernels, hidden, weight, bias, targets, options).cast(dtype)
         if torch.is_grad_enabled():
             if weight.requires_grad or (bias is not None and bias.requires_grad):
                 return TokenScores(*_TrainedHead.apply(hidden, weight, bias, head))

@@ -9,7 +9,7 @@ _LOGITS_AT_ONCE = 2**24
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
-    """A 16-bit matmul would round the logits."""
+    """Always float32, since a 16-bit matmul in torch would round the logits."""
     return torch.float32
 
 
@@ -51,7 +51,7 @@ def score(
 
 
 def score_logits(logits: Tensor, targets: Tensor, options: HeadOptions) -> TokenScores:
-    """`logits` is [tokens, vocab], with any scale and cap applied."""
+    """For the unfused head. `logits` is [tokens, vocab], with any scale and soft cap already applied."""
     logps = logits.log_softmax(1, dtype=torch.float32)
     scores = TokenScores(logps.gather(1, targets[:, None])[:, 0])
     with torch.no_grad():

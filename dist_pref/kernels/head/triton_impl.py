@@ -7,7 +7,7 @@
 
 All tiles of a token subtract the same logit. So what step 2 stores is already the softmax, up to one factor per token,
 and needs no second pass. If a tile exceeds the target by more than HEADROOM bits, it subtracts its own maximum instead,
-and step 3 rescales that token's row. bfloat16 has the range to make this rare; float16 does not.
+and step 3 rescales that token's row. That is rare in bfloat16. In float16, whose range is small, HEADROOM is 0.
 
 Tile shapes are fixed for each kind of GPU, so a new token count neither compiles nor tunes anything.
 """
@@ -23,12 +23,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dist_pref.kernels.head.types import FLOAT16_SCALE, HeadOptions, LogitGrads, TokenScores
 
-# A pointer, a tensor descriptor with TMA, or None for what is not wanted.
+# A pointer, or a tensor descriptor where TMA is used. None marks an input or output that is absent.
 Pointer: TypeAlias = tl.tensor
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
-# Stands for minus infinity, which would give NaN when multiplied by a probability of 0.
+# Used in place of minus infinity, which would give NaN when multiplied by a probability of 0.
 EXCLUDED = tl.constexpr(-1e12)
 # Planes of the [plane, token, tile] scratch array.
 PEAK = tl.constexpr(0)
@@ -39,7 +39,7 @@ SQUARED_MASS = tl.constexpr(4)
 PLANES = 5
 # How much of a matmul's left operand should stay in the L2 cache.
 _BYTES_IN_CACHE = 2**24
-# Bits by which a logit may exceed its target's before the row needs a second pass. Squared, it still fits float32.
+# A logit may exceed its target's by this many bits before its row needs a second pass. 2^(2 * 40) still fits float32.
 _HEADROOM = 40
 
 
@@ -66,7 +66,7 @@ def _origin(peak: tl.tensor, HEADROOM: tl.constexpr) -> tl.tensor:
 
 
 def group_size(block_bytes: int) -> int:
-    """GROUP for `place_in_groups`, from the size of one block of rows."""
+    """How many blocks of rows fit in the L2 cache. This is the GROUP of `place_in_groups`."""
     return max(1, _BYTES_IN_CACHE // block_bytes)
 
 
@@ -122,12 +122,12 @@ def logit_tiles(
 ) -> None:  # fmt: skip
     TILES: tl.constexpr = (VOCAB + COLUMNS - 1) // COLUMNS
     row_blocks = tl.cdiv(tokens, ROWS)
-    # Flattened, the loop loads the next tile's operands while it finishes this one.
+    # With `flatten`, the loop loads the next tile's operands while it finishes this tile.
     for index in tl.range(tl.program_id(0), row_blocks * TILES, tl.num_programs(0), flatten=TMA):
         row_block, tile = place_in_groups(index, row_blocks, TILES, GROUP)
         row, column = row_block * ROWS, tile * COLUMNS
 
-        # Loaded first, so that the matmul hides their latency.
+        # These are loaded before the matmul, which then hides their latency.
         token = row + tl.arange(0, ROWS)
         is_token = token < tokens
         target_bits = tl.load(TargetBits + token, is_token, 0.0)[:, None]
@@ -225,7 +225,7 @@ def finish_rows(
         tl.store(values + tl.load(Targets + token), rounded)
         factor = -scale / (total * unit)
         if HEADROOM > 0:
-            # The target's entry is the row's largest: let the factor take back its rounding.
+            # The target's entry is the row's largest, so the factor is adjusted to cancel that entry's rounding.
             is_normal = tl.abs(at_target) > 1e-30
             factor *= tl.where(is_normal, at_target, 1.0) / tl.where(is_normal, rounded.to(tl.float32), 1.0)
         tl.store(Factor + token, factor)
@@ -238,7 +238,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
-    # Programs that share the tiles among them; None for one program a tile.
+    # How many programs share the tiles. None gives each tile its own program.
     programs: int | None = None
 
 
@@ -291,18 +291,9 @@ def score(
 
     with torch.cuda.device_of(hidden):
         target_logits[(tokens,)](
-            hidden,
-            weight,
-            bias,
-            targets,
-            target_bits,
-            scale,
-            softcap,
-            WIDTH=width,
-            BLOCK=1024,
-            HAS_CAP=has_cap,
-            enable_fp_fusion=True,
-        )
+            hidden, weight, bias, targets, target_bits, scale, softcap,
+            WIDTH=width, BLOCK=1024, HAS_CAP=has_cap, enable_fp_fusion=True,
+        )  # fmt: skip
         logit_tiles[(min(work, tiling.programs or work),)](
             blocks(hidden, tiling.rows, tiling.depth), blocks(weight, tiling.columns, tiling.depth),
             bias, targets, target_bits, sums, blocks(values, tiling.rows, tiling.columns),

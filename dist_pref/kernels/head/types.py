@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dist_pref.kernels.choices import UNPLANNED, KernelChoices
+
 # float16 is subnormal below 6e-5, where most probabilities lie, so float16 logit gradients are scaled up by this.
 FLOAT16_SCALE = 2.0**14
 
@@ -19,6 +21,7 @@ class HeadOptions:
     memory_gib: float = 2.5
     statistics: bool = False
     collision: bool = False
+    choices: KernelChoices = UNPLANNED
 
 
 class TokenScores(NamedTuple):
@@ -39,7 +42,7 @@ class TokenScores(NamedTuple):
 class LogitGrads(NamedTuple):
     """d logp / d (hidden @ weight.T + bias) = factor[:, None] * values.
 
-    With a factor per row, `values` needs no second pass to normalise it: the matmuls scale their small operand instead.
+    The factor saves a second pass over `values` to normalise them: the matmuls scale their small operand instead.
     """
 
     values: Tensor  # [tokens, vocab], rows 16-byte aligned

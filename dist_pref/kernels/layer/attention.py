@@ -9,18 +9,18 @@ from torch import Tensor
 from dist_pref.kernels.layer.ops import Op, Tape
 from dist_pref.kernels.layer.torch_impl import Angles, RmsNorm
 
-# Among a tape's outputs: what a later layer reuses.
+# Names in `Tape.outputs`, for the K and V that a later layer reuses.
 KEY, VALUE = "key", "value"
 
 
 class Attention(Protocol):
-    """On queries, keys and values shaped [tokens, heads, head_dim], and any sinks."""
+    """Takes queries, keys and values shaped [tokens, heads, head_dim], followed by any sinks."""
 
     def forward(self, *heads: Tensor, keeps: bool) -> tuple[Tensor, ...]:
-        """The output and then, if it `keeps` them, the other tensors that backward needs."""
+        """Returns the output and, if `keeps` is set, the other tensors that backward needs."""
 
     def backward(self, saved: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:
-        """The gradients of forward's arguments, contiguous."""
+        """Returns the gradients of forward's arguments, as contiguous tensors."""
 
 
 class ThroughAutograd(NamedTuple):
@@ -41,18 +41,18 @@ class ThroughAutograd(NamedTuple):
 
 
 class HeadForm(NamedTuple):
-    """What lies in the output of attention's stacked projection: queries, keys and values, in that order."""
+    """Describes the output of attention's stacked projection: queries, keys and values, in that order."""
 
     heads: int
     key_heads: int
     head_dim: int
     has_gate: bool = False  # each head's query is followed by the gates of its output
-    key_is_value: bool = False  # one projection serves for both, before their norms
+    key_is_value: bool = False  # one projection gives both K and V, before their norms
     shares: bool = False  # a later layer reuses K and V
 
 
 class PlainHeads(Op):
-    """[Q, K, V] from one kernel, for heads that have no norm and are rotated whole."""
+    """Splits the projection's output into [Q, K, V] in one kernel, if heads have no norm and are rotated whole."""
 
     def __init__(self, tape: Tape, key_heads: int, cos: Tensor, sin: Tensor) -> None:
         self._kernels, self._key_heads, self._angles = tape.kernels, key_heads, (cos, sin)
@@ -65,7 +65,7 @@ class PlainHeads(Op):
 
 
 class _NormAndRope:
-    """For one of Q, K and V, in place in the projection's output. A norm as wide as all the heads is over them all."""
+    """Norms and rotates one of Q, K and V. If the norm's weight is wider than a head, it spans all the heads."""
 
     def __init__(self, tape: Tape, rms: RmsNorm | None, angles: Angles | None, head_dim: int) -> None:
         self._tape, self._rms, self._angles, self._weight = tape, rms, angles, rms.weight if rms else None
@@ -90,7 +90,7 @@ class _NormAndRope:
 
 
 class Heads(Op):
-    """[Q, K, V], and then any gates."""
+    """Splits the projection's output into [Q, K, V] and any gates, and applies the norms and RoPE."""
 
     def __init__(self, tape: Tape, form: HeadForm, norms: Sequence[RmsNorm | None], angles: Angles) -> None:
         self._tape, self._form, self._has_norms = tape, form, any(norms)
@@ -148,7 +148,7 @@ class ReusedHeads(Op):
 
 
 class Attend(Op):
-    """From [Q, K, V], the output as [tokens, heads * head_dim]. With gates after them, [output, gates]."""
+    """Maps [Q, K, V] to the output, [tokens, heads * head_dim]. Gates after V are passed on: [output, gates]."""
 
     def __init__(self, tape: Tape, attention: Attention, sinks: Sequence[Tensor] = ()) -> None:
         self._tape, self._attention, self._sinks = tape, attention, sinks

@@ -33,11 +33,12 @@ class DecoderLayer(NamedTuple):
 
     tape: Tape
     sublayers: Sequence[Sublayer]
-    # If given, the first op returns only these tokens, and only they go through the rest. The others pass unchanged.
+    # If given, the first op returns only the tokens at these positions, and only those tokens go through the rest of
+    # the layer. The other tokens' states pass unchanged.
     only: Tensor | None = None
 
     def run(self, states: Tensor, *, recomputes: bool) -> tuple[Tensor, dict[str, Tensor]]:
-        """From one packed row, the new states and the tape's outputs. If it `recomputes`, it keeps only its input."""
+        """Returns the new states and the tape's outputs. With `recomputes`, only the input is kept for backward."""
         with torch.autocast(states.device.type, enabled=False):
             if not torch.is_grad_enabled():
                 return self.forward(states.contiguous()), self.tape.outputs
@@ -92,14 +93,14 @@ class _Node(torch.autograd.Function):
             stacked.release()
             if has_too_many:
                 stacked.drop_lora_hidden()
-        # Aliases, since a node that held its own outputs would never be freed.
+        # `detach` makes aliases, since a node that held its own outputs would never be freed.
         return result, *(output.detach() for output in tape.outputs.values())
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         layer, tape = ctx.layer, ctx.layer.tape
-        del ctx.layer  # the node lives on into the next micro-batch
+        del ctx.layer  # frees the layer, since the node lives on into the next micro-batch
         tape.output_grads = dict(zip(tape.outputs, output_grads, strict=True))
         if not tape.keeps:
             layer.recompute(*ctx.saved_tensors)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dist_pref.kernels.choices import UNPLANNED, KernelChoices
 from dist_pref.kernels.devices import why_no_triton
 from dist_pref.kernels.layer import torch_impl
 from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
@@ -24,7 +25,7 @@ def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
     (states, other, upstream), weight, (cos, sin) = draw(3, 37, 192), draw(192), draw(2, 37, 32)
     kernels = _implementation(is_fast)
     heads, rms = kernels.split_rotated(states, 1, cos, sin), RmsNorm(weight, 1e-5)
-    # Every other head of 32, of which a quarter is rotated.
+    # A strided view of heads of size 32, of whose columns RoPE rotates a quarter.
     (some, gradient), of_heads = torch.stack([states, other]).view(2, 37, 3, 64)[..., :32], RmsNorm(weight[:32], 1e-5)
     transform = of_heads, draw(2, 37, 8).unbind()
     return [
@@ -60,76 +61,78 @@ def why_plain_elementwise(device: torch.device, dtype: torch.dtype) -> str | Non
     return why_no_triton(device) or _TRIAL.fault(device, dtype)
 
 
-def elementwise_kernels(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _implementation(not why_plain_elementwise(device, dtype))
+def elementwise_kernels(device: torch.device, dtype: torch.dtype, choices: KernelChoices = UNPLANNED) -> ModuleType:
+    return _implementation(choices.allows(why_plain_elementwise, device, dtype))
 
 
 def why_plain_expert_gate(device: torch.device, dtype: torch.dtype) -> str | None:
     return why_plain_elementwise(device, dtype) or _EXPERT_TRIAL.fault(device, dtype)
 
 
-def expert_kernels(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _implementation(not why_plain_expert_gate(device, dtype))
+def expert_kernels(device: torch.device, dtype: torch.dtype, choices: KernelChoices) -> ModuleType:
+    return _implementation(choices.allows(why_plain_expert_gate, device, dtype))
 
 
-def norm(states: Tensor, rms: RmsNorm) -> Tensor:
-    return _Norm.apply(states.contiguous(), *rms)
+def norm(states: Tensor, rms: RmsNorm, choices: KernelChoices = UNPLANNED) -> Tensor:
+    return _Norm.apply(states.contiguous(), *rms, elementwise_kernels(states.device, states.dtype, choices))
 
 
-def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
-    return _Gate.apply(gates.contiguous(), values.contiguous(), activation)
+def gate(gates: Tensor, values: Tensor, activation: str, choices: KernelChoices = UNPLANNED) -> Tensor:
+    kernels = elementwise_kernels(gates.device, gates.dtype, choices)
+    return _Gate.apply(gates.contiguous(), values.contiguous(), activation, kernels)
 
 
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def rotate(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, choices: KernelChoices = UNPLANNED
+) -> tuple[Tensor, Tensor]:
     """Queries and keys are [batch, heads, tokens, head_dim], and the angles [batch or 1, tokens, head_dim]."""
     angles = [each.expand(len(query), -1, -1).flatten(0, 1).contiguous() for each in (cos, sin)]
 
     def rotated(heads: Tensor) -> Tensor:
-        by_token = heads.transpose(1, 2).contiguous()
-        return _Rotation.apply(by_token.flatten(0, 1), *angles).view(by_token.shape).transpose(1, 2)
+        by_token, kernels = heads.transpose(1, 2).contiguous(), elementwise_kernels(heads.device, heads.dtype, choices)
+        return _Rotation.apply(by_token.flatten(0, 1), kernels, *angles).view(by_token.shape).transpose(1, 2)
 
     return rotated(query), rotated(key)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
+    def forward(ctx: Any, states: Tensor, weight: Tensor | None, epsilon: float, offset: float, kernels: Any) -> Tensor:
         ctx.save_for_backward(states, weight)
-        ctx.constants = epsilon, offset
-        kernels = elementwise_kernels(states.device, states.dtype)
+        ctx.constants, ctx.kernels = (epsilon, offset), kernels
         return kernels.norm(states, RmsNorm(weight, epsilon, offset), states.dtype)[1]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (states, weight), kernels = ctx.saved_tensors, elementwise_kernels(upstream.device, upstream.dtype)
-        rms = RmsNorm(weight, *ctx.constants)
-        return *kernels.norm_backward(states, rms, upstream.contiguous(), None, ctx.needs_input_grad[1]), None, None
+        states, weight = ctx.saved_tensors
+        rms, wants_weight = RmsNorm(weight, *ctx.constants), ctx.needs_input_grad[1]
+        return *ctx.kernels.norm_backward(states, rms, upstream.contiguous(), None, wants_weight), None, None, None
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gates: Tensor, values: Tensor, activation: str) -> Tensor:
+    def forward(ctx: Any, gates: Tensor, values: Tensor, activation: str, kernels: ModuleType) -> Tensor:
         ctx.save_for_backward(gates, values)
-        ctx.activation = activation
-        return elementwise_kernels(gates.device, gates.dtype).gate(gates, values, activation)
+        ctx.activation, ctx.kernels = activation, kernels
+        return kernels.gate(gates, values, activation)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        kernels = elementwise_kernels(upstream.device, upstream.dtype)
-        return *kernels.gate_backward(*ctx.saved_tensors, ctx.activation, upstream.contiguous()), None
+        return *ctx.kernels.gate_backward(*ctx.saved_tensors, ctx.activation, upstream.contiguous()), None, None
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, *angles: Tensor) -> Tensor:
+    def forward(ctx: Any, heads: Tensor, kernels: ModuleType, *angles: Tensor) -> Tensor:
         ctx.save_for_backward(*angles)
-        return elementwise_kernels(heads.device, heads.dtype).norm_rotate(heads, None, angles)
+        ctx.kernels = kernels
+        return kernels.norm_rotate(heads, None, angles)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, gradient = elementwise_kernels(upstream.device, upstream.dtype), upstream.new_empty(upstream.shape)
-        kernels.norm_rotate_backward(None, None, ctx.saved_tensors, upstream.contiguous(), gradient, False)
-        return gradient, None, None
+        gradient = upstream.new_empty(upstream.shape)
+        ctx.kernels.norm_rotate_backward(None, None, ctx.saved_tensors, upstream.contiguous(), gradient, False)
+        return gradient, None, None, None

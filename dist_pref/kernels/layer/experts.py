@@ -14,7 +14,7 @@ from dist_pref.kernels.layer.ops import Differentiated, Op, Tape
 from dist_pref.kernels.layer.torch_impl import ExpertGate
 from dist_pref.kernels.trials import Draw, Trial
 
-# Among a tape's outputs.
+# A name in `Tape.outputs`.
 ROUTER_LOGITS = "router_logits"
 
 
@@ -22,19 +22,19 @@ class TopK(NamedTuple):
     """Each token goes to the experts with its `k` largest logits, and weighs them by a softmax."""
 
     k: int
-    normalises: bool  # whether that softmax is over the k alone
-    scales: Tensor | None = None  # [experts], factors of the weights
+    normalises: bool  # whether the softmax is over only the k chosen logits
+    scales: Tensor | None = None  # [experts]: a factor for each expert's weight
 
 
 class _Routes(NamedTuple):
-    """A route is one token's way to one expert. Routes are sorted by expert."""
+    """A route is one token paired with one of its experts. Routes are sorted by expert."""
 
-    chosen: Tensor  # [tokens, k]: the experts
-    places: Tensor  # [tokens, k]: the routes
-    order: Tensor  # for each route, its index in the flattened two
+    chosen: Tensor  # [tokens, k]: each token's experts
+    places: Tensor  # [tokens, k]: the indices of each token's routes
+    order: Tensor  # [routes]: each route's index in the flattened `chosen`
     tokens: Tensor
     experts: Tensor
-    ends: Tensor  # [experts]: where each one's routes end
+    ends: Tensor  # [experts]: where each expert's routes end
 
     @classmethod
     def of(cls, logits: Tensor, k: int) -> "_Routes":
@@ -46,7 +46,7 @@ class _Routes(NamedTuple):
         return cls(chosen, places, order, order // k, experts, ends)
 
     def sum_by_token(self, by_route: Tensor) -> Tensor:
-        """In a fixed order and in float32, which `index_add` is not."""
+        """Sums each token's routes. Unlike `index_add`, this adds in a fixed order and in float32."""
         return functional.embedding_bag(self.places, by_route, mode="sum")
 
 
@@ -57,7 +57,7 @@ def _weigh(chosen: Tensor, normalises: bool, logits: Tensor, scales: Tensor | No
 
 
 class Experts(Op):
-    """From [rows, the router's logits], the weighted sum of down(gate(up(rows))) over each token's experts.
+    """Maps [rows, the router's logits] to the weighted sum of down(gate(up(rows))) over each token's experts.
 
     The projections' tensors have a first axis of experts. If `is_transposed`, a weight is [experts, inputs, outputs].
     """
@@ -67,7 +67,7 @@ class Experts(Op):
     ) -> None:
         self._linear = partial(_GroupedLinear, tape, is_transposed)
         self._tape, self._top_k, self._up, self._gate, self._down = tape, top_k, up, gate, down
-        self._kernels = expert_kernels(up.weight.device, tape.dtype)
+        self._kernels = expert_kernels(up.weight.device, tape.dtype, tape.choices)
         tape.watch([top_k.scales, *up[:4], *down[:4]])
 
     def forward(self, rows: Sequence[Tensor]) -> Tensor:
@@ -82,7 +82,7 @@ class Experts(Op):
         tape.outputs[ROUTER_LOGITS], routes = logits, _Routes.of(logits, self._top_k.k)
         weights = self._weighing(routes).forward(logits)
         both = self._linear(self._up, routes)(states.index_select(0, routes.tokens))
-        # The weights are applied before the second matmul, whose output backward then does not need.
+        # The routing weights are applied before the second matmul, so that backward does not need its output.
         gate_inputs = both, weights.flatten()[routes.order], self._up.bias, routes.experts, self._gate
         activated = self._kernels.expert_gate(*gate_inputs)
         tape.keep((routes, states, weights, gate_inputs, activated))
@@ -121,7 +121,8 @@ class _GroupedLinear:
         weight, _, lora_a, lora_b, scale = self._given = projection
         self._tape, self._is_transposed = tape, is_transposed
         self._weight = (weight.mT if is_transposed else weight).to(tape.dtype)
-        self._matmul = partial(_matmul, not why_no_grouped_matmul(weight.device, tape.dtype), routes.ends)
+        is_grouped = tape.choices.allows(why_no_grouped_matmul, weight.device, tape.dtype)
+        self._matmul = partial(_matmul, is_grouped, routes.ends)
         if self._weight.data_ptr() % ALIGNMENT:  # as in ZeRO's flat buffer
             self._weight = self._weight.clone()
         self._factors = []
@@ -167,12 +168,12 @@ def why_no_grouped_matmul(device: torch.device, dtype: torch.dtype) -> str | Non
 
 
 def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
-    """The groups have odd sizes, and one is empty. The narrow matrices are like LoRA's."""
+    """The groups have odd sizes, and one is empty. The narrow matrices stand for LoRA's factors."""
     matmul = partial(_matmul, is_fast, torch.tensor([3, 3, 150, 151], dtype=torch.int32, device=draw.device))
     results = []
     for inputs, outputs in ((64, 64), (64, RANK_STEP), (RANK_STEP, 64)):
         rows, upstream, weight = draw(151, inputs), draw(151, outputs), draw(4, outputs, inputs)
-        torch.full_like(weight, torch.nan)  # its memory goes to the next tensor, where it shows what is left unwritten
+        torch.full_like(weight, torch.nan)  # the next result reuses this memory, so anything unwritten is NaN
         results += [matmul(upstream.T, rows), matmul(rows, weight.mT), matmul(upstream, weight)]
     return results
 

@@ -28,7 +28,7 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _write(Planes: Pointer, plane: tl.constexpr, row: tl.tensor, column: tl.tensor, half: tl.tensor) -> None:
-    """All stores have one shape, and so share a buffer. Shared memory has no room for another."""
+    """All stores have one shape, so that they share a buffer. Shared memory has no room for a second one."""
     Planes.store([plane, row, column], half.to(Planes.dtype).reshape(1, ROWS, HALF))
 
 
@@ -86,7 +86,7 @@ def run(
     both: Tensor | None = None,  # [2, tokens, inner], with any strides but the last
     upstream: Tensor | None = None,  # [tokens, inner]
 ) -> Tensor:
-    """activation(gate) * up. `both` is filled with gate and up or, given the result's `upstream`, their gradients."""
+    """Returns activation(gate) * up. Fills `both` with gate and up or, if `upstream` is given, with their gradients."""
     (tokens, width), inner = rows.shape, projection.weight.shape[0] // 2
     activated, tiles = rows.new_empty(tokens, inner), -(-inner // COLUMNS.value)
     depths = [-(-size // DEPTH.value) for size in (width, 0 if lora_hidden is None else lora_hidden.shape[1])]

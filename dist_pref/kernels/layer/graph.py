@@ -1,7 +1,7 @@
 """A fused layer as CUDA graphs, one for its forward and one for its backward. Each takes a single launch.
 
-All graphs share one pool of memory, in which only a layer's kept activations outlast a replay. Whatever leaves a graph
-is copied out at once.
+All graphs share one pool of memory. In it, only the activations that a layer keeps for backward outlast a replay, so a
+graph's results are copied out at once.
 """
 
 import functools
@@ -21,45 +21,46 @@ from dist_pref.kernels.layer.decoder import DecoderLayer
 
 @functools.cache
 def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all the runs of a process: cuBLAS never frees the workspaces that it makes for a stream."""
+    """One stream for all the runs of a process, since cuBLAS never frees the workspaces that it makes for a stream."""
     return torch.cuda.Stream(device)
 
 
 class Pool:
-    """Graphs must be replayed in the order of their capture, and the passes that they serve may not overlap."""
+    """The graphs' memory. They must be replayed in the order of capture, and two passes may not overlap."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         self._handle, self._stream = torch.cuda.graph_pool_handle(), _capturing_stream(device)
         self._threads: set[int] = set()
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self.passes = 0
-        # The allocator splits one large block to fit rows of any length. Separate blocks would fit only shorter ones.
+        # One large block is reserved, which the allocator splits for rows of any length. Blocks that were allocated for
+        # one row would fit only shorter rows.
         with self.capturing():
             torch.empty(size, dtype=torch.uint8, device=device)[:1].zero_()
 
     @staticmethod
     def is_possible() -> bool:
-        """Other allocators give each graph memory of its own."""
+        """Only torch's native allocator lets graphs share memory."""
         return torch.cuda.get_allocator_backend() == "native"
 
     @contextmanager
     def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
-        """Unlike `torch.cuda.graph`, it neither waits for the GPU nor empties the allocator's cache."""
+        """Like `torch.cuda.graph`, but without waiting for the GPU or emptying the allocator's cache."""
         with torch.cuda.stream(self._stream), torch.no_grad(), torch.autocast("cuda", enabled=False):
             if threading.get_ident() not in self._threads:
-                # cuBLAS keeps workspaces for each thread and stream. Made within the pool, they would pin it.
+                # Make cuBLAS's workspaces for this thread now. Inside the pool, they would keep it from being freed.
                 self._threads.add(threading.get_ident())
                 matrix = torch.zeros(16, 16, dtype=torch.float16, device=self._stream.device)
                 torch.addmm(matrix[0], matrix @ matrix, matrix)
             self._graphs.append(graph := torch.cuda.CUDAGraph())
-            graph.capture_begin(self._handle, capture_error_mode="thread_local")  # NCCL and checkpoints have threads
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")  # NCCL and saving use other threads
             try:
                 yield graph
             finally:
                 graph.capture_end()
 
     def free(self) -> None:
-        """Graphs go all together or not at all: with any one, newer versions of torch free cuBLAS's workspace."""
+        """Frees all graphs at once, since newer versions of torch free cuBLAS's workspace with any one of them."""
         torch.cuda.synchronize(self._stream.device)
         while self._graphs:
             self._graphs.pop().reset()
@@ -80,21 +81,22 @@ class _Graph:
 
 
 def _borrowed(tensor: Tensor) -> Tensor:
-    """An alias that does not own the memory, so that the pool can give that to later graphs."""
+    """Returns an alias that does not own its memory, so that the pool can also give that memory to later graphs."""
     interface = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False), "version": 2}
     alias = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)
     return alias.view(tensor.dtype).view(tensor.shape)
 
 
 class GraphedLayer:
-    """It keeps all its activations. The backward is captured when it first runs."""
+    """A layer that keeps all its activations for backward. Its backward is captured when it first runs."""
 
     def __init__(self, pool: Pool, layer: DecoderLayer, states: Tensor, *, keeps_casts: bool) -> None:
         self.pool, tape = pool, layer.tape
         self._has_backward = tape.keeps = bool(tape.inputs) or (states.requires_grad and torch.is_grad_enabled())
         self._forward = _Graph(pool, lambda given: [layer.forward(given)], states)
-        for stacked in () if keeps_casts else tape.linears:
-            stacked.release()
+        if not keeps_casts:
+            for stacked in tape.linears:
+                stacked.release()
         self._backward: _Graph | DecoderLayer | None = layer if self._has_backward else None
 
     @property
@@ -102,7 +104,7 @@ class GraphedLayer:
         return not isinstance(self._backward, DecoderLayer)
 
     def __call__(self, states: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        """`inputs` are the tape's, in its order."""
+        """`inputs` are the tensors that need a gradient, in the order of `Tape.inputs`."""
         return _Node.apply(self, states, *inputs) if self._has_backward else self.forward(states)
 
     def forward(self, states: Tensor) -> Tensor:
@@ -128,7 +130,7 @@ class _Node(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         layer = ctx.layer
-        del ctx.layer  # the node lives on into the next micro-batch
+        del ctx.layer  # frees the layer, since the node lives on into the next micro-batch
         if layer.pool.passes != ctx.passes:
             raise RuntimeError("Another forward has overwritten this one's activations. Run each backward first.")
         return None, *layer.backward(upstream)

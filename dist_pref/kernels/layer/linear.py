@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear, pad
 
-# For a projection's weight, bias and two LoRA factors: the dtype of its gradient, or None if it needs none.
+# For each of a projection's weight, bias and two LoRA factors: the dtype of its gradient, or None if it needs none.
 Wanted = Sequence[torch.dtype | None]
-# In bytes and in 16-bit elements, the alignment that fast matmuls need of a matrix's address and rows.
+# Fast matmuls need a matrix's address and rows to be aligned to 16 bytes, which are 8 elements of 16 bits.
 ALIGNMENT, RANK_STEP = 16, 8
 
 
 class PackedWeight(NamedTuple):
-    """A frozen matrix that is stored quantised. `StackedLinear` takes it for a weight, and unpacks it for each pass."""
+    """A frozen, quantised matrix. `StackedLinear` accepts it as a weight, and unpacks it for each pass."""
 
     shape: torch.Size
     device: torch.device
@@ -50,21 +50,14 @@ class Projection(NamedTuple):
     def __call__(self, rows: Tensor, lora_hidden: Tensor | None) -> Tensor:
         if lora_hidden is not None and self.lora_b is not None:
             start = linear(lora_hidden, self.lora_b, self.bias)
-        elif self.bias is not None:  # cuBLAS's own bias rounds differently, and an adapter at zero must change nothing
+        elif self.bias is not None:  # added as with LoRA, so that an adapter at zero changes no rounding
             start = self.bias.repeat(rows.shape[0], 1)
         else:
             return linear(rows, self.weight)
         return start.addmm_(rows, self.weight.T)
 
-    def backward(
-        self, rows: Tensor, lora_hidden: Tensor | None, upstream: Tensor, wanted: Wanted
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """The input's gradient, and those of the weight, the bias and the LoRA factors."""
-        input_grad, lora_hidden_grad = self.input_gradient(upstream, None)
-        return input_grad, projection_gradients(rows, lora_hidden, upstream, lora_hidden_grad, wanted)
-
     def input_gradient(self, upstream: Tensor, total: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the input, accumulated into `total` if given, and of LoRA's inner activations."""
+        """Returns the gradients of the input (added to `total` if given) and of LoRA's inner activations."""
         lora_hidden_grad = None
         if self.lora_a is not None and self.lora_b is not None:
             lora_hidden_grad = _scaled_matmul(upstream, self.lora_b, self.scale)
@@ -72,7 +65,7 @@ class Projection(NamedTuple):
         return _add_matmul(total, upstream, self.weight), lora_hidden_grad
 
 
-def projection_gradients(
+def _parameter_gradients(
     rows: Tensor, lora_hidden: Tensor | None, upstream: Tensor, lora_hidden_grad: Tensor | None, wanted: Wanted
 ) -> list[Tensor | None]:
     return [
@@ -98,10 +91,10 @@ def _weight_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def adapted_linear(states: Tensor, projection: Projection) -> Tensor:
-    """A projection with LoRA and no bias, by itself, in the dtype of `states`."""
+    """Runs a projection with LoRA and no bias outside a fused layer, in the dtype of `states`."""
     rows, weight = states.reshape(-1, states.shape[-1]), projection.weight.to(states.dtype)
     output = _Update.apply(rows, weight, projection.lora_a, projection.lora_b, projection.scale)
-    # After `_Update` has saved all that backward needs: a checkpoint's recomputation may stop before this matmul.
+    # This matmul comes after `_Update` has saved all that backward needs, so a checkpoint's recomputation can skip it.
     output.detach().addmm_(rows.detach(), weight.detach().T)
     return output.view(*states.shape[:-1], weight.shape[0])
 
@@ -121,9 +114,8 @@ class _Update(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, lora_hidden, weight, lora_a, lora_b = ctx.saved_tensors
-        input_grad, gradients = Projection(weight, None, lora_a, lora_b, ctx.scale).backward(
-            rows, lora_hidden, upstream, ctx.wanted
-        )
+        input_grad, hidden_grad = Projection(weight, None, lora_a, lora_b, ctx.scale).input_gradient(upstream, None)
+        gradients = _parameter_gradients(rows, lora_hidden, upstream, hidden_grad, ctx.wanted)
         return input_grad, gradients[0], gradients[2], gradients[3], None
 
 
@@ -136,9 +128,9 @@ class StackedLinear:
 
     def __init__(self, parts: Sequence[Projection], dtype: torch.dtype) -> None:
         self._parts, self._dtype = parts, dtype
-        # Weights alone take shortcuts, since a step of short pairs is bound by the CPU.
+        # Projections without bias or LoRA take shortcuts, since a step of short pairs is bound by the CPU.
         self._is_plain = all([part.bias is None and part.lora_a is None for part in parts])
-        self._small: Any = None
+        self._stacked_extras: Any = None
         self._projection: Projection | None = None
         self._lora_hidden: Tensor | None = None
         self._lora_hidden_grad: Tensor | None = None
@@ -152,10 +144,10 @@ class StackedLinear:
         return self._projection
 
     def _bias_and_lora(self) -> Any:
-        """Made on first use, within the layer's node, where autograd does not record it."""
-        if self._small is None:
-            self._small = (_biases(self._parts, self._dtype), *_factors(self._parts, self._dtype))
-        return self._small
+        """The stacked bias, LoRA factors and scale. They are made on first use, where autograd does not record."""
+        if self._stacked_extras is None:
+            self._stacked_extras = (_biases(self._parts, self._dtype), *_factors(self._parts, self._dtype))
+        return self._stacked_extras
 
     def release(self) -> None:
         self._projection = None
@@ -187,7 +179,7 @@ class StackedLinear:
             return self._weight_gradients(rows, upstream)
         by_part = [part.wanted() for part in parts]
         wanted = [next(filter(None, dtypes), None) for dtypes in zip(*by_part, strict=True)]
-        weight, bias, lora_a, lora_b = projection_gradients(
+        weight, bias, lora_a, lora_b = _parameter_gradients(
             rows, self.lora_hidden(rows), upstream, self._lora_hidden_grad, wanted
         )
         if len(parts) == 1:

@@ -1,10 +1,12 @@
 """A gated MLP such as SwiGLU, down(activation(gate(rows)) * up(rows)), and its gradients."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dist_pref.kernels.choices import UNPLANNED, KernelChoices
 from dist_pref.kernels.devices import why_no_hopper_kernels
 from dist_pref.kernels.layer.elementwise import elementwise_kernels
 from dist_pref.kernels.layer.linear import Projection, StackedLinear
@@ -15,19 +17,17 @@ Gradients = tuple[Tensor, list[Tensor | None]]
 
 
 class Mlp:
-    """For one call of a layer. Unless forward `keeps` the activations between the matmuls, backward recomputes them.
+    """An MLP for one call of a layer. Backward recomputes the activations between the matmuls, unless they were kept.
 
-    The projections are gate, up and down. The first two may be one, as in Phi-3.
+    `stacks` are the gate, up and down projections, grouped by the matmul that they run in.
     """
 
-    def __init__(self, projections: Sequence[Projection], activation: str, dtype: torch.dtype) -> None:
-        self.linears = [StackedLinear(parts, dtype) for parts in self._grouped(projections)]
-        self._activation = activation
+    def __init__(
+        self, stacks: Sequence[Sequence[Projection]], activation: str, dtype: torch.dtype, choices: KernelChoices
+    ) -> None:
+        self.linears = [StackedLinear(parts, dtype) for parts in stacks]
+        self._activation, self._choices = activation, choices
         self._kept: list[Tensor] = []
-
-    @staticmethod
-    def _grouped(projections: Sequence[Projection]) -> list[Sequence[Projection]]:
-        return [[projection] for projection in projections]
 
     def __call__(self, rows: Tensor, *, keeps: bool) -> Tensor:
         return self.linears[-1](self._activate(rows, keeps))
@@ -35,7 +35,7 @@ class Mlp:
     def _activate(self, rows: Tensor, keeps: bool) -> Tensor:
         outputs = [linear(rows) for linear in self.linears[:-1]]
         gates, values = outputs if len(outputs) == 2 else (half.contiguous() for half in outputs.pop().chunk(2, 1))
-        activated = elementwise_kernels(rows.device, rows.dtype).gate(gates, values, self._activation)
+        activated = elementwise_kernels(rows.device, rows.dtype, self._choices).gate(gates, values, self._activation)
         self._kept = [gates, values, activated] if keeps else []
         return activated
 
@@ -44,7 +44,7 @@ class Mlp:
         if not self._kept:
             self._activate(rows, keeps=True)
         activated_grad, down_grads = down.input_gradient(upstream), down.parameter_gradients(self._kept.pop(), upstream)
-        gates, values = elementwise_kernels(rows.device, rows.dtype).gate_backward(
+        gates, values = elementwise_kernels(rows.device, rows.dtype, self._choices).gate_backward(
             *self._kept, self._activation, activated_grad
         )
         del activated_grad, self._kept[:]
@@ -58,10 +58,6 @@ class Mlp:
 
 class _MlpOnHopper(Mlp):
     """Applies the activation inside the gate and up matmul, whose outputs reach memory only if they are kept."""
-
-    @staticmethod
-    def _grouped(projections: Sequence[Projection]) -> list[Sequence[Projection]]:
-        return [projections[:-1], projections[-1:]]
 
     def _gated_matmul(self, rows: Tensor, both: Tensor | None, upstream: Tensor | None = None) -> Tensor:
         from dist_pref.kernels.layer import gated_matmul
@@ -94,15 +90,28 @@ class _MlpOnHopper(Mlp):
         return stacked.input_gradient(both_grad), stacked.parameter_gradients(rows, both_grad) + down_grads
 
 
-def mlp_for(projections: Sequence[Projection], activation: str, dtype: torch.dtype) -> Mlp:
-    is_separate = why_no_gated_matmul(projections, projections[0].weight.device, dtype)
-    return (Mlp if is_separate else _MlpOnHopper)(projections, activation, dtype)
+def mlp_for(
+    projections: Sequence[Projection], activation: str, dtype: torch.dtype, choices: KernelChoices = UNPLANNED
+) -> Mlp:
+    """`projections` are gate, up and down. Gate and up may be one projection, as in Phi-3."""
+    is_fast = choices.allows(why_no_gated_matmul, projections[0].weight.device, dtype, fits_gated_matmul(projections))
+    return _mlp(is_fast, projections, activation, dtype, choices)
 
 
-def why_no_gated_matmul(projections: Sequence[Projection], device: torch.device, dtype: torch.dtype) -> str | None:
-    """LoRA does not affect the answer, so that a policy and its reference round alike."""
+def _mlp(is_fast: bool, projections: Sequence[Projection], *settings: Any) -> Mlp:
+    if is_fast:
+        return _MlpOnHopper([projections[:-1], projections[-1:]], *settings)
+    return Mlp([[projection] for projection in projections], *settings)
+
+
+def fits_gated_matmul(projections: Sequence[Projection]) -> bool:
+    """Ignores LoRA, so that a policy and its reference use the same kernel and round alike."""
     *first, down = projections
-    if any(projection.bias is not None for projection in first) or any(size % 8 for size in down.weight.shape):
+    return all(projection.bias is None for projection in first) and not any(size % 8 for size in down.weight.shape)
+
+
+def why_no_gated_matmul(device: torch.device, dtype: torch.dtype, mlp_fits: bool) -> str | None:
+    if not mlp_fits:
         return "our kernel needs an MLP without biases, whose sizes are multiples of 8"
     return why_no_hopper_kernels(device, dtype) or _TRIAL.fault(device, dtype)
 
@@ -113,7 +122,7 @@ def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
     for has_lora, keeps in ((False, True), (True, False)):
         factors = [(draw(8, 128) / 11, draw(128, 8) / 3) if has_lora else () for _ in range(3)]
         projections = [Projection(draw(128, 128) / 11, None, *pair) for pair in factors]
-        mlp = (_MlpOnHopper if is_fast else Mlp)(projections, "silu", draw.dtype)
+        mlp = _mlp(is_fast, projections, "silu", draw.dtype, UNPLANNED)
         tensors += [mlp(rows, keeps=keeps), mlp.backward(rows, upstream)[0]]
     return tensors
 

@@ -1,6 +1,6 @@
 """The operations that a fused layer is made of, each with a forward and a backward, and the ways to combine them.
 
-An op serves one call of a layer. It takes and returns a [tokens, ...] tensor, or a list of those.
+An op serves one call of a layer. It takes and returns a [tokens, ...] tensor, or a list of such tensors.
 """
 
 from abc import ABC, abstractmethod
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_pref.kernels.choices import UNPLANNED, KernelChoices
 from dist_pref.kernels.layer.elementwise import elementwise_kernels
 from dist_pref.kernels.layer.linear import Projection, StackedLinear
 from dist_pref.kernels.layer.mlp import Mlp, mlp_for
@@ -17,26 +18,28 @@ from dist_pref.kernels.layer.torch_impl import RmsNorm
 
 
 class Tape:
-    """What the ops of one call share."""
+    """The state that all ops of one call of a layer share. It does autograd's bookkeeping for them."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.dtype, self.kernels = dtype, elementwise_kernels(device, dtype)  # the dtype is the matmuls'
+    def __init__(self, device: torch.device, dtype: torch.dtype, choices: KernelChoices = UNPLANNED) -> None:
+        """`dtype` is the one that the matmuls compute in."""
+        self.dtype, self.choices, self.kernels = dtype, choices, elementwise_kernels(device, dtype, choices)
         self._has_backward = torch.is_grad_enabled()
         self.linears: list[StackedLinear] = []
-        # By id: the weights and other inputs that need a gradient, and those gradients.
+        # The weights and other inputs that need a gradient, and their gradients. Both are keyed by the input's id.
         self.inputs: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
-        # By name: what the layer gives besides its hidden states, and in backward the gradients of that.
+        # What the layer returns besides its hidden states, and the gradients that backward gets for those outputs.
         self.outputs: dict[str, Tensor] = {}
         self.output_grads: dict[str, Tensor] = {}
-        # If it `keeps`, forward pushes what backward will pop.
+        # While `keeps` is set, each op's forward pushes onto `kept` what its backward will pop.
         self.keeps = False
         self.kept: list[Any] = []
 
     def watch(self, tensors: Iterable[Tensor | None]) -> None:
-        for each in tensors if self._has_backward else ():
-            if each is not None and each.requires_grad:
-                self.inputs[id(each)] = each
+        if self._has_backward:
+            for each in tensors:
+                if each is not None and each.requires_grad:
+                    self.inputs[id(each)] = each
 
     def wants(self, tensor: Tensor | None) -> bool:
         return id(tensor) in self.inputs
@@ -58,15 +61,15 @@ class Op(ABC):
 
     @abstractmethod
     def backward(self, upstream: Any) -> Any:
-        """Returns the input's gradient, and adds the weights' to the tape."""
+        """Returns the input's gradient, and adds the weights' gradients to the tape."""
 
     def recompute(self, rows: Any) -> None:
-        """A forward whose result nothing reads. It needs to go only as far as backward does."""
+        """Keeps what backward needs. Nothing reads the result, so an op may skip computing it."""
         self.forward(rows)
 
 
 class Chain(Op):
-    """One after the other, leaving out any None."""
+    """Runs the ops one after the other, and skips any that is None."""
 
     def __init__(self, *ops: Op | None) -> None:
         self._ops = [op for op in ops if op]
@@ -115,7 +118,7 @@ class Sum(Branches):
 
 
 class Linear(Op):
-    """The outputs of all the projections, side by side."""
+    """Returns the outputs of all the projections, side by side."""
 
     def __init__(self, tape: Tape, projections: Sequence[Projection]) -> None:
         self._tape, self._stacked = tape, StackedLinear(projections, tape.dtype)
@@ -136,10 +139,11 @@ class Linear(Op):
 
 
 class GatedMlp(Op):
-    """With several `tiles`, it takes that many parts of the tokens in turn, and never keeps its wide activations."""
+    """With several `tiles`, the MLP takes that many parts of the tokens in turn, and keeps no wide activations."""
 
     def __init__(self, tape: Tape, projections: Sequence[Projection], activation: str, tiles: int = 1) -> None:
-        self._tape, self._mlps = tape, [mlp_for(projections, activation, tape.dtype) for _ in range(tiles)]
+        self._tape = tape
+        self._mlps = [mlp_for(projections, activation, tape.dtype, tape.choices) for _ in range(tiles)]
         self._tensors = [tensor for projection in projections for tensor in projection[:4]]
         tape.watch(self._tensors)
         tape.linears += [linear for mlp in self._mlps for linear in mlp.linears]
@@ -177,7 +181,7 @@ class GatedMlp(Op):
 
 
 class Norm(Op):
-    """Over the last axis. The result is in the matmuls' dtype."""
+    """An RMS norm over the last axis. The result is in the matmuls' dtype."""
 
     def __init__(self, tape: Tape, rms: RmsNorm) -> None:
         self._tape, self.rms = tape, rms
@@ -187,7 +191,7 @@ class Norm(Op):
         return self.of_sum(rows, None)[1]
 
     def of_sum(self, states: Tensor, branch: Tensor | None, of_branch: "Norm | None" = None) -> tuple[Tensor, Tensor]:
-        """The sum, and its norm, from one kernel. That also does the forward `of_branch`."""
+        """Returns `states + branch` and its norm, from one kernel. `of_branch` norms the branch before the sum."""
         tape = self._tape
         if of_branch:
             tape.keep(branch)
@@ -210,7 +214,7 @@ class Norm(Op):
 
 
 class SigmoidGate(Op):
-    """From [values, gates], values * sigmoid(gates). A token may have a single gate."""
+    """Maps [values, gates] to values * sigmoid(gates). A token may have a single gate for all its values."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -226,7 +230,7 @@ class SigmoidGate(Op):
 
 
 class Pick(Op):
-    """Only these tokens, which are distinct."""
+    """Selects the tokens at the given positions, which must be distinct."""
 
     def __init__(self, tokens: Tensor) -> None:
         self._tokens, self._count = tokens, 0

@@ -15,7 +15,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
-# RoPE's cosines and sines, as [tokens, columns]. The rest of a head passes unchanged.
+# RoPE's cosines and sines, as [tokens, columns]. If a head has more columns, the others are not rotated.
 Angles = Sequence[Tensor]
 
 
@@ -33,7 +33,7 @@ class RmsNorm(NamedTuple):
 class ExpertGate(NamedTuple):
     """activation(gate) * up, where an expert's first matmul gives its gates and then its ups.
 
-    With a `limit`, GPT-OSS's: the two are interleaved and clamped, and it is gate * sigmoid(alpha gate) * (up + 1).
+    A `limit` selects GPT-OSS's form: gate * sigmoid(alpha * gate) * (up + 1), with both interleaved and clamped.
     """
 
     activation: str = "silu"
@@ -44,7 +44,7 @@ class ExpertGate(NamedTuple):
 def norm(
     states: Tensor, rms: RmsNorm, dtype: torch.dtype, branch: Tensor | None = None, of_branch: RmsNorm | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`states` with `branch` added, which may have a norm of its own, and the sum's norm in `dtype`."""
+    """Returns `states + branch`, and the norm of that sum in `dtype`. `of_branch` norms the branch before the sum."""
     if branch is not None:
         states = add_normed(states, branch, of_branch) if of_branch else states + branch
     return states, (functional.rms_norm(states.float(), states.shape[-1:], None, rms.epsilon) * rms.scale()).to(dtype)
@@ -57,7 +57,7 @@ def add_normed(states: Tensor, branch: Tensor, of_branch: RmsNorm) -> Tensor:
 def norm_backward(
     states: Tensor, rms: RmsNorm, upstream: Tensor, residual_grad: Tensor | None, wants_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `states`, with that of the residual connection added, and of the weight."""
+    """Returns the gradient of `states` plus `residual_grad`, and the weight's gradient."""
     inverse = (states.float().square().mean(-1, keepdim=True) + rms.epsilon) ** -0.5
     normed, scaled = states * inverse, upstream.float() * rms.scale()
     gradient = inverse * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
@@ -77,7 +77,7 @@ def gate_backward(gates: Tensor, values: Tensor, activation: str, upstream: Tens
 
 
 def expert_gate(both: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, form: ExpertGate) -> Tensor:
-    """The gate of `both + bias[experts]`, times each row's routing weight."""
+    """Applies the gate to `both + bias[experts]`, and multiplies each row by its routing weight."""
     total = both.float() if bias is None else both.float() + bias[experts]
     if form.limit is None:
         gates, values = total.chunk(2, 1)
@@ -91,7 +91,7 @@ def expert_gate(both: Tensor, weights: Tensor, bias: Tensor | None, experts: Ten
 def expert_gate_backward(
     both: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, form: ExpertGate, upstream: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `both` and `weights`."""
+    """Returns the gradients of `both` and `weights`."""
     gated = partial(expert_gate, bias=bias, experts=experts, form=form)
     return torch.autograd.functional.vjp(gated, (both, weights), upstream)[1]
 
@@ -108,7 +108,7 @@ def _rotated(heads: Tensor, angles: Angles | None, *, backward: bool = False) ->
 
 
 def norm_rotate(heads: Tensor, rms: RmsNorm | None, angles: Angles | None) -> Tensor:
-    """Each head's norm, and then RoPE. `heads` is [tokens, heads, head_dim], with any strides but the last."""
+    """Norms each head, and then applies RoPE. `heads` is [tokens, heads, head_dim], and may be a strided view."""
     normed = norm(heads, rms, torch.float32)[1] if rms else heads
     return _rotated(normed, angles).to(heads.dtype).contiguous()
 
@@ -116,7 +116,7 @@ def norm_rotate(heads: Tensor, rms: RmsNorm | None, angles: Angles | None) -> Te
 def norm_rotate_backward(
     heads: Tensor | None, rms: RmsNorm | None, angles: Angles | None, upstream: Tensor, into: Tensor, wants_weight: bool
 ) -> Tensor | None:
-    """Returns the weight's gradient. That of `heads` (read only by a norm) goes `into` a view of their strides."""
+    """Writes the gradient of `heads` to `into`, which has their strides, and returns the weight's gradient."""
     gradient, weight_grad = _rotated(upstream, angles, backward=True), None
     if rms and heads is not None:
         gradient, weight_grad = norm_backward(heads, rms, gradient, None, wants_weight)
@@ -125,7 +125,7 @@ def norm_rotate_backward(
 
 
 def split_rotated(whole: Tensor, key_heads: int, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    """A stacked projection's [tokens, outputs] as queries, keys and values, with whole heads rotated."""
+    """Splits a stacked projection's [tokens, outputs] into queries, keys and values, and rotates the first two."""
     heads = whole.unflatten(1, (-1, cos.shape[1]))
     query, key, value = heads.split([heads.shape[1] - 2 * key_heads, key_heads, key_heads], 1)
     return [*(norm_rotate(each, None, (cos, sin)) for each in (query, key)), value.contiguous()]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dist_pref.kernels.layer.torch_impl import Angles, ExpertGate, RmsNorm
 
-# A pointer, or None for what is not wanted.
+# A pointer, or None for an input or output that is absent.
 Pointer: TypeAlias = tl.tensor
 
 # 0.5 * (1 + tanh(y)) = sigmoid(2y), so GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
@@ -52,7 +52,7 @@ def _norm_scale(Weight: Pointer, column: tl.tensor, WIDTH: tl.constexpr, OFFSET:
 def _norm_gradients(
     states: tl.tensor, scale: tl.tensor, upstream: tl.tensor, is_row: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """That of the states, and each row's share of the weight's."""
+    """Returns the states' gradient, and each row's share of the weight's gradient."""
     scaled = upstream * scale
     overlap = tl.sum(scaled * states, 1)[:, None] / WIDTH
     inverse = tl.where(is_row, _inverse_rms(states, epsilon, WIDTH), 0.0)
@@ -121,7 +121,7 @@ def _sum_rows_kernel(Parts: Pointer, Total: Pointer, rows: tl.tensor, WIDTH: tl.
 
 @triton.jit
 def gate_sigmoid(gates: tl.tensor, IS_GELU: tl.constexpr) -> tl.tensor:
-    """Both activations are x times this."""
+    """SiLU and GELU are both `gates` times this sigmoid."""
     return tl.sigmoid(gates * (GELU_LINEAR + GELU_CUBIC * gates * gates) if IS_GELU else gates)
 
 
@@ -183,7 +183,7 @@ def _expert_gate_kernel(
     WeightsGrad: Pointer, INNER: tl.constexpr, COLUMNS: tl.constexpr, IS_GELU: tl.constexpr, LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per row. Given `Upstream`, its `Output` is the gradient of `Both`."""
+    """One program per row. If `Upstream` is given, this is the backward, and `Output` is the gradient of `Both`."""
     IS_CLAMPED: tl.constexpr = LIMIT is not None
     row = tl.program_id(0).to(tl.int64)
     weight, weight_grad = tl.load(Weights + row).to(tl.float32), tl.zeros((COLUMNS,), tl.float32)
@@ -194,7 +194,7 @@ def _expert_gate_kernel(
             biases = _read_pair(Bias + tl.load(Experts + row) * (2 * INNER), start, INNER, COLUMNS, IS_CLAMPED)
             gates, values = gates + biases[0], values + biases[1]
         if IS_CLAMPED:
-            # Unlike `minimum` and `maximum`, these keep a NaN.
+            # Unlike `minimum` and `maximum`, `where` keeps a NaN.
             is_gate_cut, is_value_cut = gates > LIMIT, tl.abs(values) > LIMIT
             gates = tl.where(is_gate_cut, LIMIT, gates)
             values = tl.where(is_value_cut, tl.where(values > 0, LIMIT, -LIMIT), values) + 1
@@ -220,7 +220,7 @@ def _expert_gate_kernel(
 
 @triton.jit
 def _partners(column: tl.tensor, HALF: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """The column that RoPE mixes with each. They come in unbroken runs, which the compiler cannot see."""
+    """The column that RoPE mixes with each column. The hints tell the compiler that partners are contiguous."""
     partner = tl.where(column < HALF, column + HALF, column - HALF)
     return tl.max_contiguous(tl.multiple_of(partner, [1, RUN]), [1, RUN])
 
@@ -290,7 +290,7 @@ def _move_heads(
     Whole: Pointer, Part: Pointer, Cos: Pointer, Sin: Pointer, HEADS: tl.constexpr, HALF: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Applies RoPE to one token's heads. Without angles it copies them."""
+    """Applies RoPE to one token's heads, or just copies the heads if there are no angles."""
     Part += tl.program_id(0).to(tl.int64) * (2 * HALF * HEADS)
     States, Output = Part if BACKWARD else Whole, Whole if BACKWARD else Part
     column = tl.arange(0, COLUMNS)[None, :]
@@ -315,7 +315,7 @@ def _rotate_stacked_kernel(
     Whole: Pointer, Query: Pointer, Key: Pointer, Value: Pointer, Cos: Pointer, Sin: Pointer, QUERY_HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Forward takes a token's queries, keys and values out of `Whole`, and backward puts their gradients in."""
+    """Forward takes a token's queries, keys and values out of `Whole`. Backward writes their gradients into it."""
     start = tl.program_id(0).to(tl.int64) * (2 * HALF)
     Cos, Sin, Queries = Cos + start, Sin + start, Whole + start * (QUERY_HEADS + 2 * KEY_HEADS)
     Keys, Values = Queries + 2 * HALF * QUERY_HEADS, Queries + 2 * HALF * (QUERY_HEADS + KEY_HEADS)
@@ -367,7 +367,7 @@ def norm_backward(
 
 
 def _weight_gradient(parts: Tensor | None, weight: Tensor | None) -> Tensor | None:
-    """torch's own sum over rows takes several times as long on these shapes, and the cast another launch."""
+    """Sums the programs' parts. torch's sum is several times slower on these shapes, and needs a separate cast."""
     if parts is None or weight is None:
         return None
     (rows, width), total = parts.shape, torch.empty_like(weight)
@@ -395,7 +395,7 @@ def gate_backward(gates: Tensor, values: Tensor, activation: str, upstream: Tens
 
 
 def stacked_gate_backward(both: Tensor, activation: str, upstream: Tensor) -> Tensor:
-    """From gates and values as [2, tokens, inner], their gradients as [tokens, 2, inner], for a stacked projection."""
+    """Takes gates and values as [2, tokens, inner], and returns their gradients as [tokens, 2, inner]."""
     gates, values = both.unbind()
     gradients = gates.new_empty(gates.shape[0], 2, gates.shape[1])
     _gate_backward(gates, values, activation, upstream, gradients.unbind(1), 2 * gates.shape[1])

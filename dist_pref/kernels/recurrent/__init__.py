@@ -1,1 +1,1 @@
-"""Short convolutions and linear recurrences over a packed row, in which each answer goes on from its prompt's state."""
+"""Short convolutions and linear recurrences over a packed row. Each answer continues from its prompt's state."""

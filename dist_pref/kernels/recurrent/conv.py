@@ -5,14 +5,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dist_pref.kernels.choices import UNPLANNED, KernelChoices
 from dist_pref.kernels.devices import why_no_triton
 from dist_pref.kernels.recurrent.forks import Forks, MixerKind
 from dist_pref.kernels.trials import Draw, Trial
 
 
-def convolve(states: Tensor, weight: Tensor, bias: Tensor | None, forks: Forks, *, with_silu: bool) -> Tensor:
+def convolve(
+    states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    forks: Forks,
+    *,
+    with_silu: bool,
+    choices: KernelChoices = UNPLANNED,
+) -> Tensor:
     """sum(states[forks.taps] * weight.T) + bias, for [tokens, channels] and a [channels, width] weight."""
-    is_fast = not why_plain_convolution(states.device, states.dtype)
+    is_fast = choices.allows(why_plain_convolution, states.device, states.dtype)
     return _convolve(is_fast, states, weight, bias, forks, with_silu)
 
 

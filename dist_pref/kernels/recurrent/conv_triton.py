@@ -13,7 +13,7 @@ from dist_pref.kernels.recurrent.forks import Forks
 Pointer: TypeAlias = tl.tensor
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(128)
-# How many tiles of rows a program takes in backward. It writes one partial sum of the weight's gradient for them.
+# In backward, a program takes this many tiles of rows, and writes one partial sum of the weight's gradient.
 ROUNDS = tl.constexpr(8)
 
 
@@ -45,7 +45,7 @@ def _convolve_kernel(
     States: Pointer, stride: tl.tensor, Tables: Pointer, tables: tl.tensor, Weight: Pointer, Bias: Pointer,
     Output: Pointer, rows: tl.tensor, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, WITH_SILU: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With the readers for tables, it gives the input's gradient."""
+    """With `Forks.taps` as `Tables` this is the forward. With `Forks.readers` it gives the input's gradient."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = _weighted_taps(States, stride, Tables, Weight, Bias, row, column, rows, CHANNELS, WIDTH)
@@ -63,7 +63,7 @@ def _sum_gradient_kernel(
     SumGrad: Pointer, Parts: Pointer, rows: tl.tensor, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
     SLOTS: tl.constexpr, WITH_SILU: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradient before the activation. `Parts` is [programs, SLOTS, CHANNELS]: each tap's, and then the bias's."""
+    """Writes the gradient before the activation. `Parts` gets partial sums of each tap's and the bias's gradient."""
     program = tl.program_id(0).to(tl.int64)
     column, slot = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, SLOTS)[:, None]
     parts = tl.zeros((SLOTS, COLUMNS), tl.float32)

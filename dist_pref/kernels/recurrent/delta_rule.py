@@ -1,8 +1,8 @@
 """The gated delta rule on a packed row, from the stages of fla's chunked kernels.
 
-Only the stage that carries the state from chunk to chunk must finish the prompts before the answers, or in backward
-the answers before the prompts. It first runs on those alone. Then every stage runs once over all the sequences, which
-takes half the launches of two whole calls; on rows of ordinary length, launches set the pace.
+Only one stage, which carries the state from chunk to chunk, must finish the prompts before the answers. So that stage
+first runs on the prompts alone (in backward, on the answers). Then every stage runs once over all the sequences. This
+takes half the launches of two whole calls, and on rows of ordinary length the launches take most of the time.
 """
 
 import math
@@ -25,7 +25,7 @@ def _carrying(sequences: Sequences) -> dict[str, Any]:
 
 
 class DeltaRule(torch.autograd.Function):
-    """Takes `scan`'s tensors. The stages' arguments have the names of Yang et al. 2024, arXiv:2412.06464."""
+    """Takes the tensors of `scan.scan`. Variables are named as in Yang et al. 2024, arXiv:2412.06464."""
 
     @staticmethod
     def forward(ctx: Any, forks: Forks, *tensors: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class DeltaRule(torch.autograd.Function):
         fla, layout = private.delta_rule_stages(), _layout(forks.sequences)
         inputs = q, k, w, do, fla.local_value_gradient(q, k, do, g, scale=1.0, **layout), g
         of_finals = h.new_zeros(len(forks.sequences.lengths), *h.shape[2:], dtype=torch.float32)
-        # It reads only the shape of `h0`.
+        # `state_gradients` reads only the shape of `h0`.
         shaped = of_finals[: len(forks.prompt_of_answer)]
         of_initial = fla.state_gradients(*inputs, h0=shaped, scale=1.0, **_carrying(forks.answers))[1]
         of_finals.index_add_(0, forks.prompt_of_answer, of_initial)

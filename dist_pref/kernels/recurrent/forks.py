@@ -35,8 +35,8 @@ class Sequences(NamedTuple):
     """Sequences that lie end to end."""
 
     lengths: list[int]
-    # fla's `cu_seqlens`; its `chunk_indices`, which are each chunk's sequence and its number within that; and its
-    # `chunk_offsets`.
+    # In fla's terms, `starts` is `cu_seqlens`, `chunks` is `chunk_indices` (each chunk's sequence and its number within
+    # that sequence), and `first_chunks` is `chunk_offsets`.
     starts: Tensor
     host_starts: Tensor
     chunks: Tensor
@@ -54,18 +54,18 @@ class Sequences(NamedTuple):
 class Forks:
     """A scan takes the tokens in *scan order*: all the prompts, and then all the answers.
 
-    The convolution reads the row and writes in that order, if a scan follows it. In its tables, -1 is no token.
+    If a scan follows the convolution, the convolution writes in scan order. In its tables, -1 means no token.
     """
 
     order: Tensor  # for each token in scan order, its position in the row
-    places: Tensor  # the inverse
+    places: Tensor  # the inverse of `order`
     prompts: Sequences
-    answers: Sequences  # for the gated delta rule, from where the prompts end; otherwise from 0
-    sequences: Sequences  # both
+    answers: Sequences  # their `starts` count from the prompts' end for the gated delta rule, and otherwise from 0
+    sequences: Sequences  # the prompts and then the answers
     prompt_of_answer: Tensor
     # [outputs, width]: the position that each output multiplies by each of the convolution's weights.
     taps: Tensor
-    # [answers of an example, positions, width]: the inverse. A prompt's last tokens are read by each of its answers.
+    # [answers of an example, positions, width]: the inverse of `taps`. Every answer reads its prompt's last tokens.
     readers: Tensor
 
     @classmethod
@@ -105,7 +105,7 @@ class Forks:
 
 
 class _Permutation(torch.autograd.Function):
-    """Its backward is a gather too. That of `index_select` fills in zeros and then adds atomically."""
+    """Like `index_select`, but its backward is a gather too, instead of a fill with zeros and atomic additions."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor, inverse: Tensor) -> Tensor:

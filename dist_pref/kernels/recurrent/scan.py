@@ -5,7 +5,7 @@
     state += outer(key, value)                           Mamba-2: Dao and Gu 2024, arXiv:2405.21060
     output = query @ state
 
-fla's kernels run them where they can. Otherwise plain torch does, by the same chunked method.
+The kernels of fla (flash-linear-attention) run these where they can. Elsewhere plain torch uses the same method.
 """
 
 import functools
@@ -19,26 +19,35 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_pref import private
+from dist_pref.kernels.choices import UNPLANNED, KernelChoices
 from dist_pref.kernels.devices import why_no_triton
 from dist_pref.kernels.recurrent.delta_rule import DeltaRule
 from dist_pref.kernels.recurrent.forks import CHUNK, Forks, MixerKind, ScanKind, Sequences
 from dist_pref.kernels.trials import Draw, Trial
 
-# From the sequences, their initial states or None, and `scan`'s tensors: the outputs, and the final states.
+# Takes the sequences, their initial states or None, and `scan`'s tensors. Returns the outputs and the final states.
 Implementation = Callable[..., tuple[Tensor, Tensor]]
-# fla would time up to 48 launch settings for each kernel, which takes minutes. It gets the one nearest to these.
+# fla would spend minutes timing up to 48 launch settings for each kernel. Instead it gets the setting nearest to this.
 _LAUNCH = {"num_warps": 4, "num_stages": 2, "BK": 64, "BV": 64}
 
 
-def scan(forks: Forks, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None) -> Tensor:
-    """In scan order. The first three are [tokens, heads, dim], and the others [tokens, heads]. Mamba-2 has no beta."""
+def scan(
+    forks: Forks,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None,
+    choices: KernelChoices = UNPLANNED,
+) -> Tensor:
+    """Tokens are in scan order. Q, K and V are [tokens, heads, dim], the gates [tokens, heads]. Mamba-2 has no beta."""
     (_, heads, value_dim), (_, key_heads, key_dim) = value.shape, key.shape
     kind = ScanKind("Mamba-2" if beta is None else "gated delta rule", heads, key_heads, key_dim, value_dim)
-    is_fast = not why_plain_scan(kind, value.device, value.dtype)
+    is_fast = choices.allows(why_plain_scan, value.device, value.dtype, kind)
     return _scan(is_fast, forks, query, key, value, log_decay, *([] if beta is None else [beta]))
 
 
-def why_plain_scan(kind: ScanKind, device: torch.device, dtype: torch.dtype) -> str | None:
+def why_plain_scan(device: torch.device, dtype: torch.dtype, kind: ScanKind) -> str | None:
     return why_no_fla(device, dtype) or _TRIAL.fault(device, dtype, kind)
 
 
@@ -87,7 +96,7 @@ def _mamba(
 
 @functools.cache
 def _import_fla() -> Callable[..., tuple[Tensor, Tensor]]:
-    """Returns Mamba-2's kernel."""
+    """Imports fla, turns its autotuning off, and returns its kernel for Mamba-2."""
     from fla.ops.simple_gla import chunk_simple_gla
 
     private.delta_rule_stages()
@@ -122,7 +131,7 @@ def _one_sequence(state: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
     between = (since_start - since_start.mT).masked_fill(index[:, None] < index, -torch.inf).exp()
     from_start, to_end = since_start.exp(), between[:, :, -1:]
 
-    # Each token writes `value - erased @ state`, where `state` is that at the start of its chunk.
+    # Each token writes `value - erased @ state`, where `state` is the state at the start of its chunk.
     erased: list[Tensor | None] = [None] * len(value)
     if beta:
         overlaps, wanted = beta[0] * (key @ key.mT) * between, beta[0] * torch.cat([value, key * from_start], 3)
@@ -138,7 +147,7 @@ def _one_sequence(state: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _trial_results(is_fast: bool, draw: Draw, kind: ScanKind) -> list[Tensor]:
-    """With the model's own head sizes and dtypes, so that the steps reuse what it compiles."""
+    """Uses the model's own head sizes and dtypes, so that training reuses the kernels that the trial compiles."""
     forks, tokens = Forks.of(np.array([[150, 70, 1, 0], [3, 64, 0, 130]]), MixerKind(0, 1, kind), draw.device), 418
     query, key = functional.normalize(draw(2, tokens, kind.key_heads, kind.key_dim), dim=3)
     log_decay, beta = functional.logsigmoid(draw(tokens, kind.heads).float() + 4), draw(tokens, kind.heads).sigmoid()

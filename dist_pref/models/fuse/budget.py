@@ -17,7 +17,7 @@ from torch import nn
 from dist_pref.backends.traits import Traits
 from dist_pref.common.host import leave_room_outside_torch
 from dist_pref.models.options import ModelOptions
-from dist_pref.models.score.attention import Keeps, PackedRow
+from dist_pref.models.score.row import Keeps, PackedRow
 
 GIB = 2**30
 # This much is left free for what is not counted: workspaces, the loss, and memory outside torch's allocator.

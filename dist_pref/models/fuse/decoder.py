@@ -11,36 +11,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dist_pref.common.forwards import wrap_forward
 from dist_pref.kernels.devices import matmul_dtype
 from dist_pref.kernels.layer.attention import KEY, VALUE
 from dist_pref.kernels.layer.decoder import DecoderLayer, Sublayer
-from dist_pref.kernels.layer.elementwise import why_plain_expert_gate
-from dist_pref.kernels.layer.experts import ROUTER_LOGITS, why_no_grouped_matmul
+from dist_pref.kernels.layer.experts import ROUTER_LOGITS
 from dist_pref.kernels.layer.linear import make_adjacent
-from dist_pref.kernels.layer.mlp import why_no_gated_matmul
 from dist_pref.kernels.layer.ops import Tape
 from dist_pref.models.fuse.budget import TokenBytes
 from dist_pref.models.fuse.families import family_of
 from dist_pref.models.fuse.graphs import LayerCall
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.fuse.linear import as_projection
-from dist_pref.models.fuse.parts import AttentionPart, Call, ExpertsPart, MlpPart, NormPart
+from dist_pref.models.fuse.parts import AttentionPart, Call, MlpPart, NormPart
 from dist_pref.models.options import ModelOptions
-from dist_pref.models.score.attention import Keeps, PackedMask, PackedRow, running_row
+from dist_pref.models.score.attention import PackedMask
+from dist_pref.models.score.row import Keeps, PackedRow, running_row
 
 
 class FusedLayer:
-    """A layer of a known family, read as its parts."""
+    """Runs one layer of a known family, with the ops of its `parts`."""
 
     def __init__(self, layer: Any, *, mlp_tiles: int = 1, offloads: bool = False) -> None:
         self._mlp_tiles, self._offloads = mlp_tiles, offloads
         family = family_of(layer)
         assert family
-        self._layer, habits = layer, family.habits
+        self._layer, variant = layer, family.variant
         forms = [form for form in family.sublayers if form.applies(layer)]
-        self.parts = [form.part(layer, habits) for form in forms]
+        self.parts = [form.part(layer, variant) for form in forms]
         self._norms = [
-            [NormPart(getattr(layer, name), habits) if name else None for name in (form.norm, form.post_norm)]
+            [NormPart(getattr(layer, name), variant) if name else None for name in (form.norm, form.post_norm)]
             for form in forms
         ]
         self.attends, self._is_scaled = isinstance(self.parts[0], AttentionPart), hasattr(layer, "layer_scalar")
@@ -48,10 +48,8 @@ class FusedLayer:
     def __call__(
         self, row: PackedRow, states: Tensor, arguments: Mapping[str, Any], only: Tensor | None, keeps: Keeps
     ) -> Tensor:
-        recomputes = keeps is not Keeps.EVERYTHING
-        layer = self._layer_of(
-            Call(Tape(states.device, matmul_dtype(states)), row, arguments, only, self._mlp_tiles, keeps)
-        )
+        recomputes, tape = keeps is not Keeps.EVERYTHING, Tape(states.device, matmul_dtype(states), row.kernels)
+        layer = self._layer_of(Call(tape, row, arguments, only, self._mlp_tiles, keeps))
         # A node that recomputes saves only its input.
         with torch.autograd.graph.save_on_cpu(pin_memory=True) if self._offloads and recomputes else nullcontext():
             states, outputs = layer.run(states, recomputes=recomputes)
@@ -63,17 +61,18 @@ class FusedLayer:
         return self._scaled(states)
 
     def replayed(self, row: PackedRow, states: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
-        """The same from a CUDA graph, or None if there is none for this call."""
+        """Runs the layer from a CUDA graph. Returns None if there is no graph for this call."""
         first: Any = self.parts[0]
         dtype = matmul_dtype(states)
         if not (row.replay and self.can_be_graphed and (inputs := first.row_inputs(row, arguments, dtype))):
             return None
-        projections = [as_projection(linear) for part in self.parts for stack in part.stacks for linear in stack]
+        projections = [projection for part in self.parts for projection in part.projections()]
         norms = [norm.rms().weight for pair in self._norms for norm in pair if norm]
         weights = [*(each for projection in projections for each in projection[:4]), *norms, *first.vectors()]
 
-        def build(stand_in: Callable[[Tensor], Tensor]) -> DecoderLayer:
-            return self._layer_of(Call(Tape(states.device, dtype), row, arguments, None, 1, Keeps.EVERYTHING, stand_in))
+        def build(placeholder: Callable[[Tensor], Tensor]) -> DecoderLayer:
+            tape = Tape(states.device, dtype, row.kernels)
+            return self._layer_of(Call(tape, row, arguments, None, 1, Keeps.EVERYTHING, placeholder))
 
         row_tensors, of_attention = inputs
         constants = of_attention, *(projection.scale for projection in projections)
@@ -93,10 +92,10 @@ class FusedLayer:
 
     @functools.cached_property
     def can_be_graphed(self) -> bool:
-        """Experts and recurrent layers have shapes that change with the data."""
+        """False for experts and recurrent layers, whose shapes change with the data, and for 4-bit weights."""
         first, *others = self.parts
         is_dense = isinstance(first, AttentionPart) and first.is_self_contained and list(map(type, others)) == [MlpPart]
-        weights = [as_projection(linear).weight for part in self.parts for stack in part.stacks for linear in stack]
+        weights = [projection.weight for part in self.parts for projection in part.projections()]
         return is_dense and self._mlp_tiles == 1 and all(isinstance(weight, Tensor) for weight in weights)
 
     @property
@@ -105,7 +104,7 @@ class FusedLayer:
 
     def token_bytes(self, states: torch.dtype, dtype: torch.dtype) -> TokenBytes:
         """`states` is the dtype of the residual stream, and `dtype` that of the matmuls."""
-        # The states between sublayers, and what their ops take and keep.
+        # A layer keeps the states between its sublayers, and what the sublayers' ops take and keep.
         values = sum(part.kept_values for part in self.parts)
         values += sum(1 + bool(after) for _, after in self._norms) * self.width
         everything = (len(self.parts) - 1) * self.width * states.itemsize + values * dtype.itemsize
@@ -115,24 +114,16 @@ class FusedLayer:
         everything -= in_mlps * (self._mlp_tiles > 1)
         return TokenBytes(self.width * states.itemsize, attended, everything, with_gradients)
 
-    def why_no_kernels(self, device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-        """For each fast kernel that only some families use: why this layer's does not run, or None."""
-        reasons = {}
-        for part in self.parts:
-            if isinstance(part, MlpPart):
-                reasons["gated matmul"] = why_no_gated_matmul(part.projections(), device, dtype)
-            elif isinstance(part, ExpertsPart):
-                reasons["experts' gate"] = why_plain_expert_gate(device, dtype)
-                why_no_grouped_matmul(device, dtype)  # its trial warns if it fails
-        return reasons
-
     def repack_weights(self, frozen_dtype: torch.dtype | None, *, runs_fused: bool) -> None:
-        """For weights that no backend manages. Frozen matrices go to `frozen_dtype`, to which autocast would round
-        them on every use. Matrices that run as one matmul go into one buffer."""
+        """Rearranges the weights for speed. Call it only if no backend manages their memory.
+
+        Frozen matrices are cast to `frozen_dtype` once, instead of by autocast on every use. Matrices that run as one
+        matmul move into one buffer.
+        """
         for part in self.parts:
-            for weight in part.matrices() if frozen_dtype else ():
+            for weight in part.matrices():
                 # Autocast leaves transformers' own grouped matmuls alone.
-                if not weight.requires_grad and (runs_fused or weight.ndim == 2):
+                if frozen_dtype and not weight.requires_grad and (runs_fused or weight.ndim == 2):
                     weight.data = weight.data.to(frozen_dtype)
             for stack in part.stacks:
                 weights = [as_projection(linear).weight for linear in stack]
@@ -140,10 +131,10 @@ class FusedLayer:
                     make_adjacent(weights)
 
 
-def modules_after_skip(model: Any, last_layer: nn.Module) -> list[nn.Module]:
-    """Those whose hooks would see the stale states of the skipped positions."""
+def modules_after_skip(model: Any, last_layer: nn.Module, head: nn.Module) -> list[nn.Module]:
+    """The modules whose hooks would see stale states at the positions that the last layer skips."""
     norms = [module for name, module in model.model.named_children() if name.endswith("norm")]
-    return [last_layer, *norms, model.model, model.lm_head]
+    return [last_layer, *norms, model.model, head]
 
 
 def fuse_layers(
@@ -152,8 +143,7 @@ def fuse_layers(
     fused = [FusedLayer(layer, mlp_tiles=options.mlp_tiles, offloads=options.activation_offloading) for layer in layers]
     for following, (layer, ours) in enumerate(zip(layers[::-1], fused[::-1], strict=True)):
         guard.watch(module for module in layer.modules() if module is not layer)
-        skips = last_skips_prompt and not following
-        layer.forward = functools.partial(_fused, ours, guard, following, skips, layer.forward)
+        wrap_forward(layer, _fused, ours, guard, following, last_skips_prompt and not following)
     return fused
 
 
@@ -172,7 +162,7 @@ def _fused(
     if row is None or len(args) not in (1, 2) or not has_usual_mask or guard.falls_back:
         return forward(*args, **kwargs)  # a padded batch, or a forward that is not ours, as in generation
     arguments = {"per_layer_input": args[-1], **kwargs}  # only Gemma 4 has it
-    # The last layer's shapes depend on which tokens are scored.
+    # The last layer has no graph, since its shapes depend on which tokens are scored.
     if row.replay and following and (replayed := layer.replayed(row, args[0], arguments)) is not None:
         return replayed
     only = row.needed_positions if skips_prompt else None

@@ -1,6 +1,6 @@
 """The families whose decoder layers run fused, each as a row that names its sublayers.
 
-They are listed by name, since a short probe would not see what a family does only at far positions or large values.
+Families are listed by name, since a short probe would miss what one does only at far positions or large values.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from dist_pref.models.fuse import parts
-from dist_pref.models.fuse.parts import Habits, Part
+from dist_pref.models.fuse.parts import LayerVariant, Part
 from dist_pref.models.score.mixers import mixer_of
 
 
 class SublayerForm(NamedTuple):
-    """states + post_norm(part(norm(states))). The norms are named as in the layer."""
+    """states + post_norm(part(norm(states))). `norm` and `post_norm` are names of the layer's attributes."""
 
     norm: str | None
-    part: Callable[[Any, Habits], Part]
+    part: Callable[[Any, LayerVariant], Part]
     post_norm: str | None = None
     applies: Callable[[Any], bool] = lambda layer: True
 
 
-def _token_mixing(layer: Any, habits: Habits) -> Part:
+def _token_mixing(layer: Any, variant: LayerVariant) -> Part:
     mixer = next(filter(None, map(mixer_of, layer.children())), None)
-    return parts.MixerPart(mixer) if mixer else parts.AttentionPart(layer.self_attn, habits)
+    return parts.MixerPart(mixer) if mixer else parts.AttentionPart(layer.self_attn, variant)
 
 
-def _feed_forward(layer: Any, habits: Habits) -> Part:
+def _feed_forward(layer: Any, variant: LayerVariant) -> Part:
     block = layer.mlp if hasattr(layer, "mlp") else layer.feed_forward
     return parts.MixturePart(block) if hasattr(block, "experts") else parts.MlpPart(block)
 
@@ -46,34 +46,35 @@ _GEMMA_4 = (
         None, parts.PerLayerInputPart, "post_per_layer_input_norm", lambda layer: layer.hidden_size_per_layer_input
     ),
 )
-_GEMMA, _QWEN_HYBRID = Habits(norm_offset=1.0), Habits(norm_offset=1.0, rope="partial", gates_attention=True)
+_GEMMA = LayerVariant(norm_offset=1.0)
+_QWEN_HYBRID = LayerVariant(norm_offset=1.0, rope="partial", gates_attention=True)
 
 
 class Family(NamedTuple):
     prefix: str  # of the layer's class name
     sublayers: Sequence[SublayerForm] = _PRE_NORM
-    habits: Habits = Habits()
+    variant: LayerVariant = LayerVariant()
 
 
-# By transformers' folder.
+# Keyed by the family's folder in transformers/models.
 _FAMILIES = {
-    "gemma": Family("Gemma", habits=_GEMMA),
+    "gemma": Family("Gemma", variant=_GEMMA),
     "gemma2": Family("Gemma2", _BOTH_NORMS, _GEMMA._replace(caps_attention=True)),
     "gemma3": Family("Gemma3", _BOTH_NORMS, _GEMMA),
     "gemma4": Family("Gemma4Text", _GEMMA_4),
-    "gpt_oss": Family("GptOss", habits=Habits(rope="paired")),
+    "gpt_oss": Family("GptOss", variant=LayerVariant(rope="paired")),
     "lfm2": Family("Lfm2", (SublayerForm("operator_norm", _token_mixing), SublayerForm("ffn_norm", _feed_forward))),
     "llama": Family("Llama"),
     "mistral": Family("Mistral"),
     "olmo2": Family("Olmo2", _POST_NORM),
     "olmo3": Family("Olmo3", _POST_NORM),
-    "phi3": Family("Phi3", habits=Habits(rope="partial")),
+    "phi3": Family("Phi3", variant=LayerVariant(rope="partial")),
     "qwen2": Family("Qwen2"),
     "qwen3": Family("Qwen3"),
-    "qwen3_5": Family("Qwen3_5", habits=_QWEN_HYBRID),
-    "qwen3_5_moe": Family("Qwen3_5Moe", habits=_QWEN_HYBRID),
+    "qwen3_5": Family("Qwen3_5", variant=_QWEN_HYBRID),
+    "qwen3_5_moe": Family("Qwen3_5Moe", variant=_QWEN_HYBRID),
     "qwen3_moe": Family("Qwen3Moe"),
-    "qwen3_next": Family("Qwen3Next", habits=_QWEN_HYBRID),
+    "qwen3_next": Family("Qwen3Next", variant=_QWEN_HYBRID),
     "qwen3_vl": Family("Qwen3VLText"),
 }
 _BY_FILE = {f"transformers.models.{key}.modeling_{key}": family for key, family in _FAMILIES.items()}
@@ -85,5 +86,5 @@ def family_of(layer: nn.Module) -> Family | None:
 
 
 def is_plain_causal_lm(model: nn.Module) -> bool:
-    """In these, the last layer's output goes only to a norm and the head, which treat each token separately."""
+    """Whether the last layer's output goes only to a norm and the head, which both treat each token separately."""
     return type(model).__module__ in _BY_FILE and type(model).__name__.endswith("ForCausalLM")

@@ -1,4 +1,4 @@
-"""Notices when fused code would skip something that has been done to a module since the plan was made."""
+"""Notices changes to a module, made after planning, that the fused code would ignore."""
 
 import logging
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 class FallbackGuard:
-    """Sends a model back to its own code while a fused module has a hook, or peft has merged or disabled it.
+    """Sends a model back to its own code while a fused module has a hook, or a merged or disabled adapter.
 
     The two paths produce their gradients in different orders, and ZeRO reduces them as they come. So all ranks fall
     back together, and only between forwards.
@@ -40,7 +40,7 @@ class FallbackGuard:
                 self._lora_layers.add(module)
 
     def agree(self, world: World) -> None:
-        """Every rank calls it before each forward."""
+        """Updates `falls_back`. Every rank calls this before each forward."""
         fell_back, self.falls_back = self.falls_back, bool(self._tables) and world.any(self._sees_change())
         if self.falls_back and not fell_back:
             logger.warning(

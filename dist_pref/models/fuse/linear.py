@@ -9,6 +9,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from dist_pref import private
+from dist_pref.common.forwards import wrap_forward
 from dist_pref.kernels.devices import matmul_dtype
 from dist_pref.kernels.layer.linear import PackedWeight, Projection, adapted_linear
 from dist_pref.models.fuse.guard import FallbackGuard, has_hooks
@@ -18,7 +19,7 @@ _ADAPTABLE = ("weight", "gate_up_proj", "down_proj")
 
 
 def is_projection(module: Any) -> bool:
-    """Whether its weights determine all that it does: no hook, dropout or variant such as DoRA."""
+    """Whether the module's weights determine all that it does: it has no hook, dropout or variant such as DoRA."""
     if has_hooks(module):
         return False
     if not (type(module) is lora.Linear or private.is_instance(module, "peft.tuners.lora.bnb.Linear4bit")):
@@ -35,7 +36,7 @@ def is_projection(module: Any) -> bool:
 
 
 def as_projection(module: Any) -> Projection:
-    """With its active adapter, and the weights that a sharding wrapper shows at this moment."""
+    """Reads the module with its active adapter, and with the weights that a sharding wrapper shows right now."""
     if type(module) is nn.Linear:
         return Projection(module.weight, module.bias)
     if isinstance(module, lora.LoraLayer):
@@ -60,7 +61,7 @@ def _adapted(plain: Projection, layer: Any) -> Projection:
 
 
 def unwrap_parameter_lora(module: Any) -> nn.Module:
-    """What lies within peft's wrappers of one parameter each, as far as `parameter_projection` can read them."""
+    """Strips peft's `ParamWrapper`s off a module, as far as `parameter_projection` can read them."""
     while type(module) is lora.ParamWrapper and len(module.active_adapters) <= 1:
         if module.merged or module.disable_adapters or module.parameter_name not in _ADAPTABLE:
             break
@@ -73,7 +74,7 @@ def base_of(module: Any) -> Any:
 
 
 def parameter_projection(module: Any, weight: str, bias: str) -> Projection:
-    """Of a module that holds its weights as bare parameters, as routers and experts do. The factors are peft's."""
+    """Reads a module whose weights are bare parameters, such as a router or experts. Factors keep peft's layout."""
     base = base_of(module)
     plain = Projection(getattr(base, weight), getattr(base, bias, None))
     while module is not base and module.parameter_name != weight:
@@ -90,12 +91,12 @@ def can_fuse_lora(module: nn.Module) -> bool:
 def fuse_lora(modules: Iterable[nn.Module], guard: FallbackGuard) -> None:
     for module in modules:
         guard.watch(module.modules())
-        module.forward = partial(_fused, module, guard, module.forward)
+        wrap_forward(module, _fused, module, guard)
 
 
 def _fused(layer: Any, guard: FallbackGuard, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     projection = as_projection(layer)
-    is_off = layer.merged or layer.disable_adapters  # also in a forward that is not ours, as in generation
+    is_off = layer.merged or layer.disable_adapters  # the guard does not see this during generation
     if len(args) != 1 or kwargs or projection.lora_a is None or is_off or guard.falls_back:
         return forward(*args, **kwargs)
     (states,) = args

@@ -1,11 +1,9 @@
-"""Speeds up the RMS norms, gated MLPs and RoPE of any model, each only if it is seen to be the usual one.
+"""Speeds up the RMS norms, gated MLPs and RoPE of any model, each only if a check shows it to be the usual form.
 
-Every module that has weights is still called, so these suit any backend. None of the checks reads a weight.
+Every module that has weights is still called, so this works under any backend. No check reads a weight's values.
 """
 
 import functools
-import inspect
-import types
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -14,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from dist_pref import private
+from dist_pref.common.forwards import globals_of_forward, replace_globals_of_forward, wrap_forward
+from dist_pref.kernels.choices import UNPLANNED, KernelChoices
 from dist_pref.kernels.layer.elementwise import gate, rotate
 from dist_pref.kernels.layer.torch_impl import ACTIVATIONS
 from dist_pref.parallel.wrappers import replaced_forward
@@ -28,9 +27,9 @@ Rope = Callable[..., tuple[Tensor, Tensor]]
 
 
 class FusedParts(NamedTuple):
-    """By module name."""
+    """The modules that passed their checks, by name."""
 
-    norms: Mapping[str, float]  # each one's epsilon
+    norms: Mapping[str, float]  # each norm's epsilon
     gates: Mapping[str, str]  # each MLP's activation
     ropes: tuple[str, ...]  # attention modules
 
@@ -44,17 +43,16 @@ def find_parts(model: nn.Module, device: torch.device) -> FusedParts:
     )
 
 
-def fuse_parts(model: nn.Module, parts: FusedParts) -> None:
+def fuse_parts(model: nn.Module, parts: FusedParts, kernels: KernelChoices = UNPLANNED) -> None:
     for name, epsilon in parts.norms.items():
         norm = model.get_submodule(name)
-        norm.forward = functools.partial(_fused_norm, norm, epsilon, norm.forward)
+        wrap_forward(norm, _fused_norm, norm, epsilon)
     for name, activation in parts.gates.items():
         mlp = model.get_submodule(name)
-        mlp.forward = functools.partial(_fused_gate, mlp, activation, mlp.forward)
+        wrap_forward(mlp, _fused_gate, mlp, activation, kernels)
     for attention in map(model.get_submodule, parts.ropes):
-        # The forward calls a function of its own file. It gets a private copy that sees ours under that name.
-        fused = {_ROPE_FUNCTION: functools.partial(_fused_rope, _rope_of(attention))}
-        attention.forward = types.MethodType(private.with_globals(type(attention).forward, **fused), attention)
+        fused = functools.partial(_fused_rope, _rope_of(attention), kernels)
+        replace_globals_of_forward(attention, {_ROPE_FUNCTION: fused})
 
 
 def _plain_norm_epsilon(norm: Any, device: torch.device) -> float | None:
@@ -95,12 +93,12 @@ def _fused_norm(norm: Any, epsilon: float, forward: Callable[..., Tensor], /, *a
 
 
 def _rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    with torch.autocast(states.device.type, enabled=False):  # or it would return float32
+    with torch.autocast(states.device.type, enabled=False):  # under autocast, `rms_norm` returns float32
         return nn.functional.rms_norm(states, weight.shape, weight, epsilon)
 
 
 class _Symbol:
-    """Takes a tensor's place, and records what is done to it. Any operator but `*` raises."""
+    """A placeholder for a tensor, which records what is done to it. Any operator but `*` raises an error."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -119,7 +117,7 @@ def _gate_activation(mlp: Any) -> str | None:
             stack.enter_context(replaced_forward(child, lambda symbol, name=name: _Symbol(f"{name}({symbol.text})")))
         try:
             is_glu = mlp.forward(_Symbol("x")).text == "down_proj(act_fn(gate_proj(x)) * up_proj(x))"
-        except Exception:  # the model's own code, doing something else
+        except Exception:  # the model's own forward does something else
             return None
     return activation_of(mlp.act_fn) if is_glu else None
 
@@ -134,17 +132,17 @@ def activation_of(module: nn.Module) -> str | None:
     return next((name for name, known in ACTIVATIONS.items() if torch.allclose(own, known(values), 1e-7, 1e-9)), None)
 
 
-def _fused_gate(mlp: Any, activation: str, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _fused_gate(
+    mlp: Any, activation: str, kernels: KernelChoices, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+) -> Tensor:
     if len(args) != 1 or kwargs:
         return forward(*args, **kwargs)
-    return mlp.down_proj(gate(mlp.gate_proj(*args), mlp.up_proj(*args), activation))
+    return mlp.down_proj(gate(mlp.gate_proj(*args), mlp.up_proj(*args), activation, kernels))
 
 
 def _rope_of(module: nn.Module) -> Any:
     """The RoPE function that the module's forward calls, if it calls one and nothing has replaced that forward."""
-    code = inspect.unwrap(type(module).forward)
-    calls_it = inspect.isfunction(code) and _ROPE_FUNCTION in code.__code__.co_names
-    return code.__globals__.get(_ROPE_FUNCTION) if calls_it and "forward" not in vars(module) else None
+    return globals_of_forward(module).get(_ROPE_FUNCTION)
 
 
 @torch.enable_grad()
@@ -159,12 +157,14 @@ def _is_usual_rope(own: Rope) -> bool:
 
     try:
         return torch.allclose(with_gradients(own), with_gradients(rotate), 1e-5, 1e-5)
-    except Exception:  # the model's own code, which takes other arguments
+    except Exception:  # the model's own function takes other arguments
         return False
 
 
-def _fused_rope(own: Rope, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    return rotate(*args) if len(args) == 4 and not kwargs and _rotates_whole_heads(*args) else own(*args, **kwargs)
+def _fused_rope(own: Rope, kernels: KernelChoices, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    if len(args) != 4 or kwargs or not _rotates_whole_heads(*args):
+        return own(*args, **kwargs)
+    return rotate(*args, kernels)
 
 
 def _rotates_whole_heads(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Reads the modules of a decoder layer as the ops of a fused one.
 
-A part finds its modules once. It looks their weights up in each call, when a sharding wrapper has gathered them.
-It gives an op the parameters themselves: a view would keep ZeRO-3's gathered copy alive until backward.
+A *part* stands for one piece of a layer, such as its attention. It finds its modules once, but looks up their weights
+in each call, when a sharding wrapper has gathered them. It passes the parameters themselves to its op, since a view
+would keep ZeRO-3's gathered copy alive until backward.
 """
 
 import functools
@@ -20,44 +21,48 @@ from dist_pref.kernels.layer.torch_impl import ExpertGate, RmsNorm
 from dist_pref.kernels.recurrent.forks import CHUNK
 from dist_pref.models.fuse.linear import as_projection, base_of, parameter_projection
 from dist_pref.models.fuse.norm_gate_rope import activation_of
-from dist_pref.models.score.attention import Keeps, PackedRow
 from dist_pref.models.score.mixers import GatedDelta, Mixer
+from dist_pref.models.score.row import Keeps, PackedRow
 
 
-class Habits(NamedTuple):
-    """What a family's forward does that its modules do not show."""
+class LayerVariant(NamedTuple):
+    """The ways in which a family's forward differs from Llama's that cannot be read from its modules."""
 
     norm_offset: float = 0.0  # 1 if a norm scales by one plus its weight
-    # Whether the angles cover a whole head, may cover only its start, or are given once for each pair of columns.
+    # Whether RoPE's angles cover a whole head, may cover only its start, or are given once for each pair of columns.
     rope: Literal["whole", "partial", "paired"] = "whole"
     gates_attention: bool = False
     caps_attention: bool = False
 
 
 class Call(NamedTuple):
+    """What the parts need for one call of a layer."""
+
     tape: ops.Tape
     row: PackedRow
     arguments: Mapping[str, Any]  # of the layer's forward
     only: Tensor | None  # as in `DecoderLayer`
     mlp_tiles: int
     keeps: Keeps
-    # Gives the tensor that a CUDA graph reads in place of each of `AttentionPart.row_inputs`.
-    stand_in: Callable[[Tensor], Tensor] | None = None
+    # Only while a CUDA graph is captured: maps each of `AttentionPart.row_inputs` to the tensor that the graph reads.
+    placeholder: Callable[[Tensor], Tensor] | None = None
 
 
 class Part(ABC):
-    # The linear layers, grouped as they run in one matmul.
+    # The linear layers. Those of one stack take the same input, and may run as one matmul.
     stacks: Sequence[Sequence[Any]] = ()
-    # For each token, how many values in the matmuls' dtype it keeps for backward, its input aside.
+    # How many values a token keeps for backward, in the matmuls' dtype. The part's input is not counted.
     kept_values = 0
 
     @abstractmethod
     def op(self, call: Call) -> ops.Op: ...
 
+    def projections(self) -> list[Projection]:
+        return [as_projection(linear) for stack in self.stacks for linear in stack]
+
     def matrices(self) -> list[Tensor]:
-        """The base weights that are read in the matmuls' dtype."""
-        weights = (as_projection(linear).weight for stack in self.stacks for linear in stack)
-        return [weight for weight in weights if isinstance(weight, Tensor)]
+        """The linear layers' own weights, without LoRA's factors and without 4-bit weights."""
+        return [each.weight for each in self.projections() if isinstance(each.weight, Tensor)]
 
 
 def _linear(call: Call, linears: Sequence[nn.Module]) -> ops.Op:
@@ -73,8 +78,8 @@ def _children(module: nn.Module, *names: str) -> list[Any]:
 
 
 class NormPart(Part):
-    def __init__(self, module: Any, habits: Habits) -> None:
-        self._module, self._offset = module, habits.norm_offset
+    def __init__(self, module: Any, variant: LayerVariant) -> None:
+        self._module, self._offset = module, variant.norm_offset
 
     def rms(self) -> RmsNorm:
         weight, settings = getattr(self._module, "weight", None), vars(self._module)
@@ -86,36 +91,37 @@ class NormPart(Part):
 
 
 class AttentionPart(Part):
-    def __init__(self, module: Any, habits: Habits) -> None:
-        self._module, self._habits, settings = module, habits, vars(module)
+    def __init__(self, module: Any, variant: LayerVariant) -> None:
+        self._module, self._variant, settings = module, variant, vars(module)
         self.stacks = [
             _children(module, "qkv_proj", "q_proj", "k_proj", "v_proj"),
             _children(module, "o_proj", "out_proj"),
         ]
         norms = (_children(module, f"{name}_norm", f"{name}_layernorm") for name in "qkv")
-        self._norms = [NormPart(found[0], habits) if found else None for found in norms]
-        self._softcap = settings["attn_logit_softcapping"] or None if habits.caps_attention else None
+        self._norms = [NormPart(found[0], variant) if found else None for found in norms]
+        self._softcap = settings["attn_logit_softcapping"] or None if variant.caps_attention else None
         self._has_sinks = hasattr(module, "sinks")
         # Gemma 4's later layers take K and V from the last earlier one of their type.
         self._reuses, shares = settings.get("is_kv_shared_layer", False), settings.get("store_full_length_kv", False)
         heads = self.stacks[1][0].in_features // module.head_dim
         self.form = attention.HeadForm(
-            heads, heads // module.num_key_value_groups, module.head_dim, habits.gates_attention,
+            heads, heads // module.num_key_value_groups, module.head_dim, variant.gates_attention,
             key_is_value=not self._reuses and len(self.stacks[0]) == 2, shares=shares,
         )  # fmt: skip
-        # Q and the output; K and V, a prompt's perhaps twice; the norms' input; the gates and the gated output.
+        # Kept: Q and the output; K and V, twice in case the prompt's are copied; the norms' input; the gates and the
+        # gated output.
         queries, keys = (count * module.head_dim for count in self.form[:2])
         normed = sum(linear.out_features for linear in self.stacks[0]) * any(self._norms)
-        self.kept_values = 2 * queries + 4 * keys + normed + 2 * queries * habits.gates_attention
+        self.kept_values = 2 * queries + 4 * keys + normed + 2 * queries * variant.gates_attention
 
     def op(self, call: Call) -> ops.Op:
         form, tape, row = self.form, call.tape, call.row
         kernel, scale = self._kernel(row, call.arguments, tape.dtype), self._module.scaling
         kernel = kernel if call.only is None else kernel.skipping_prompts()
-        kernel = kernel.remembering() if call.keeps is Keeps.ATTENTION else kernel
+        kernel = kernel.keeping_output() if call.keeps is Keeps.ATTENTION else kernel
         attend: attention.Attention = attention.ThroughAutograd(functools.partial(row.attend, kernel, scale, 0.0))
         if isinstance(kernel, Triton) and row.sequence.size == 1:  # calling its backward directly saves CPU time
-            launches = kernel.launches.reading(call.stand_in) if call.stand_in else kernel.launches
+            launches = kernel.launches.reading(call.placeholder) if call.placeholder else kernel.launches
             attend = kernel.with_scale(scale)._replace(launches=launches)
         return ops.Chain(
             _linear(call, self.stacks[0]),
@@ -128,17 +134,17 @@ class AttentionPart(Part):
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether it shares no keys with other layers."""
+        """Whether this layer neither reuses another layer's K and V nor gives its own to another."""
         return not (self._reuses or self.form.shares)
 
     def vectors(self) -> list[Tensor | None]:
-        """The weights outside its linear layers."""
+        """The weights outside the linear layers: those of the norms, and the sinks."""
         return [*(norm.rms().weight for norm in self._norms if norm), *self._sinks()]
 
     def row_inputs(
         self, row: PackedRow, arguments: Mapping[str, Any], dtype: torch.dtype
     ) -> tuple[list[Tensor], Hashable] | None:
-        """The row's tensors that it reads, and its kernels' constants. None unless the kernels are ours."""
+        """For a CUDA graph: the row's tensors and the constants that attention reads. None unless Triton attends."""
         if not isinstance(kernel := self._kernel(row, arguments, dtype), Triton):
             return None
         return [*self._angles(row, arguments), *kernel.launches.tensors], (kernel.kind, self._module.scaling)
@@ -155,7 +161,7 @@ class AttentionPart(Part):
     def _heads(self, call: Call) -> ops.Op:
         form, norms = self.form, [norm.rms() if norm else None for norm in self._norms]
         angles = self._angles(call.row, call.arguments)
-        angles = list(map(call.stand_in, angles)) if call.stand_in else angles
+        angles = list(map(call.placeholder, angles)) if call.placeholder else angles
         if self._reuses:
             reused = call.arguments["shared_kv_states"][self._module.layer_type]
             return attention.ReusedHeads(call.tape, norms[0], [x.squeeze(0).transpose(0, 1) for x in reused], angles)
@@ -164,8 +170,8 @@ class AttentionPart(Part):
         return attention.PlainHeads(call.tape, form.key_heads, *angles)
 
     def _angles(self, row: PackedRow, arguments: Mapping[str, Any]) -> list[Tensor]:
-        """RoPE's cosines and sines as [tokens, columns]. The layers that are given the same ones share them."""
-        given, is_paired = arguments["position_embeddings"], self._habits.rope == "paired"
+        """RoPE's cosines and sines as [tokens, columns]. They are converted once for all layers that share them."""
+        given, is_paired = arguments["position_embeddings"], self._variant.rope == "paired"
         if (key := id(given[0])) not in row.angles:
             ready = [angles[0].repeat(1, 2) if is_paired else angles[0].contiguous() for angles in given]
             row.angles[key] = given, ready  # `given` stays alive, so that nothing else gets its id
@@ -179,9 +185,9 @@ class MixerPart(Part):
         self._mixer, self._norm = mixer, mixer.module.norm if isinstance(mixer, GatedDelta) else None
         self.stacks = [_children(mixer.module, *mixer.projections), [mixer.module.out_proj]]
         self._widths = [linear.out_features for linear in self.stacks[0]]
-        # The projections, the convolution's output and its normed copy, and the result at each step of its gating.
+        # Kept: the projections, the convolution's output and its normed copy, and each step of gating the result.
         self.kept_values = sum(self._widths) + 2 * mixer.kind.channels + 4 * self.stacks[1][0].in_features
-        if scan := mixer.kind.scan:  # what it erases and writes, each chunk's state, and the products within a chunk
+        if scan := mixer.kind.scan:  # what the scan erases and writes, each chunk's state, and the products in a chunk
             self.kept_values += scan.heads * (
                 scan.key_dim + scan.value_dim + scan.key_dim * scan.value_dim // CHUNK + CHUNK
             )
@@ -196,8 +202,8 @@ class MixerPart(Part):
         mixed = self._mixer.mix(row, inputs, weights)
         if not self._norm:
             return self._mixer.gated(mixed, gates)
-        normed = elementwise.norm(mixed, RmsNorm(norm_weight, self._norm.variance_epsilon))
-        return elementwise.gate(gates, normed.flatten(1), "silu")
+        normed = elementwise.norm(mixed, RmsNorm(norm_weight, self._norm.variance_epsilon), row.kernels)
+        return elementwise.gate(gates, normed.flatten(1), "silu", row.kernels)
 
 
 class MlpPart(Part):
@@ -210,17 +216,16 @@ class MlpPart(Part):
         self._activation: Any = activation_of(activation[0]) if activation else "silu"
         self.kept_values = 3 * self.stacks[1][0].in_features  # gate, up and their product
 
-    def projections(self) -> list[Projection]:
-        return [as_projection(linear) for stack in self.stacks for linear in stack]
-
     def op(self, call: Call) -> ops.Op:
         return ops.GatedMlp(call.tape, self.projections(), self._activation, call.mlp_tiles)
 
 
 class ExpertsPart(Part):
+    mlp: MlpPart | None  # a dense MLP that every token passes through, beside its experts
+
     def __init__(self, module: nn.Module, k: int) -> None:
         self._module, self._base = module, base_of(module)
-        # GPT-OSS's are stored transposed, have biases, and have a gate of their own.
+        # GPT-OSS's experts are stored transposed, have biases, and have their own kind of gate.
         self._is_transposed, settings = self._base.is_transposed, vars(self._base)
         activation: Any = "silu" if "limit" in settings else activation_of(self._base.act_fn)
         self._gate = ExpertGate(activation, settings.get("limit"), settings.get("alpha", 1.0))
@@ -243,37 +248,38 @@ class ExpertsPart(Part):
 
 
 class MixturePart(ExpertsPart):
-    """A linear router and its experts, and perhaps a gated expert that every token goes to."""
+    """A linear router and its experts, and perhaps a shared expert with a sigmoid gate."""
 
     def __init__(self, block: Any) -> None:
         (self._router,) = _children(block, "gate", "router")
         settings = vars(base_of(self._router))
         self._top_k = TopK(settings["top_k"], settings.get("norm_topk_prob", True))
         super().__init__(block.experts, self._top_k.k)
-        self._shared = MlpPart(block.shared_expert) if hasattr(block, "shared_expert") else None
-        if self._shared:
-            self.stacks = [*self._shared.stacks, [block.shared_expert_gate]]
-            self.kept_values += self._shared.kept_values + block.shared_expert_gate.in_features
+        self.mlp = MlpPart(block.shared_expert) if hasattr(block, "shared_expert") else None
+        if self.mlp:
+            self.stacks = [*self.mlp.stacks, [block.shared_expert_gate]]
+            self.kept_values += self.mlp.kept_values + block.shared_expert_gate.in_features
 
     def op(self, call: Call) -> ops.Op:
         router = ops.Linear(call.tape, [parameter_projection(self._router, "weight", "bias")])
         routed = ops.Chain(ops.Branches(ops.Chain(), router), self._experts(call, self._top_k))
-        if not self._shared:
+        if not self.mlp:
             return routed
-        shared = ops.Branches(self._shared.op(call), _linear(call, self.stacks[-1]))
+        shared = ops.Branches(self.mlp.op(call), _linear(call, self.stacks[-1]))
         return ops.Sum(routed, ops.Chain(shared, ops.SigmoidGate(call.tape)))
 
 
 class GemmaMixturePart(ExpertsPart):
     """Gemma 4's experts beside a dense MLP. Each of the two has norms of its own, and so has the router."""
 
-    def __init__(self, layer: Any, habits: Habits) -> None:
-        self._router, self._k, self._mlp = layer.router, layer.config.top_k_experts, MlpPart(layer.mlp)
+    def __init__(self, layer: Any, variant: LayerVariant) -> None:
+        self.mlp: MlpPart = MlpPart(layer.mlp)
+        self._router, self._k = layer.router, layer.config.top_k_experts
         super().__init__(layer.experts, self._k)
         names = "pre_{}", "post_{}_1", "pre_{}_2", "post_{}_2"
-        self._norms = [NormPart(getattr(layer, name.format("feedforward_layernorm")), habits) for name in names]
-        self.stacks = [*self._mlp.stacks, [layer.router.proj]]
-        self.kept_values += self._mlp.kept_values + 5 * layer.hidden_size
+        self._norms = [NormPart(getattr(layer, name.format("feedforward_layernorm")), variant) for name in names]
+        self.stacks = [*self.mlp.stacks, [layer.router.proj]]
+        self.kept_values += self.mlp.kept_values + 5 * layer.hidden_size
 
     def op(self, call: Call) -> ops.Op:
         router, (before_mlp, after_mlp, before_experts, after_experts) = self._router, (n.op(call) for n in self._norms)
@@ -281,22 +287,22 @@ class GemmaMixturePart(ExpertsPart):
         logits = ops.Chain(ops.Norm(call.tape, rms), _linear(call, [router.proj]))
         experts = self._experts(call, TopK(self._k, True, router.per_expert_scale))
         return ops.Sum(
-            ops.Chain(before_mlp, self._mlp.op(call), after_mlp),
+            ops.Chain(before_mlp, self.mlp.op(call), after_mlp),
             ops.Chain(ops.Branches(before_experts, logits), experts, after_experts),
         )
 
 
 class PerLayerInputPart(Part):
-    """Gemma 4's: the states gate an embedding that the token has for this layer alone."""
+    """In Gemma 4, a token has an embedding for each layer, which the layer's states gate."""
 
-    def __init__(self, layer: Any, _: Habits) -> None:
+    def __init__(self, layer: Any, _: LayerVariant) -> None:
         self.stacks = [[layer.per_layer_input_gate], [layer.per_layer_projection]]
-        activation: Any = activation_of(layer.act_fn)
-        self._gate = functools.partial(elementwise.gate, activation=activation)
+        self._activation: Any = activation_of(layer.act_fn)
         self.kept_values = 3 * layer.hidden_size_per_layer_input
 
     def op(self, call: Call) -> ops.Op:
         embeddings = call.arguments["per_layer_input"].squeeze(0)
         embeddings = embeddings if call.only is None else embeddings.index_select(0, call.only)
-        gate = ops.Differentiated(call.tape, self._gate, [embeddings])
+        activate = functools.partial(elementwise.gate, activation=self._activation, choices=call.row.kernels)
+        gate = ops.Differentiated(call.tape, activate, [embeddings])
         return ops.Chain(_linear(call, self.stacks[0]), gate, _linear(call, self.stacks[1]))

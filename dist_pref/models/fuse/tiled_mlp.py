@@ -1,7 +1,7 @@
 """Runs each MLP on a part of the tokens at a time, so that its wide activations never exist for all of them.
 
-The tiles are torch's own checkpoints. Liger's and DeepSpeed's tiled MLPs call backward once a tile, which makes DDP and
-FSDP reduce unfinished gradients.
+Each tile runs in one of torch's activation checkpoints. Liger's and DeepSpeed's tiled MLPs instead call backward once
+for each tile, which makes DDP and FSDP reduce unfinished gradients.
 """
 
 import functools
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from dist_pref.common.forwards import wrap_forward
 from dist_pref.data.batch.device_batch import DeviceBatch
 from dist_pref.errors import UsageError
 from dist_pref.models.layers import checkpointed, decoder_layers
@@ -23,7 +24,7 @@ _USUAL_NAMES = ("mlp", "feed_forward", "ffn")
 
 @torch.no_grad()
 def find_mlps(model: PreTrainedModel, batch: DeviceBatch) -> list[str]:
-    """The names of the layers' dense MLPs that are seen to treat each token by itself."""
+    """Returns the names of the layers' dense MLPs that, in a forward on `batch`, treat each token separately."""
     in_layers = {child for layer in decoder_layers(model) for child in layer.children()}
     candidates = {
         name: module
@@ -49,9 +50,9 @@ def find_mlps(model: PreTrainedModel, batch: DeviceBatch) -> list[str]:
 
 def tile_mlps(model: nn.Module, names: Sequence[str], tiles: int) -> None:
     for mlp in map(model.get_submodule, names):
-        mlp.forward = functools.partial(_tiled, mlp.forward, tiles)
+        wrap_forward(mlp, _tiled, tiles)
 
 
-def _tiled(forward: Callable[[Tensor], Tensor], tiles: int, hidden: Tensor) -> Tensor:
-    # Always as many, even empty ones: under ZeRO-3 each is a call that all ranks must make.
-    return torch.cat([checkpointed(forward, False, tile) for tile in hidden.tensor_split(tiles, -2)], -2)
+def _tiled(tiles: int, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    # Empty tiles run too, since under ZeRO-3 each tile is a call that all ranks must make.
+    return torch.cat([checkpointed(False, forward, tile) for tile in hidden.tensor_split(tiles, -2)], -2)

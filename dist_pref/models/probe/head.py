@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from dist_pref.data.batch.device_batch import DeviceBatch
 from dist_pref.models.score.backbone import run_model
-from dist_pref.models.score.head import HeadShape, why_not_linear
+from dist_pref.models.score.head import FusedHead, Head, UnfusedHead, why_not_linear
 from dist_pref.parallel.wrappers import replaced_forward, unwrap
 from dist_pref.private import tree_leaves
 
@@ -19,7 +19,7 @@ _SMALL, _LARGE = 2.0**-8, 2.0**20
 
 
 class _WeightWatch(TorchFunctionMode):
-    """Notes whether a weight takes part in anything once `is_armed`. Its value may hide it, as a bias of zeros does."""
+    """Notes whether any weight is used once `is_armed`. The logits would not reveal, say, a bias that is still zero."""
 
     is_armed = saw_weight = False
 
@@ -31,14 +31,11 @@ class _WeightWatch(TorchFunctionMode):
         return result
 
 
-def find_head_shape(model: PreTrainedModel, batch: DeviceBatch) -> HeadShape | str:
-    """Feed the model known values in place of its projection's, and fit the logits that it makes of them.
-
-    Returns the reason if there is no fit.
-    """
+def find_head(model: PreTrainedModel, batch: DeviceBatch) -> Head:
+    """Makes the output layer return known values, and fits a scale, an offset and a soft cap to the model's logits."""
     head = model.get_output_embeddings()
     if reason := why_not_linear(head):
-        return reason
+        return UnfusedHead(reason)
     width = next(module.out_features for module in head.modules() if isinstance(module, nn.Linear))
     ramp = torch.linspace(-256, 256, width, device=batch.targets.device)
     known = torch.stack([*(torch.full_like(ramp, value) for value in (0, _SMALL, _LARGE, 2 * _LARGE)), ramp])
@@ -54,13 +51,13 @@ def find_head_shape(model: PreTrainedModel, batch: DeviceBatch) -> HeadShape | s
         logits = run_model(model, batch).logits.float()
     logits = logits.flatten(0, -2)
     if len(projections) != 1 or len(logits) != len(projections[0]) or logits.shape[1] > width:
-        return "its logits are not the result of one call to its output layer"
+        return UnfusedHead("its logits are not the result of one call to its output layer")
     if watch.saw_weight:
-        return "it uses other weights after its output layer"
+        return UnfusedHead("it uses other weights after its output layer")
     return _fit(projections[0][:, : logits.shape[1]], logits, is_trimmed=logits.shape[1] < width)
 
 
-def _fit(projections: Tensor, logits: Tensor, *, is_trimmed: bool) -> HeadShape | str:
+def _fit(projections: Tensor, logits: Tensor, *, is_trimmed: bool) -> Head:
     offset = logits[0]
     small, large, larger = (logits[1:4] - offset).median(1).values.tolist()
     softcap = large if abs(larger) < 1.5 * abs(large) else None
@@ -69,5 +66,5 @@ def _fit(projections: Tensor, logits: Tensor, *, is_trimmed: bool) -> HeadShape 
     if softcap:
         expected = softcap * torch.tanh(expected / softcap)
     if not scale or not torch.allclose(logits, expected, rtol=1e-4, atol=1e-4):
-        return "it changes the logits by more than a scale, an offset and a soft cap"
-    return HeadShape(scale, softcap, len(offset) if is_trimmed else None, offset.clone() if offset.any() else None)
+        return UnfusedHead("it changes the logits by more than a scale, an offset and a soft cap")
+    return FusedHead(scale, softcap, len(offset) if is_trimmed else None, offset.clone() if offset.any() else None)

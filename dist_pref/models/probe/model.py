@@ -1,6 +1,6 @@
 """Compares our head and layouts with a model's own forward, on a few short pairs.
 
-The probes only call modules, and call the same ones on every rank, so they also run within a wrapper's forward.
+The probes only call modules, and call the same ones on every rank. So the drop-ins can run them under a wrapper.
 """
 
 from collections.abc import Sequence
@@ -26,20 +26,20 @@ from dist_pref.kernels.recurrent.forks import MixerKind
 from dist_pref.losses.pairing import as_sides
 from dist_pref.models.layers import evaluating
 from dist_pref.models.plan import ASKED_FOR_PADDING, ExecutionPlan, image_positions_of
-from dist_pref.models.probe.head import find_head_shape
+from dist_pref.models.probe.head import find_head
 from dist_pref.models.probe.numerics import computing_in_float32, fixed_routing
-from dist_pref.models.score.attention import ProbeNotes
 from dist_pref.models.score.backbone import run_model
 from dist_pref.models.score.dynamic_rope import RotaryCall, longest_with_fixed_rope, watching_rotaries
-from dist_pref.models.score.head import HeadShape
+from dist_pref.models.score.head import UnfusedHead
 from dist_pref.models.score.moe import find_top_k
+from dist_pref.models.score.row import ProbeNotes
 from dist_pref.models.score.scorer import arranged_for, score
 
 _LENGTHS = ((6, 7, 3), (4, 5, 4))
-# Of a relative gap between logits.
+# Limits of the relative gap between two sets of logits.
 _FLOAT32_LIMIT, _ROUNDED_LIMIT = 1e-4, 0.1
-# A deep model with sharp attention may amplify float32's rounding past that. Its limit is then the gap that a relative
-# noise the size of a matmul's rounding makes in it, but no more than the most.
+# A deep model with sharp attention may amplify float32's rounding past its limit. So a larger gap passes too, up to
+# _MOST_FLOAT32_LIMIT, if relative noise of size _NOISE in the embeddings moves the logits by even more.
 _NOISE, _MOST_FLOAT32_LIMIT = 1e-6, 1e-2
 
 
@@ -53,9 +53,9 @@ def probe(
     mixers: tuple[MixerKind, ...] = (),
     may_upcast: bool = False,
 ) -> ExecutionPlan:
-    """`prompts` are real ones with images, for the first pairs. `may_upcast` is for a model that is not wrapped.
+    """Makes the first part of the plan. `may_upcast` lets it compute in float32, which needs an unwrapped model.
 
-    `mixers` are the kinds of its recurrent layers that have been taught packed rows.
+    `prompts` are real prompts with images, for the first pairs. `mixers` is the result of `teach_packed_rows`.
     """
     with evaluating(model), fixed_routing(model):
         return _Probe(model, device, prompts, may_upcast).plan(try_sharing, mixers)
@@ -89,7 +89,7 @@ class _Probe:
         has_16_bits = bool(dtypes & {torch.bfloat16, torch.float16})
         # 4-bit weights compute in 16 bits whatever their input.
         upcasts = has_16_bits and may_upcast and all(dtype.is_floating_point for dtype in dtypes)
-        # For forwards of different shapes, which round differently: a context, and the limit of their gap within it.
+        # Forwards of different shapes round differently. They run within `precisely`, and must agree to `tolerance`.
         self.precisely = partial(computing_in_float32, model) if upcasts else nullcontext
         self.tolerance = _ROUNDED_LIMIT if rounds_matmuls or (has_16_bits and not upcasts) else _FLOAT32_LIMIT
         self.head_tolerance = (_ROUNDED_LIMIT if rounds_matmuls or has_16_bits else _FLOAT32_LIMIT) / 4
@@ -120,27 +120,25 @@ class _Probe:
             )
         plan = ExecutionPlan(
             name=self.name,
-            head=find_head_shape(self.model, text),
+            head=find_head(self.model, text),
             is_encoder_decoder=self.padded == "encoder_decoder",
             why_no_sharing=ASKED_FOR_PADDING,
             longest_with_fixed_rope=longest_with_fixed_rope(rotary_calls),
             top_k=find_top_k(self.model, text),
         )
-        if isinstance(plan.head, HeadShape) and (reason := self._why_fused_differs(plan, text)):
-            plan = replace(plan, head=reason)
+        if not plan.head.why_unfused and (reason := self._why_fused_differs(plan, text)):
+            plan = replace(plan, head=UnfusedHead(reason))
         if not try_sharing:
             return plan
-        notes, has_image_positions = (
-            ProbeNotes(),
-            any(self.images) and not all(map(self._counts_plainly, rotary_calls[-1:])),
-        )
+        notes = ProbeNotes()
+        has_image_positions = any(self.images) and not all(map(self._has_consecutive_positions, rotary_calls[-1:]))
         sharing = replace(plan, why_no_sharing=None, mixer_kinds=mixers, has_image_positions=has_image_positions)
         if reason := self._why_no_sharing(sharing, expected, notes):
             return replace(plan, why_no_sharing=reason)
         return replace(sharing, attention_kinds=tuple(dict.fromkeys(notes.kinds)))
 
     def _explain(self, cause: str) -> str:
-        """Why the model's forward failed, told by what it does run on."""
+        """The error message for a forward that failed. It finds the cause by trying simpler inputs."""
         if any(self.images) and not self._runs_on(self.pairs[:1], self.images[:1]):
             if self._runs_on(self.text):
                 return f"{self.name} fails on a prompt with an image {cause}. Check that its processor is the model's."
@@ -165,7 +163,7 @@ class _Probe:
         return as_sides(batch.by_answer(batch.predictors(run_model(self.model, batch).logits).float()))
 
     def _logits_alone(self) -> Tensor:
-        """Of the last pair's rejected answer, as a user would ask for them: no padding, and the answer cut short."""
+        """The first logits of the last pair's rejected answer, from a plain call of the model without padding."""
         prompt, answer = self.pairs[-1].prompt_ids, self.pairs[-1].answers[-1]
         if self.padded == "encoder_decoder":
             ids, labels = (torch.tensor([part], device=self.device) for part in (prompt, answer))
@@ -174,7 +172,7 @@ class _Probe:
         return self.model.forward(**inputs, use_cache=False).logits[0, -2:].float()
 
     def _sees_ahead(self, batch: DeviceBatch) -> bool:
-        """Equal shapes round alike, so this is sharp in 16 bits too."""
+        """Whether logits depend on later tokens. Equal shapes round alike, so the limit is tight even in 16 bits."""
         if self.padded != "padded":
             return False
         others = [pair._replace(answers=[answer[::-1] for answer in pair.answers]) for pair in self.text]
@@ -182,7 +180,8 @@ class _Probe:
         return _gap(self._logits(changed)[:, :, 0], self._logits(batch)[:, :, 0]) > 1e-3
 
     def _why_fused_differs(self, plan: ExecutionPlan, batch: DeviceBatch) -> str | None:
-        expected = score(self.model, replace(plan, head="it is being checked"), batch, HeadOptions()).tokens.logps
+        unfused = replace(plan, head=UnfusedHead("the fused head is compared with it"))
+        expected = score(self.model, unfused, batch, HeadOptions()).tokens.logps
         gap = ((score(self.model, plan, batch, HeadOptions()).tokens.logps - expected).norm() / expected.norm()).item()
         return None if gap < self.head_tolerance else f"the fused head's log-probs differ from its own by {gap:.1e}"
 
@@ -235,13 +234,13 @@ class _Probe:
         with self.precisely(), self.model.get_input_embeddings().register_forward_hook(add_noise):
             return gap < _gap(self._logits(self.batch()), expected)
 
-    def _counts_plainly(self, call: RotaryCall) -> bool:
+    def _has_consecutive_positions(self, call: RotaryCall) -> bool:
         positions = call.positions[..., 0, : len(self.pairs[0].prompt_ids)]
         return bool((positions == torch.arange(positions.shape[-1], device=self.device)).all())
 
 
 def _gap(logits: Tensor, expected: Tensor) -> float:
-    """Relative, and blind to what the softmax is blind to: a common shift, and logits that are masked out."""
+    """The relative difference, ignoring what the softmax ignores: a common shift, and logits that are masked out."""
     is_open = (expected > -1e30).flatten(0, -2).all(0)
     logits, expected = (each[..., is_open] - each[..., is_open].mean(-1, keepdim=True) for each in (logits, expected))
     return ((logits - expected).norm() / expected.norm()).item()

@@ -1,4 +1,4 @@
-"""Takes rounding out of the probes' comparisons, so that they can be sharp and do not turn on luck."""
+"""Takes rounding out of the probes' comparisons, so that their limits can be tight and no result depends on luck."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ _SELECTIONS = {torch.topk, Tensor.topk, torch.max, Tensor.max, torch.argmax, Ten
 
 
 class _FirstExperts(TorchFunctionMode):
-    """Selects the first scores that are not masked out, in place of the largest."""
+    """Makes `topk`, `max` and `argmax` select the first scores that are not masked out, instead of the largest."""
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -30,7 +30,8 @@ class _FirstExperts(TorchFunctionMode):
         first = function(order.where(scores != -torch.inf, -torch.inf), *args[1:], **kwargs)
         if not has_values:
             return first
-        if first.indices.shape[: scores.ndim - 1] != scores.shape[:-1]:  # not among a token's experts
+        # The selection is not among one token's experts.
+        if first.indices.shape[: scores.ndim - 1] != scores.shape[:-1]:
             return result
         values = scores.gather(-1, first.indices.reshape(*scores.shape[:-1], -1)).view(first.indices.shape)
         return type(result)((values, first.indices))
@@ -38,9 +39,9 @@ class _FirstExperts(TorchFunctionMode):
 
 @contextmanager
 def fixed_routing(model: nn.Module) -> Iterator[None]:
-    """Sends every token to the same experts. Rounding may otherwise flip a near tie, which changes the logits wholly.
+    """Sends every token to the same experts. Otherwise rounding may flip a near tie, and change the logits entirely.
 
-    The experts' weights in the sum still follow the token, and their matmuls' shapes no longer do.
+    The routing weights still depend on the token, but the shapes of the experts' matmuls do not.
     """
     with ExitStack() as stack:
         for module in model.modules():
@@ -51,7 +52,7 @@ def fixed_routing(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def computing_in_float32(model: nn.Module) -> Iterator[None]:
-    """For a model that no backend has wrapped. Its layers are upcast one at a time, to bound the memory."""
+    """Runs an unwrapped model in float32. Its layers are upcast one at a time, to bound the memory."""
     layers = decoder_layers(model)
     in_layers = {id(tensor) for layer in layers for tensor in _tensors(layer)}
     with ExitStack() as stack:

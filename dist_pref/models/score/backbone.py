@@ -26,13 +26,13 @@ def run_model(model: PreTrainedModel, batch: DeviceBatch, **others: Any) -> Any:
     }
     if "labels" in inputs:
         inputs = _encode_once(model, inputs)
-    # `forward`, not the call: the root's hooks are for its wrapper to run.
+    # Calling the model would run the root's hooks, which only its wrapper may do.
     return model.forward(**inputs, **others, use_cache=False)
 
 
-def head_input(model: PreTrainedModel, batch: DeviceBatch, **others: Any) -> Tensor:
-    """What the model hands its output layer, after any transform or scaling. The caller goes on to call that layer."""
-    with _stopped_at_head(model) as reached:
+def head_input(model: PreTrainedModel, head: nn.Module, batch: DeviceBatch, **others: Any) -> Tensor:
+    """Runs the model until it calls `head`, and returns the states that it passes. The caller then calls `head`."""
+    with _stopped_at_head(model, head) as reached:
         run_model(model, batch, **others)
     if not reached:
         raise UsageError(f"{type(model).__name__} never called its output layer.")
@@ -40,15 +40,15 @@ def head_input(model: PreTrainedModel, batch: DeviceBatch, **others: Any) -> Ten
 
 
 @contextmanager
-def _stopped_at_head(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    head, reached = model.get_output_embeddings(), []
+def _stopped_at_head(model: PreTrainedModel, head: nn.Module) -> Iterator[list[Tensor]]:
+    reached: list[Tensor] = []
 
     def stop(hidden: Tensor, *_: Any, **__: Any) -> NoReturn:
         reached.append(hidden)
         raise _ReachedHead
 
     with ExitStack() as stack, suppress(_ReachedHead):
-        # The modules on the way to the head never return, so their pre-hooks must not run either.
+        # The modules on the way to the head never return. Their post-hooks cannot run, so their pre-hooks must not.
         stack.enter_context(private.called_without_hooks(head, stop))
         for module in _between(model, head):
             stack.enter_context(private.called_without_hooks(module, module.forward))
@@ -63,7 +63,7 @@ def _between(model: nn.Module, head: nn.Module) -> list[nn.Module]:
 
 
 def _encode_once(model: PreTrainedModel, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Given labels, a model would compute a loss of its own."""
+    """An encoder-decoder's inputs, with each prompt encoded once. `labels` go, or the model would compute a loss."""
     labels = inputs.pop("labels")
     if "decoder_input_ids" not in inputs:
         inputs["decoder_input_ids"] = _decoder_inputs(model, labels)

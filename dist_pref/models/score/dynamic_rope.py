@@ -1,7 +1,7 @@
 """RoPE that changes with the sequence's length, as `longrope` and `dynamic` do past the length a model was built for.
 
-transformers goes by a batch's longest sequence, so a pair's log-probs would depend on its neighbours. Here each
-sequence goes by its own length.
+transformers chooses the RoPE by a batch's longest sequence, so a pair's log-probs would depend on its neighbours. Here
+each sequence gets the RoPE for its own length.
 """
 
 import bisect
@@ -35,8 +35,8 @@ class RotaryCall(NamedTuple):
         return next(filter(_is_positions, tree_leaves(self[1:])))
 
     def at(self, positions: Tensor) -> Any:
-        """The call with other positions."""
-        # `dynamic` remembers the longest sequence that it has met, until a short one comes.
+        """Repeats the call with other positions."""
+        # `dynamic` RoPE remembers the longest sequence that it has met. A short call first makes it forget.
         for given in (torch.zeros_like(positions[..., :1]), positions):
             args, kwargs = tree_map(lambda leaf, given=given: given if _is_positions(leaf) else leaf, self[1:])
             result = self.forward(*args, **kwargs)
@@ -48,7 +48,7 @@ def _is_positions(value: Any) -> bool:
 
 
 def _rotaries(model: nn.Module) -> list[nn.Module]:
-    """The text's. A vision tower's take the coordinates of patches, not rows of positions."""
+    """The language model's rotary embeddings. Those of a vision tower take patch coordinates, not positions."""
     typed = ((module, type(module).__name__) for module in model.modules() if hasattr(module, "rope_type"))
     return [module for module, name in typed if "Rotary" in name and "VisionRotary" not in name]
 
@@ -87,9 +87,9 @@ def longest_with_fixed_rope(calls: Sequence[RotaryCall]) -> int | None:
 
 @contextmanager
 def rope_by_row(model: nn.Module, lengths: Sequence[int] | None, limit: int) -> Iterator[None]:
-    """`lengths` has one entry for each row of a padded batch; None is for a row whose sequences are within `limit`."""
+    """Gives each row of a padded batch the RoPE for its own length. `lengths` is None for a packed row."""
     if lengths and max(lengths) > limit and any(map(_rotaries, decoder_layers(model))):
-        # Backward would recompute them outside this context.
+        # Backward would recompute those layers' RoPE outside this context.
         raise UsageError(
             f"{type(model).__name__} changes its RoPE within each layer past {limit} tokens; set max_length to that."
         )

@@ -1,9 +1,10 @@
-"""Scores hidden states with a model's output layer, under any adapter on it.
+"""A model's head: how its last hidden states become scores. Only this file knows that the scores are log-probs.
 
-Its modules are called with their forwards replaced, not read, so a wrapper's hooks gather the weights and reduce the
-gradients.
+The fused head calls the output layer's modules with their forwards replaced, instead of reading their weights. That way
+a wrapper's hooks gather the weights and reduce the gradients as usual.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,46 +16,89 @@ from peft.tuners import lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from dist_pref import private
-from dist_pref.kernels.head.autograd import score_tokens
+from dist_pref.data.batch.device_batch import DeviceBatch
+from dist_pref.kernels.choices import Check
+from dist_pref.kernels.head.autograd import score_tokens, why_plain_head
+from dist_pref.kernels.head.torch_impl import score_logits
 from dist_pref.kernels.head.types import HeadOptions, TokenScores
+from dist_pref.models.score.backbone import head_input, run_model
 from dist_pref.parallel.wrappers import redirect_forward, replaced_forward, unwrap
 
-# From hidden states, a weight and a bias.
+# Takes the place of the output layer's matmul. Its arguments are hidden states, a weight and a bias.
 Project = Callable[[Tensor, Tensor, Tensor | None], Any]
-# They hold or call other modules, and leave the result as it is.
+# Modules that only hold or call other modules, and leave the result as it is.
 _CONTAINERS = (AuxiliaryTrainingWrapper, nn.ModuleDict, nn.ParameterDict)
 
 
+class Head(ABC):
+    # Why the model must run its own output layer on every token, or None.
+    why_unfused: str | None = None
+    # The check of the fast kernel that the head uses, if it uses one.
+    kernel_check: Check | None = None
+
+    def layer(self, model: PreTrainedModel) -> Any:
+        """The model's output layer."""
+        return model.get_output_embeddings()
+
+    def to(self, device: torch.device) -> "Head":
+        return self
+
+    @abstractmethod
+    def score(self, model: PreTrainedModel, batch: DeviceBatch, options: HeadOptions, **arguments: Any) -> TokenScores:
+        """Runs the model, with `arguments` added to its forward's, and scores each of the batch's targets."""
+
+    @abstractmethod
+    def describe(self, model_name: str, kernel: str) -> str:
+        """For the plan's log. `kernel` says whether the fast kernel runs."""
+
+
 @dataclass(frozen=True)
-class HeadShape:
-    """logits = softcap * tanh((scale * projection[:vocab] + offset) / softcap)"""
+class UnfusedHead(Head):
+    """Takes the log-probs from the model's own logits."""
+
+    why_unfused: str
+
+    def score(self, model: PreTrainedModel, batch: DeviceBatch, options: HeadOptions, **arguments: Any) -> TokenScores:
+        return score_logits(batch.predictors(run_model(model, batch, **arguments).logits), batch.targets, options)
+
+    def describe(self, model_name: str, kernel: str) -> str:
+        return f"unfused, with full logits. {model_name} cannot be fused: {self.why_unfused}"
+
+
+@dataclass(frozen=True)
+class FusedHead(Head):
+    """Never stores the logits, which are softcap * tanh((scale * projection[:vocab] + offset) / softcap)."""
+
+    kernel_check = staticmethod(why_plain_head)
 
     scale: float = 1.0
     softcap: float | None = None
-    vocab: int | None = None  # if it is trimmed
+    vocab: int | None = None  # if the model drops the output layer's last columns
     offset: Tensor | None = None
 
-    def describe(self) -> str:
-        extras = [f", trimmed to {self.vocab}"] * bool(self.vocab) + [", with an offset"] * (self.offset is not None)
-        return f"scale {self.scale:.6g}, soft cap {self.softcap or 'none'}{''.join(extras)}"
+    def to(self, device: torch.device) -> Head:
+        return self if self.offset is None else replace(self, offset=self.offset.to(device))
 
+    def score(self, model: PreTrainedModel, batch: DeviceBatch, options: HeadOptions, **arguments: Any) -> TokenScores:
+        layer, options = self.layer(model), replace(options, scale=self.scale, softcap=self.softcap)
 
-def fused_scores(
-    head: nn.Module, hidden: Tensor, targets: Tensor, shape: HeadShape, options: HeadOptions
-) -> TokenScores:
-    options = replace(options, scale=shape.scale, softcap=shape.softcap)
+        def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> TokenScores:
+            if self.vocab:
+                weight, bias = weight[: self.vocab], None if bias is None else bias[: self.vocab]
+            if self.offset is not None:
+                offset = (self.offset / self.scale).nan_to_num()
+                bias = offset if bias is None else bias + offset
+            return score_tokens(hidden, weight, bias, batch.targets, options)
 
-    def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> TokenScores:
-        if shape.vocab:
-            weight, bias = weight[: shape.vocab], None if bias is None else bias[: shape.vocab]
-        if shape.offset is not None:
-            offset = (shape.offset / shape.scale).nan_to_num()
-            bias = offset if bias is None else bias + offset
-        return score_tokens(hidden, weight, bias, targets, options)
+        return call_with(layer, batch.predictors(head_input(model, layer, batch, **arguments)), project)
 
-    return call_with(head, hidden, project)
+    def describe(self, model_name: str, kernel: str) -> str:
+        trimmed = f", trimmed to {self.vocab}" if self.vocab else ""
+        offset = "" if self.offset is None else ", with an offset"
+        return f"fused, {kernel}; scale {self.scale:.6g}, soft cap {self.softcap or 'none'}{trimmed}{offset}"
 
 
 def call_with(head: nn.Module, hidden: Tensor, project: Project) -> Any:
@@ -63,13 +107,13 @@ def call_with(head: nn.Module, hidden: Tensor, project: Project) -> Any:
         for module in head.modules():
             if forward := _FORWARDS.get(type(module).forward):
                 stack.enter_context(replaced_forward(module, partial(forward, module, project)))
-            if isinstance(module, lora.Linear):  # it calls its own parts
+            if isinstance(module, lora.Linear):  # `_lora` calls the modules inside it
                 break
         return head(hidden)
 
 
 def why_not_linear(head: nn.Module | None) -> str | None:
-    """None if all that `head` does is one matmul that `call_with` can replace."""
+    """Why the fused head cannot run `head`. None if all that `head` does is one matmul, which `call_with` replaces."""
     if head is None:
         return "it names no output layer"
     for module in head.modules():
@@ -91,7 +135,7 @@ def _trainable_tokens(layer: Any, project: Project, hidden: Tensor) -> Any:
 
 
 def _lora(layer: Any, project: Project, hidden: Tensor) -> Any:
-    """W h + s B A h = [W, B] [h, s A h]: one matmul, a little wider."""
+    """Runs LoRA within the head's one matmul, a little wider: W h + s B A h = [W, B] [h, s A h]."""
     is_off = layer.disable_adapters or layer.merged
     names = [name for name in layer.active_adapters if name in layer.lora_A and not is_off]
 

@@ -1,12 +1,10 @@
-"""Runs the layers of hybrid models that mix tokens without attention on a packed row.
+"""Runs the *mixers* of hybrid models on a packed row. A mixer is a layer that mixes tokens without attention.
 
-Each is `out_proj(gated(mix(projections of the input)))`. The mixing treats each head by itself, so under sequence
-parallelism it takes attention's all-to-all.
+Each mixer computes `out_proj(gated(mix(projections of the input)))`. `mix` treats each head separately, so under
+sequence parallelism it uses the same all-to-all as attention.
 """
 
-import inspect
 import math
-import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,57 +16,58 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dist_pref import private
+from dist_pref.common.forwards import globals_of_forward, replace_globals_of_forward, wrap_forward
 from dist_pref.kernels.layer import elementwise
 from dist_pref.kernels.layer.torch_impl import RmsNorm
 from dist_pref.kernels.recurrent.conv import convolve
 from dist_pref.kernels.recurrent.forks import CHUNK, MixerKind, ScanKind
 from dist_pref.kernels.recurrent.scan import scan, why_no_fla, why_plain_scan
-from dist_pref.models.score.attention import PackedRow, running_row
+from dist_pref.models.score.row import PackedRow, running_row
 from dist_pref.parallel.wrappers import replaced_forward
 
-# transformers hands these to fla whenever that is installed.
+# transformers replaces these functions with fla's whenever fla is installed.
 _DELTA_RULE = "torch_chunk_gated_delta_rule"
 _FLA_FUNCTIONS = (_DELTA_RULE, "torch_recurrent_gated_delta_rule", "chunk_kimi_delta_attention")
 
 
 class Mixer(ABC):
-    """Reads one of transformers' modules. Tensors are [this rank's tokens, ...]."""
+    """Wraps one of transformers' mixer modules. Tensors are [this rank's tokens, ...]."""
 
     projections: ClassVar[tuple[str, ...]] = ("in_proj",)
     conv_name: ClassVar[str] = "conv1d"
     head_weights: ClassVar[tuple[str, ...]] = ()  # the module's own parameters, each [heads]
 
     def __init__(self, module: Any, shapes: Sequence[tuple[int, int]], scan: ScanKind | None = None) -> None:
-        """The convolution's channels are parts of these [heads, dim] `shapes`, side by side."""
+        """The convolution's channels consist of several parts, side by side. `shapes` has each part's [heads, dim]."""
         self.module, self._shapes = module, shapes
         self.kind = MixerKind(sum(map(math.prod, shapes)), module.conv_kernel_size, scan)
 
     @abstractmethod
     def split(self, *projected: Tensor) -> tuple[Sequence[Tensor], Tensor]:
-        """The inputs of `mix`, and the gates of its output."""
+        """Splits the projections' outputs into the inputs of `mix`, and the gates for its output."""
 
     @abstractmethod
     def mix(self, row: PackedRow, inputs: Sequence[Tensor], weights: Sequence[Any]) -> Tensor:
-        """`weights` are as that method gives them. The result is [tokens, heads, dim]."""
+        """`weights` are in the order of `self.weights()`. The result is [tokens, heads, dim]."""
 
     @abstractmethod
     def gated(self, mixed: Tensor, gates: Tensor) -> Tensor:
-        """Through the module's own norm, if it has one."""
+        """Applies the gates, and the module's own norm if it has one."""
 
     def weights(self) -> list[Tensor | None]:
         conv = getattr(self.module, self.conv_name)
         return [conv.weight, conv.bias, *(getattr(self.module, name) for name in self.head_weights)]
 
     def _convolve(self, row: PackedRow, states: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-        """Each part as [the row's tokens, this rank's heads, dim]."""
+        """Returns each part of the convolution's output as [the row's tokens, this rank's heads, dim]."""
         sequence, weight, shapes = row.sequence, weight.squeeze(1), self._shapes
         if sequence.size > 1:
             states = self._by_part(states, 1, partial(sequence.split_heads, tokens=row.attention.segments.tokens))
             weight = self._by_part(weight, 0, sequence.own_heads)
             bias = None if bias is None else self._by_part(bias, 0, sequence.own_heads)
             shapes = [(sequence.heads_per_rank(heads), dim) for heads, dim in shapes]
-        output = convolve(states, weight, bias, row.forks[self.kind], with_silu=self.kind.scan is not None)
-        return _parts(output, 1, shapes)
+        forks, with_silu = row.forks[self.kind], self.kind.scan is not None
+        return _parts(convolve(states, weight, bias, forks, with_silu=with_silu, choices=row.kernels), 1, shapes)
 
     def _by_part(self, channels: Tensor, dim: int, function: Callable[[Tensor], Tensor]) -> Tensor:
         return torch.cat([function(part).flatten(dim, dim + 1) for part in _parts(channels, dim, self._shapes)], dim)
@@ -86,7 +85,7 @@ def _parts(channels: Tensor, dim: int, shapes: Sequence[tuple[int, int]]) -> lis
 
 
 class ShortConv(Mixer):
-    """LFM2's: gates * conv(first * second)."""
+    """LFM2's mixer: gates * conv(first * second)."""
 
     conv_name = "conv"
 
@@ -105,7 +104,7 @@ class ShortConv(Mixer):
 
 
 class GatedDelta(Mixer):
-    """Qwen3.5's."""
+    """Qwen3.5's mixer."""
 
     projections: ClassVar[tuple[str, ...]] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
     head_weights = ("A_log", "dt_bias")
@@ -123,19 +122,20 @@ class GatedDelta(Mixer):
         query, key, value = self._convolve(row, inputs[0], *weights[:2])
         beta, step = (self._for_scan(row, each) for each in inputs[1:])
         log_rate, step_bias = (row.sequence.own_heads(each).float() for each in weights[2:])
-        # Both get a length of 1, and the query attention's scale on top.
+        # Query and key are normalised to length 1, and the query is also multiplied by attention's scale.
         dim = key.shape[2]
-        query = elementwise.norm(query, RmsNorm(None, self._L2_EPSILON / dim, 1 / dim))
-        key = elementwise.norm(key, RmsNorm(None, self._L2_EPSILON / dim, dim**-0.5))
+        query = elementwise.norm(query, RmsNorm(None, self._L2_EPSILON / dim, 1 / dim), row.kernels)
+        key = elementwise.norm(key, RmsNorm(None, self._L2_EPSILON / dim, dim**-0.5), row.kernels)
         log_decay = -log_rate.exp() * functional.softplus(step.float() + step_bias)
-        return self._from_scan(row, scan(row.forks[self.kind], query, key, value, log_decay, beta.sigmoid()))
+        output = scan(row.forks[self.kind], query, key, value, log_decay, beta.sigmoid(), row.kernels)
+        return self._from_scan(row, output)
 
     def gated(self, mixed: Tensor, gates: Tensor) -> Tensor:
         return self.module.norm(mixed.flatten(0, 1), gates.reshape(-1, mixed.shape[2])).view(len(mixed), -1)
 
 
 class InterleavedGatedDelta(GatedDelta):
-    """Qwen3-Next's, whose projections give all that belongs to one key head together."""
+    """Qwen3-Next's mixer, whose projections group their outputs by key head."""
 
     projections = ("in_proj_qkvz", "in_proj_ba")
 
@@ -165,14 +165,14 @@ class Mamba2(Mixer):
         step = functional.softplus(self._for_scan(row, inputs[1]).float() + step_bias)
         step = step.clamp(*self.module.time_step_limit)
         written = value * step.to(value.dtype)[..., None]
-        output = scan(row.forks[self.kind], query, key, written, -log_rate.exp() * step, None)
+        output = scan(row.forks[self.kind], query, key, written, -log_rate.exp() * step, None, row.kernels)
         return self._from_scan(row, output.addcmul(value, skip.to(value.dtype)[:, None]))
 
     def gated(self, mixed: Tensor, gates: Tensor) -> Tensor:
         return self.module.norm(mixed.flatten(1)[None], gates[None]).squeeze(0).to(gates.dtype)
 
 
-# By class name. The layout's probe still compares each model with its own forward.
+# Keyed by class name. The probe still compares each model's packed row with its own forward.
 _MIXERS: dict[str, Callable[[Any], Mixer]] = {
     "Qwen3_5GatedDeltaNet": GatedDelta,
     "Qwen3_5MoeGatedDeltaNet": GatedDelta,
@@ -194,10 +194,10 @@ def mixer_of(module: nn.Module) -> Mixer | None:
 
 
 def teach_packed_rows(model: nn.Module) -> tuple[MixerKind, ...]:
-    """Makes each known mixer follow the running packed row, if there is one. Returns their distinct kinds."""
+    """Makes each known mixer run `running_row`, whenever that is set. Returns the mixers' distinct kinds."""
     mixers = list(filter(None, map(mixer_of, model.modules())))
     for mixer in mixers:
-        mixer.module.forward = partial(_packed_forward, mixer, mixer.module.forward)
+        wrap_forward(mixer.module, _packed_forward, mixer)
     return tuple(dict.fromkeys(mixer.kind for mixer in mixers))
 
 
@@ -206,7 +206,7 @@ def _packed_forward(mixer: Mixer, forward: Callable[..., Tensor], /, *args: Any,
         return forward(*args, **kwargs)
     module, hidden = mixer.module, args[0] if args else kwargs["hidden_states"]
     inputs, gates = mixer.split(*(getattr(module, name)(hidden).squeeze(0) for name in mixer.projections))
-    # Within a call of the convolution, ZeRO-3 has gathered its weights.
+    # Mixing runs inside a call of the convolution module, so that ZeRO-3 gathers that module's weights.
     conv = getattr(module, mixer.conv_name)
     with replaced_forward(conv, lambda *inputs: mixer.mix(row, inputs, mixer.weights())):
         mixed = conv(*inputs)
@@ -214,22 +214,23 @@ def _packed_forward(mixer: Mixer, forward: Callable[..., Tensor], /, *args: Any,
 
 
 def keep_fla_where_it_runs(model: nn.Module) -> None:
-    """In the model's own forward, takes transformers' plain code where fla would fail, or would round float32."""
-    for module in model.modules() if find_spec("fla") else ():
-        code = inspect.unwrap(type(module).forward)
-        names = set(_FLA_FUNCTIONS).intersection(code.__code__.co_names if inspect.isfunction(code) else ())
-        if names and "forward" not in vars(module) and code.__module__.startswith("transformers.models."):
-            choosers = {name: partial(_fla_or_plain, name, code.__globals__[name]) for name in names}
-            module.forward = types.MethodType(private.with_globals(type(module).forward, **choosers), module)
+    """Makes the model's own forward use transformers' plain code where fla would fail, or would round float32."""
+    if not find_spec("fla"):
+        return
+    for module in model.modules():
+        used = globals_of_forward(module)
+        choosers = {name: partial(_fla_or_plain, name, used[name]) for name in _FLA_FUNCTIONS if name in used}
+        if choosers and type(module).forward.__module__.startswith("transformers.models."):
+            replace_globals_of_forward(module, choosers)
 
 
 def _fla_or_plain(name: str, function: Callable[..., Any], query: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    # On the probes' short rows, fla would spend half a minute compiling kernels that a packed row never runs.
-    # Only fla reads `cu_seqlens`.
+    # On the probes' short rows, fla would spend half a minute compiling kernels that a packed row never runs. But a
+    # call with `cu_seqlens` needs fla, since the plain code ignores that argument.
     is_short = name == _DELTA_RULE and query.shape[1] <= CHUNK and kwargs.get("cu_seqlens") is None
     is_plain = is_short or bool(why_no_fla(query.device, query.dtype))
-    if not is_plain and name == _DELTA_RULE:  # its trial also turns autotuning off
+    if not is_plain and name == _DELTA_RULE:  # the trial below also turns fla's autotuning off
         (key_heads, key_dim), (heads, value_dim) = query.shape[2:], args[1].shape[2:]
         kind = ScanKind("gated delta rule", heads, key_heads, key_dim, value_dim)
-        is_plain = bool(why_plain_scan(kind, query.device, query.dtype))
+        is_plain = bool(why_plain_scan(query.device, query.dtype, kind))
     return (private.plain_function(function) if is_plain else function)(query, *args, **kwargs)

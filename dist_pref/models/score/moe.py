@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Routing(NamedTuple):
-    """Sums over tokens and layers. They add up over ranks, which the loss itself does not."""
+    """The routers' choices, summed over tokens and layers. Unlike the loss itself, these sums add up over ranks."""
 
     picks: Tensor  # [experts]: how often each was among a token's top k
     probabilities: Tensor  # [experts]; only this has a gradient
@@ -43,10 +43,10 @@ def sum_routing(router_logits: Sequence[Tensor], batch: DeviceBatch, top_k: int)
 
 @contextmanager
 def recording_routers(model: PreTrainedModel, routers: Sequence[str] = ()) -> Iterator[list[Tensor]]:
-    """The logits of the named `routers`, each time that one is called.
+    """Records the logits of the named `routers`, each time that one is called.
 
-    Without names, those that a forward with `output_router_logits` reports, even if it stops at the head. For that,
-    transformers hooks the layers for good, which a fused layer must not have.
+    Without names, this records what a forward with `output_router_logits` reports, even if that forward stops at the
+    head. Fused layers need the names, since that argument makes transformers put permanent hooks on the layers.
     """
     recorded: list[Tensor] = []
 
@@ -57,14 +57,15 @@ def recording_routers(model: PreTrainedModel, routers: Sequence[str] = ()) -> It
     with ExitStack() as hooks:
         for router in map(model.get_submodule, routers):
             hooks.enter_context(router.register_forward_hook(lambda _, __, output: recorded.append(output[0])))
-        for module in () if routers else model.modules():
-            if isinstance(module, PreTrainedModel):
-                hooks.enter_context(module.register_forward_hook(note_report))
+        if not routers:
+            for module in model.modules():
+                if isinstance(module, PreTrainedModel):
+                    hooks.enter_context(module.register_forward_hook(note_report))
         yield recorded
 
 
 def router_names(model: nn.Module) -> tuple[str, ...]:
-    """For the families whose layers can be fused."""
+    """The names of the model's routers. This knows only the families whose layers can be fused."""
     blocks = ((name, dict(module.named_children())) for name, module in model.named_modules())
     return tuple(
         f"{name}.{key}" for name, own in blocks for key in ("gate", "router") if {key, "experts"} <= own.keys()
@@ -72,7 +73,7 @@ def router_names(model: nn.Module) -> tuple[str, ...]:
 
 
 def find_top_k(model: PreTrainedModel, batch: DeviceBatch) -> int | None:
-    """The k with which `Routing` gives the model's own balancing loss. None if it has none, or another."""
+    """The k for which `Routing` gives the model's own balancing loss. None if the model has no such loss."""
     if not hasattr(model.config.get_text_config(), "output_router_logits"):
         return None
     with recording_routers(model) as logits:
@@ -80,7 +81,7 @@ def find_top_k(model: PreTrainedModel, batch: DeviceBatch) -> int | None:
     shapes = {(layer.shape[:-1].numel(), layer.shape[-1]) if isinstance(layer, Tensor) else None for layer in logits}
     if not isinstance(own, Tensor) or len(shapes) != 1 or shapes != {(batch.positions, logits[0].shape[-1])}:
         return None
-    # The model's own sums round in 16 bits. One expert more or less changes the loss by 1 / k.
+    # The model's own sums may round in 16 bits. A k that is off by one would change the loss by 1 / k.
     tolerance = 2e-3 if logits[0].dtype == torch.float32 else 2e-2
     for top_k in range(1, logits[0].shape[-1] + 1):
         if torch.isclose(sum_routing(logits, batch, top_k).balancing_loss(), own.float(), rtol=tolerance):

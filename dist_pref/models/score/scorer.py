@@ -11,17 +11,15 @@ from transformers import PreTrainedModel
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.batch.device_batch import DeviceBatch, RankBatch
-from dist_pref.kernels.head.torch_impl import score_logits
 from dist_pref.kernels.head.types import HeadOptions, TokenScores
 from dist_pref.models.fuse.budget import ActivationBudget
 from dist_pref.models.fuse.graphs import LayerGraphs, Replay
 from dist_pref.models.fuse.guard import FallbackGuard
 from dist_pref.models.plan import ExecutionPlan
-from dist_pref.models.score.attention import Keeps, PackedRow, running_packed
-from dist_pref.models.score.backbone import head_input, run_model
+from dist_pref.models.score.attention import running_packed
 from dist_pref.models.score.dynamic_rope import rope_by_row
-from dist_pref.models.score.head import HeadShape, fused_scores
 from dist_pref.models.score.moe import Routing, recording_routers, sum_routing
+from dist_pref.models.score.row import Keeps, PackedRow
 from dist_pref.parallel.wrappers import redirect_forward
 from dist_pref.private import tree_map_only
 
@@ -34,7 +32,7 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
-    """A prepared model."""
+    """A prepared model. Calling it scores a batch."""
 
     wrapper: nn.Module  # what the backend made of the model
     model: PreTrainedModel
@@ -43,10 +41,10 @@ class Scorer:
     head_memory_gib: float
     guard: FallbackGuard
     budget: ActivationBudget | None
-    # Whether it computes with fewer bits than its weights are stored in, so that its scores depend on the rounding.
+    # Whether the model computes with fewer bits than its weights are stored in, so that its scores depend on rounding.
     is_rounded: bool
     graphs: LayerGraphs | None = None  # policy and reference share them
-    # Turns a policy with LoRA into the reference that shares its base weights.
+    # A context that turns a policy with LoRA into the reference that shares its base weights.
     switch: Callable[[], Any] = nullcontext
 
     def __call__(
@@ -58,9 +56,11 @@ class Scorer:
         collision: bool = False,
         routing: bool = False,
     ) -> Scored:
-        """The scores of this rank's real examples. Every rank calls it. Only if it `trains` do they have gradients."""
+        """Scores this rank's examples, without dummies. Every rank calls this. With `trains`, scores have gradients."""
         inputs, real = batch.for_model(self.plan), batch.answers
-        options = HeadOptions(memory_gib=self.head_memory_gib, statistics=statistics, collision=collision)
+        options = HeadOptions(
+            memory_gib=self.head_memory_gib, statistics=statistics, collision=collision, choices=self.plan.kernels
+        )
         top_k = self.plan.top_k if routing else None
         replay = self.graphs.replay_for(inputs, id(self), trains=trains) if self.graphs else None
         keeps = self.budget.for_micro_batch(inputs.positions) if trains and self.budget else None
@@ -81,20 +81,16 @@ def score(
     keeps: Callable[[PackedRow, int], Keeps] | None = None,
     replay: Replay | None = None,
 ) -> Scored:
-    """Call it within the forward of the model's wrapper. With `top_k`, it also sums up the experts' routing."""
+    """Call this within the forward of the model's wrapper. With `top_k`, it also sums the experts' routing."""
     routers = plan.layers.routers if plan.layers and plan.top_k else ()
     asked: dict[str, Any] = {"output_router_logits": not routers} if top_k or routers else {}
     recording: AbstractContextManager[Any] = recording_routers(model, routers) if top_k else nullcontext()
     row_fields = {"needed_positions": batch.needed_positions, "keeps": keeps, "replay": replay}
     with recording as router_logits, arranged_for(batch, model, plan, router_logits=router_logits, **row_fields):
-        if isinstance(plan.head, HeadShape):
-            hidden = batch.predictors(head_input(model, batch, **asked))
-            scores = fused_scores(model.get_output_embeddings(), hidden, batch.targets, plan.head, options)
-        else:
-            scores = score_logits(batch.predictors(run_model(model, batch, **asked).logits), batch.targets, options)
+        scores = plan.head.score(model, batch, options, **asked)
     routing = sum_routing(router_logits, batch, top_k) if top_k and router_logits else None
     scored = Scored(scores.map(batch.by_answer), batch.lengths, routing)
-    # FSDP2 hooks the outputs that have a gradient, and warns of a view among them.
+    # FSDP2 hooks the outputs that have a gradient, and warns if one of them is a view.
     return tree_map_only(torch.Tensor, lambda each: each.clone() if each.requires_grad else each, scored)
 
 
@@ -104,7 +100,7 @@ def arranged_for(batch: DeviceBatch, model: PreTrainedModel, plan: ExecutionPlan
     with ExitStack() as stack:
         lengths = None
         if batch.attention:
-            row = PackedRow(batch.attention, batch.sequence, batch.forks, **row_fields)
+            row = PackedRow(batch.attention, batch.sequence, batch.forks, plan.kernels, **row_fields)
             stack.enter_context(running_packed(model, row))
         else:
             lengths = (batch.host.copies.shape[1] - batch.host.copies[:, ::-1].argmax(1)).tolist()
