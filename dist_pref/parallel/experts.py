@@ -1,4 +1,4 @@
-"""Experts that are separate modules. Ranks call different ones, but must make the same collectives."""
+"""Supports experts that are separate modules. Ranks call different experts, but must make the same collectives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from dist_pref.common.forwards import wrap_forward
 
 
 def blocks_of_separate_experts(model: nn.Module) -> list[nn.Module]:
-    """Modules that call only the experts that their tokens chose. Most models stack all experts in one weight."""
+    """Returns the blocks whose experts are separate modules. Most models stack all experts in one weight instead."""
     containers = (nn.ModuleList, nn.ModuleDict)
     return [
         module for module in model.modules() if isinstance(dict(module.named_children()).get("experts"), containers)
@@ -18,7 +18,7 @@ def blocks_of_separate_experts(model: nn.Module) -> list[nn.Module]:
 
 
 def give_every_expert_a_gradient(block: nn.Module) -> None:
-    """Backends reduce gradients in the order they appear, so every rank must produce all, in one order."""
+    """Backends reduce gradients as they appear, so every rank must produce all the gradients, in the same order."""
     wrap_forward(block, _touching, block)
 
 
@@ -28,7 +28,7 @@ def _touching(block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *ar
 
 
 class _Touch(torch.autograd.Function):
-    """The identity. Its backward, the block's last, adds zeros to each weight's gradient."""
+    """The identity. Its backward runs last in the block, and adds zeros to each weight's gradient."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
