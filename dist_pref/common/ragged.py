@@ -42,15 +42,15 @@ class Ragged:
         """Where each row starts in `flat`, and then where the last row ends."""
         return offsets(self.counts)
 
-    @property
+    @cached_property
     def owners(self) -> np.ndarray:
         """The row of each entry."""
         return np.arange(len(self)).repeat(self.counts)
 
-    @property
+    @cached_property
     def places(self) -> np.ndarray:
         """The index of each entry within its row."""
-        return ranges(np.zeros_like(self.counts), self.counts)
+        return np.arange(len(self.flat)) - self.starts[self.owners]
 
     def positions(self, rows: Rows) -> np.ndarray:
         """The indices in `flat` of these rows' entries."""

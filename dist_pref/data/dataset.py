@@ -108,7 +108,7 @@ class Chunks:
 
     def _locate(self, row: int) -> tuple[int, int]:
         """The row's chunk, and its index there."""
-        chunk = int(np.searchsorted(self._first_rows, row, "right")) - 1
+        chunk = int(self._first_rows.searchsorted(row, "right")) - 1
         return chunk, int(row - self._first_rows[chunk])
 
 
@@ -125,6 +125,7 @@ class ExampleDataset:
         self.lengths = Lengths(chunks.column("prompt_lengths"), chunks.per_answer("answer_lengths"))[rows]
         self.scored_lengths = chunks.per_answer("scored_lengths")[rows]  # the tokens that count for the loss
         self.values = {name: each[rows] for name, each in chunks.values().items()}  # `Example.values_for_loss`
+        self._has_mask = self.scored_lengths.sums() < self.lengths.answer_tokens
         self.has_lists = bool((self.scored_lengths.counts > 2).any())
         self.has_image = chunks.column("image_bytes")[rows] > 0
         self.with_images = bool(self.has_image.any())
@@ -176,14 +177,14 @@ class ExampleDataset:
         return Example(example.prompt_ids, [answer, answer]), self._image_prompt(index)
 
     def _example(self, index: int) -> Example:
-        tokens, lengths = self._chunks.read("tokens", self._rows[index]), self.lengths.answers.row(index)
-        prompt, *answers = np.split(tokens, self.lengths.prompts[index] + lengths.cumsum() - lengths)
+        tokens = self._chunks.read("tokens", self._rows[index]).tolist()
+        edges = itertools.accumulate([0, self.lengths.prompts[index], *self.lengths.answers.row(index).tolist()])
+        prompt, *answers = (tokens[start:end] for start, end in itertools.pairwise(edges))
         masks = None
-        if tokens.min() < 0:
-            masks = [(ids >= 0).astype(int).tolist() for ids in answers]
-            answers = [np.maximum(ids, ~ids) for ids in answers]
-        values = {name: each.row(index).tolist() for name, each in self.values.items()}
-        return Example(prompt.tolist(), [ids.tolist() for ids in answers], masks, values)
+        if self._has_mask[index]:
+            masks = [[int(token >= 0) for token in ids] for ids in answers]
+            answers = [[max(token, ~token) for token in ids] for ids in answers]
+        return Example(prompt, answers, masks, {name: each.row(index).tolist() for name, each in self.values.items()})
 
     def _image_prompt(self, index: int) -> ImagePrompt:
         text, entries, folder = json.loads(self._chunks.read("images", self._rows[index]).tobytes())

@@ -46,7 +46,7 @@ def model_within(wrapper: nn.Module) -> PreTrainedModel:
 
 
 class PaddedScorer:
-    """Its methods are to be called within the forward of the model's wrapper, where the weights can be reached."""
+    """Call these methods within the forward of the model's wrapper, where sharded weights have been gathered."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
@@ -119,7 +119,7 @@ class PaddedScorer:
 
 
 def _as_pairs(ids: np.ndarray, mask: np.ndarray, labels: np.ndarray) -> list[Example]:
-    """Empty unless every row is a prompt, a scored answer and padding, and each pair's two prompts are the same."""
+    """The batch's pairs. Empty unless each row is a prompt, an answer and padding, and a pair's prompts agree."""
     sides = []
     for row, is_token, row_labels in zip(ids, mask, labels, strict=True):
         length, scored = is_token.sum(), np.flatnonzero(row_labels != IGNORED)

@@ -218,7 +218,7 @@ def test_a_list_of_800_answers_costs_no_more_among_pairs_than_alone(tmp_path, po
     def train(name, *sources):
         files = [tiny.write_rows(tmp_path / f"{name}{number}.jsonl", rows) for number, rows in enumerate(sources)]
         keys = {"datasets": [{"path": file} for file in files], "output_dir": str(tmp_path / name), "use_cpu": True}
-        keys |= {"loss_type": "simpo", "max_steps": 1, "per_device_train_batch_size": 64, "dataset_num_proc": 1}
+        keys |= {"max_steps": 1, "per_device_train_batch_size": 64, "dataset_num_proc": 1}
         dist_pref.train(dist_pref.Config(**PLAIN_SGD | policy | keys))
 
     def peaks(name, *sources):

@@ -1,4 +1,4 @@
-"""Shortens the configured run to one small step, takes it, and hands what it saw to `comparison`."""
+"""Shortens the configured run to one small step, takes that step, and passes its results to `comparison`."""
 
 import copy
 import logging
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _LARGE_MODEL, _LAYERS_KEPT, _MOST_LAYERS = 400e6, 4, 8
 _ROWS_PER_DEVICE, _MAX_TOKENS = 2, 256
-# Every backend's gradient can be read off one SGD step. A step this large drowns the rounding of the weights.
+# Every backend's gradient can be read off one SGD step. With so large a rate, the weights' rounding is negligible.
 _LEARNING_RATE = 2.0**16
 _MAX_TRIES = 24
 
@@ -54,12 +54,12 @@ def _check(config: Config, backend: Backend, sources: Sources) -> list[Result]:
     for source in {inputs.policy, inputs.reference}:
         _keep_first_layers(source)
 
-    # Accumulation, if the run has it, with a last micro-batch that is one row short.
+    # If the run accumulates gradients, the step has two micro-batches, and the second is one row short.
     micro_batch = config.per_device_train_batch_size * world.data_size
     count = micro_batch if config.gradient_accumulation_steps == 1 else max(2, 2 * micro_batch - 1)
     indices = np.argsort(data.lengths.tokens.clip(min=_MAX_TOKENS), kind="stable")[:count]
     spec = policy_spec(config, inputs.sources, is_trained=True)
-    if spec.new_adapter:  # as it starts, at zero, half of its gradient is zero
+    if spec.new_adapter:  # LoRA's B starts at zero by default, which would make A's gradient zero
         spec = replace(spec, new_adapter=replace(spec.new_adapter, init_lora_weights=False))
     models = load_models(inputs, backend, spec, [batched])
     observed, spec = _observe(batched, indices, models, backend, config), models.spec
@@ -70,7 +70,7 @@ def _check(config: Config, backend: Backend, sources: Sources) -> list[Result]:
 
 
 def _keep_first_layers(source: ModelSource) -> None:
-    """The oracle must fit one device, in float32. A few more layers are kept if that adds a type of layer."""
+    """Cuts a large model to a few layers, of every type it has, so that the float32 oracle fits one device."""
     config = source.config.get_text_config()
     types = list(getattr(config, "layer_types", None) or ())[:_MOST_LAYERS]
     kept = max([_LAYERS_KEPT, *(types.index(each) + 1 for each in types)])
@@ -105,7 +105,7 @@ def _observe(batched: BatchedData, indices: np.ndarray, models: Models, backend:
     scorer = models.reference.scorer if models.reference else None
     reference = _token_scores(scorer, data, indices, size, backend).logps if scorer else None
     before = backend.weights_on_main(models.policy.wrapper, only_trained=True)
-    for _ in range(_MAX_TRIES):  # loss scaling skips steps until it has found its level
+    for _ in range(_MAX_TRIES):  # loss scaling skips steps until it has found its scale
         step = Pass(batched, indices, models, backend, config, trains=True)
         loss = step.run()()["loss"]
         if math.isfinite(grad_norm := backend.step(_LEARNING_RATE)()):

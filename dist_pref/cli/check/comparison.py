@@ -1,4 +1,4 @@
-"""Compares an observed step with the oracle's, and words the result."""
+"""Compares an observed step with the oracle's, and formats the result."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,13 +19,13 @@ from dist_pref.models.load import LoadSpec
 
 _FLOAT32_LIMIT = 1e-4
 _TIMES_UNFUSED = 1.5
-# From this limit on, a result of half the size could pass.
+# With a limit this high, even a value of half the right size would pass.
 _USELESS_LIMIT = 0.5
 _PIECE = 2**24
 
 
 class Observed(NamedTuple):
-    """One step of the configured run."""
+    """What one step of the configured run computed."""
 
     policy: TokenScores  # [answers, longest answer]
     reference: Tensor | None
@@ -38,7 +38,7 @@ class Observed(NamedTuple):
 class Result(NamedTuple):
     quantity: str
     error: float
-    # Of the model's own forward in the same 16-bit arithmetic; None in float32.
+    # The error of the model's own forward in the run's 16-bit arithmetic. None if the run is in float32.
     unfused_error: float | None = None
 
     @property
@@ -70,7 +70,7 @@ class Comparison:
     indices: np.ndarray  # of the step's examples
     observed: Observed
     device: torch.device
-    # The run's, if it is not the oracle's.
+    # The run's arithmetic, or None if it is float32, like the oracle's.
     arithmetic: Arithmetic | None
 
     def results(self, policy: LoadSpec, reference: LoadSpec, micro_batch: int, options: LossOptions) -> list[Result]:
@@ -110,7 +110,7 @@ class Comparison:
     def _loss_and_upstream(self, micro_batch: int, options: LossOptions) -> tuple[float, Tensor]:
         """The loss in one process, and its gradient for each token's log-prob, both at the run's own log-probs.
 
-        The log-probs' rounding is reported separately. In the upstream gradient, it would swamp the weights' errors.
+        The log-probs' rounding error is reported separately. Here it would hide errors in the weights' gradients.
         """
         observed, cpu, losses = self.observed, torch.device("cpu"), []
         lengths, logps = self.data.scored_lengths[self.indices], observed.policy.logps.clone().requires_grad_()
@@ -130,12 +130,12 @@ class Comparison:
         return loss.item(), torch.autograd.grad(loss, logps)[0]
 
     def _norm(self, tensors: Iterable[Tensor]) -> float:
-        """On the run's device, a piece at a time: a real vocabulary's gradient would take the CPU a minute."""
+        """The norm of all the tensors, computed in pieces on the run's device. The CPU would need a minute."""
         pieces = (piece.to(self.device) for tensor in tensors for piece in tensor.flatten().split(_PIECE))
         return sum(torch.linalg.vector_norm(piece, dtype=torch.float64).item() ** 2 for piece in pieces) ** 0.5
 
     def _norms(self, ours: list[Tensor], oracle: list[Tensor], *unfused: list[Tensor]) -> list[float]:
-        """The oracle's norm, and each other side's distance from it."""
+        """Returns the oracle's norm, and then the distance of `ours` and of each of `unfused` from the oracle."""
 
         def distance(tensors: list[Tensor]) -> float:
             pairs = zip(tensors, oracle, strict=True)
@@ -152,7 +152,7 @@ def _relative(quantity: str, size: float, *distances: float) -> Result:
 
 
 def _groups(names: list[str]) -> dict[str, list[str]]:
-    """Parameters by the part of the model they are in. The head and the embedding are where backends go wrong."""
+    """Groups parameter names by part of the model. Backends most often go wrong in the head and the embedding."""
     groups: dict[str, list[str]] = {}
     for name in names:
         in_layers = any(part.isdigit() for part in name.split("."))

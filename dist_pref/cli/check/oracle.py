@@ -1,4 +1,4 @@
-"""What the run is compared with: one process, the model's own forward, full logits, one sequence at a time."""
+"""The run's oracle: one process, the model's own forward, full logits, one sequence at a time."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
