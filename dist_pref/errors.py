@@ -18,3 +18,13 @@ def errors_about(subject: object) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"{subject}: {error}") from None
+
+
+@contextmanager
+def as_usage_error(failure: str, *kinds: type[Exception], fix: str = "") -> Iterator[None]:
+    """Turns an `OSError`, or an error of the other `kinds`, into a UsageError that reads "failure: error. fix"."""
+    caught: tuple[type[Exception], ...] = (OSError, *kinds)
+    try:
+        yield
+    except caught as error:
+        raise UsageError(f"{failure}: {error}. {fix}" if fix else f"{failure}: {error}") from error

@@ -88,10 +88,9 @@ def _aborting_other_ranks() -> AbstractContextManager[None]:
 def _run(command: str, words: list[str], results: TextIO) -> int:
     if command not in _COMMANDS:
         raise UsageError(f"Unknown command {command!r}.{nearest(command, _COMMANDS)} Commands: {', '.join(_COMMANDS)}.")
-    if command == "export":
-        return _export(words)
-    if command == "push":
-        return _push(words)
+    if command in _FOLDERS:
+        _run_on_folder(command, words)
+        return 0
     as_json = command == "inspect" and "--json" in words
     if as_json:
         words.remove("--json")
@@ -103,7 +102,11 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
         config = Config.from_file(file, **flags) if file else Config(**flags)
         config.check_has_model()
         import_module("dist_pref.training.train")  # only now, so that a bad config is refused quickly
+    return _run_on_config(command, config, options, results, as_json=as_json)
 
+
+def _run_on_config(command: str, config: Config, options: Any, results: TextIO, *, as_json: bool) -> int:
+    """Returns the exit status. `options` are the command's own flags."""
     import datasets
     import transformers
 
@@ -132,15 +135,12 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
         case "measure":
             measured = list(measure.measure(config, options))
             print(printable(measure.as_table(measured)), file=results, flush=True)
-            if {row.result.get("parity", "ok") for row in measured} != {"ok"} or all(
-                "error" in row.result for row in measured
-            ):
-                return 1
+            has_parity = {row.result.get("parity", "ok") for row in measured} == {"ok"}
+            return 0 if has_parity and any("error" not in row.result for row in measured) else 1
         case "check":
             rows = check(config)
             print(as_table(rows), file=results, flush=True)
-            if not all(row.passes for row in rows):
-                return 1
+            return 0 if all(row.passes for row in rows) else 1
     return 0
 
 
@@ -159,42 +159,38 @@ def _importing() -> Iterator[None]:
         atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
-def _export(words: list[str]) -> int:
+def _run_on_folder(command: str, words: list[str]) -> None:
     if not words or words[0].startswith("--") or launched_processes() > 1:
-        raise UsageError("Run it in one process, as: dist-pref export RUN_OR_CHECKPOINT --output_dir DIR")
-    options = ExportOptions(**parse_flags(words[1:], ExportOptions))
+        flag = "--output_dir DIR" if command == "export" else "--hub_model_id NAME"
+        raise UsageError(f"Run it in one process, as: dist-pref {command} {_FOLDERS[command]} {flag}")
+    folder, flags = Path(words[0]), parse_flags(words[1:], _OWN_FLAGS[command])
+    options = ExportOptions(**flags) if command == "export" else None  # before the imports, which are slow
     with _importing():
         from dist_pref.training.export import export
-
-    export(Path(words[0]), options)
-    return 0
-
-
-def _push(words: list[str]) -> int:
-    if not words or words[0].startswith("--") or launched_processes() > 1:
-        raise UsageError("Run it in one process, as: dist-pref push RUN --hub_model_id NAME")
-    flags = parse_flags(words[1:], HubOptions)
-    with _importing():
         from dist_pref.training.output.hub import push_run
 
-    push_run(Path(words[0]), flags)
-    return 0
+    if options:
+        export(folder, options)
+    else:
+        push_run(folder, flags)
 
 
 def _help(with_keys: bool) -> str:
     lines = ["usage: dist-pref COMMAND [CONFIG.yaml] [--key value ...]", ""]
     lines += [f"  {command:10}{meaning}" for command, meaning in _COMMANDS.items()]
     lines += ["", "Flags override the file." + ("" if with_keys else " --help lists the keys.")]
-    for title, keys in describe_keys() if with_keys else ():
-        lines += ["", f"{title}:", *_flag_lines(keys)]
+    if with_keys:
+        for title, keys in describe_keys():
+            lines += ["", f"{title}:", *_flag_lines(keys)]
     return "\n".join(lines)
 
 
 def _help_with_own_flags(command: str) -> str:
-    takes_config = command not in _FOLDERS
     lines = [f"usage: dist-pref {command} {_FOLDERS.get(command, '[CONFIG.yaml]')} [--key value ...]"]
     lines += ["", *_flag_lines(keys_of(_OWN_FLAGS[command]))]
-    return "\n".join(lines + ["\nIt also takes the keys that `dist-pref train --help` lists."] * takes_config)
+    if command not in _FOLDERS:
+        lines += ["", "It also takes the keys that `dist-pref train --help` lists."]
+    return "\n".join(lines)
 
 
 def _flag_lines(keys: list[tuple[str, str, str]]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """A model that the caller has loaded. A run trains a copy, which it is free to fuse and shard, and then writes back."""
 
 import copy
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -59,14 +59,7 @@ class InMemorySource(ModelSource):
     def _copy(self, device: str) -> PreTrainedModel:
         """Frozen weights stay frozen. Those that the model keeps in float32 beside 16-bit ones stay so."""
         arguments, own = self._model_arguments(as_oracle=False), self.model
-        copies = {
-            id(p): nn.Parameter(
-                p.detach().to(device, arguments["dtype"] if p.dtype == own.dtype else p.dtype, copy=True),
-                p.requires_grad,
-            )
-            for p in own.parameters()
-        }
-        model = copy.deepcopy(own, memo=copies)
+        model = copy_of(own, lambda p: p.to(device, arguments["dtype"] if p.dtype == own.dtype else p.dtype, copy=True))
         model.config.dtype = arguments["dtype"]
         model.name_or_path = self.name if self.files else ""
         if arguments["attn_implementation"] or private.attention_implementation(model.config) not in ("eager", "sdpa"):
@@ -165,7 +158,15 @@ def _adapter_name(model: Any) -> str | None:
 
 
 def sharing_weights(model: Any) -> Any:
+    """Returns a copy of the model's modules that holds the very same parameter objects."""
     return copy.deepcopy(model, memo={id(parameter): parameter for parameter in model.parameters()})
+
+
+@torch.no_grad()
+def copy_of(model: nn.Module, values_of: Callable[[nn.Parameter], Tensor]) -> Any:
+    """Returns a copy of the model with new parameters, each of which holds the tensor that `values_of` returns."""
+    copies = {id(p): nn.Parameter(values_of(p).detach(), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, memo=copies)
 
 
 def _plain(model: Any) -> PreTrainedModel:
@@ -242,8 +243,9 @@ def write_back(model: Any, saved: Any, masters: Iterable[tuple[str, Tensor]], wo
     for name, values in masters:
         if world.is_main:
             take(name, values)
-    for name, values in saved.state_dict(keep_vars=True).items() if world.is_main else ():
-        if not isinstance(values, nn.Parameter):
-            take(name, values)
+    if world.is_main:
+        for name, values in saved.state_dict(keep_vars=True).items():
+            if not isinstance(values, nn.Parameter):
+                take(name, values)
     for key in world.on_main(lambda: changed):
         tensors[key].copy_(world.from_main(tensors[key].to(world.device).contiguous()))

@@ -1,6 +1,5 @@
 """Loads a model and adds its adapter. Only rank 0 reads the weights; the other ranks build a skeleton without them."""
 
-import copy
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from dist_pref.common.hashing import hash_json, hash_tensors
 from dist_pref.kernels.rounding import rounded
 from dist_pref.models import lora, towers
 from dist_pref.models.folder import CONFIG, folder_of, side_files
-from dist_pref.models.in_memory import InMemorySource, files_of
+from dist_pref.models.in_memory import InMemorySource, copy_of, files_of
 from dist_pref.models.score.mixers import keep_fla_where_it_runs
 from dist_pref.models.source import ModelSource
 from dist_pref.models.stored import Dtypes, StoredWeights, weight_files
@@ -149,8 +148,7 @@ def _round_by_the_rule(model: PreTrainedModel, spec: LoadSpec) -> dict[str, Tens
 
 def sharing_tensors(base: LoadedModel) -> LoadedModel:
     """A second model on the same host tensors, which nothing writes to: a backend takes copies of them."""
-    shared = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in base.model.parameters()}
-    model = copy.deepcopy(base.model, memo=shared)
+    model = copy_of(base.model, lambda parameter: parameter)
     return replace(base, root=model, model=model)
 
 
@@ -230,9 +228,8 @@ def _shell_of(root: nn.Module, base: LoadedModel, source: ModelSource) -> Shell:
 
 def _hollow_copy(model: nn.Module, kept: Sequence[nn.Parameter], values: Mapping[int, Tensor] = {}) -> Any:
     """Only the `kept` parameters have values: their own, or those in `values` under their ids."""
-    copies = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
-    copies |= {id(p): nn.Parameter(values.get(id(p), p).detach().to("cpu", copy=True), p.requires_grad) for p in kept}
-    return copy.deepcopy(model, memo=copies)
+    held = {id(p): values.get(id(p), p).detach().to("cpu", copy=True) for p in kept}
+    return copy_of(model, lambda p: held[id(p)] if id(p) in held else torch.empty_like(p, device="meta"))
 
 
 def _fingerprint(model: nn.Module, config: dict[str, Any]) -> str:

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,6 +13,7 @@ from typing import Any, Self
 
 import torch
 from accelerate import init_empty_weights
+from accelerate.utils import patch_environment
 from peft import PeftConfig, load_peft_weights
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -43,7 +43,6 @@ _EMBEDDING = re.compile(r"\.(embed_tokens|wte|shared|lm_head)(\.base_layer|\.tok
 _CLASSIFIER = re.compile(r"For\w*(Classification|Regression|Reward\w*|QuestionAnswering|MultipleChoice)$")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _FILES_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 _SHORTEST_ROTARY_CONTEXT = 1024
 # transformers can turn these back into plain weights. Left to itself, it does so only on GPUs that cannot run them.
 _DEQUANTISED = ("fp8", "mxfp8", "mxfp4")
@@ -141,8 +140,9 @@ class ModelSource(ModelFiles):
         method = stored.get("quant_method", "bitsandbytes")
         if stored and not stored.get("load_in_4bit"):
             if method not in _DEQUANTISED:
+                bits = " to 8 bits" if stored.get("load_in_8bit") else ""
                 raise UsageError(
-                    f"{name} is quantised with {method}{' to 8 bits' * bool(stored.get('load_in_8bit'))}, which cannot "
+                    f"{name} is quantised with {method}{bits}, which cannot "
                     "be trained or scored here. Use the model that it was made from; load_in_4bit gives QLoRA."
                 )
             if self._options.load_in_4bit:
@@ -246,7 +246,8 @@ class ModelSource(ModelFiles):
 
     def stored_config(self) -> dict[str, Any]:
         """The model's config as its file has it, without the defaults of this version of transformers."""
-        return PreTrainedConfig.get_config_dict(self.base.name, revision=self.base._revision)[0]
+        revision = self.adapter.revision if self.adapter else self._revision
+        return PreTrainedConfig.get_config_dict(self.base.name, revision=revision)[0]
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if self.base is not self and not self.has_file("tokenizer_config.json"):
@@ -257,11 +258,15 @@ class ModelSource(ModelFiles):
         if self.base is not self and not any(map(self.has_file, PROCESSOR_FILES[:2])):
             return self.base.processor()
         self.fetch(*PROCESSOR_FILES[:2], "chat_template.json", "chat_template.jinja")
-        with self._reading():
-            processor = AutoProcessor.from_pretrained(self.name, mistral_format=False, **self._hub_arguments)
+        processor = self.open_as(AutoProcessor, mistral_format=False)
         if not hasattr(processor, "image_processor"):
             raise UsageError(f"{self.name} holds no image processor; save one there with processor.save_pretrained.")
         return processor
+
+    def open_as(self, auto_class: Any, **arguments: Any) -> Any:
+        """Calls `from_pretrained` on this source's own files, at its revision."""
+        with self._reading():
+            return auto_class.from_pretrained(self.name, **self._hub_arguments, **arguments)
 
     def load(
         self, device: torch.device, *, unquantised: Collection[str] = (), as_oracle: bool = False
@@ -295,20 +300,15 @@ class ModelSource(ModelFiles):
 
     def _from_pretrained(self, auto_class: Any, **arguments: Any) -> tuple[PreTrainedModel, Collection[str]]:
         """The model, and the names of the tensors that its files lack."""
-        base, config = self.base, copy.deepcopy(self.config)
+        config = copy.deepcopy(self.config)
         if dequantises := self._stored_quantisation.get("quant_method") in _DEQUANTISED:
             config = self._plain_config()
             config.quantization_config = self._stored_quantisation | {"dequantize": True}
         spiller = self._options.spiller()
-        with base._reading(), nullcontext() if self.is_quantised else self._loading_within(spiller):
+        with nullcontext() if self.is_quantised else self._loading_within(spiller):
             # The hub's kernels would run on this rank alone, and each `train()` or `eval()` would undo our forwards.
-            model, report = auto_class.from_pretrained(
-                base.name,
-                config=config,
-                output_loading_info=True,
-                use_kernels=False,
-                **base._hub_arguments,
-                **arguments,
+            model, report = self.base.open_as(
+                auto_class, config=config, output_loading_info=True, use_kernels=False, **arguments
             )
         if dequantises:  # or it would be saved under the quantised names
             private.forget_weight_conversions(model)
@@ -331,13 +331,8 @@ class ModelSource(ModelFiles):
         if 4 * parameters <= spiller.budget:
             yield
             return
-        before = os.environ.get(_ONE_AT_A_TIME, "")
-        os.environ[_ONE_AT_A_TIME] = "1"
-        try:
-            with register_module_parameter_registration_hook(hold):
-                yield
-        finally:
-            os.environ[_ONE_AT_A_TIME] = before
+        with patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1), register_module_parameter_registration_hook(hold):
+            yield
 
     def _plain_config(self) -> PreTrainedConfig:
         config = copy.deepcopy(self.config)

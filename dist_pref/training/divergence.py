@@ -39,8 +39,5 @@ def explain_divergence(progress: Progress, config: Config, resumed: Checkpoint |
             f"{folders[last_finite]} has the weights on which step {last_finite + 1} failed, so it is sound only if "
             "the data or the loss is at fault. "
         )
-    return (
-        text
-        + "Start a new run with a lower learning_rate"
-        + (", or with bf16 in place of fp16." if config.fp16 else ".")
-    )
+    other_fix = ", or with bf16 in place of fp16" if config.fp16 else ""
+    return f"{text}Start a new run with a lower learning_rate{other_fix}."

@@ -19,7 +19,6 @@ from filelock import FileLock
 from torch import Tensor
 from transformers import ProcessorMixin
 
-from dist_pref.common.hashing import hash_json
 from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
 from dist_pref.models.folder import ADAPTER_CONFIG, CONFIG, files_matching, model_files_among, side_files_in
@@ -94,8 +93,7 @@ def as_model_folder(name: str, config: Config | ExportOptions) -> str:
     if not is_checkpoint(path := Path(name)):
         step = re.fullmatch(r"checkpoint-(\d+)", path.name)
         return _in_place_of_deleted(name, int(step[1])) if step and not path.exists() else name
-    checkpoint = read_checkpoint(path)
-    folder = path.absolute().parent / f"model-at-step-{checkpoint.progress.step}-{hash_json(checkpoint.checksums)[:8]}"
+    folder = path.absolute().parent / read_checkpoint(path).export_name
     try:
         if not folder.exists():
             with FileLock(lock := folder.with_name(f".{folder.name}.lock")):  # every rank comes here

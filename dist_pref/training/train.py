@@ -22,7 +22,7 @@ from dist_pref.training.checkpoint.disk_space import count_saves, saved_bytes
 from dist_pref.training.checkpoint.format import Checkpoint, find_checkpoint
 from dist_pref.training.checkpoint.identity import RunIdentity, held_out_record
 from dist_pref.training.checkpoint.keeper import Checkpoints
-from dist_pref.training.checkpoint.writer import checkpoint_writer
+from dist_pref.training.checkpoint.writer import CheckpointWriter
 from dist_pref.training.config import Config
 from dist_pref.training.divergence import has_diverged
 from dist_pref.training.loader import TrainingData
@@ -212,7 +212,7 @@ def _train_and_save(
         world.on_main(lambda: trackers.start(config), no_timeout=True)
         world.on_main(run.output.prepare, no_timeout=True)
         identity = _identity(run, data, schedule, models)
-        writer = held.enter_context(checkpoint_writer(models, backend, identity, checkpoint_bytes))
+        writer = None if config.save_strategy == "no" else CheckpointWriter(models, identity, checkpoint_bytes, held)
 
         _warn_of_likely_mistakes(config)
         logger.info("Training for %d steps of up to %d rows.", schedule.total_steps, schedule.rows_per_step)

@@ -64,6 +64,17 @@ def new_folder(parent: Path, prefix: str) -> Path:
     return folder
 
 
+@contextmanager
+def staging_in(output_dir: Path) -> Iterator[Path]:
+    """Yields a hidden folder for files that are not yet complete. Whatever is left in it is deleted afterwards."""
+    staging = new_folder(output_dir, FILE_STAGING)
+    try:
+        with explaining_writes(output_dir):
+            yield staging
+    finally:
+        remove(staging)
+
+
 def remove(folder: Path) -> None:
     """Of a link, only the link. What cannot be deleted now is a leftover for the next start."""
     with suppress(OSError):
@@ -82,12 +93,13 @@ def discard(checkpoint: Path) -> None:
     remove(checkpoint.rename(_new_name(checkpoint.parent, _DISCARDED)))
 
 
-def discard_if_possible(checkpoint: Path) -> None:
-    """For one that is only old, which is no reason to end a run."""
-    try:
-        discard(checkpoint)
-    except OSError as error:
-        logger.warning("Cannot delete %s: %s", checkpoint, error)
+def discard_if_possible(*checkpoints: Path) -> None:
+    """Only warns if a checkpoint cannot be deleted, since that is no reason to end a run."""
+    for checkpoint in filter(os.path.lexists, checkpoints):
+        try:
+            discard(checkpoint)
+        except OSError as error:
+            logger.warning("Cannot delete %s: %s", checkpoint, error)
 
 
 def leftovers(output_dir: Path) -> list[Path]:
@@ -107,35 +119,37 @@ def remove_leftovers(output_dir: Path) -> None:
 def export_workspace(parent: Path) -> Iterator[Path]:
     """A hidden folder, locked for as long as this process lives, so that others can tell when it was left behind."""
     remove_killed_exports(parent)
-    descriptor = os.open(folder := new_folder(parent, _EXPORT_STAGING), os.O_RDONLY)
-    try:
+    with opened(folder := new_folder(parent, _EXPORT_STAGING)) as descriptor:
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield folder
-    finally:
-        remove(folder)
-        os.close(descriptor)
+        try:
+            yield folder
+        finally:
+            remove(folder)
 
 
 def remove_killed_exports(parent: Path) -> None:
     for folder in parent.glob(f"{_EXPORT_STAGING}-*"):
-        with suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                if any(folder.iterdir()):  # an empty one may be about to be locked
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    remove(folder)
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), opened(folder) as descriptor:
+            if any(folder.iterdir()):  # an empty folder may be about to be locked
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove(folder)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[int]:
+    """Yields a descriptor of a file or folder. Closing it releases any lock that was taken on it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def flush(*paths: Path) -> None:
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
+        with opened(path) as descriptor:
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 @contextmanager

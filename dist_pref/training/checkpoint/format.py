@@ -46,6 +46,11 @@ class Checkpoint:
         is_held = any(name.startswith(f"{TOKENIZER_FOLDER}/") for name in self.checksums)
         return self.folder / TOKENIZER_FOLDER if is_held else None
 
+    @property
+    def export_name(self) -> str:
+        """The name of the folder to which this checkpoint is exported when a run starts from it."""
+        return f"model-at-step-{self.progress.step}-{hash_json(self.checksums)[:8]}"
+
     def weights(self, spiller: Spiller) -> dict[str, Tensor]:
         """Reads the trained weights in this process alone, whichever backend wrote them."""
         self.verify(World.alone(on_gpu=False))
@@ -104,8 +109,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             defaults = {key: field.default for key, field in Config.model_fields.items()}
             identity = RunIdentity(**upgrade.checkpoint_identity(index["run"], defaults))
             progress, records = Progress(**index["progress"]), read_records(folder / METRICS_FILE)
-            if logged := _logged_since(progress, folder.parent):  # then the step's evaluation need not be repeated
-                records.append(logged)
+            if progress.step_metrics and (logged := _logged_since(progress, folder.parent)):
+                records.append(logged)  # so that the step's evaluation is not repeated
                 progress.summarise()
             return Checkpoint(folder, version, text, identity, progress, records, index["checksums"])
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -125,7 +130,7 @@ def _check_index(index: dict[str, Any], folder: Path) -> None:
 def _logged_since(progress: Progress, output_dir: Path) -> Record | None:
     """A checkpoint is written before its step is logged. Returns that step's record if the run got to log it."""
     with suppress(OSError):
-        for record in read_records(output_dir / METRICS_FILE) if progress.step_metrics else ():
+        for record in read_records(output_dir / METRICS_FILE):
             # The time tells this run's record from that of another run in the same folder.
             if (record["step"], record.get("train_runtime")) == (progress.step, progress.train_runtime):
                 return record

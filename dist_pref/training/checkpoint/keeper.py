@@ -21,8 +21,10 @@ def best_kept_step(history: History, config: Config, also: int | None = None) ->
 
     That is the best step of all, unless the run was resumed without that step's checkpoint.
     """
+    if not config.tracks_best:
+        return None
     best = history.best(lambda step: step == also or checkpoint_folder(config.output_dir, step).exists())
-    return best["step"] if best and config.tracks_best else None
+    return best["step"] if best else None
 
 
 def result_step(history: History, config: Config) -> int | None:
@@ -159,7 +161,7 @@ class Checkpoints:
     def _keep_to_limit(self, world: World) -> None:
         """As in transformers, the best checkpoint counts towards `save_total_limit`, and the newest is always kept."""
         if limit := self._config.save_total_limit:
-            world.on_main(lambda: list(map(discard_if_possible, self._beyond(limit))), no_timeout=True)
+            world.on_main(lambda: discard_if_possible(*self._beyond(limit)), no_timeout=True)
 
     def _beyond(self, limit: int) -> list[Path]:
         folders = list_checkpoints(Path(self._config.output_dir))
@@ -170,4 +172,4 @@ class Checkpoints:
 
     def _delete(self, step: int) -> None:
         folder = checkpoint_folder(self._config.output_dir, step)
-        self._world.on_main(lambda: discard_if_possible(folder) if folder.exists() else None, no_timeout=True)
+        self._world.on_main(lambda: discard_if_possible(folder), no_timeout=True)

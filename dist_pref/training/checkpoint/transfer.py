@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dist_pref.common.hashing import hash_file
-from dist_pref.errors import UsageError
+from dist_pref.errors import UsageError, as_usage_error
 from dist_pref.parallel.world import World
 from dist_pref.training.checkpoint.folders import PROBE, files_in, new_folder, remove
 
@@ -36,10 +36,9 @@ def _relay(source: Path, destination: Path, route: list[int], rank: int, group: 
 
     def send() -> None:
         try:
-            for piece in _pieces(source):
-                pass_on(piece)
-        except OSError as error:
-            raise UsageError(f"Cannot read {source}: {error}") from error
+            with as_usage_error(f"Cannot read {source}"):
+                for piece in _pieces(source):
+                    pass_on(piece)
         finally:
             pass_on(None)
 
@@ -97,10 +96,8 @@ class Access:
 
         def read() -> dict[str, str]:
             mine = names[ranks.index(rank) :: len(ranks)] if rank in ranks else ()
-            try:
+            with as_usage_error(f"Cannot read {folder} on rank {rank}"):
                 return {name: hash_file(folder / name) for name in mine}
-            except OSError as error:
-                raise UsageError(f"Cannot read {folder} on rank {rank}: {error}") from error
 
         parts = self.world.gather_objects(self.world.on_all(read, no_timeout=True))
         return {name: checksum for part in parts for name, checksum in part.items()}

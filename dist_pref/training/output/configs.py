@@ -112,12 +112,11 @@ def write_generation_config(folder: Path, source: bytes | None, live: Generation
     file = folder / GENERATION_CONFIG
     if source is not None:
         file.write_bytes(source)
-    if source is None or (is_edited and _generation_settings(live) != _generation_settings(_loaded(file))):
-        live.to_json_file(file)  # `save_pretrained` may refuse settings that it has loaded
-
-
-def _loaded(file: Path) -> GenerationConfig:
-    return GenerationConfig.from_dict(read_json(file))
+        if not is_edited:
+            return
+        if _generation_settings(live) == _generation_settings(GenerationConfig.from_dict(read_json(file))):
+            return
+    live.to_json_file(file)  # `save_pretrained` may refuse settings that transformers itself has loaded
 
 
 def _generation_settings(config: GenerationConfig) -> Json:

@@ -7,14 +7,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
 import yaml
 
 from dist_pref.common.log import json_line
-from dist_pref.errors import UsageError
+from dist_pref.errors import UsageError, as_usage_error
 from dist_pref.models.folder import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -30,16 +30,15 @@ from dist_pref.models.stored import DTYPES_FILE
 from dist_pref.training import upgrade
 from dist_pref.training.checkpoint.disk_space import check_space
 from dist_pref.training.checkpoint.folders import (
-    FILE_STAGING,
     checkpoint_folder,
     discard,
     explaining_writes,
     leftovers,
     list_checkpoints,
-    new_folder,
+    opened,
     publish,
-    remove,
     remove_leftovers,
+    staging_in,
     step_of,
     supersede_exports,
 )
@@ -74,14 +73,12 @@ MODEL_FILES = (
 def holding_output_dir(config: Config) -> Iterator[None]:
     """The system lets go of the lock when the process ends, however it does."""
     folder = Path(config.output_dir)
-    try:
-        is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise UsageError(f"Cannot write to output_dir: {error}") from error
-    try:
+    with ExitStack() as stack:
+        with as_usage_error("Cannot write to output_dir"):
+            is_new = not folder.exists()
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            descriptor = stack.enter_context(opened(folder))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -92,10 +89,8 @@ def holding_output_dir(config: Config) -> Iterator[None]:
             yield
         finally:
             if is_new:
-                with suppress(OSError):  # only if the run was refused before it wrote anything
+                with suppress(OSError):  # this succeeds only if the run was refused before it wrote anything
                     folder.rmdir()
-    finally:
-        os.close(descriptor)
 
 
 class OutputDir:
@@ -176,7 +171,7 @@ class OutputDir:
         if self._config.overwrite_output_dir:  # this holds for a later resume too
             manifest.written |= dict.fromkeys(self._present(WEIGHT_FILES))
             manifest.released = self._model_files() + self._reports()
-        with self._staging() as staging:
+        with staging_in(self._folder) as staging:
             resolved = yaml.safe_dump(self._config.resolved(), allow_unicode=True)
             (staging / CONFIG_FILE).write_text(resolved, encoding="utf-8")
             (staging / METRICS_FILE).write_text(self._history.text)
@@ -189,7 +184,7 @@ class OutputDir:
     def save_model(self, model: TrainedModel, models: Models) -> None:
         """An earlier model in the folder stays whole until the new one is written."""
         manifest, policy = self._manifest, models.inputs.policy
-        with self._staging() as staging:
+        with staging_in(self._folder) as staging:
             model.write(staging)
             manifest.base = None
             if self._trains_adapter and not policy.is_quantised:  # its base model may be overwritten
@@ -205,7 +200,7 @@ class OutputDir:
     def save_unfinished_model(self, model: TrainedModel, step: int) -> Path:
         """It gets a folder of its own, so that it is never taken for the run's result."""
         folder = self._folder / f"model-at-step-{step}"
-        with self._staging() as staging:
+        with staging_in(self._folder) as staging:
             model.write(staging)
             if os.path.lexists(folder):
                 discard(folder)
@@ -216,12 +211,12 @@ class OutputDir:
         """Writes the curves and the card, and marks the run as finished. Returns the last line of metrics."""
         history, manifest, best_step = self._history, self._manifest, result_step(self._history, self._config)
         try:
-            with self._staging() as staging:
+            with staging_in(self._folder) as staging:
                 write_summary(staging, models, history, best_step, data, lineage)
                 manifest.install(staging)
         except Exception as error:
             logger.warning("The model is saved, but its curves and card are not: %s", error)
-        with self._staging() as staging:
+        with staging_in(self._folder) as staging:
             (staging / METRICS_FILE).write_text(history.text)
             manifest.finished = {"last_line": history.records[-1], "save_dtype": self._config.save_dtype}
             if best_step:
@@ -237,7 +232,7 @@ class OutputDir:
             logger.warning("Step %d is the best so far, but its checkpoint is gone, so it cannot be the result.", lost)
         best = self._history.best(self._earlier_checkpoints.__contains__)
         if best and not (folder := checkpoint_folder(self._folder, best["step"])).exists():
-            with self._staging() as staging:
+            with staging_in(self._folder) as staging:
                 publish(shutil.copytree(self._earlier_checkpoints[best["step"]], staging / folder.name), folder)
 
     @cached_property
@@ -324,12 +319,3 @@ class OutputDir:
                 f"{self._folder} holds files that you have added or edited, and that the run would replace: "
                 f"{', '.join(foreign)}. Move them away, choose another output_dir, or set overwrite_output_dir."
             )
-
-    @contextmanager
-    def _staging(self) -> Iterator[Path]:
-        staging = new_folder(self._folder, FILE_STAGING)
-        with explaining_writes(self._folder):
-            try:
-                yield staging
-            finally:
-                remove(staging)

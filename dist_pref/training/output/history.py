@@ -18,18 +18,16 @@ Record = dict[str, Any]
 
 def to_json(record: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so those become null."""
-    return json.dumps(
-        {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in record.items()
-        }
-    )
+    not_finite = [name for name, value in record.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps({**record, **dict.fromkeys(not_finite)})
 
 
 def read_records(file: Path) -> list[Record]:
     """Returns the records of a file of JSON lines, if it exists. A line that a crash has cut off is left out."""
+    if not file.is_file():
+        return []
     records = []
-    for line in file.read_bytes().splitlines() if file.is_file() else ():
+    for line in file.read_bytes().splitlines():
         with suppress(ValueError):
             if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
                 records.append(record)

@@ -10,11 +10,11 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from dist_pref.common.hashing import hash_json
 from dist_pref.errors import UsageError
 from dist_pref.models.files import ModelFiles, NoHub, NotFetched
 from dist_pref.models.folder import ADAPTER_CONFIG, CONFIG
 from dist_pref.models.source import ModelSource
+from dist_pref.training.checkpoint.folders import checkpoint_folder, list_exports
 from dist_pref.training.checkpoint.format import is_checkpoint, read_checkpoint
 from dist_pref.training.config import Config
 from dist_pref.training.output.directory import CONFIG_FILE
@@ -66,10 +66,10 @@ def _lineage_of(name: str, revision: str | None, seen: tuple[str, ...]) -> Linea
 
 def _run_behind(folder: Path) -> tuple[dict[str, Any], int, Path] | None:
     """The settings, the steps and the working folder of the run that made this checkpoint or model."""
-    exported = re.fullmatch(r"model-at-step-(\d+)-(\w+)", folder.name)
-    if is_checkpoint(own := folder.with_name(f"checkpoint-{exported[1]}") if exported else folder):
+    exported_step = list_exports(folder.parent).get(folder)
+    if is_checkpoint(own := checkpoint_folder(folder.parent, exported_step) if exported_step else folder):
         checkpoint = read_checkpoint(own)
-        if exported and not hash_json(checkpoint.checksums).startswith(exported[2]):  # it is a later run's
+        if exported_step and checkpoint.export_name != folder.name:  # a later run has replaced the checkpoint
             return None
         return checkpoint.identity.config, checkpoint.progress.step, Path(checkpoint.identity.working_folder)
     if (manifest := Manifest.read(folder)) and (steps := manifest.saved_step) is not None:

@@ -70,14 +70,8 @@ class Manifest:
         new = {name: hash_file(staging / name) for name in files_in(staging)}
         flush(*(staging / name for name in new))
         names = sorted({*new, *stale})
-        self._set_aside(
-            [
-                name
-                for name in names
-                if os.path.lexists(self.folder / name)
-                and not (self.is_ours(name) or (name in new and new[name] == self._checksum(name)))
-            ]
-        )
+        foreign = [name for name in names if os.path.lexists(self.folder / name) and not self.is_ours(name)]
+        self._set_aside([name for name in foreign if name not in new or new[name] != self._checksum(name)])
         self.written |= dict.fromkeys(names)  # a crash from here on leaves a mix of old and new files
         self.released = [name for name in self.released if name not in names]
         self.write()

@@ -17,7 +17,6 @@ from transformers import GenerationConfig
 
 from dist_pref import private
 from dist_pref.backends.base import Backend
-from dist_pref.common.host_memory import Spiller
 from dist_pref.errors import UsageError
 from dist_pref.kernels.rounding import rounded
 from dist_pref.models.folder import CONFIG, GENERATION_CONFIG
@@ -28,7 +27,7 @@ from dist_pref.models.source import ModelSource
 from dist_pref.models.stored import Dtypes, dtype_name
 from dist_pref.parallel.broadcast import fill
 from dist_pref.parallel.world import World
-from dist_pref.training.checkpoint.folders import FILE_STAGING, explaining_writes, new_folder, publish, remove
+from dist_pref.training.checkpoint.folders import publish, staging_in
 from dist_pref.training.config import Config
 from dist_pref.training.output import configs
 from dist_pref.training.output.tokenizer import write_preprocessor
@@ -48,15 +47,10 @@ class TrainedModel:
     """`weights` are the trained ones: their masters, or what those round to in the dtypes that they are saved in."""
 
     def __init__(
-        self,
-        shell: Shell | None,
-        weights: dict[str, Tensor],
-        inputs: Inputs,
-        buffers: dict[str, Tensor] | None = None,
-        spiller: Spiller | None = None,
+        self, shell: Shell | None, weights: dict[str, Tensor], inputs: Inputs, buffers: dict[str, Tensor] | None = None
     ) -> None:
         self._shell: Any = shell
-        self.spiller = spiller or inputs.config.spiller()
+        self.spiller = inputs.config.spiller()
         self.weights, self._buffers, self._inputs = weights, buffers or {}, inputs
 
     @classmethod
@@ -117,8 +111,7 @@ class TrainedModel:
 
 def with_stored_base(inputs: Inputs, resumed_run: Path | None, world: World) -> Inputs:
     """An adapter must name its base model's files. If a caller's model has no such files, rank 0 saves it."""
-    store = explaining_writes(Path(inputs.config.output_dir))(_store_base)
-    return world.on_all(lambda: store(inputs, resumed_run) if world.is_main else inputs, no_timeout=True)
+    return world.on_all(lambda: _store_base(inputs, resumed_run) if world.is_main else inputs, no_timeout=True)
 
 
 def _store_base(inputs: Inputs, resumed_run: Path | None) -> Inputs:
@@ -128,8 +121,7 @@ def _store_base(inputs: Inputs, resumed_run: Path | None) -> Inputs:
     folder = Path(inputs.config.output_dir).absolute() / f"base-model-{source.digest[:8]}"
     if not folder.exists():
         logger.warning("The model differs from any files that it came from, so it is saved to %s.", folder)
-        staging = new_folder(folder.parent, FILE_STAGING)
-        try:
+        with staging_in(folder.parent) as staging:
             if resumed_run and (earlier := resumed_run / folder.name).is_dir():  # the checkpoint knows its config.json
                 shutil.copytree(earlier, staging, dirs_exist_ok=True)
             else:
@@ -139,8 +131,6 @@ def _store_base(inputs: Inputs, resumed_run: Path | None) -> Inputs:
                 if shell.dtypes != dtypes:
                     shell.dtypes.write(staging)
             publish(staging, folder)
-        finally:
-            remove(staging)
     return inputs.with_policy(source.saved_at(str(folder)))
 
 

@@ -76,9 +76,8 @@ class Sampler:
         def run() -> list[int]:
             # The wrapper's hooks have run once, and must not run again for each token.
             with private.called_without_hooks(model, model.forward), replaced(model, "generation_config", settings):
-                return model.generate(**inputs, synced_gpus=policy.backend.shards_weights and world.size > 1)[
-                    0
-                ].tolist()
+                is_synced = policy.backend.shards_weights and world.size > 1
+                return model.generate(**inputs, synced_gpus=is_synced)[0].tolist()
 
         with torch.no_grad(), evaluating(model), policy.backend.autocast():
             return redirect_forward(policy.wrapper, run)[start:]

@@ -5,13 +5,12 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from dist_pref.common.log import one_line
-from dist_pref.errors import UsageError
+from dist_pref.errors import UsageError, as_usage_error
 from dist_pref.training.output.history import to_json
 
 logger = logging.getLogger(__name__)
@@ -22,8 +21,8 @@ _OPEN_FILE = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 
 def check_scores_path(file: Path) -> None:
     """Before any model loads. Only an earlier file of scores is replaced."""
-    with _writing():
-        if _is_stream(file):  # to open a pipe and close it again would end its reader
+    with as_usage_error("Cannot write to scores_path"):
+        if _is_stream(file):  # opening a pipe and closing it again would end its reader
             if not os.access(file, os.W_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(file))
             return
@@ -46,14 +45,6 @@ def _is_stream(file: Path) -> bool:
     return file.is_char_device() or file.is_fifo() or bool(_OPEN_FILE.fullmatch(os.path.abspath(file)))
 
 
-@contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"Cannot write to scores_path: {error}") from error
-
-
 def _write_lines(lines: Iterable[str], file: Path) -> None:
     """A plain file is replaced in one step. A link to it stays a link."""
     if _is_stream(file):
@@ -73,7 +64,7 @@ def _write_lines(lines: Iterable[str], file: Path) -> None:
 
 
 def write_scores(rows: list[dict[str, Any]], file: Path) -> None:
-    with _writing():
+    with as_usage_error("Cannot write to scores_path"):
         _write_lines((to_json(row) + "\n" for row in rows), file)
     worst = sorted(rows, key=lambda row: (row.get("rewards/margins", 0), -row["loss"]))[:_WORST_SHOWN]
     shown = "".join(

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer, ProcessorMixin
 
-from dist_pref.errors import UsageError
+from dist_pref.errors import as_usage_error
 from dist_pref.models.folder import TEMPLATE_FILES, TOKENIZER_CONFIG, files_matching, is_tokenizer_file, side_files_in
 from dist_pref.models.source import PROCESSOR_FILES
 from dist_pref.training.config import Config, ExportOptions
@@ -27,10 +27,8 @@ _PATCHED_PARTS = ("added_tokens", "post_processor")
 def open_preprocessor(folder: Path, options: Config | ExportOptions, *, as_processor: bool) -> Any:
     auto_class: Any = AutoProcessor if as_processor else AutoTokenizer
     keys = options.model_dump(include={"trust_remote_code", "code_revision"}, exclude_none=True)
-    try:
+    with as_usage_error(f"Cannot load the tokenizer in {folder}", ValueError):
         return auto_class.from_pretrained(folder, mistral_format=False, **keys)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot load the tokenizer in {folder}: {error}") from error
 
 
 def write_preprocessor(folder: Path, live: Any, options: Config) -> None:
@@ -114,9 +112,9 @@ def _patch(folder: Path, found: Json, wanted: Json, anew: Path) -> None:
     if (template := wanted["template"]) != found["template"]:
         replace(TEMPLATE_FILES)
         if "chat_template" in config:  # older readers look only here
-            is_named = isinstance(template, dict)
-            named = [{"name": name, "template": text} for name, text in template.items()] if is_named else None
-            config["chat_template"] = named or template
+            if isinstance(template, dict):
+                template = [{"name": name, "template": text} for name, text in template.items()]
+            config["chat_template"] = template
     write_json(folder / TOKENIZER_CONFIG, config)
 
 

@@ -13,7 +13,7 @@ from accelerate import PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker
 from accelerate.utils import patch_environment
 
-from dist_pref.errors import UsageError
+from dist_pref.errors import as_usage_error
 from dist_pref.training.config import Config
 
 logger = logging.getLogger(__name__)
@@ -39,10 +39,8 @@ class Trackers:
             # The trackers ask it which process they are in. Without these two, it refuses several RTX 40 cards.
             with patch_environment(NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1):
                 PartialState()
-            try:
+            with as_usage_error(f"Cannot start {name}", Exception, fix="Mend that, or remove it from report_to."):
                 (tracker := _make(name, config)).start()
-            except Exception as error:
-                raise UsageError(f"Cannot start {name}: {error}. Mend that, or remove it from report_to.") from error
             self._started[name] = tracker
             with self._forgiving(name):
                 tracker.store_init_configuration(settings)

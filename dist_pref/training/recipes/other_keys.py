@@ -24,6 +24,7 @@ _FIRST_ROWS = lacking("Slice the split in its place, as in dataset_train_split: 
 _ADAPTER = lacking("Give the adapter as model_name_or_path; it names its own base model.")
 _PACKING = lacking("Remove it; rows are never padded here, and max_tokens_per_batch bounds a micro-batch.")
 _SCORED_PROMPT = lacking("Remove it; only answers are scored.")
+_WANDB = only(instead="Set report_to: wandb, and name the project and its entity in WANDB_PROJECT and WANDB_ENTITY.")
 
 
 def _held_out(value: Any, _: Keys) -> Keys:
@@ -123,10 +124,6 @@ def _special_tokens(value: Any, _: Keys) -> Keys:
     return {"eos_token": value["eos_token"]} if value.get("eos_token") else {}
 
 
-def _wandb_project(value: Any, _: Keys) -> Keys:
-    raise UsageError("Set report_to: wandb, and name the project and its entity in WANDB_PROJECT and WANDB_ENTITY.")
-
-
 AXOLOTL = Trainer(
     without_effect="""
         dataset_prepared_path eval_sample_packing flash_attention lora_mlp_kernel lora_o_kernel lora_qkv_kernel
@@ -178,8 +175,8 @@ AXOLOTL = Trainer(
         "sample_packing": _PACKING,
         "test_datasets": lacking("Name the data in eval_dataset_name."),
         "train_on_inputs": _SCORED_PROMPT,
-        "wandb_entity": _wandb_project,
-        "wandb_project": _wandb_project,
+        "wandb_entity": _WANDB,
+        "wandb_project": _WANDB,
     },
 )
 

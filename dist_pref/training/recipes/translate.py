@@ -23,13 +23,6 @@ OTHER_KEYS: dict[str, Rule] = {
 
 def in_our_keys(recipe: Keys, overriding: Collection[str] = ()) -> dict[str, Any]:
     """Logs the keys that have no effect. Where two mean the same, one that is `overriding` wins."""
-    ours, idle = _translate(recipe, overriding)
-    if idle:
-        logger.info("These keys of other trainers have no effect here: %s.", ", ".join(idle))
-    return ours
-
-
-def _translate(recipe: Keys, overriding: Collection[str] = ()) -> tuple[dict[str, Any], list[str]]:
     ours = {key: value for key, value in recipe.items() if key not in OTHER_KEYS}
     if ours.get("bf16") == "auto":  # axolotl's word for our default
         del ours["bf16"]
@@ -43,7 +36,8 @@ def _translate(recipe: Keys, overriding: Collection[str] = ()) -> tuple[dict[str
         except (TypeError, ValueError, AttributeError, KeyError):
             faults.append(f"{shown}, which is not in the form that its own trainer takes.")
         else:
-            idle += [key] * (not meant and not (value and key in ("dataset_splits", "do_eval")))
+            if not meant and not (value and key in ("dataset_splits", "do_eval")):
+                idle.append(key)
             for name, each in meant.items():
                 if isinstance(each, IfUnset):
                     defaults[name] = each.value
@@ -60,4 +54,6 @@ def _translate(recipe: Keys, overriding: Collection[str] = ()) -> tuple[dict[str
                     faults.append(f"{key} sets {name}, which has another value too; keep one.")
     if faults:
         raise UsageError("\n".join(faults))
-    return ours | {name: value for name, value in defaults.items() if ours.get(name) is None}, idle
+    if idle:
+        logger.info("These keys of other trainers have no effect here: %s.", ", ".join(idle))
+    return ours | {name: value for name, value in defaults.items() if ours.get(name) is None}

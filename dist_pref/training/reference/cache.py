@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dist_pref.errors import UsageError
+from dist_pref.errors import as_usage_error
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.training.config import Config
 from dist_pref.training.reference.store import VERSION, ScoreStore
@@ -47,7 +47,7 @@ class CachedScores:
         """Fills the store from the file. If there is none, returns False, after checking that one can be written."""
         logps = self._world.on_main(self._read, no_timeout=True)
         if logps is None:
-            self._world.on_main(lambda: _check_can_write(self._file.parent, len(self._store)), no_timeout=True)
+            self._world.on_main(lambda: _check_can_write(self._file.parent, self._store.size), no_timeout=True)
             return False
         self._store.restore(logps)
         logger.info("Read the reference's scores from %s.", self._file)
@@ -95,9 +95,7 @@ def _folder(config: Config) -> Path:
 
 
 def _check_can_write(folder: Path, scores: int) -> None:
-    try:
+    with as_usage_error(f"Cannot write the reference's scores to {folder}", fix="Set ref_cache_dir."):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(bytes(scores * torch.float32.itemsize))
-    except OSError as error:
-        raise UsageError(f"Cannot write the reference's scores to {folder}: {error}. Set ref_cache_dir.") from error

@@ -15,7 +15,7 @@ from dist_pref.common.host import collect_garbage
 from dist_pref.data.batch.device_batch import RankBatch
 from dist_pref.data.batch.plan import MicroBatch, epoch_order
 from dist_pref.data.dataset import ExampleDataset
-from dist_pref.errors import UsageError
+from dist_pref.errors import UsageError, as_usage_error
 from dist_pref.losses.objective import discounted_sums
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.training import upgrade
@@ -162,8 +162,5 @@ class Reference:
 
 
 def _read(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    try:
-        with safe_open(file, "pt") as stored:
-            return load_file(file), stored.metadata() or {}
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"Cannot read {file}: {error}") from error
+    with as_usage_error(f"Cannot read {file}", SafetensorError), safe_open(file, "pt") as stored:
+        return load_file(file), stored.metadata() or {}

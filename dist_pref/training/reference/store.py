@@ -22,13 +22,10 @@ class ScoreStore:
         own, self._other, counts = data.pairing(np.arange(len(data)), torch.device("cpu")).sum_labels(ld_alpha)
         self._answers, self._world = Ragged(own, counts), world
         self.is_known = np.zeros(len(data), bool)
-        self.is_complete = False
+        self.is_complete, self.size = False, len(own)
         # Until the store is complete, this is on the GPU, so that no step waits for a copy, and each rank has zeros
         # for the rows that other ranks have scored. Then every rank gets all the scores, in host memory.
-        self._logps = torch.zeros(len(own))
-
-    def __len__(self) -> int:
-        return len(self._logps)
+        self._logps = torch.zeros(self.size)
 
     def of_rows(self, rows: np.ndarray) -> Tensor:
         """The scores of these rows, on the GPU. The store must be complete."""
@@ -38,7 +35,7 @@ class ScoreStore:
         """`own_logps` are the scores of this rank's rows of the micro-batch."""
         device, everyones = self._world.device, np.concatenate(micro_batch)
         if not self.is_known.any():
-            self._logps = torch.zeros(len(self), device=device)
+            self._logps = torch.zeros(self.size, device=device)
         elif self.is_known[everyones].any():  # another rank may have scored the row before
             self._logps.index_fill_(0, to_device(self._answers.positions(everyones), device), 0)
         own_rows = micro_batch[self._world.data_rank]
@@ -61,6 +58,6 @@ class ScoreStore:
     def from_file(self, stored: Tensor, metadata: dict[str, str]) -> Tensor | None:
         """Returns a copy of a file's scores in this store's order, or None if they do not fit the dataset."""
         if metadata.items() >= VERSION.items():
-            return stored.clone() if len(stored) == len(self) else None
+            return stored.clone() if len(stored) == self.size else None
         logps = upgrade.flat_scores(stored.numpy(), self._answers.owners, self._answers.flat, self._other)
         return None if logps is None else torch.from_numpy(logps)

@@ -141,7 +141,9 @@ def check_loss_fits(data: ExampleDataset, options: LossOptions) -> None:
 
 def check_best_metric(sets: dict[str, BatchedData], config: Config, *, balances_experts: bool) -> None:
     """Refuses a metric for the best step that this loss, model and data never give."""
-    for name, batched in sets.items() if config.tracks_best else ():
+    if not config.tracks_best:
+        return
+    for name, batched in sets.items():
         lengths = batched.data.scored_lengths
         has_chosen, has_rejected = lengths.at(0) > 0, lengths.at(1) > 0
         best = lengths.at(0)[lengths.owners]

@@ -59,14 +59,8 @@ def _start(config: Config, objects: Objects) -> tuple[Backend, Sources]:
             check_sequence_parallel_size(source, config.sequence_parallel_size, launched_processes())
     backend = start_backend(config, lambda: unsharded_bytes(config, open_sources()))
     world = backend.world
-    precision = backend.compute_dtype or config.dtype
-    logger.info(
-        "Backend: %s, %d x %s, computing in %s.",
-        backend.name,
-        world.size,
-        world.device.type,
-        str(precision).removeprefix("torch."),
-    )
+    precision = str(backend.compute_dtype or config.dtype).removeprefix("torch.")
+    logger.info("Backend: %s, %d x %s, computing in %s.", backend.name, world.size, world.device.type, precision)
     if world.sequence.size > 1:
         logger.info("Sequence parallelism: %d groups of %d.", world.data_size, world.sequence.size)
     return backend, world.on_all(open_sources)

@@ -9,7 +9,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase, ProcessorMixin
 
 from dist_pref.data.options import DataOptions
 from dist_pref.data.tokenize.markers import template_markers
-from dist_pref.errors import UsageError
+from dist_pref.errors import UsageError, as_usage_error
 from dist_pref.models.files import ModelFiles
 from dist_pref.models.source import ModelSource
 
@@ -26,10 +26,8 @@ class TokenizerEdits:
 
     @classmethod
     def of(cls, options: DataOptions, tokenizer: PreTrainedTokenizerBase) -> "TokenizerEdits":
-        try:
+        with as_usage_error("Cannot read chat_template_path", UnicodeError, UsageError):
             edits = _read_template(options, tokenizer) if options.chat_template_path else cls()
-        except (OSError, UnicodeError, UsageError) as error:
-            raise UsageError(f"Cannot read chat_template_path: {error}") from error
         if (end := options.eos_token) is not None:
             if end not in {*tokenizer.get_vocab(), *map(str, edits.tokens)}:
                 raise UsageError(
@@ -85,7 +83,7 @@ def _of_model(files: ModelFiles, options: DataOptions, tokenizer: PreTrainedToke
         for token in theirs.added_tokens_decoder.values()
         if options.add_template_tokens and token.content.strip() and (token.special or token.content in template)
     ]
-    roles = ["eos_token", *(role for role in ("bos_token",) if role in template and not getattr(tokenizer, role))]
+    roles = ["eos_token", "bos_token"] if "bos_token" in template and not tokenizer.bos_token else ["eos_token"]
     available = {*tokenizer.get_vocab(), *map(str, tokens)}
     stops = theirs.convert_ids_to_tokens(files.listed_stop_ids())
     return TokenizerEdits(
