@@ -71,14 +71,14 @@ def _parsed(key: str, text: str) -> Any:
 
 
 def describe_keys() -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
-    """The title and the keys of each of the config's groups."""
+    """Yields the title and the keys of each of the config's groups."""
     for group in Config.__mro__:
         if issubclass(group, Options) and group.__bases__ == (Options,):
             yield str(group.__doc__), keys_of(group)
 
 
 def keys_of(group: type[Options]) -> list[tuple[str, str, str]]:
-    """The name, default and meaning of each."""
+    """Returns the name, the default and the meaning of each key."""
     return [(key, _default(field), _meaning(field)) for key, field in group.model_fields.items()]
 
 

@@ -70,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except UsageError as error:
             print(f"dist-pref: error: {error}", file=sys.stderr)
             return 2
-        except BrokenPipeError:  # of the results, as in `dist-pref inspect --json | head`
+        except BrokenPipeError:  # the reader of the results has gone, as in `dist-pref inspect --json | head`
             return 1
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
@@ -146,7 +146,7 @@ def _run_on_config(command: str, config: Config, options: Any, results: TextIO, 
 
 @contextmanager
 def _importing() -> Iterator[None]:
-    """The garbage collector would add a fifth to the libraries' import time, by walking them again and again."""
+    """Pauses the garbage collector, whose repeated walks would add a fifth to the libraries' import time."""
     if "dist_pref.training.train" in sys.modules or not gc.isenabled():
         yield
         return

@@ -1,4 +1,4 @@
-"""The flags that `estimate` and `measure` take beside the config's, and the GPUs that are known. No torch on import."""
+"""The own flags of `estimate` and `measure`, and the GPUs that `estimate` knows. This does not import torch."""
 
 from typing import Literal, NamedTuple
 
@@ -30,13 +30,13 @@ class EstimateOptions(Options):
     gpus: int = Field(default=1, ge=1)
     """The number of GPUs, on all nodes together."""
     gpu: Literal["h100", "h200", "a100", "a100-40", "l40s", "rtx4090"] = "h100"
-    """Their kind."""
+    """The kind of GPU."""
 
 
 class MeasureOptions(Options):
     gpus: int | None = Field(default=None, ge=1)
-    """The processes of each backend; one for each of this node's GPUs if unset."""
+    """The number of processes for each backend. If unset: one for each of this node's GPUs."""
     backends: OneOrMore[Literal["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"]] | None = None
-    """Those to compare with `single`; `ddp`, `fsdp2`, `zero2` and `zero3` if unset."""
+    """The backends to compare with `single`. If unset: `ddp`, `fsdp2`, `zero2` and `zero3`."""
     steps: int = Field(default=10, ge=1)
     """The steps that are timed."""

@@ -13,7 +13,7 @@ OneOrMore = Annotated[list[T], BeforeValidator(lambda value: value if isinstance
 
 
 def nearest(name: object, names: Iterable[str], cutoff: float = 0.55) -> str:
-    """A sentence that suggests the closest of `names`, with a space before it; empty if none is close."""
+    """Returns " Did you mean ...?" with the closest of `names`, or an empty string if none is close."""
     matches = difflib.get_close_matches(str(name).lower(), list(names), n=1, cutoff=cutoff)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
@@ -31,7 +31,7 @@ class Options(BaseModel):
 
     @classmethod
     def effective_keys(cls) -> list[str]:
-        """Those that a mistyped key may be taken for."""
+        """Returns the keys that may be suggested for a mistyped one."""
         return list(cls.model_fields)
 
     @classmethod
@@ -46,7 +46,7 @@ class Options(BaseModel):
         return key in self.model_fields_set
 
     def asks_for(self, key: str) -> bool:
-        """Whether `key` needs anything done: a default of none, false or 0 holds by itself."""
+        """Whether `key` asks for some behaviour. Spelling out a default of none, false or 0 asks for nothing."""
         return self.is_changed(key) or (self.is_given(key) and bool(getattr(self, key)))
 
     def refuse_without(self, switch: str, *keys: str) -> None:

@@ -1,4 +1,4 @@
-"""A model that the caller has loaded. A run trains a copy, which it is free to fuse and shard, and then writes back."""
+"""A model that the caller has loaded. A run trains a copy, which it may fuse and shard, and writes the result back."""
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -28,7 +28,7 @@ _LEARNT_TOKENS = "dist_pref_tokens"
 
 
 class InMemorySource(ModelSource):
-    """What the model itself does not hold, such as a tokenizer, comes from the files that it was loaded from."""
+    """The source of a caller's model. Anything else, such as its tokenizer, comes from the files it was loaded from."""
 
     def __init__(self, model: Any, options: ModelOptions) -> None:
         inner = check_loaded(model)
@@ -57,7 +57,7 @@ class InMemorySource(ModelSource):
         return self._copy("meta")
 
     def _copy(self, device: str) -> PreTrainedModel:
-        """Frozen weights stay frozen. Those that the model keeps in float32 beside 16-bit ones stay so."""
+        """Returns a copy in the run's dtype. Frozen weights stay frozen, and a 16-bit model's float32 ones stay so."""
         arguments, own = self._model_arguments(as_oracle=False), self.model
         model = copy_of(own, lambda p: p.to(device, arguments["dtype"] if p.dtype == own.dtype else p.dtype, copy=True))
         model.config.dtype = arguments["dtype"]
@@ -71,7 +71,7 @@ class InMemorySource(ModelSource):
         return hash_tensors(self.model.state_dict(), _settings(self.config.to_diff_dict()))
 
     def saved_at(self, folder: str) -> "InMemorySource":
-        """The same model, once it has been saved to `folder`."""
+        """Returns this source with `folder`, to which the model has been saved, as its files."""
         files, config = ModelSource(folder, self._options), copy.deepcopy(self.config)
         config.architectures = files.config.architectures
         return self.changed(name=folder, files=files, config=config)
@@ -103,7 +103,7 @@ class InMemorySource(ModelSource):
         return as_ids(self.model.generation_config.eos_token_id)
 
     def stored_config(self) -> dict[str, Any]:
-        """The file's, if it is unchanged, so that a checkpoint knows the model in both forms."""
+        """Prefers the file's config if it is unchanged, so that the fingerprint equals that of loading by name."""
         return self.files.stored_config() if self.files and self.has_stored_config else self.config.to_diff_dict()
 
     def path_of(self, file: str) -> str | None:
@@ -126,12 +126,12 @@ def files_of(source: ModelSource) -> ModelSource | None:
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Without the dtype, which loading sets."""
+    """Returns the config without its dtypes, which depend on how the model was loaded."""
     return {key: _settings(each) if isinstance(each, dict) else each for key, each in config.items() if key != "dtype"}
 
 
 def check_loaded(model: Any) -> PreTrainedModel:
-    """Returns the model within any peft wrapper."""
+    """Refuses a model that a run cannot copy. Returns the model without any peft wrapper."""
     inner = model.get_base_model() if isinstance(model, PeftModel) else model
     if not isinstance(inner, PreTrainedModel) or not inner.can_generate():
         raise UsageError(
@@ -170,7 +170,7 @@ def copy_of(model: nn.Module, values_of: Callable[[nn.Parameter], Tensor]) -> An
 
 
 def _plain(model: Any) -> PreTrainedModel:
-    """On the same weights, without its adapter, its checkpointing or the hub's kernels."""
+    """Returns a copy that shares the weights, but has no adapter, activation checkpointing or kernels from the hub."""
     plain = sharing_weights(model)
 
     def strip(parent: nn.Module) -> None:
@@ -186,7 +186,9 @@ def _plain(model: Any) -> PreTrainedModel:
         plain.use_kernels = False
         for module in plain.modules():
             vars(module).pop("forward", None)
-    kind = "activation" if hasattr(plain, "activation_checkpointing_disable") else "gradient"  # the older name
+    kind = (
+        "activation" if hasattr(plain, "activation_checkpointing_disable") else "gradient"
+    )  # transformers' older name
     if getattr(plain, f"is_{kind}_checkpointing"):
         getattr(plain, f"{kind}_checkpointing_disable")()
     return plain
@@ -194,7 +196,7 @@ def _plain(model: Any) -> PreTrainedModel:
 
 @contextmanager
 def in_host_memory(model: nn.Module) -> Iterator[None]:
-    """Leaves the GPU to the run's copy."""
+    """Moves the caller's model to the CPU for the duration, to leave the GPU to the run's copy."""
     device = next(model.parameters()).device
     model.to("cpu")
     try:
@@ -204,7 +206,7 @@ def in_host_memory(model: nn.Module) -> Iterator[None]:
 
 
 def give_tokens(model: Any, source: ModelSource, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> None:
-    """Makes the caller's model like the run's copy of it, which is `source`, so that it can take the result."""
+    """Gives the caller's model the run's new tokens and stop tokens, so that the result's weights fit it."""
     inner, ids = check_loaded(model), source.tokens.new_ids
     if source.vocab_size > source.own_vocab_size:
         grow(inner, source.vocab_size)
@@ -217,7 +219,7 @@ def give_tokens(model: Any, source: ModelSource, tokenizer: PreTrainedTokenizerB
 
 
 def _give_adapter(model: Any, adapter: LoraConfig) -> None:
-    """If the model has it already, the run may still have added trainable tokens to it."""
+    """Adds the run's adapter. If the model has one already, adds only the trainable tokens that the run gave it."""
     if not (name := _adapter_name(model)):
         model.add_adapter(copy.deepcopy(adapter), TRAINED)
     elif adapter.trainable_token_indices and not (own := model.peft_config[name]).trainable_token_indices:
@@ -227,9 +229,9 @@ def _give_adapter(model: Any, adapter: LoraConfig) -> None:
 
 @torch.no_grad()
 def write_back(model: Any, saved: Any, masters: Iterable[tuple[str, Tensor]], world: World) -> None:
-    """Gives `model`, on every rank, the result of rank 0: its `masters`, and the buffers and any adapter of `saved`.
+    """Copies rank 0's result into `model` on every rank: the `masters`, and the buffers and any adapter of `saved`.
 
-    The saved weights would not do, since they may be rounded to another dtype. Every rank goes through `masters`.
+    The weights of `saved` would not do, since they may be rounded. Every rank must iterate over `masters`.
     """
     if adapter := world.on_main(lambda: getattr(saved, "peft_config", {}).get(TRAINED)):
         _give_adapter(model, adapter)

@@ -42,7 +42,7 @@ class LoadSpec:
         return self.source.load(device, unquantised=trained_whole, as_oracle=as_oracle)
 
     def assemble(self, model: PreTrainedModel, *, has_weights: bool) -> tuple[nn.Module, list[str]]:
-        """`model` with its adapters, and the names of its own tensors that they have replaced."""
+        """Returns `model` with its adapters, and the names of its own tensors that an adapter's file has replaced."""
         root, replaced = model, []
         keep_fla_where_it_runs(model)
         if has_weights:
@@ -62,15 +62,15 @@ Recipe = LoadSpec
 
 @dataclass(frozen=True)
 class Shell:
-    """A trained model as it was loaded, less the weights that the backend holds. It is filled in to save the result."""
+    """A copy of the policy as it was loaded, with placeholders for the trained weights. Saving fills them in."""
 
     root: nn.Module
     model: PreTrainedModel
     origin: towers.Origin | None
-    # The rest is read from the source at the start, so that nothing that happens to it later can cost the result.
-    dtypes: Dtypes  # as it is stored
-    unloaded: dict[str, Tensor]  # the tensors of its files that transformers does not load
-    files: dict[str, bytes]  # those beside its weights
+    # The fields below are read at the start, so that the result can be saved even if the source's files go away.
+    dtypes: Dtypes  # of the source's files
+    unloaded: dict[str, Tensor]  # the tensors in the source's files that transformers does not load
+    files: dict[str, bytes]  # the source's files other than its weights, by name
 
     @classmethod
     def of(cls, root: nn.Module, source: ModelSource, origin: towers.Origin | None) -> "Shell":
@@ -81,7 +81,7 @@ class Shell:
             return cls(root, root.get_base_model(), origin, _adapter_dtypes(source), {}, contents)
         model: Any = root
         whole, is_in_memory = origin.whole if origin else model, isinstance(source, InMemorySource)
-        if is_in_memory and files and type(whole.config) is not type(files.config):  # the caller has loaded a part
+        if is_in_memory and files and type(whole.config) is not type(files.config):  # only the language model
             del contents[CONFIG]
         stored = files and StoredWeights(files, whole)
         dtypes = (stored and stored.original_dtypes()) or _held_dtypes(source, model)
@@ -89,7 +89,7 @@ class Shell:
         return cls(root, model, origin, dtypes, stored.unloaded(is_as_stored=is_as_stored) if stored else {}, contents)
 
     def stored_name(self, name: str) -> str:
-        """The name by which `dtypes` knows a tensor of `root`."""
+        """Returns the name under which `dtypes` lists a tensor of `root`."""
         if self.root is not self.model:
             return _adapter_key(name)
         return self.origin.rename(name) if self.origin else name
@@ -100,19 +100,19 @@ class LoadedModel:
     root: nn.Module  # what a backend wraps: the model, or its peft wrapper
     model: PreTrainedModel
     has_weights: bool
-    # The rest is on rank 0 alone.
-    fingerprint: str  # of the weights and the config; it leaves out a new adapter, which starts at zero
+    # Only rank 0 has the fields below.
+    fingerprint: str  # of the weights and the config, without any new adapter, which starts at zero
     origin: towers.Origin | None
     shell: Shell | None = None
-    # By name, the stored values of the weights that loading has rounded and that may stay untrained.
+    # The original values of the weights that loading has rounded and that may stay untrained. Saving uses these.
     unrounded: dict[str, Tensor] = field(default_factory=dict)
 
 
 def load_base_model(spec: LoadSpec, world: World) -> LoadedModel:
     source = spec.source
-    # Quantised weights have state beside their tensors, so every rank reads its own.
+    # Quantised weights have state besides their tensors, which is not broadcast. So every rank reads its own.
     has_weights = world.is_main or source.is_quantised
-    # First, so that the host never holds two models.
+    # This comes first, so that the host never holds two whole models.
     whole = _hollow_whole(spec) if world.is_main and spec.is_trained else None
     model = spec.load(world.device) if has_weights else source.skeleton()
     identity = _fingerprint(model, source.stored_config()) if world.is_main else ""
@@ -123,9 +123,9 @@ def load_base_model(spec: LoadSpec, world: World) -> LoadedModel:
 
 @torch.no_grad()
 def _round_by_the_rule(model: PreTrainedModel, spec: LoadSpec) -> dict[str, Tensor]:
-    """Loading rounds to nearest, which would erase an earlier run's update. Returns `LoadedModel.unrounded`.
+    """Rounds the weights again, by the rule of `kernels/rounding.py`. Returns `LoadedModel.unrounded`.
 
-    The fingerprint is taken before this, and so does not depend on the rule.
+    Loading rounds to nearest, which would erase an earlier run's small update. The fingerprint is taken before this.
     """
     source = spec.source
     if model.dtype == torch.float32:
@@ -140,14 +140,14 @@ def _round_by_the_rule(model: PreTrainedModel, spec: LoadSpec) -> dict[str, Tens
     with_new_rows = token_tables(model) if source.tokens.new else {}
     for name, weight in model.named_parameters():
         if (values := stored.get_parameter(name)).dtype != weight.dtype:
-            weight[tuple(map(slice, values.shape))] = rounded(values, name, weight.dtype)  # it may have grown
+            weight[tuple(map(slice, values.shape))] = rounded(values, name, weight.dtype)  # without any new rows
             if (id(weight) in set_aside or not weight.requires_grad) and name.rpartition(".")[0] not in with_new_rows:
                 unrounded[name] = values.detach()
     return unrounded
 
 
 def sharing_tensors(base: LoadedModel) -> LoadedModel:
-    """A second model on the same host tensors, which nothing writes to: a backend takes copies of them."""
+    """Returns a second model on the same host tensors. That is safe, since a backend copies them before it writes."""
     model = copy_of(base.model, lambda parameter: parameter)
     return replace(base, root=model, model=model)
 
@@ -158,7 +158,7 @@ def adapt(base: LoadedModel, spec: LoadSpec, world: World) -> LoadedModel:
     root, replaced = spec.assemble(model, has_weights=base.has_weights)
     if world.is_main and source.adapter:
         identity += _adapter_fingerprint(root, lora.TRAINED, replaced)
-    if world.is_main and source.tokens.new:  # their rows follow from the weights and their pieces
+    if world.is_main and source.tokens.new:  # the weights and the tokens' pieces decide the new rows
         identity += hash_json(source.tokens.new)
     if source.adapter and base.has_weights:
         _round_adapter_by_the_rule(root, source)
@@ -170,7 +170,7 @@ def adapt(base: LoadedModel, spec: LoadSpec, world: World) -> LoadedModel:
 
 @torch.no_grad()
 def _round_adapter_by_the_rule(root: nn.Module, source: ModelSource) -> None:
-    """peft holds the modules that an adapter trains in full in the model's dtype."""
+    """peft casts `modules_to_save` to the model's dtype, which rounds to nearest. This rounds them by our rule."""
     stored = source.adapter_weights()
     for name, weight in root.named_parameters():
         if (values := stored.get(_adapter_key(name))) is not None and values.dtype != weight.dtype:
@@ -178,12 +178,12 @@ def _round_adapter_by_the_rule(root: nn.Module, source: ModelSource) -> None:
 
 
 def _adapter_key(name: str) -> str:
-    """The key in an adapter's file of a parameter of peft's model."""
+    """Returns the key under which an adapter's file stores this parameter of peft's model."""
     return ".".join(part for part in name.split(".") if part not in (lora.TRAINED, lora.FROZEN_COPY, "modules_to_save"))
 
 
 def _adapter_dtypes(source: ModelSource) -> Dtypes:
-    """A new adapter is saved in float32, as peft does."""
+    """Returns the dtypes to save an adapter in: those of its file or, as in peft, float32 for a new one."""
     if source.adapter and not isinstance(source, InMemorySource) and (noted := Dtypes.read(folder_of(source))):
         return noted
     weights = source.adapter_weights() if source.adapter else {}
@@ -193,12 +193,12 @@ def _adapter_dtypes(source: ModelSource) -> Dtypes:
 
 
 def _held_dtypes(source: ModelSource, model: PreTrainedModel) -> Dtypes:
-    """For a model whose weights are in no files."""
+    """Returns the dtypes of the weights in memory, for a model that has no files."""
     return Dtypes.of((source.model if isinstance(source, InMemorySource) else model).state_dict())
 
 
 def _hollow_whole(spec: LoadSpec) -> PreTrainedModel | None:
-    """If only the language model of a vision-language model is loaded: the whole, with just the other weights."""
+    """If the run loads only the language model of a vision-language model, returns the rest, which saving needs."""
     source, is_adapter = spec.source, bool(spec.source.adapter or spec.new_adapter)
     if isinstance(source, InMemorySource):
         files = source.files
@@ -227,7 +227,7 @@ def _shell_of(root: nn.Module, base: LoadedModel, source: ModelSource) -> Shell:
 
 
 def _hollow_copy(model: nn.Module, kept: Sequence[nn.Parameter], values: Mapping[int, Tensor] = {}) -> Any:
-    """Only the `kept` parameters have values: their own, or those in `values` under their ids."""
+    """Returns a copy in which only the `kept` parameters take memory. `values` may replace theirs, by `id`."""
     held = {id(p): values.get(id(p), p).detach().to("cpu", copy=True) for p in kept}
     return copy_of(model, lambda p: held[id(p)] if id(p) in held else torch.empty_like(p, device="meta"))
 
@@ -238,7 +238,7 @@ def _fingerprint(model: nn.Module, config: dict[str, Any]) -> str:
 
 
 def base_fingerprint(fingerprint: str) -> str:
-    """Without the part that stands for an adapter, or for new tokens."""
+    """Returns the base model's part of a fingerprint, without the parts for an adapter and for new tokens."""
     return fingerprint[:32]
 
 

@@ -17,13 +17,13 @@ from dist_pref.models.load import LoadSpec, Shell, without_language_model
 from dist_pref.models.source import ModelSource
 from dist_pref.models.towers import Origin
 
-# Relative to the largest logit. Both sides are float32.
+# The most that merging may change a logit, relative to the largest logit. Both models run in float32.
 _TOLERANCE = 1e-3
 
 
 @torch.no_grad()
 def merged(source: ModelSource, spiller: Spiller) -> Shell:
-    """In float32, on the host: a sum in 16 or 4 bits would round a small update away."""
+    """Returns the merged model. It merges in float32 on the host, since fewer bits would round a small update away."""
     # Other trainers may adapt the language model alone. The merged model still needs its towers.
     leaves_towers = source.can_see and not source.with_vision and not source.lacks_towers
     whole = without_language_model(_plain(source.load_whole(), source, spiller)) if leaves_towers else None
@@ -66,7 +66,7 @@ def _logits(model: PreTrainedModel) -> Tensor:
 
 
 def _untie_if_adapted(model: Any) -> None:
-    """An update to the head alone, or to the embedding alone, must not reach the other."""
+    """Unties the head and the embedding if either is adapted, since an update to one must not reach the other."""
     slots = [
         (module, name, weight)
         for module in model.modules()
@@ -78,7 +78,7 @@ def _untie_if_adapted(model: Any) -> None:
         adapted = [layer for layer in adapted if not isinstance(layer, TrainableTokensLayer | TrainableTokensWrapper)]
     if not any(uses[id(weight)] > 1 for layer in adapted for weight in layer.parameters()):
         return
-    # The config can only untie all, so each name needs a tensor of its own.
+    # The config can only untie all weights at once, so every tied weight needs a tensor of its own.
     for module, name, weight in slots:
         if uses[id(weight)] > 1:
             setattr(module, name, nn.Parameter(weight.clone(), requires_grad=False))

@@ -1,4 +1,4 @@
-"""A model or an adapter as its files have it: its config, tokenizer and weights."""
+"""Reads a model or an adapter from its files: the config, the tokenizer and the weights."""
 
 import copy
 import itertools
@@ -44,7 +44,7 @@ _CLASSIFIER = re.compile(r"For\w*(Classification|Regression|Reward\w*|QuestionAn
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _FILES_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 _SHORTEST_ROTARY_CONTEXT = 1024
-# transformers can turn these back into plain weights. Left to itself, it does so only on GPUs that cannot run them.
+# transformers can turn these formats back into plain weights. Unless asked, it does so only on GPUs that lack them.
 _DEQUANTISED = ("fp8", "mxfp8", "mxfp4")
 
 
@@ -60,7 +60,7 @@ class ModelSource(ModelFiles):
     # Whether its vision towers stay in the model that runs. Otherwise they are set aside until the result is saved.
     keeps_towers: bool
 
-    # Tokens that an earlier run has given to a loaded model, whose files know nothing of them.
+    # The tokens that an earlier run has added to a caller's model. The model's files do not have them.
     learnt_tokens: Mapping[str, int] = {}
 
     def __init__(
@@ -72,7 +72,7 @@ class ModelSource(ModelFiles):
         *,
         base_of: Sequence[str] = (),
     ) -> None:
-        """`base_of` are the adapters whose configs have led here."""
+        """`base_of` lists the adapters that are built on this model, so that a cycle can be refused."""
         super().__init__(name, revision, trust_remote_code=options.trust_remote_code)
         self.code_revision, self._options = code_revision or revision, options
         if code_revision:
@@ -155,7 +155,7 @@ class ModelSource(ModelFiles):
 
     @property
     def needs_processor(self) -> bool:
-        """Even for text: the chat template of a model that is for vision alone takes no plain strings."""
+        """Whether even text needs the processor. A vision-only model's chat template takes no plain strings."""
         return self.can_see and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
     @property
@@ -166,10 +166,10 @@ class ModelSource(ModelFiles):
 
     @cached_property
     def lacks_towers(self) -> bool:
-        """Whether the config lacks what the whole model needs to be built, as a language model saved alone may."""
+        """Whether the config cannot build the vision towers, as when the language model was saved alone."""
         try:
             self.skeleton(whole=True)
-        except (AttributeError, TypeError):  # not a missing library, without which the towers would be lost
+        except (AttributeError, TypeError):  # an ImportError must propagate, or the towers would be lost
             return True
         return False
 
@@ -188,13 +188,13 @@ class ModelSource(ModelFiles):
 
     @cached_property
     def saved_embedding_rows(self) -> dict[str, int]:
-        """Of each embedding or head that the adapter holds."""
+        """The number of rows of each embedding or head that the adapter's file holds."""
         weights = self.adapter_weights() if self.adapter else {}
         return {name: len(weight) for name, weight in weights.items() if _EMBEDDING.search(name)}
 
     @cached_property
     def _adapter_vocab_size(self) -> int | None:
-        """If tokens were added to the adapter's base model. An embedding may also have more rows than its head."""
+        """The vocabulary's size if the adapter's run added tokens to its base model. Otherwise None."""
         trained = trainable_tokens(self.adapter)
         if self.base is self or not (self.saved_embedding_rows or trained):
             return None
@@ -203,13 +203,13 @@ class ModelSource(ModelFiles):
             own: Any = base.get_output_embeddings() if ".lm_head." in name else base.get_input_embeddings()
             if rows != len(own.weight):
                 return rows
-        # An adapter that holds the rows of its added tokens needs no copy of the others.
+        # An adapter may hold only the rows of its added tokens, and no copy of the whole embedding.
         rows = 1 + max(trained, default=0)
         return rows if rows > len(base.get_input_embeddings().weight) else None
 
     @property
     def own_vocab_size(self) -> int:
-        """Before the run adds any token."""
+        """The vocabulary's size before this run adds any token."""
         return self._adapter_vocab_size or self.config.get_text_config(decoder=True).vocab_size
 
     @property
@@ -218,7 +218,7 @@ class ModelSource(ModelFiles):
 
     @property
     def max_positions(self) -> int | None:
-        """The size of a table of learned positions. Rotary ones have no hard limit."""
+        """The size of the table of learned positions. None for rotary positions, which have no hard limit."""
         config = self.config.get_text_config()
         size = getattr(config, "max_position_embeddings", None) or 0
         return None if getattr(config, "rope_parameters", None) or size < 1 else size
@@ -229,13 +229,13 @@ class ModelSource(ModelFiles):
         config = self.config.get_text_config()
         size = getattr(config, "max_position_embeddings", None) or 0
         rope = getattr(config, "rope_parameters", None) or {}
-        # Users stretch RoPE by a factor, and leave the model's own length as it is.
+        # Users often stretch RoPE by a factor without raising `max_position_embeddings`.
         stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or size)
         # Rotary positions have no hard limit, and a toy config may give only a few.
         return max(size, int(stretched), _SHORTEST_ROTARY_CONTEXT if rope else 0) if size > 0 else None
 
     def stop_token_ids(self) -> list[int]:
-        """Those at which `generate` would stop, beside the tokenizer's end token."""
+        """Returns the tokens at which `generate` would stop, apart from the tokenizer's end token."""
         return list(dict.fromkeys([*self.tokens.stops, *self._own_stop_ids]))
 
     @cached_property
@@ -245,7 +245,7 @@ class ModelSource(ModelFiles):
         return files.listed_stop_ids(getattr(self.config.get_text_config(decoder=True), "eos_token_id", None))
 
     def stored_config(self) -> dict[str, Any]:
-        """The model's config as its file has it, without the defaults of this version of transformers."""
+        """Returns the model's config as its file has it, without the defaults of this version of transformers."""
         revision = self.adapter.revision if self.adapter else self._revision
         return PreTrainedConfig.get_config_dict(self.base.name, revision=revision)[0]
 
@@ -271,9 +271,9 @@ class ModelSource(ModelFiles):
     def load(
         self, device: torch.device, *, unquantised: Collection[str] = (), as_oracle: bool = False
     ) -> PreTrainedModel:
-        """The model, without any adapter: in host memory or, if it is quantised, on `device`.
+        """Loads the model without any adapter, into host memory. A quantised model goes to `device` instead.
 
-        The oracle is float32, with eager attention.
+        With `as_oracle`, it is loaded in float32 and with eager attention.
         """
         base, options = self.base, self._options
         arguments = self._model_arguments(as_oracle)
@@ -294,12 +294,12 @@ class ModelSource(ModelFiles):
         return self._with_added_tokens(model)
 
     def load_whole(self) -> PreTrainedModel | None:
-        """A vision-language model with its towers, in its stored dtype. None if its files hold no towers."""
+        """Loads a vision-language model with its towers, in its stored dtype. Returns None if its files lack them."""
         model, missing = self._from_pretrained(AutoModelForImageTextToText, dtype="auto")
         return None if missing else model
 
     def _from_pretrained(self, auto_class: Any, **arguments: Any) -> tuple[PreTrainedModel, Collection[str]]:
-        """The model, and the names of the tensors that its files lack."""
+        """Returns the model, and the names of the tensors that its files lack."""
         config = copy.deepcopy(self.config)
         if dequantises := self._stored_quantisation.get("quant_method") in _DEQUANTISED:
             config = self._plain_config()
@@ -310,17 +310,17 @@ class ModelSource(ModelFiles):
             model, report = self.base.open_as(
                 auto_class, config=config, output_loading_info=True, use_kernels=False, **arguments
             )
-        if dequantises:  # or it would be saved under the quantised names
+        if dequantises:  # otherwise it would be saved under the quantised names
             private.forget_weight_conversions(model)
         if dequantises and isinstance(dtype := arguments["dtype"], torch.dtype):
-            for parameter in model.parameters():  # they come in bfloat16, whatever was asked for
+            for parameter in model.parameters():  # dequantising gives bfloat16, whatever was asked for
                 if parameter.itemsize < dtype.itemsize:
                     parameter.data = spiller.hold(parameter.data.to(dtype))
         return model, report["missing_keys"]
 
     @contextmanager
     def _loading_within(self, spiller: Spiller) -> Iterator[None]:
-        """If the model may not fit, transformers reads one weight at a time, and each goes to `spiller`."""
+        """If the model may not fit in host memory, makes transformers read one weight at a time, into `spiller`."""
 
         def hold(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
             if parameter is not None:
@@ -341,7 +341,7 @@ class ModelSource(ModelFiles):
         return config
 
     def skeleton(self, *, whole: bool = False) -> PreTrainedModel:
-        """The same model with parameters that take no memory; if `whole`, with its towers in any case."""
+        """Builds the model with parameters that take no memory. With `whole`, it always has its vision towers."""
         auto_class, config = AutoModelForImageTextToText if whole else self._auto_class, self._plain_config()
         arguments = self._model_arguments(as_oracle=False) | {"trust_remote_code": self._options.trust_remote_code}
         has_own_code = self._options.trust_remote_code and auto_class.__name__ in getattr(config, "auto_map", ())
@@ -363,7 +363,7 @@ class ModelSource(ModelFiles):
         return AutoModelForImageTextToText if self.with_vision else AutoModelForCausalLM
 
     def _with_head(self, endings: Collection[str]) -> list[str]:
-        """The full names of these modules, and of the head, which transformers spares only if none is named."""
+        """Returns the full names of these modules and of the head, which transformers spares only by default."""
         model = self.skeleton()
         head = model.get_output_embeddings()
         return [name for name, module in model.named_modules() if module is head or name.endswith(tuple(endings))]
@@ -376,7 +376,7 @@ class ModelSource(ModelFiles):
         return model
 
     def _model_arguments(self, as_oracle: bool) -> dict[str, Any]:
-        # SDPA has no soft cap, and some versions of transformers drop it in silence.
+        # SDPA has no soft cap, and some versions of transformers silently drop the cap.
         has_cap = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         return {
             "dtype": torch.float32 if as_oracle else getattr(torch, self._options.dtype),
@@ -385,7 +385,7 @@ class ModelSource(ModelFiles):
 
 
 def _base_name(adapter: PeftConfig, adapters: Sequence[str]) -> str:
-    """`adapters` are the one of this config, last, and those that have led to it."""
+    """Returns the name of the adapter's base model. `adapters` is the chain of adapters so far, with this one last."""
     base, fix = adapter.base_model_name_or_path, "Set base_model_name_or_path in its adapter_config.json to the model"
     if not base or not isinstance(base, str):
         raise UsageError(f"the adapter names no base model. {fix} that it was trained on.")
@@ -404,7 +404,7 @@ def trainable_tokens(adapter: PeftConfig | None) -> set[int]:
 
 
 def has_language_model(names: Collection[str]) -> bool:
-    """Whether these tensors are of a whole vision-language model, not of its language model alone."""
+    """Whether these names come from a whole vision-language model, and not from its language model alone."""
     return any(re.search(r"\.(language|text)_model\.", f".{name}") for name in names)
 
 

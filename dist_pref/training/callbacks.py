@@ -67,7 +67,7 @@ class RunCallbacks(Hook):
         self._call(state, "on_train_end")
 
     def _report(self, state: RunState) -> None:
-        """Passes on the newest record, which is either new or has been joined by an evaluation."""
+        """Gives the callbacks the newest record, which is either new or has just gained an evaluation's metrics."""
         shown, record, self._reported = self._callbacks.state, state.history.records[-1], state.history.lines[-1:]
         if shown.log_history and shown.log_history[-1]["step"] == record["step"]:
             shown.log_history.pop()

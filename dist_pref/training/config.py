@@ -176,7 +176,7 @@ class HubOptions(Options):
     @field_validator("hub_token", mode="before")
     @classmethod
     def _as_secret(cls, value: Any) -> Any:
-        """No value is refused, since the message would quote it. True asks for the stored token, as in transformers."""
+        """Accepts any value, since an error would show the token. As in transformers, True means the stored token."""
         if isinstance(value, SecretStr):
             return value
         return None if not value or value is True else str(value).strip()
@@ -231,7 +231,7 @@ class Config(
 
     @classmethod
     def _as_asked(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """A dump lists every key. Its defaults are dropped, because an option that has no effect would be refused."""
+        """Drops the keys of a dumped config that have their defaults, since a key without effect would be refused."""
         values, fields = versioned_config(values), cls.model_fields
         if (version := values.pop("format_version", None)) is None:
             return values
@@ -253,7 +253,7 @@ class Config(
 
     @classmethod
     def from_file(cls, path: str | Path, **overrides: Any) -> Self:
-        """An override of None unsets the file's key, unless None is a value of that key."""
+        """Reads a YAML file. An override of None unsets the file's key, unless None is a valid value for that key."""
         fields = cls.model_fields
         text_keys = [key for key, field in fields.items() if field.annotation in (str, str | None)]
         values = cls._as_asked(read_config_file(path, [*text_keys, "dataset_name", "eval_dataset_name"]))
@@ -271,7 +271,7 @@ class Config(
         return os.path.expanduser(value) if isinstance(value, str) else value
 
     def with_keys(self, keys: dict[str, Any]) -> Self:
-        """A checked copy. A value of None unsets its key."""
+        """Returns a validated copy with these keys changed. A value of None unsets its key."""
         own = {key: getattr(self, key) for key in self.model_fields_set if key not in keys}
         return type(self)(**own, **{key: value for key, value in keys.items() if value is not None})
 
@@ -299,7 +299,7 @@ class Config(
             )
 
     def resolved(self) -> dict[str, Any]:
-        """Every key, with the precision that this machine gives."""
+        """Returns every key. `bf16` says whether this machine actually computes in bf16."""
         return self.model_dump() | {"bf16": str(self.compute_dtype) == "torch.bfloat16"}
 
     @property
@@ -361,7 +361,7 @@ class Config(
 
 
 def read_config_file(path: str | Path, text_keys: Collection[str]) -> dict[str, Any]:
-    """The values of `text_keys` stay as they are written, so that `007` is no number."""
+    """Reads a YAML config. The values of `text_keys` stay text, so that `007` does not become a number."""
     try:
         return _read(path, text_keys)
     except IsADirectoryError:
@@ -377,7 +377,7 @@ def _read(path: str | Path, text_keys: Collection[str]) -> dict[str, Any]:
         text = file.read(LARGEST_CONFIG + 1)
     if len(text) > LARGEST_CONFIG:
         raise UsageError(too_large(LARGEST_CONFIG))
-    # PyYAML's errors quote the faulty line, unless it reads a stream.
+    # PyYAML's errors quote the faulty line, which could show a token. They do not if it reads a stream.
     values = yaml.safe_load(io.BytesIO(text) if b"hub_token" in text else text) or {}
     if not isinstance(values, dict):
         raise UsageError("it must hold lines of the form `key: value`.")

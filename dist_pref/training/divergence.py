@@ -8,24 +8,24 @@ from dist_pref.training.checkpoint.format import Checkpoint
 from dist_pref.training.config import Config
 from dist_pref.training.progress import Progress
 
-# Loss scaling may need 16 halvings to find its level.
+# fp16's loss scaling may have to halve its scale 16 times at the start, and skips a step each time.
 _MAX_SKIPS_IN_A_ROW = 20
-# Later it tries a higher level now and then, and skips a few steps if that overflows. A run may end among those.
+# Later it tries a higher scale now and then, and skips a few steps if that overflows. A run may end on such steps.
 _MAX_OVERFLOWS_AT_END = 3
 
 
 def has_diverged(progress: Progress, config: Config, *, is_last: bool, loss: float = 0.0) -> bool:
-    """`loss` is the newest step's, where that is known."""
+    """Whether so many steps were skipped that the run has failed. `loss` is the newest step's, if it is known."""
     skipped = progress.skipped_in_a_row
     is_rescaling = config.fp16 and math.isfinite(loss) and skipped <= min(_MAX_OVERFLOWS_AT_END, progress.step / 2)
     return skipped >= _MAX_SKIPS_IN_A_ROW or (is_last and skipped > 0 and not is_rescaling)
 
 
 def explain_divergence(progress: Progress, config: Config, resumed: Checkpoint | None) -> str:
-    """On rank 0. A checkpoint is sound if its weights have gone on to give a finite gradient."""
+    """Returns the error message, on rank 0. A checkpoint is sound if a later step had a finite gradient."""
     skipped, last_finite = progress.skipped_in_a_row, progress.step - progress.skipped_in_a_row
     folders = {step_of(folder): folder for folder in list_checkpoints(Path(config.output_dir))}
-    if resumed:  # it may be in another folder
+    if resumed:  # the resumed checkpoint may be in another run's folder
         folders.setdefault(resumed.progress.step, resumed.folder)
     sound = max((step for step in folders if step < last_finite), default=None)
     steps = "the last step" if skipped == 1 else f"{skipped} steps in a row"

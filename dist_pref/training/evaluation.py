@@ -37,9 +37,9 @@ def score_sets(
     check_for_stop: Callable[[], None] = lambda: None,
     rows: list[dict[str, Any]] | None = None,
 ) -> dict[str, float]:
-    """Every rank calls `check_for_stop` between micro-batches. It ends the evaluation by raising.
+    """Returns the metrics of all `sets`. If `rows` is a list, each example's origin and metrics are added to it.
 
-    If there are `rows`, each example's place and metrics are added to them.
+    Every rank calls `check_for_stop` between micro-batches, and it may end the evaluation by raising.
     """
 
     def after_micro_batch(examples: int) -> None:
@@ -72,16 +72,16 @@ def score_sets(
 
 
 def _with_lengths(metrics: dict[str, float], prompt: int) -> dict[str, float]:
-    """They come first. Only those of a ranked list, which are means over its pairs, may be fractions."""
+    """Returns `metrics` with the lengths first, as integers. A ranked list's lengths are means, and may be floats."""
     lengths = {name: round(value, 3) for name, value in metrics.items() if name.startswith("lengths/")}
     lengths = {name: value if value % 1 else int(value) for name, value in lengths.items()}
     return {"lengths/prompt": int(prompt)} | lengths | metrics | lengths
 
 
 def _split_of_run(config: Config) -> Split | None:
-    """If the model is a run's result or checkpoint, the rows to score are those that this run held out."""
+    """If the model is a run's result or checkpoint, returns that run's split, so that no trained row is scored."""
     folder = Path(config.model_name_or_path)
-    with suppress(UsageError):  # it is any other model
+    with suppress(UsageError):  # the model does not come from one of our runs
         if config.test_split_size:
             return read_checkpoint([folder, *list_checkpoints(folder)][-1]).identity.split(config)
     return None
@@ -96,7 +96,7 @@ def evaluate(
     eval_dataset: Any = None,
     callbacks: Sequence[Any] = (),
 ) -> dict[str, float]:
-    """The loss and metrics of the evaluation data, else of the training data, under keys that start with `eval_`.
+    """Returns the loss and metrics, under keys that start with `eval_`. Without evaluation data, scores training data.
 
     The other arguments are those of `train`. Of the callbacks, only `on_evaluate` is called.
     """

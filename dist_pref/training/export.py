@@ -52,7 +52,8 @@ from dist_pref.training.setup.sources import Sources
 
 logger = logging.getLogger(__name__)
 
-# Those that decide the result's tensors and stop tokens. A checkpoint may not ask to run code, or to import a loss.
+# The keys that are taken from a checkpoint's config: those that decide the result's tensors and stop tokens.
+# No other key is taken, so that a checkpoint cannot make us run a model's code or import a loss.
 _KEYS_OF_THE_RUN = (
     "model_revision",
     "dtype",
@@ -65,14 +66,14 @@ _KEYS_OF_THE_RUN = (
 
 
 def export(source: Path, options: ExportOptions, *, as_source: bool = False) -> None:
-    """With `as_source`, the model is for training further, and remembers the dtypes of the original."""
+    """With `as_source`, another run will start from the export, so the export records the original model's dtypes."""
     folder, given = Path(options.output_dir).expanduser(), source
     remove_killed_exports(folder)
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty; choose another output_dir.")
     source = _chosen_in(source, options)
     with _published(folder.resolve()) as staging:
-        # Weights that host memory cannot hold wait there too.
+        # Weights that do not fit in host memory go to temporary files in `output_dir`, so point it at the workspace.
         options = options.model_copy(update={"output_dir": str(staging.parent)})
         if not is_checkpoint(source):
             _export_saved(source, staging, options)
@@ -83,13 +84,16 @@ def export(source: Path, options: ExportOptions, *, as_source: bool = False) -> 
             _export_checkpoint(read_checkpoint(source), adapter, options, as_exact_adapter=True)
             _merge(adapter, staging, options)
         if _has_result(given):
-            # Before it takes a finished run's checkpoint, `_chosen_in` has hashed the model.
+            # If `_chosen_in` chose a finished run's checkpoint, it has already checked the model's hashes.
             _export_summary(given, staging, options, is_model_checked=source != given)
     logger.info("Wrote the model of %s to %s.", source, folder)
 
 
 def as_model_folder(name: str, config: Config | ExportOptions) -> str:
-    """A checkpoint is exported beside itself, once. An adapter that is trained on it can then name its base model."""
+    """Returns `name`, unless it is a checkpoint. A checkpoint is exported once, to a folder beside it.
+
+    That folder is returned. It outlasts the checkpoint, so an adapter can name it as its base model.
+    """
     if not is_checkpoint(path := Path(name)):
         step = re.fullmatch(r"checkpoint-(\d+)", path.name)
         return _in_place_of_deleted(name, int(step[1])) if step and not path.exists() else name
@@ -105,13 +109,13 @@ def as_model_folder(name: str, config: Config | ExportOptions) -> str:
         raise UsageError(
             f"Cannot make a model of {name}: {error}\n`dist-pref export {name} --output_dir DIR` takes more settings."
         ) from error
-    with suppress(OSError):  # a rerun has written the very same checkpoint
+    with suppress(OSError):  # a later run has written the very same checkpoint, so the export is current again
         (folder / SUPERSEDED_FILE).unlink()
     return str(folder)
 
 
 def _in_place_of_deleted(name: str, step: int) -> str:
-    """The export of a checkpoint that has been deleted since, if it is of the run that the folder now holds."""
+    """Returns the export of a deleted checkpoint, if it belongs to the run that the folder now holds."""
     run = Path(name).absolute().parent
     exports = [folder for folder, own_step in list_exports(run).items() if own_step == step]
     finished = manifest.finished if (manifest := Manifest.read(run)) else None
@@ -130,7 +134,7 @@ def _in_place_of_deleted(name: str, step: int) -> str:
 
 @contextmanager
 def _published(folder: Path) -> Iterator[Path]:
-    """What it yields becomes `folder`, which is new or empty, in one step. Its parent is for temporary files."""
+    """Yields a staging folder, which then becomes `folder` in one step. Its parent may be used for temporary files."""
     is_replaceable = not folder.exists() or (
         folder != Path.cwd() and not os.path.ismount(folder) and os.access(folder.parent, os.W_OK)
     )
@@ -147,7 +151,7 @@ def _published(folder: Path) -> Iterator[Path]:
 
 
 def _move_into(folder: Path, staging: Path) -> None:
-    """For a folder that must stay the same one. Nothing opens it without its config, so that comes last."""
+    """Fills a folder that cannot be replaced. The config comes last, since no loader opens a folder without it."""
     flush(*staging.rglob("*"))
     for entry in sorted(staging.iterdir(), key=lambda entry: entry.name in (CONFIG, ADAPTER_CONFIG)):
         entry.rename(folder / entry.name)
@@ -156,7 +160,7 @@ def _move_into(folder: Path, staging: Path) -> None:
 
 @contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """Left to itself, Python would end without removing what it has half written."""
+    """By default, SIGTERM would end Python without deleting the half-written files."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -175,7 +179,7 @@ def _is_as_written(run: Path, *patterns: str) -> bool:
 
 
 def _chosen_in(source: Path, options: ExportOptions) -> Path:
-    """Of a run: its result or, if it has not finished, its newest checkpoint."""
+    """Returns the folder to export: `source` itself, or one of its checkpoints if the run's model will not do."""
     if is_checkpoint(source):
         return source
     if not source.is_dir():
@@ -225,7 +229,7 @@ def _export_saved(source: Path, staging: Path, options: ExportOptions) -> None:
 
 
 def _export_summary(run: Path, staging: Path, options: ExportOptions, *, is_model_checked: bool) -> None:
-    """An edited card may not be meant for publishing, and its figures are not those of edited weights."""
+    """Copies the card and curves, unless the card may now be private, or the weights no longer match its figures."""
     if not (card := run / card_name(run)).exists():
         return
     if _is_as_written(run, card.name) and (is_model_checked or _is_as_written(run, ADAPTER_CONFIG, *WEIGHT_FILES)):
@@ -239,7 +243,7 @@ def _other_model(name: str) -> UsageError:
 
 
 def _copy_model(source: Path, staging: Path) -> None:
-    """Of a run's folder, no file that the user has put there, unless it is part of the model."""
+    """Copies the model's files. Other files that the user has put in a run's folder are left behind."""
     manifest = Manifest.read(source)
     names = side_files_in(source)
     carried = [name for name in names if name in manifest.written] if manifest else model_files_among(source, names)
@@ -260,7 +264,7 @@ def _inputs(options: ExportOptions, preprocessor: Any = None, **keys: object) ->
 def _merge(adapter: Path, staging: Path, options: ExportOptions) -> None:
     inputs = _inputs(options, model_name_or_path=str(adapter), save_dtype=options.save_dtype).with_any_processor()
     TrainedModel(merged(inputs.policy, inputs.config.spiller()), {}, inputs).write(staging)
-    ModelSource(str(staging), inputs.config).load(torch.device("cpu"))  # it refuses files that lack a tensor
+    ModelSource(str(staging), inputs.config).load(torch.device("cpu"))  # raises if a tensor is missing
 
 
 def _export_checkpoint(
@@ -305,7 +309,7 @@ def _as_loaded_by_the_run(
     weights: dict[str, Tensor],
     options: ExportOptions,
 ) -> TrainedModel:
-    """The model that the run started from gives all that a checkpoint lacks: config, tokenizer and frozen weights."""
+    """Loads the run's starting model for what a checkpoint lacks: the config, the tokenizer and the frozen weights."""
     try:
         inputs = _inputs(options, preprocessor, model_name_or_path=as_model_folder(base, options), **keys)
     except UsageError as error:
@@ -322,7 +326,7 @@ def _as_loaded_by_the_run(
         inputs = replace(inputs, processor=inputs.processor or preprocessor)
     spec = replace(policy_spec(inputs.config, inputs.sources, is_trained=True), with_frozen_copy=False)
     loaded = adapt(load_base_model(spec, world), spec, world)
-    # A run that quantised its weights knows them only in 4 bits, which differ from one device to another.
+    # A fingerprint of 4-bit weights differs from one device to another, so it cannot be compared.
     if loaded.fingerprint != identity.policy and not identity.config["load_in_4bit"]:
         raise _other_model(base)
     assert loaded.shell
@@ -330,7 +334,7 @@ def _as_loaded_by_the_run(
 
 
 def _working_folder(checkpoint: Checkpoint) -> Path:
-    """Where the run's relative paths start. If the run has moved, that is usually a folder above the checkpoint."""
+    """Returns the folder in which the run's relative paths start. If the run has moved, it tries the folders above."""
     places = [Path(checkpoint.identity.working_folder), Path(), *checkpoint.folder.absolute().parents]
     model = checkpoint.identity.config["model_name_or_path"]
     return next(filter(Path.is_dir, [*(place for place in places if (place / model).is_dir()), *places]))

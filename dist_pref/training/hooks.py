@@ -71,7 +71,7 @@ class StopIfDiverged(Hook):
             return
         self.checkpoints.wait()
         message = world.on_main(lambda: explain_divergence(progress, config, self.resumed), no_timeout=True)
-        if state.is_last and progress.skipped_in_a_row < progress.step:  # a few bad rows must not cost the whole run
+        if state.is_last and progress.skipped_in_a_row < progress.step:  # don't lose the run to a few bad rows
             with suppress(UsageError):
                 message += f" The weights as they are now are in {self.result.save_unfinished()}."
         raise UsageError(message)

@@ -27,21 +27,21 @@ from dist_pref.training.setup.sources import Sources
 
 logger = logging.getLogger(__name__)
 
-# Sees each part of the training data before its first step, and may refuse it.
+# Is called with the training data, or with each window of a stream, before it is trained on. It may raise.
 CheckData = Callable[[BatchedData], None]
 
 
 class StepData(NamedTuple):
     batched: BatchedData
     indices: np.ndarray
-    epoch: float  # after the step
+    epoch: float  # as it is logged after this step
     position: StreamPosition | None = None
 
 
 class _Opened(NamedTuple):
     """A dataset's files or tables, of which only the first rows have been read."""
 
-    sources: OpenSources  # returns them on the ranks that read data
+    sources: OpenSources  # only the ranks that read data call this
     origins: list[Origin]
 
     @classmethod
@@ -64,7 +64,7 @@ class CachedLoader:
             logger.info("%d rows are held out to evaluate on, and %d are left.", len(self.held_out), len(self._data))
 
     def sample(self, size: int | None = None) -> ExampleDataset:
-        """What the models and settings are checked on: here, always everything."""
+        """Returns all the data. `size` only limits a stream."""
         return self._data
 
     def examples(self) -> Iterator[Example]:
@@ -89,11 +89,11 @@ class StreamLoader:
         self._inputs, self._world, self._buffer_size = inputs, world, inputs.config.streaming_buffer_size
         self._readers = cache(lambda: inputs.readers(opened.sources()))
         self._label = " + ".join(origin.label for origin in opened.origins)
-        # Of the pass that has read the most rows.
+        # The reports of whichever pass over the stream has read the most rows.
         self.reports: list[Report] = []
 
     def sample(self, size: int | None = None) -> ExampleDataset:
-        """The first examples, or all."""
+        """Returns the first `size` examples, or all of them."""
         with closing(self._windows(size, 0)) as stream:
             return self._inputs.checked(next(stream)[0])
 
@@ -104,7 +104,7 @@ class StreamLoader:
         return None
 
     def steps(self, per_step: int, progress: Progress, check: CheckData) -> Generator[StepData, None, None]:
-        """Windows hold whole steps, so that only an epoch's last is short."""
+        """Each window holds a whole number of steps, so only an epoch's last step can be short."""
         size = steps_per_epoch(self._buffer_size, per_step) * per_step
         inputs, resumed = self._inputs, progress.stream
         for epoch in itertools.count(resumed["epoch"] if resumed else 0):
@@ -157,7 +157,7 @@ class TrainingData:
         resumed: RunIdentity | None = None,
         split: Split | None = None,
     ) -> Self:
-        """Every rank calls it. A `resumed` run keeps its own split. Otherwise `split` may give an earlier run's."""
+        """Every rank calls it. A `resumed` run holds out the same rows as before, and so does an earlier `split`."""
         opened = _Opened.on(world, partial(train_sources, config, sources.tables), streams=config.streaming)
         others = _open_evaluation(config, sources, world, held_out=True) if evaluates else {}
         inputs = _resolve(config, sources, world, [opened, *others.values()], resumed)
@@ -206,7 +206,7 @@ class TrainingData:
 def read_for_evaluation(
     config: Config, sources: Sources, world: World, split: Split | None
 ) -> tuple[Inputs, dict[str, BatchedData]]:
-    """For an evaluation without training. If the config names no evaluation data, it takes the training data."""
+    """Reads the sets for `evaluate`. If the config names no evaluation data, the training data is scored."""
     if config.test_split_size:
         data = TrainingData.read(config, sources, world, evaluates=True, split=split)
         return data.inputs, data.eval_sets

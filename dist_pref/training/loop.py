@@ -93,7 +93,7 @@ class _Queued(NamedTuple):
 
 
 class Loop:
-    """To keep the GPU busy, it queues the start of each step before it waits for the end of the previous one."""
+    """To keep the GPU busy, the loop queues the start of each step before it waits for the previous one to end."""
 
     def __init__(
         self,
@@ -168,7 +168,7 @@ class Loop:
         return training_pass
 
     def _finish_queued(self, *, may_stop: bool = True) -> None:
-        """Waits for the queued step, and runs its hooks. If it `may_stop`, a signal then raises `Stopped`."""
+        """Waits for the queued step, and runs its hooks. With `may_stop`, raises `Stopped` if a signal has come."""
         queued, self._queued = self._queued, None
         if not queued:
             return

@@ -14,7 +14,7 @@ _WAIT_WORTH_A_WARNING, _SHARE_WORTH_A_WARNING = 1.0, 0.05
 
 
 class DataWaits:
-    """Warns when steps have waited for their data, and again each time that the wait has grown tenfold."""
+    """Warns when the steps have had to wait for data, and again whenever the total wait has grown tenfold."""
 
     def __init__(self, runtime_at_start: float) -> None:
         self._start, self._seconds, self._next_warning = runtime_at_start, 0.0, _WAIT_WORTH_A_WARNING
@@ -32,14 +32,14 @@ class DataWaits:
 
 class StreamPosition(TypedDict):
     epoch: int
-    rows_before: int  # the window
-    window: str  # its digest
-    steps: int  # taken within it
+    rows_before: int  # the rows of the stream before the current window
+    window: str  # the window's digest
+    steps: int  # the steps taken within the window
 
 
 @dataclass
 class Progress:
-    """A checkpoint stores it, so that a resumed run logs what the unbroken one would."""
+    """A checkpoint stores these fields, so that a resumed run logs the same values as an uninterrupted one."""
 
     step: int = 0
     skipped_steps: int = 0
@@ -47,9 +47,9 @@ class Progress:
     num_tokens: int = 0
     train_runtime: float = 0.0
     stream: StreamPosition | None = None
-    # What a line says of the newest step alone.
+    # The values that are logged for the newest step alone, and not averaged.
     last_step: dict[str, float] = field(default_factory=dict)
-    # Since the last logged step:
+    # The fields below cover the steps since the last logged one.
     step_metrics: list[dict[str, float]] = field(default_factory=list)
     tokens: int = 0
     seconds: float = 0.0
@@ -63,7 +63,7 @@ class Progress:
         self.seconds += seconds
 
     def summarise(self) -> dict[str, float]:
-        """The means of the steps since the last summary, and the totals."""
+        """Returns the totals, and the mean metrics of the steps since the last call. It then forgets those steps."""
         names = dict.fromkeys(name for step in self.step_metrics for name in step)  # unpaired steps may lack a side
         means = {name: fmean(step[name] for step in self.step_metrics if name in step) for name in names}
         totals = {name: getattr(self, name) for name in ("num_tokens", "skipped_steps", "train_runtime")}

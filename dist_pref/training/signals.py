@@ -29,12 +29,12 @@ class Stopped(BaseException):
 
 @contextmanager
 def deferring_signals(world: World) -> Iterator[Callable[[], int]]:
-    """Yields a collective call that returns the signal that any rank has had, or 0.
+    """Yields a function that returns the signal that any rank has received, or 0. All ranks must call it together.
 
-    `Stopped` leaves it as what the signal would have caused: `KeyboardInterrupt`, or the shell's exit status.
+    On leaving, `Stopped` becomes what the signal would have caused: `KeyboardInterrupt`, or the shell's exit status.
     """
     listener = _Listener(is_alone=world.size == 1)
-    # Reading a flag on the GPU would wait for the optimizer, when the next batch could be prepared meanwhile.
+    # Reading a flag on the GPU would wait for the optimizer, and the CPU could not prepare the next batch meanwhile.
     device = "cpu" if world.size == 1 or "gloo" in dist.get_backend() else world.device
 
     def stop_signal() -> int:
@@ -45,7 +45,7 @@ def deferring_signals(world: World) -> Iterator[Callable[[], int]]:
 
     try:
         with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():  # only that one may handle signals
+            if threading.current_thread() is threading.main_thread():  # only the main thread may handle signals
                 listener.install(stack)
             yield stop_signal
     except Stopped as stopped:
@@ -53,7 +53,7 @@ def deferring_signals(world: World) -> Iterator[Callable[[], int]]:
 
 
 class _Listener:
-    """Python runs a handler only once the main thread is back from torch, so a thread times and counts the Ctrl-Cs."""
+    """Python runs no handler while the main thread is inside torch, so a thread of ours watches for a second Ctrl-C."""
 
     def __init__(self, *, is_alone: bool) -> None:
         self.received = 0
@@ -61,7 +61,7 @@ class _Listener:
 
     def install(self, stack: ExitStack) -> None:
         for number in _SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves SIGHUP
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup, for one, ignores SIGHUP
                 stack.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
         read_end, write_end = os.pipe()
         os.set_blocking(write_end, False)

@@ -22,7 +22,7 @@ from dist_pref.training.setup.models import Models
 
 
 class _Ready(NamedTuple):
-    """A micro-batch that only waits for the policy."""
+    """A micro-batch that is on the device and has its reference scores, so only the policy has yet to run."""
 
     batch: RankBatch
     ref_logps: Tensor | None
@@ -53,14 +53,14 @@ class Pass:
         self.kl: Tensor | None = None  # after `run`, KTO's KL estimate for each of `indices`
 
     def prefetch(self) -> None:
-        """Uploads the first micro-batch and queues its reference. Neither has to wait for the previous update."""
+        """Uploads the first micro-batch and queues its reference forward. Neither waits for the previous update."""
         with self._whole_pass(continues=True):
             self._prefetched = [self._make_ready(self._batched.data, self.micro_batches[0])]
 
     def run(self, after_micro_batch: Callable[[int], None] = lambda examples: None) -> Pending[dict[str, float]]:
-        """Returns the mean metrics over all ranks. If it `trains`, it also adds the gradient of the mean loss.
+        """Returns the mean metrics over all ranks. A training pass also adds the mean loss's gradient to the weights'.
 
-        `after_micro_batch` is told how many examples all the ranks have finished with each.
+        `after_micro_batch` gets the number of examples that all the ranks together had in that micro-batch.
         """
         metrics, backend, data = self._metrics, self._backend, self._batched.data
         with self._whole_pass():
@@ -75,7 +75,7 @@ class Pass:
         return metrics.means(backend.world.sum)
 
     def metrics_by_example(self) -> list[dict[str, float]]:
-        """For each of `indices`, after a run with `by_example`. Every rank calls it."""
+        """Returns the metrics of each of `indices`. Every rank calls it, after a run with `by_example`."""
         places = self._places(np.concatenate(self._scored))
         return self._metrics.of_each_example(places, len(self._indices), self._backend.world.sum)
 
@@ -90,7 +90,7 @@ class Pass:
         return self._backend.whole_pass(wrappers, needed, accumulates=accumulates, continues=continues)
 
     def _needed_bytes(self, data: ExampleDataset) -> float:
-        """For the largest micro-batch of any rank. Only fused layers on text are counted."""
+        """Returns the most memory that any rank's micro-batch needs. Returns inf unless it is fused layers on text."""
         budget, lengths = self._models.policy.budget, data.lengths[self._indices]
         if not budget or data.with_images or any(plan.why_padded(lengths) for plan in self._models.plans):
             return math.inf
@@ -129,9 +129,9 @@ class Pass:
         self._scored.append(indices)
 
     def _estimate_kl(self, mismatched: ExampleDataset, after_micro_batch: Callable[[int], None]) -> Tensor:
-        """KTO's reference point: the mean log-ratio of a micro-batch's mismatched answers, or 0 if that is negative.
+        """Returns KTO's reference point for each row: its group's mean log-ratio of mismatched answers, at least 0.
 
-        The micro-batches are those of the batch size, so regrouping them by tokens changes nothing.
+        The batch size defines the groups, so `max_tokens_per_batch` does not change the result.
         """
         world = self._backend.world
         logratios = torch.zeros(len(self._indices), device=world.device)
@@ -149,6 +149,6 @@ class Pass:
         return (totals / counts).float().clamp(min=0)[groups_here]
 
     def _places(self, indices: np.ndarray) -> Tensor:
-        """Where they are among the pass's."""
+        """Returns the position of each of `indices` among the indices of the whole pass."""
         places = self._by_index[np.searchsorted(self._indices, indices, sorter=self._by_index)]
         return to_device(places, self._backend.world.device)

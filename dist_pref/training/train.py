@@ -78,7 +78,7 @@ def train(
         listeners = Callbacks(callbacks, ours)
         backend, sources = held.enter_context(started(ours, objects))
 
-        # Until the models have loaded, nothing in `output_dir` is deleted. So a run that is refused costs nothing.
+        # Nothing in `output_dir` is deleted until the models have loaded, so a refused run destroys nothing.
         run = _open_run(ours, objects, sources, backend, held)
         data = _read_data(run)
         schedule = _count_steps(run, data)
@@ -102,7 +102,8 @@ class _Run:
     backend: Backend
     objects: Objects
     sources: Sources
-    # True if the caller's model holds an earlier result of this run, so that `sources` has its remembered start.
+    # True if this run has already written its result into the caller's model. `sources` then holds a copy of that
+    # model as it was when the run began.
     is_rewound: bool
     checkpoint: Checkpoint | None
     progress: Progress
@@ -247,7 +248,7 @@ def _hooks(
     result: Result,
     reporter: Reporter,
 ) -> list[Hook]:
-    """The work between steps, in order. Saving comes before evaluating and logging, so their failures cost nothing."""
+    """Returns the hooks in order. Saving comes first, so that a failure to evaluate or log loses no work."""
     config, reference = run.config, models.reference
     in_order: list[Hook] = [hooks.CheckEqualStart(), hooks.StopIfDiverged(checkpoints, result, run.checkpoint)]
     if reference and config.sync_ref_model:
@@ -281,13 +282,13 @@ def _check_disk_space(run: _Run, schedule: _Schedule, models: Models) -> int:
 
 
 def _identity(run: _Run, data: TrainingData, schedule: _Schedule, models: Models) -> RunIdentity:
-    """What this run's checkpoints record of it."""
+    """Returns what the checkpoints record about this run, for a resumed run to be compared with."""
     config, policy, processes = run.config, models.inputs.policy, run.backend.world.data_size
     started_from, evaluation = config.model_name_or_path, data.evaluation_digest
     if isinstance(policy, InMemorySource):
         if models.inputs.trains_adapter:  # its base model may have been saved for this run
             started_from = policy.name
-    elif policy.name != started_from:  # a checkpoint was given, and its export outlasts it
+    elif policy.name != started_from:  # a checkpoint was given; record its export, which is never deleted
         started_from = policy.name if os.path.isabs(started_from) else os.path.relpath(policy.name)
     return RunIdentity(
         config=config.resolved() | {"model_name_or_path": started_from},

@@ -1,6 +1,6 @@
-"""The folders of checkpoints. One is written under a hidden name and renamed when it is whole.
+"""Creates, finds and deletes checkpoint folders. Each is written under a hidden name, and renamed when complete.
 
-Rank 0's node holds them. A node that does not see its folder sends its files there, and is sent them to resume.
+The checkpoints are on rank 0's node. `transfer.py` serves the nodes that cannot see its folder.
 """
 
 import fcntl
@@ -18,8 +18,8 @@ from dist_pref.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-# How the names of temporary folders start. Each ends in a random token, so that neither a rank left over from an
-# earlier launch nor a network file system's cache can take one for another.
+# The prefixes of temporary folders. Each name ends in a random token, so that a rank left over from an earlier launch,
+# or a network file system's cache, cannot confuse two such folders.
 CHECKPOINT_STAGING, FILE_STAGING, PROBE = ".checkpoint-partial", ".model-partial", ".checkpoint-probe"
 _DISCARDED, _EXPORT_STAGING = ".checkpoint-discarded", ".export-partial"
 # Marks the export of a checkpoint that a later run in the same folder has replaced.
@@ -31,7 +31,7 @@ def checkpoint_folder(output_dir: Path | str, step: int) -> Path:
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
-    """Oldest first."""
+    """Returns the checkpoints' folders, oldest first."""
     folders = [folder for folder in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", folder.name)]
     return sorted(folders, key=step_of)
 
@@ -41,13 +41,13 @@ def step_of(checkpoint: Path) -> int:
 
 
 def list_exports(output_dir: Path) -> dict[Path, int]:
-    """The folders to which checkpoints were exported to serve as models, and their steps."""
+    """Returns the exports that were made so that a run could start from a checkpoint, each with its step."""
     found = (re.fullmatch(r"model-at-step-(\d+)-\w+", folder.name) for folder in sorted(output_dir.glob("model-at-*")))
     return {output_dir / name[0]: int(name[1]) for name in found if name}
 
 
 def supersede_exports(output_dir: Path, after_step: int) -> None:
-    """They stay, since adapters may name them, but no longer stand for this folder's checkpoints."""
+    """Marks the exports after `after_step` as an earlier run's. They are not deleted, since adapters may name them."""
     for folder, step in list_exports(output_dir).items():
         if step > after_step:
             (folder / SUPERSEDED_FILE).touch()
@@ -58,7 +58,7 @@ def _new_name(parent: Path, prefix: str) -> Path:
 
 
 def new_folder(parent: Path, prefix: str) -> Path:
-    """Unlike `mkdtemp`'s, it has the usual permissions, which a checkpoint keeps."""
+    """Makes a folder with a random name. Unlike `mkdtemp`, it gives the usual permissions, which checkpoints need."""
     with explaining_writes(parent):
         (folder := _new_name(parent, prefix)).mkdir(parents=True)
     return folder
@@ -76,7 +76,7 @@ def staging_in(output_dir: Path) -> Iterator[Path]:
 
 
 def remove(folder: Path) -> None:
-    """Of a link, only the link. What cannot be deleted now is a leftover for the next start."""
+    """Deletes a folder, or a link but not its target. It never raises: the next run deletes whatever is left."""
     with suppress(OSError):
         folder.unlink()
     shutil.rmtree(folder, ignore_errors=True)
@@ -89,7 +89,7 @@ def publish(staging: Path, folder: Path) -> None:
 
 
 def discard(checkpoint: Path) -> None:
-    """Renamed first, so that no half-deleted checkpoint is ever taken for a whole one."""
+    """Deletes a checkpoint. It is renamed first, so that a half-deleted one is never taken for a complete one."""
     remove(checkpoint.rename(_new_name(checkpoint.parent, _DISCARDED)))
 
 
@@ -103,13 +103,13 @@ def discard_if_possible(*checkpoints: Path) -> None:
 
 
 def leftovers(output_dir: Path) -> list[Path]:
-    """The temporary folders and files of a run that was killed."""
+    """Returns the temporary folders and files that a killed run has left."""
     prefixes = (CHECKPOINT_STAGING, FILE_STAGING, _DISCARDED, PROBE, SPILL_PREFIX)
     return [folder for prefix in prefixes for folder in output_dir.glob(f"{prefix}*")]
 
 
 def remove_leftovers(output_dir: Path) -> None:
-    """For the run that holds `output_dir`."""
+    """Only the run that has locked `output_dir` may call this."""
     for folder in leftovers(output_dir):
         remove(folder)
     remove_killed_exports(output_dir)
@@ -117,7 +117,7 @@ def remove_leftovers(output_dir: Path) -> None:
 
 @contextmanager
 def export_workspace(parent: Path) -> Iterator[Path]:
-    """A hidden folder, locked for as long as this process lives, so that others can tell when it was left behind."""
+    """Yields a hidden folder. It is locked while in use, so that others can tell if a killed export has left it."""
     remove_killed_exports(parent)
     with opened(folder := new_folder(parent, _EXPORT_STAGING)) as descriptor:
         with suppress(OSError):  # some network file systems have no locks
@@ -157,7 +157,7 @@ def explaining_writes(output_dir: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Libraries written in Rust raise their own types.
+        # Libraries written in Rust, such as safetensors, raise their own types in place of `OSError`.
         if not isinstance(error, OSError) and "(os error" not in str(error):
             raise
         free = shutil.disk_usage(nearest_folder(output_dir)).free / 2**20

@@ -35,7 +35,7 @@ INDEX_FILE, ENGINE_FOLDER, TOKENIZER_FOLDER = "checkpoint.json", "engine", "toke
 class Checkpoint:
     folder: Path
     version: int
-    index: bytes  # the index file as rank 0 read it, by which other ranks tell whether they see the same folder
+    index: bytes  # rank 0's index file; a rank that reads the same bytes sees the same folder
     identity: RunIdentity
     progress: Progress
     records: list[Record]
@@ -119,7 +119,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 
 def _check_index(index: dict[str, Any], folder: Path) -> None:
-    """The quick checks. `Checkpoint.verify` hashes the other files."""
+    """Checks the index and the files' sizes, which is quick. `Checkpoint.verify` also hashes the files."""
     if index.pop("checksum") != hash_json(index):
         raise OSError(f"{INDEX_FILE} is not as it was written")
     for name, size in index["file_sizes"].items():
@@ -131,7 +131,7 @@ def _logged_since(progress: Progress, output_dir: Path) -> Record | None:
     """A checkpoint is written before its step is logged. Returns that step's record if the run got to log it."""
     with suppress(OSError):
         for record in read_records(output_dir / METRICS_FILE):
-            # The time tells this run's record from that of another run in the same folder.
+            # Another run in the same folder may have logged the same step, but not with the same runtime.
             if (record["step"], record.get("train_runtime")) == (progress.step, progress.train_runtime):
                 return record
     return None

@@ -1,4 +1,4 @@
-"""What must stay the same for a resumed run to equal the unbroken one."""
+"""What must stay the same for a resumed run to give the same result as an uninterrupted one."""
 
 import logging
 from dataclasses import dataclass
@@ -131,7 +131,7 @@ class RunIdentity:
                 "model_name_or_path is not the model that the run started from",
                 "Give that model, loaded anew if it has been trained since",
             )
-        if reference and self.reference and reference != self.reference:  # under sft alone it is optional
+        if reference and self.reference and reference != self.reference:  # with only the sft loss, it is optional
             raise _refusal("the reference has changed", "Give the run's own")
 
 

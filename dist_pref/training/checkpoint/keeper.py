@@ -35,12 +35,12 @@ def result_step(history: History, config: Config) -> int | None:
 
 
 class Checkpoints:
-    """The checkpoints of a running job. Every rank makes the same calls."""
+    """The checkpoints of the current run. Every rank makes the same calls."""
 
     def __init__(
         self, state: RunState, writer: CheckpointWriter | None, save_unfinished_model: Callable[[], Path]
     ) -> None:
-        """`writer` is None with `save_strategy: no`. The model alone is saved when a checkpoint cannot be."""
+        """`writer` is None with `save_strategy: no`. `save_unfinished_model` is the fallback if no checkpoint fits."""
         self._state, self._writer, self._save_unfinished_model = state, writer, save_unfinished_model
         self._config, self._world = state.config, state.backend.world
         self._saved_step = state.progress.step
@@ -66,7 +66,7 @@ class Checkpoints:
             logger.warning("The last step has no checkpoint: %s", error)
 
     def poll(self) -> None:
-        """Takes note of a checkpoint that has ended in the background, without waiting for one that has not."""
+        """If the checkpoint in the background has ended, records whether it failed. Never waits."""
         if self._writer and not self._writer.is_busy():
             self.wait()
 

@@ -18,7 +18,7 @@ _BYTES_AT_ONCE = 64 << 20
 
 
 def copy_folder(source: Path, destination: Path, routes: list[list[int]], world: World) -> None:
-    """Every rank calls it. On each route of ranks, the first one's `source` goes to the others' `destination`."""
+    """Copies `source` on each route's first rank to `destination` on the route's other ranks. Every rank calls it."""
     for route in routes:
         world.on_all(partial(_relay, source, destination, route, world.rank, world.host_group), no_timeout=True)
 
@@ -50,7 +50,7 @@ def _relay(source: Path, destination: Path, route: list[int], rank: int, group: 
                 with (destination / name).open("wb" if is_first else "ab") as file:
                     file.write(content)
         except OSError as error:
-            for _ in pieces:  # the sender goes on
+            for _ in pieces:  # keep receiving, or the sender would hang
                 pass
             raise UsageError(f"Cannot write to {destination}: {error}. Make room, and resume.") from error
 
@@ -70,11 +70,11 @@ def _pieces(folder: Path) -> Iterator[tuple[str, bool, bytes]]:
 
 @dataclass(frozen=True)
 class Access:
-    """Which ranks see a folder of rank 0's."""
+    """Which ranks can see a folder that is on rank 0's node."""
 
     world: World
     ranks_that_see: list[int]
-    # The first rank of each node that does not.
+    # The first rank of each node that cannot see the folder.
     nodes_apart: list[int]
 
     @classmethod
@@ -91,7 +91,7 @@ class Access:
         return access
 
     def checksums(self, folder: Path, names: Sequence[str]) -> dict[str, str]:
-        """Each rank hashes some of the files."""
+        """Returns the checksum of each file. The ranks that see the folder share the work."""
         ranks, rank = self.ranks_that_see, self.world.rank
 
         def read() -> dict[str, str]:

@@ -1,6 +1,6 @@
-"""A result's config and generation config: the source's own JSON, in which only the keys that changed are set.
+"""Writes a result's config and generation config by copying the source's JSON, and setting only the changed keys.
 
-transformers would write them anew in its latest form, which older readers take for a model with other settings.
+transformers would rewrite both in its newest form, which older versions misread as a model with other settings.
 """
 
 import json
@@ -16,7 +16,7 @@ from dist_pref.models.folder import CONFIG, GENERATION_CONFIG
 Json = dict[str, Any]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-# They tell how the model was loaded or saved, not what it is.
+# These keys say how the model was loaded or saved, and not what it is.
 _INCIDENTAL = {*_DTYPE_KEYS, "_name_or_path", "transformers_version", "architectures", "quantization_config"}
 
 
@@ -25,13 +25,16 @@ def read_json(file: Path) -> Json:
 
 
 def write_json(file: Path, values: Json) -> None:
-    """A file that says the same keeps its bytes."""
+    """Leaves the file untouched if it already holds these values."""
     if values != read_json(file):
         file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def write_config(folder: Path, source: bytes | None, live: PreTrainedConfig, whole: PreTrainedConfig) -> None:
-    """Replaces the config that transformers has written. `live` is `whole`, or that of its language model."""
+    """Replaces the config that transformers has written with `source`, plus the run's changes.
+
+    `whole` is the saved model's config. `live` is the trained model's: `whole` itself, or that of its language model.
+    """
     file = folder / CONFIG
     if source is None:
         return
@@ -42,14 +45,14 @@ def write_config(folder: Path, source: bytes | None, live: PreTrainedConfig, who
     if live is not whole:
         key = next((key for key in whole.sub_configs if getattr(whole, key) is whole.get_text_config()), None)
         after = after | {key: _settings(live)} if key else _settings(live)
-        for shared in ("tie_word_embeddings", "vocab_size"):  # the whole model goes by its own copy of these
+        for shared in ("tie_word_embeddings", "vocab_size"):  # the outer config has its own copy of these
             if key and shared in after and after[key].get(shared) != before[key].get(shared):
                 after[shared] = after[key][shared]
     changes = _changes(before, after)
     if "architectures" not in stored:
         stored["architectures"] = written["architectures"]
     write_json(file, _patched(stored, changes))
-    # The source may spell a changed setting in an older way, which then outranks ours.
+    # The source may also hold a changed setting under an older name, which would win. Then drop the source's JSON.
     if changes and _changes(now := _settings(kind.from_pretrained(folder)), _patched(now, changes)):
         write_json(file, _patched(written, changes))
 
@@ -59,7 +62,7 @@ def _settings(config: PreTrainedConfig) -> Json:
 
 
 def _changes(before: Json, after: Json) -> Json:
-    """Of a nested config, only the keys that differ."""
+    """Returns the keys whose values have changed. A nested config gives only its changed keys."""
     changes = {}
     for key, value in after.items():
         if key in _INCIDENTAL or value == before.get(key):
@@ -91,7 +94,7 @@ def _patched(stored: Json, changes: Json) -> Json:
 
 
 def state_dtype(folder: Path, main: str, others: Collection[str]) -> None:
-    """Makes every nested config agree with weights that are plain floats: most in `main`, and some in `others`."""
+    """Sets config.json's dtypes, and removes any quantisation. Most weights are in `main`, the rest in `others`."""
 
     def stated(config: Json, kept: Collection[str]) -> Json:
         result = {}
@@ -108,7 +111,7 @@ def state_dtype(folder: Path, main: str, others: Collection[str]) -> None:
 
 
 def write_generation_config(folder: Path, source: bytes | None, live: GenerationConfig, *, is_edited: bool) -> None:
-    """With `is_edited`, `live` belongs to a model that its owner may have changed since loading it."""
+    """Copies `source` if it can. `is_edited` means that the caller loaded the model, and may have changed `live`."""
     file = folder / GENERATION_CONFIG
     if source is not None:
         file.write_bytes(source)
@@ -129,11 +132,11 @@ def add_stop_tokens(folder: Path, model: PreTrainedModel, ends: list[int]) -> No
     in_config = getattr(model.config.get_text_config(decoder=True), "eos_token_id", None)
     known = as_ids(generation.get("eos_token_id", in_config))
     if missing := [token for token in ends if token not in known]:
-        generation.pop("_from_model_config", None)  # with it, transformers may prefer the model's config
+        generation.pop("_from_model_config", None)  # this flag may make transformers ignore the file
         write_json(folder / GENERATION_CONFIG, generation | {"eos_token_id": missing + known})
     # A merged adapter's generation config may know more than the model did.
     if missing or not set(ends) <= set(as_ids(model.generation_config.eos_token_id) or known):
-        # Some servers read only config.json. A model's code may need one id there, so only a list grows.
+        # Some servers read only config.json. A model's code may need a single id there, so an id never becomes a list.
         for holder in (config, config.get("text_config") or {}):
             if isinstance(own := holder.get("eos_token_id"), list):
                 holder["eos_token_id"] = [token for token in ends if token not in own] + own

@@ -1,4 +1,4 @@
-"""The run's folder: what may be written there, the resolved config, and the final model. Rank 0 calls these."""
+"""Rank 0's work in `output_dir`: it refuses to overwrite the user's files, and writes the config and the result."""
 
 import fcntl
 import filecmp
@@ -62,7 +62,7 @@ WEIGHT_FILES = (
     "adapter_model.safetensors",
 )  # fmt: skip
 _PICKLED_WEIGHT_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
-# All that transformers and peft read from a model's folder. Any of these that an earlier model left would be mixed in.
+# Every file that transformers or peft reads from a model's folder. One left by an earlier model would be loaded too.
 MODEL_FILES = (
     *WEIGHT_FILES, *_PICKLED_WEIGHT_FILES, CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG,
     *TOKENIZER_FILES, *PROCESSOR_FILES, "audio_tokenizer_config.json", DTYPES_FILE,
@@ -71,7 +71,7 @@ MODEL_FILES = (
 
 @contextmanager
 def holding_output_dir(config: Config) -> Iterator[None]:
-    """The system lets go of the lock when the process ends, however it does."""
+    """Locks `output_dir` against other runs. The system releases the lock when the process ends, even by a kill."""
     folder = Path(config.output_dir)
     with ExitStack() as stack:
         with as_usage_error("Cannot write to output_dir"):
@@ -100,7 +100,7 @@ class OutputDir:
         self._trains_adapter = sources.trains_adapter(config)
 
     def check(self) -> None:
-        """All that can be refused before the data is read."""
+        """Refuses a folder in which the run would destroy something. Called before the data is read."""
         folder, may_overwrite = self._folder, self._config.overwrite_output_dir
         lost = {checkpoint.resolve() for checkpoint in self._superseded}
         read = [Path(source).resolve() for source in self._sources.model_names(self._config)]
@@ -133,7 +133,7 @@ class OutputDir:
         finished, weights = self._manifest.finished, self._present(WEIGHT_FILES)
         lost = self._lost_best
         holds_lost_best = bool(lost and finished and finished.get("best_step") == lost)
-        # A loaded model gets the result from a checkpoint, so then the folder's own does not serve.
+        # A caller's model gets the result from the best step's checkpoint, so the saved model is not enough for it.
         has_best = holds_lost_best and not isinstance(self._sources.policy, InMemorySource)
         if (
             finished
@@ -159,7 +159,7 @@ class OutputDir:
         check_space(self._config, checkpoint_bytes, model_bytes, saves, self._kept, freed)
 
     def prepare(self) -> None:
-        """Called once the models have loaded, so that a run that cannot start deletes nothing."""
+        """Deletes what the run replaces, and writes its config and logs. Called only once the models have loaded."""
         manifest = self._manifest
         with explaining_writes(self._folder):
             remove_leftovers(self._folder)
@@ -168,7 +168,7 @@ class OutputDir:
                 discard(checkpoint)
         self._take_best_along()
         manifest.finished = None
-        if self._config.overwrite_output_dir:  # this holds for a later resume too
+        if self._config.overwrite_output_dir:  # record the permission, so that a later resume has it too
             manifest.written |= dict.fromkeys(self._present(WEIGHT_FILES))
             manifest.released = self._model_files() + self._reports()
         with staging_in(self._folder) as staging:
@@ -178,7 +178,7 @@ class OutputDir:
             if SAMPLES_FILE in self._logs:
                 (staging / SAMPLES_FILE).write_text(self._earlier_samples(), encoding="utf-8")
             manifest.install(staging)
-            manifest.written |= dict.fromkeys(self._logs)  # they will grow
+            manifest.written |= dict.fromkeys(self._logs)  # no checksums, since the logs will grow
             manifest.write()
 
     def save_model(self, model: TrainedModel, models: Models) -> None:
@@ -187,7 +187,7 @@ class OutputDir:
         with staging_in(self._folder) as staging:
             model.write(staging)
             manifest.base = None
-            if self._trains_adapter and not policy.is_quantised:  # its base model may be overwritten
+            if self._trains_adapter and not policy.is_quantised:  # to detect a base model that changes
                 loading = {"dtype": self._config.dtype, "with_vision": policy.with_vision}
                 manifest.base = {"fingerprint": base_fingerprint(models.fingerprint), **loading}
             stale = {*self._model_files(), *self._reports()}
@@ -198,7 +198,7 @@ class OutputDir:
         logger.info("Saved the %s to %s.", "adapter" if self._trains_adapter else "model", self._folder)
 
     def save_unfinished_model(self, model: TrainedModel, step: int) -> Path:
-        """It gets a folder of its own, so that it is never taken for the run's result."""
+        """Saves the model to a folder of its own, so that it is never taken for the result. Returns that folder."""
         folder = self._folder / f"model-at-step-{step}"
         with staging_in(self._folder) as staging:
             model.write(staging)
@@ -225,7 +225,7 @@ class OutputDir:
         return history.records[-1]
 
     def _take_best_along(self) -> None:
-        """For a run that was resumed from another folder."""
+        """If the run was resumed from another folder, copies its best checkpoint so far into this one."""
         if not (self._checkpoint and self._config.tracks_best):
             return
         if lost := self._lost_best:
@@ -237,14 +237,14 @@ class OutputDir:
 
     @cached_property
     def _earlier_checkpoints(self) -> dict[int, Path]:
-        """By step: the resumed one, and those beside it."""
+        """The resumed checkpoint and the others in its folder, by step."""
         assert self._checkpoint
         beside = {step_of(folder): folder for folder in list_checkpoints(self._checkpoint.folder.parent)}
         return beside | {self._checkpoint.progress.step: self._checkpoint.folder}
 
     @property
     def _lost_best(self) -> int | None:
-        """The best step before the resume, if it has no checkpoint. A later one may have beaten it since."""
+        """The best step before the resume, if that step's checkpoint is gone. Otherwise None."""
         if not (self._checkpoint and self._config.load_best_model_at_end):
             return None
         best = self._history.best()
@@ -255,7 +255,7 @@ class OutputDir:
         return [METRICS_FILE, SAMPLES_FILE] if self._config.num_eval_samples else [METRICS_FILE]
 
     def _earlier_samples(self) -> str:
-        """Without those of an evaluation that will be repeated."""
+        """Returns the lines of samples up to the checkpoint, without those of an evaluation that will be repeated."""
         if not (checkpoint := self._checkpoint):
             return ""
         last_step = checkpoint.progress.step - bool(checkpoint.progress.step_metrics)
@@ -264,7 +264,7 @@ class OutputDir:
 
     @cached_property
     def _kept(self) -> list[Path]:
-        """The folder's checkpoints that lead up to this run. There are none unless it resumes one of them."""
+        """The resumed checkpoint and the earlier ones, if they are in this folder. The run keeps these."""
         checkpoints, resumed = list_checkpoints(self._folder), self._checkpoint and self._checkpoint.folder.resolve()
         own = [index for index, checkpoint in enumerate(checkpoints) if checkpoint.resolve() == resumed]
         return checkpoints[: own[-1] + 1] if own else []
@@ -291,13 +291,13 @@ class OutputDir:
         return files_matching(self._folder, patterns)
 
     def _model_files(self) -> list[str]:
-        """Those in the folder that the result would replace, or that would be mixed in with it."""
+        """Returns the files that the result would replace, or that loaders would wrongly take as part of it."""
         known = self._present([*MODEL_FILES, *self._sources.tokenizer.vocab_files_names.values()])
         return sorted({*known, *self._in_the_way})
 
     @cached_property
     def _in_the_way(self) -> list[str]:
-        """Files that have the names of the source's, such as LICENSE, and other contents."""
+        """The files here that the result would replace with other contents from the source, such as LICENSE."""
         carried = side_files(files_of(self._sources.policy), for_adapter=self._trains_adapter)
         present = filter(lambda name: (self._folder / name).is_file(), carried)
         return [name for name in present if not filecmp.cmp(self._folder / name, carried[name], shallow=False)]
@@ -311,7 +311,7 @@ class OutputDir:
             name
             for name in self._present(names)
             if name not in manifest.released
-            and not (template and Path(template).resolve() == (self._folder / name).resolve())  # it is saved as it is
+            and not (template and Path(template).resolve() == (self._folder / name).resolve())  # saved unchanged
             and not manifest.is_ours(name)
         ]
         if foreign:

@@ -35,7 +35,7 @@ def read_records(file: Path) -> list[Record]:
 
 
 class History:
-    """It ranks each evaluation as it is added, so that finding the best one never reads all the records again."""
+    """Each evaluation is ranked as it is added, so that finding the best one never reads all the records again."""
 
     def __init__(self, config: Config, records: Iterable[Record] = ()) -> None:
         self.records: list[Record] = []

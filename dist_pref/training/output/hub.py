@@ -1,4 +1,4 @@
-"""Pushes a run's result to the Hugging Face hub. Rank 0 calls these."""
+"""Pushes a run's result to the Hugging Face hub. Only rank 0 calls these functions."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ from dist_pref.training.output.summary import CURVES_FILE, README, card_name, re
 logger = logging.getLogger(__name__)
 
 _MAIN = "main"
-# They hold the user's paths and data.
+# These files hold the user's paths and data.
 _NOT_PUSHED = (CONFIG_FILE, METRICS_FILE, SAMPLES_FILE)
 
 
@@ -39,7 +39,7 @@ class Repository:
 
     @classmethod
     def for_run(cls, config: Config, model_names: Collection[str]) -> "Repository | None":
-        """`model_names` are those of the models that the run reads."""
+        """Returns None unless `push_to_hub` is set. The run reads `model_names`, so a push must not replace them."""
         if not config.push_to_hub:
             if keys := [key for key in HubOptions.model_fields if config.is_changed(key)]:
                 logger.info("push_to_hub is off, so these keys have no effect: %s.", ", ".join(keys))
@@ -49,9 +49,9 @@ class Repository:
 
     @classmethod
     def opened(cls, options: HubOptions, run: Path, spared: Collection[str] = ()) -> "Repository":
-        """Creates the repository and its branch, and makes sure that the token may write there.
+        """Creates the repository and its branch, and checks that the token may write there.
 
-        It must be none of the models in `spared`.
+        Refuses a repository that is one of the models in `spared`.
         """
         name = options.hub_model_id or os.path.basename(os.path.abspath(run))
         try:
@@ -80,7 +80,7 @@ class Repository:
         self.upload(run, _result_files(run))
 
     def upload(self, run: Path, files: dict[str, Path]) -> None:
-        """One commit adds the result, and deletes the files of an earlier model that loaders would mix with it."""
+        """Makes one commit, which adds the result and deletes any files that are left from an earlier model."""
         revision = self.options.hub_revision
         retry = f"The model is safe in {run}. To try again, run: dist-pref push {shlex.quote(str(run))}"
         retry += f" --hub_model_id {self.name}" + (f" --hub_revision {shlex.quote(revision)}" if revision else "")
@@ -100,7 +100,7 @@ class Repository:
             return file
         public = without_paths(stored := json.loads(file.read_bytes()))
         base = public.get("base_model_name_or_path") if name == ADAPTER_CONFIG else None
-        # A relative path looks like a hub name, from any working folder but the run's.
+        # A relative path can look like a hub name, so ask the hub too.
         if base and not (is_hub_name(base) and api.repo_exists(base)):
             logger.warning("%s is not on the hub, so the pushed adapter names no base model. Its users need it.", base)
             public |= {"base_model_name_or_path": None, "revision": None}
@@ -108,8 +108,8 @@ class Repository:
 
 
 def push_run(run: Path, flags: dict[str, Any]) -> None:
-    """The hub keys that `flags` lacks are the run's own."""
-    files = _result_files(run)  # before a repository is made
+    """Pushes a finished run. Hub keys that are not in `flags` come from the run's config."""
+    files = _result_files(run)  # first, so that a refusal creates no repository
     stored = read_config_file(run / CONFIG_FILE, ())
     options = HubOptions(**{key: stored[key] for key in HubOptions.model_fields if key in stored} | flags)
     spared = []
@@ -125,7 +125,7 @@ def _calling_hub(options: HubOptions, failure: str, fix: str) -> Iterator[HfApi]
     token = options.hub_token.get_secret_value() if options.hub_token else get_token()
     if not token:
         raise UsageError("Pushing to the hub needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
-    if not re.fullmatch("[!-~]+", token):  # the HTTP client's own error would quote it
+    if not re.fullmatch("[!-~]+", token):  # the HTTP client's error would show the token
         raise UsageError("The hub's token holds a space or another character that no token has; copy it again.")
     try:
         yield HfApi(token=token, library_name="dist_pref", library_version=__version__)
@@ -152,7 +152,7 @@ def _is_model_file(name: str) -> bool:
 
 
 def _result_files(run: Path) -> dict[str, Path]:
-    """By their names on the hub: the files of the model and its card, if they are as the run wrote them."""
+    """Returns the files to push, by their names on the hub: the model and its card, as the run wrote them."""
     manifest = Manifest.read(run)
     if not (manifest and manifest.finished):
         raise UsageError(f"{run} has no record of a finished run. `dist-pref export` and `hf upload` can publish it.")

@@ -1,4 +1,4 @@
-"""Finds what a card says of the model that a run starts from: its name on the hub, its licence and its rounds."""
+"""Finds the starting model's name on the hub, its licence and its earlier training runs, for the result's card."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from dist_pref.training.output.summary import README, RECORD_KEY, Lineage, Round
 
 logger = logging.getLogger(__name__)
 
-# Other people write these files, and a faulty one must not cost a run. `UsageError` is a `ValueError`.
+# Other people write model cards, and a faulty one must not end a run. `ValueError` also covers `UsageError`.
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, RecursionError, yaml.YAMLError)
 
 
@@ -41,12 +41,12 @@ def read_lineage(source: ModelSource, config: Config) -> Lineage:
 
 
 def _lineage_of(name: str, revision: str | None, seen: tuple[str, ...]) -> Lineage:
-    """A card of ours lists all its rounds. Without one, as in a checkpoint, a run's settings lead to the run before."""
+    """Reads the earlier runs from our own card. Without a card, as in a checkpoint, follows each run's config back."""
     is_local = os.path.isdir(name)
     if name in seen or not (is_local or _is_on_hub(name, revision)):
         return Lineage()
     lineage, metadata = Lineage(), _card_metadata(name, revision, README)
-    if is_local:  # a README of the user's may stand beside the card
+    if is_local:  # if the user has their own README, our card has another name
         metadata = _card_metadata(name, None, card_name(Path(name))) | metadata
     with suppress(*_UNREADABLE):
         if record := metadata.get(RECORD_KEY):
@@ -65,7 +65,7 @@ def _lineage_of(name: str, revision: str | None, seen: tuple[str, ...]) -> Linea
 
 
 def _run_behind(folder: Path) -> tuple[dict[str, Any], int, Path] | None:
-    """The settings, the steps and the working folder of the run that made this checkpoint or model."""
+    """Returns the config, the step and the working folder of the run that made this checkpoint or model."""
     exported_step = list_exports(folder.parent).get(folder)
     if is_checkpoint(own := checkpoint_folder(folder.parent, exported_step) if exported_step else folder):
         checkpoint = read_checkpoint(own)
@@ -78,7 +78,7 @@ def _run_behind(folder: Path) -> tuple[dict[str, Any], int, Path] | None:
 
 
 def _is_on_hub(name: str, revision: str | None) -> bool:
-    """A deleted folder, or the class of a model that was built in memory, only looks like a hub name."""
+    """Asks the hub, since a deleted folder or the class name of a model built in memory can look like a hub name."""
     with suppress(UsageError):
         return is_hub_name(name) and any(map(ModelFiles(name, revision).has_file, (CONFIG, ADAPTER_CONFIG)))
     return False
@@ -97,7 +97,7 @@ def _card_metadata(name: str, revision: str | None, file: str) -> dict[str, Any]
 
 
 def _licence(metadata: dict[str, Any]) -> dict[str, Any]:
-    """The hub takes a link to a web page, or to a file of the repository."""
+    """Returns the licence's keys. Local paths are dropped: the hub takes only a URL or a file of the repository."""
     licence = {}
     for key in ("license", "license_name", "license_link"):
         value = metadata.get(key)

@@ -22,13 +22,13 @@ _FORMAT_VERSION = 1
 @dataclass
 class Manifest:
     folder: Path
-    # Each file's checksum. None: the file is ours whatever it holds, as while it is being written.
+    # Each file's checksum. None means that the file is ours whatever it holds, such as a log that still grows.
     written: dict[str, str | None] = field(default_factory=dict)
     # Files that are not ours, but that a run has been allowed to replace.
     released: list[str] = field(default_factory=list)
     # Once the run has ended: its last line of metrics, its `save_dtype`, and any best step.
     finished: dict[str, Any] | None = None
-    # Of the adapter in the folder, whichever run saved it.
+    # Identifies the base model of the adapter in the folder; see `base_of_adapter`.
     base: dict[str, Any] | None = None
 
     @classmethod
@@ -43,13 +43,13 @@ class Manifest:
 
     @classmethod
     def base_of_adapter(cls, folder: Path) -> dict[str, Any] | None:
-        """The `fingerprint` of the model that the adapter was trained on, as loaded in `dtype` and `with_vision`."""
+        """Returns the `fingerprint` of the adapter's base model, and the `dtype` and `with_vision` behind it."""
         manifest = cls.read(folder)
         return manifest.base if manifest else None
 
     @property
     def saved_step(self) -> int | None:
-        """That of a finished run's model."""
+        """The step of the saved model, or None if the run has not finished."""
         return self.finished.get("best_step", self.finished["last_line"]["step"]) if self.finished else None
 
     def write(self) -> None:
@@ -66,7 +66,7 @@ class Manifest:
         return name in self.written and (self.written[name] is None or self.written[name] == self._checksum(name))
 
     def install(self, staging: Path, stale: Collection[str] = ()) -> None:
-        """Moves the files of `staging` into the folder, and takes `stale` ones out. Any that are not ours are kept."""
+        """Moves in the files of `staging`, and deletes the `stale` ones. A user's file is moved to `replaced-N`."""
         new = {name: hash_file(staging / name) for name in files_in(staging)}
         flush(*(staging / name for name in new))
         names = sorted({*new, *stale})

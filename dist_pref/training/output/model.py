@@ -1,4 +1,4 @@
-"""The result of a run: the folder of the model that it started from, with new weights."""
+"""Writes a run's result, which is a copy of the starting model's folder with new weights."""
 
 import json
 import logging
@@ -44,7 +44,7 @@ def saved_dtypes(shell: Shell, config: Config) -> Dtypes:
 
 
 class TrainedModel:
-    """`weights` are the trained ones: their masters, or what those round to in the dtypes that they are saved in."""
+    """A model to be saved. `weights` are its trained weights: the masters, or the masters rounded for saving."""
 
     def __init__(
         self, shell: Shell | None, weights: dict[str, Tensor], inputs: Inputs, buffers: dict[str, Tensor] | None = None
@@ -55,12 +55,12 @@ class TrainedModel:
 
     @classmethod
     def gathered(cls, models: Models, backend: Backend) -> "TrainedModel":
-        """The policy as it is now, on rank 0. Every rank calls it."""
+        """Gathers the policy's current weights on rank 0. Every rank calls it."""
         inputs = models.inputs
         buffers = {private.without_fsdp_wrappers(name): each for name, each in models.policy.model.named_buffers()}
         model = cls(shell := models.shell, {}, inputs, buffers)
         dtypes = shell and saved_dtypes(shell, inputs.config)
-        # As at the start: a weight that a hook has frozen since has been trained too.
+        # The shell says what was trained at the start. A hook may have frozen some of those weights since.
         trained = {name for name, each in shell.root.named_parameters() if each.requires_grad} if shell else ()
         for name, master in backend.full_parameters(models.policy.wrapper, only_trained=inputs.trains_adapter):
             if shell and dtypes and name in trained:
@@ -83,7 +83,7 @@ class TrainedModel:
         return isinstance(self._shell.root, PeftModel)
 
     def write(self, folder: Path, *, notes_dtypes: bool = False) -> None:
-        """On rank 0 alone, once. With `notes_dtypes`, a run from `folder` will save in the source's dtypes."""
+        """Rank 0 calls it, once. With `notes_dtypes`, a run that starts from `folder` saves in the source's dtypes."""
         shell, inputs = self._shell, self._inputs
         dtypes = saved_dtypes(shell, inputs.config)
         self._fill_shell(dtypes)
@@ -95,7 +95,7 @@ class TrainedModel:
     def _fill_shell(self, dtypes: Dtypes) -> None:
         shell, weights = self._shell, self.weights
         parameters = [(name, shell.stored_name(name), each) for name, each in shell.root.named_parameters()]
-        if shell.origin:  # its towers
+        if shell.origin:  # the vision towers that were set aside
             parameters += [(name, name, each) for name, each in shell.origin.whole.named_parameters()]
         for name, stored_name, parameter in parameters:
             values = weights.pop(name) if name in weights else parameter.detach()
@@ -122,7 +122,9 @@ def _store_base(inputs: Inputs, resumed_run: Path | None) -> Inputs:
     if not folder.exists():
         logger.warning("The model differs from any files that it came from, so it is saved to %s.", folder)
         with staging_in(folder.parent) as staging:
-            if resumed_run and (earlier := resumed_run / folder.name).is_dir():  # the checkpoint knows its config.json
+            if (
+                resumed_run and (earlier := resumed_run / folder.name).is_dir()
+            ):  # the checkpoint's fingerprint needs this copy
                 shutil.copytree(earlier, staging, dirs_exist_ok=True)
             else:
                 dtypes = Dtypes.of(source.model.state_dict())
@@ -141,7 +143,7 @@ def _write_folder(shell: Shell, folder: Path, dtypes: Dtypes, inputs: Inputs, bu
     else:
         _save_whole(shell, folder, dtypes, budget, inputs.policy.config.get_text_config(decoder=True).vocab_size)
         whole = shell.origin.whole.config if shell.origin else model.config
-        if not shell.origin and type(whole) is not type(inputs.policy.config):  # its files hold no towers
+        if not shell.origin and type(whole) is not type(inputs.policy.config):  # the source holds no towers
             whole = inputs.policy.config
         configs.write_config(folder, shell.files.get(CONFIG), model.config, whole)
         configs.state_dtype(folder, dtype_name(dtypes.main), set(map(dtype_name, dtypes.others.values())))
@@ -150,7 +152,7 @@ def _write_folder(shell: Shell, folder: Path, dtypes: Dtypes, inputs: Inputs, bu
         folder, shell.files.get(GENERATION_CONFIG), model.generation_config, is_edited=is_edited
     )
     for name, content in shell.files.items():
-        # transformers has copied the code that ran, which `code_revision` may have taken from another commit.
+        # Keep what is already written. That includes the code that ran, which `code_revision` may have chosen.
         if not (file := folder / name).exists():
             file.parent.mkdir(exist_ok=True)
             file.write_bytes(content)
@@ -180,7 +182,7 @@ def _save_whole(shell: Shell, folder: Path, dtypes: Dtypes, budget: float, old_v
     tensors = model.state_dict(keep_vars=True) if shell.origin else {}
     tensors |= {shell.stored_name(name): each for name, each in shell.model.state_dict(keep_vars=True).items()}
     for name, tensor in tensors.items():
-        # Buffers follow the source's files, and widen with `save_dtype` but do not narrow: routers need their bits.
+        # Buffers keep their stored dtype, unless `save_dtype` is wider. Routers need the full precision of theirs.
         is_buffer = tensor.is_floating_point() and not isinstance(tensor, torch.nn.Parameter)
         dtype = torch.promote_types(dtypes[name], shell.dtypes[name]) if is_buffer else tensor.dtype
         tensors[name] = rounded(tensor.detach(), name, dtype)
@@ -195,7 +197,7 @@ def _save_whole(shell: Shell, folder: Path, dtypes: Dtypes, budget: float, old_v
 
 
 def _with_new_tokens(key: str, tensor: Tensor, model: Any, old_vocab_size: int) -> Tensor:
-    """A layer for multi-token prediction may have an embedding and a head of its own, which grow with the model's."""
+    """Adds the new tokens' rows to any embedding or head that a layer for multi-token prediction has of its own."""
     if tensor.ndim != 2 or len(tensor) != old_vocab_size:
         return tensor
     own = (model.get_input_embeddings() if "embed" in key else model.get_output_embeddings()).weight.detach()
@@ -203,7 +205,7 @@ def _with_new_tokens(key: str, tensor: Tensor, model: Any, old_vocab_size: int) 
 
 
 def _shards(tensors: dict[str, Tensor], size: float) -> list[dict[str, Tensor]]:
-    """Of whole layers, whose weights transformers may join or split. All else, which may be tied, is in the first."""
+    """Splits between layers only, since transformers may join a layer's weights. All other weights go in the first."""
     layers: dict[str, dict[str, Tensor]] = {"": {}}
     for name, tensor in tensors.items():
         layers.setdefault(found[0] if (found := re.match(r".*?\.\d+\.", name)) else "", {})[name] = tensor
@@ -216,11 +218,11 @@ def _shards(tensors: dict[str, Tensor], size: float) -> list[dict[str, Tensor]]:
 
 
 def _save_in_shards(model: Any, folder: Path, shards: list[dict[str, Tensor]]) -> None:
-    """transformers copies all the weights that it converts, such as experts, before it writes the first."""
+    """Saves one shard at a time, since transformers copies every weight that it converts before it writes any."""
     files, total = dict[str, str](), 0
     for number, shard in enumerate(shards, start=1):
         private.save_unwrapped(model, folder, shard, max_shard_size=2**60)
-        # Under a name that the next call does not take for a stale shard.
+        # Hide the file, or the next call would delete it as a stale shard.
         file = (folder / "model.safetensors").rename(folder / f".model-{number:05}-of-{len(shards):05}.safetensors")
         with safe_open(file, "pt") as stored:
             files |= dict.fromkeys(stored.keys(), file.name[1:])

@@ -11,12 +11,12 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def is_hub_name(name: str) -> bool:
-    """By its form. As in transformers, a file or folder of that name comes first."""
+    """Whether `name` has the form of a hub name. As in transformers, a local file or folder of that name wins."""
     return bool(_HUB_NAME.fullmatch(name)) and not os.path.exists(name)
 
 
 def public_name(name: str) -> str:
-    """A hub name whole, and only the last part of a path or URL. It is one line of printable text."""
+    """Returns a hub name unchanged, and only the last part of a path or URL, as one line of printable text."""
     if not is_hub_name(name):
         path = urlsplit(name).path if re.match(r"\w+://", name) else name  # a query may hold a password
         name = os.path.basename(os.path.abspath(path or "/"))
@@ -24,7 +24,7 @@ def public_name(name: str) -> str:
 
 
 def without_paths(settings: Any) -> Any:
-    """A model's or a tokenizer's config, less the notes of where it was loaded from, which no loader needs."""
+    """Returns a model's or tokenizer's config without the keys that say where it was loaded from."""
     if not isinstance(settings, dict):
         return settings
     return {key: without_paths(value) for key, value in settings.items() if not _is_note_of_a_path(key, value)}

@@ -18,7 +18,7 @@ SAMPLES_FILE = "samples.jsonl"
 _HEADLINES = (
     "loss", "rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected", STOPPED_SHARE, MEAN_LENGTH,
 )  # fmt: skip
-# The answers are then a twentieth as likely as they were.
+# After this fall in log-prob, the chosen answers are a twentieth as likely as they were.
 _NATS_WORTH_A_WARNING = 3.0
 
 
@@ -27,7 +27,7 @@ def eval_prefix(set_name: str) -> str:
 
 
 def metric_prefixes(config: Config) -> dict[str, str]:
-    """Each prefix that the run's metrics may have, and what it stands for."""
+    """Returns each prefix that the run's metrics may have, with the label of its data."""
     named = config.eval_dataset_name if isinstance(config.eval_dataset_name, dict) else {}
     return {"": "training", "eval_": "evaluation"} | {eval_prefix(name): name for name in named}
 

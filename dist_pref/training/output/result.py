@@ -38,7 +38,7 @@ class Result:
         )
 
     def masters(self) -> Iterable[tuple[str, Tensor]]:
-        """The result's trained weights, with all their bits, on rank 0. Every rank must iterate over them."""
+        """Returns the result's trained weights in full precision, on rank 0. Every rank must iterate over them."""
         models, backend = self.state.models, self.state.backend
         if step := self._earlier_best_step():
             return self._model_of(step).weights.items() if backend.world.is_main else ()

@@ -19,12 +19,12 @@ from dist_pref.training.output.trackers import Sample
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.inputs import Inputs
 
-# Longer prompts come last, since every rank runs a prompt whole.
+# Prompts longer than this are chosen last, since generation cannot split a prompt over ranks.
 _LONG_PROMPT = 2048
 
 
 class _Prompt(NamedTuple):
-    label: Sample  # where it comes from
+    label: Sample  # the prompt's file, row and evaluation set
     ids: list[int]
     images: ImagePrompt | None
 
@@ -49,7 +49,7 @@ class Sampler:
                 return
 
     def generate(self, policy: Scorer, check_for_stop: Callable[[], None]) -> list[Sample]:
-        """Every rank generates the same answers, since a sharded model needs them all in each forward."""
+        """Every rank generates the same answers, since each forward of a sharded model needs all the ranks."""
         samples = []
         for prompt in self._prompts:
             check_for_stop()
@@ -84,7 +84,7 @@ class Sampler:
 
 
 def sample_metrics(samples: list[Sample]) -> dict[str, float]:
-    """For each evaluation set. An answer that was cut off counts with the length at which it was cut."""
+    """Returns the metrics of each evaluation set's samples. An answer that was cut off counts with its cut length."""
     metrics = {}
     for name in dict.fromkeys(sample.get("set", "") for sample in samples):
         own = [sample for sample in samples if sample.get("set", "") == name]

@@ -20,7 +20,7 @@ _OPEN_FILE = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 
 
 def check_scores_path(file: Path) -> None:
-    """Before any model loads. Only an earlier file of scores is replaced."""
+    """Refuses a path that cannot be written, or that holds anything but earlier scores. Called before models load."""
     with as_usage_error("Cannot write to scores_path"):
         if _is_stream(file):  # opening a pipe and closing it again would end its reader
             if not os.access(file, os.W_OK):
@@ -41,12 +41,12 @@ def check_scores_path(file: Path) -> None:
 
 
 def _is_stream(file: Path) -> bool:
-    """A device, a pipe, or a name such as /dev/stdout for a file that the shell has opened."""
+    """Whether `file` is a device, a pipe, or a name such as /dev/stdout for a file that the shell has opened."""
     return file.is_char_device() or file.is_fifo() or bool(_OPEN_FILE.fullmatch(os.path.abspath(file)))
 
 
 def _write_lines(lines: Iterable[str], file: Path) -> None:
-    """A plain file is replaced in one step. A link to it stays a link."""
+    """Appends to a stream, and replaces a plain file in one step. A link to that file stays a link."""
     if _is_stream(file):
         with file.open("a", encoding="utf-8") as stream:
             stream.writelines(lines)

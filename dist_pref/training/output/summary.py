@@ -21,10 +21,10 @@ from dist_pref.training.output.usage import Usage
 from dist_pref.training.setup.data import DataSummary
 from dist_pref.training.setup.models import Models
 
-# Tells a card that a later run may replace from a README of the user's.
+# Marks a README as our card, which a later run may replace. A README without it is the user's.
 _CARD_MARK = "<!-- Written by dist_pref. Remove this line to keep a later run from replacing the file. -->"
 README = "README.md"
-# Under this key, a card's metadata has what later rounds, merged exports and pushes read back.
+# The key of a card's metadata that holds the facts which later runs, merged exports and pushes read back.
 RECORD_KEY = "dist_pref"
 _ADAPTER_KIND = "A LoRA adapter for"
 _USAGE_SECTION = re.compile(r"^## Use\n.*?^```\n", re.MULTILINE | re.DOTALL)
@@ -43,7 +43,7 @@ PublicName = Annotated[str, AfterValidator(public_name)]
 
 
 class Round(BaseModel):
-    """One run on the way to a model."""
+    """One of the training runs that have led to a model."""
 
     model: PublicName
     data: list[PublicName]
@@ -52,7 +52,7 @@ class Round(BaseModel):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], steps: int) -> Self:
-        """From a resolved config."""
+        """`settings` is a dump of the run's whole config."""
         data = [entry["path"] for entry in settings["datasets"] or ()] or [str(settings["dataset_name"])]
         return cls(model=settings["model_name_or_path"], data=data, losses=settings["loss_type"], steps=steps)
 
@@ -65,7 +65,7 @@ class Lineage(BaseModel):
     @field_validator("base_model")
     @classmethod
     def _only_on_hub(cls, name: str | None) -> str | None:
-        """The hub refuses a card whose base model is anything but one of its names."""
+        """The hub refuses a card whose base model is not a hub name."""
         return name if name and is_hub_name(name) else None
 
 
@@ -83,7 +83,7 @@ def copy_summary(run: Path, folder: Path, *, is_merged: bool) -> None:
 def rewrite_card(
     file: Path, *, is_merged: bool = False, repository: str | None = None, revision: str | None = None
 ) -> str:
-    """A run's card, for its merged export or for its copy on the hub."""
+    """Returns the text of a run's card, adjusted for a merged export or for a repository on the hub."""
     card: Any = ModelCard.load(file)
     if is_merged:
         card.data.library_name = "transformers"
@@ -119,7 +119,7 @@ def write_summary(
     record = Lineage(base_model=lineage.base_model, rounds=[*lineage.rounds, this_round])
     header = ModelCardData(
         library_name="peft" if is_adapter else "transformers",
-        # An adapter fits only the very model that it was trained on, and no ancestor of that.
+        # An adapter fits only the exact model that it was trained on, so it must not name that model's ancestor.
         base_model=None if usage.base and not usage.base.is_on_hub else lineage.base_model,
         tags=["dist_pref", "preference-training"],
         **lineage.licence,
@@ -161,7 +161,7 @@ def _training_text(run: Round, steps: int) -> str:
 
 
 def _choice_text(config: Config, first: dict[str, Any], saved: dict[str, Any], *, is_best: bool) -> str:
-    """The untrained model is never chosen, though its evaluation may be the best of all."""
+    """Says why this step was chosen. Step 0 is never chosen, so the text admits it if step 0 was better."""
     metric = shown = config.best_metric
     for name in metric_prefixes(config).values():
         shown = shown.replace(name, _set_name(name))
@@ -227,7 +227,7 @@ def _short(name: str) -> str:
 
 
 def _set_name(name: str) -> str:
-    """`dataset_mixer` names each evaluation set by its path."""
+    """Hides the path in a set's name. `dataset_mixer` names each evaluation set by its path."""
     return public_name(name) if "/" in name else name
 
 
@@ -236,7 +236,7 @@ def _cell(text: str) -> str:
 
 
 def code_span(text: str) -> str:
-    """For Markdown: one line, between more backticks than it holds in a row."""
+    """Returns `text` as inline Markdown code, even if it holds backticks or newlines."""
     text = printable(text).replace("\n", r"\n")
     ticks = "`" * max(map(len, re.findall("`+", text)), default=0)
     return f"`{ticks} {text} {ticks}`" if ticks else f"`{text}`"

@@ -1,6 +1,6 @@
-"""A result's tokenizer and processor: the source's own files, in which only what the run changed is set.
+"""Writes a result's tokenizer and processor by copying the source's files, and setting only what the run changed.
 
-transformers 5 would write files that transformers 4 cannot open, and leave out the `tokenizer.model` of converters.
+transformers 5 would write files that transformers 4 cannot open, and omit `tokenizer.model`, which converters need.
 """
 
 import json
@@ -32,7 +32,7 @@ def open_preprocessor(folder: Path, options: Config | ExportOptions, *, as_proce
 
 
 def write_preprocessor(folder: Path, live: Any, options: Config) -> None:
-    """Makes the source's files, which are in `folder`, open as `live`: a tokenizer or a processor."""
+    """Edits the source's files in `folder` until they load as `live`, which is a tokenizer or a processor."""
     wanted = _described(live)
 
     def stored() -> Json:
@@ -43,7 +43,7 @@ def write_preprocessor(folder: Path, live: Any, options: Config) -> None:
 
     if (found := stored()) == wanted:
         return
-    # Where mistral-common is installed it takes these, and they know nothing of the change.
+    # mistral-common would load these files, which do not have the run's changes.
     _remove(folder, files_matching(folder, ["tekken.json", "tokenizer.model.v*"]))
     with tempfile.TemporaryDirectory() as temporary:
         live.save_pretrained(anew := Path(temporary))
@@ -59,7 +59,7 @@ def write_preprocessor(folder: Path, live: Any, options: Config) -> None:
 
 
 def _described(preprocessor: Any) -> Json:
-    """All that decides its output. Equal descriptions mean that the files need no change."""
+    """Returns everything that decides a tokenizer's or processor's output, so that two of them can be compared."""
     is_processor = isinstance(preprocessor, ProcessorMixin)
     tokenizer = preprocessor.tokenizer if is_processor else preprocessor
     if backend := getattr(tokenizer, "backend_tokenizer", None):
@@ -81,7 +81,7 @@ def _described(preprocessor: Any) -> Json:
 
 
 def _patch(folder: Path, found: Json, wanted: Json, anew: Path) -> None:
-    """`anew` holds the files as transformers writes them."""
+    """Edits the files in `folder` from `found` to `wanted`. `anew` holds the same files as transformers writes them."""
 
     def changed(part: str) -> Json:
         keys = found[part] | wanted[part]
@@ -119,7 +119,7 @@ def _patch(folder: Path, found: Json, wanted: Json, anew: Path) -> None:
 
 
 def _for_transformers_4(config: Json) -> Json:
-    """transformers 5 reads these older names too."""
+    """Gives the keys and the class their older names, which transformers 5 also reads."""
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):

@@ -1,4 +1,4 @@
-"""Sends a run's settings and metrics to accelerate's trackers. Once one has started, no failure of it ends the run."""
+"""Sends a run's settings and metrics to accelerate's trackers. Once a tracker has started, its errors are warnings."""
 
 import json
 import logging
@@ -30,13 +30,13 @@ class Trackers:
         self._failing: set[str] = set()
 
     def start(self, config: Config) -> None:
-        """On rank 0 alone."""
+        """Only rank 0 calls it."""
         settings = {
             key: value if isinstance(value, int | float | str) else json.dumps(value, default=str)
             for key, value in config.model_dump().items()
         }
         for name in config.trackers:
-            # The trackers ask it which process they are in. Without these two, it refuses several RTX 40 cards.
+            # Trackers ask `PartialState` for their rank. Without these variables, it refuses several RTX 40 cards.
             with patch_environment(NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1):
                 PartialState()
             with as_usage_error(f"Cannot start {name}", Exception, fix="Mend that, or remove it from report_to."):

@@ -17,11 +17,11 @@ class Base(BaseModel):
     name: str
     is_on_hub: bool
     revision: str | None = None
-    embedding_rows: int | None = None  # if tokens were added to it
+    embedding_rows: int | None = None  # set if the run added tokens
 
 
 class Usage(BaseModel):
-    """A card keeps these facts, so that its code can be written again for a merged export or a repository."""
+    """What the example code depends on. A card stores it, so that an export or a push can rewrite the code."""
 
     auto_class: str
     base: Base | None = None
@@ -64,7 +64,7 @@ class Usage(BaseModel):
         )
 
     def code(self, repository: str | None, revision: str | None) -> str:
-        """Without a `repository`, it runs in the model's folder."""
+        """Returns the example code. Without a `repository`, the code must be run in the model's folder."""
         return "\n".join([*self._loading(repository or ".", revision), "", *self._generating()])
 
     @property

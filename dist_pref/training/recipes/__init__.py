@@ -1,1 +1,1 @@
-"""The keys of other trainers. Each is passed over, translated into ours, or refused. Nothing here imports torch."""
+"""The keys of other trainers. Each is ignored, translated into our keys, or refused. Nothing here imports torch."""

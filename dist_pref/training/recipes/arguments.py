@@ -13,7 +13,7 @@ _KINDS = ("DPOConfig", "KTOConfig", "ORPOConfig", "CPOConfig", "TrainingArgument
 
 
 def as_recipe(arguments: Any, ours: Mapping[str, FieldInfo]) -> dict[str, Any]:
-    """An object cannot tell a default from a value that was given, so every key that both sides have is honoured."""
+    """Returns the keys whose values are not our defaults. So TRL's defaults apply, since they may have been meant."""
     kind = next(
         each.__name__ for each in type(arguments).__mro__ if each.__module__.startswith(("trl.", "transformers."))
     )
@@ -26,13 +26,13 @@ def as_recipe(arguments: Any, ours: Mapping[str, FieldInfo]) -> dict[str, Any]:
         value = getattr(arguments, field.name)
         value = value.value if isinstance(value, Enum) else value
         default = ours[field.name].default if field.name in ours else field.default
-        if dataclasses.is_dataclass(value):  # as accelerator_config, which has been filled in
+        if dataclasses.is_dataclass(value):  # such as accelerator_config, which transformers fills in
             default = type(value)()  # type: ignore[misc]
         is_unset = value in (None, [], {}) and field.name != "max_length"
         if field.init and value != default and not is_unset:
             recipe[field.name] = value
     if kind == "KTOConfig" and recipe.get("train_sampling_strategy") == "sequential":
-        del recipe["train_sampling_strategy"]  # its trainer goes in order through rows that it has shuffled
+        del recipe["train_sampling_strategy"]  # TRL's KTO trainer shuffles the rows first, so it is not sequential
     if kind == "ORPOConfig":
         recipe["loss_type"] = "orpo"
     if kind == "CPOConfig":

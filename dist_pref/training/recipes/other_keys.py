@@ -113,7 +113,7 @@ def _times_per_epoch(kind: str) -> Rule:
 
 
 def _evals_per_epoch(value: Any, recipe: Keys) -> Keys:
-    """axolotl's recipes keep it when they have nothing to evaluate on."""
+    """axolotl's recipes often set this key although they have no evaluation data, so it is then ignored."""
     has_data = any(map(recipe.get, ("val_set_size", "test_split_size", "eval_dataset_name", "dataset_test_split")))
     return _times_per_epoch("eval")(value, recipe) if has_data else {}
 
@@ -159,7 +159,7 @@ AXOLOTL = Trainer(
             {
                 "dpo": {"loss_type": IfUnset("sigmoid")},
                 **{name: {"loss_type": name} for name in ("ipo", "kto", "orpo")},
-                "simpo": {"loss_type": "simpo", "cpo_alpha": IfUnset(1.0)},  # it runs TRL's CPO trainer
+                "simpo": {"loss_type": "simpo", "cpo_alpha": IfUnset(1.0)},  # axolotl uses TRL's CPO trainer
             }
         ),
         "saves_per_epoch": _times_per_epoch("save"),

@@ -8,21 +8,21 @@ from pydantic import TypeAdapter
 from dist_pref.errors import UsageError
 
 Keys = Mapping[str, Any]
-# From a key's value and the whole recipe, our keys. None of them means that it has no effect here.
+# A rule gets a key's value and the whole recipe, and returns our keys. It returns none if the key has no effect here.
 Rule = Callable[[Any, Keys], Keys]
 
 
 class IfUnset(NamedTuple):
-    """The other trainer's default for one of our keys. Any key of the recipe outranks it."""
+    """The other trainer's default for one of our keys. It applies only if nothing in the recipe sets that key."""
 
     value: Any
 
 
 class Trainer(NamedTuple):
-    # These only tune its speed, memory or logging, or serve a feature that is refused.
+    # These keys only tune that trainer's speed, memory or logging, or belong to a feature that we refuse.
     without_effect: list[str]
     translated: dict[str, Rule]
-    # Unless their value asks for what is done anyway.
+    # These keys are refused, unless their value asks for what we do anyway.
     refused: dict[str, Rule]
 
 
@@ -52,7 +52,7 @@ def choice(meanings: Mapping[Any, Keys], instead: str = "") -> Rule:
 
 
 def only(*values: Any, instead: str) -> Rule:
-    """For a key of which `values` ask for what is done anyway."""
+    """Returns a rule that accepts only `values`, which ask for what we do anyway. `instead` is the error message."""
 
     def rule(value: Any, _: Keys) -> Keys:
         if value not in values:
@@ -67,5 +67,5 @@ def lacking(instead: str = "Remove it.") -> Rule:
 
 
 def is_on(value: Any) -> bool:
-    """A flag gives it as text."""
+    """Reads a boolean, which is text if it comes from the command line."""
     return TypeAdapter(bool).validate_python(value or False)

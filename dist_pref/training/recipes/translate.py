@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 _TRAINERS = (TRL, LLAMA_FACTORY, AXOLOTL, OPEN_INSTRUCT)
 TRANSLATED_KEYS = [key for trainer in _TRAINERS for key in trainer.translated]
-# A value of null is always passed over.
+# The rule for each key of another trainer. A key whose value is null is ignored without asking its rule.
 OTHER_KEYS: dict[str, Rule] = {
     key: rule
     for trainer in _TRAINERS
@@ -22,7 +22,7 @@ OTHER_KEYS: dict[str, Rule] = {
 
 
 def in_our_keys(recipe: Keys, overriding: Collection[str] = ()) -> dict[str, Any]:
-    """Logs the keys that have no effect. Where two mean the same, one that is `overriding` wins."""
+    """Returns the recipe in our keys, and logs those without effect. Of two synonyms, one in `overriding` wins."""
     ours = {key: value for key, value in recipe.items() if key not in OTHER_KEYS}
     if ours.get("bf16") == "auto":  # axolotl's word for our default
         del ours["bf16"]

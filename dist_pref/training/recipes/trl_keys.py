@@ -7,7 +7,7 @@ from dist_pref.training.recipes.rules import Keys, Rule, Trainer, is_on, lacking
 
 
 def _when_pushing(rule: Rule) -> Rule:
-    """Recipes keep their hub keys while `push_to_hub` is off."""
+    """Applies `rule` only with `push_to_hub`, since recipes often keep their hub keys while that is off."""
     return lambda value, recipe: rule(value, recipe) if is_on(recipe.get("push_to_hub")) else {}
 
 
@@ -30,7 +30,7 @@ def _data_seed(value: Any, recipe: Keys) -> Keys:
 
 
 def _do_eval(value: Any, recipe: Keys) -> Keys:
-    """It adds an evaluation after the last step. When false, it does not turn the others off."""
+    """`do_eval` adds an evaluation after the last step. Setting it to false does not turn other evaluations off."""
     others = ("eval_dataset_name", "dataset_test_split", "test_split_size", "dataset_mixer", "dataset_mixture")
     return {"dataset_test_split": "test"} if value and not any(map(recipe.get, others)) else {}
 
@@ -45,7 +45,7 @@ def _model_init_kwargs(value: Any, recipe: Keys) -> Keys:
 
 
 def _dataset_mixer(value: Any, recipe: Keys) -> Keys:
-    """Each dataset's first rows, from every split whose name holds `train`. Those that hold `test` are taken whole."""
+    """Trains on the first rows of each split with `train` in its name, and evaluates on all of each `test` split."""
     splits = recipe.get("dataset_splits") or ["train", "test"]
     train, test = ("+".join(split for split in splits if use in split) for use in ("train", "test"))
     if not train or not all("train" in split or "test" in split for split in splits):

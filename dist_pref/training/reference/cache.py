@@ -1,4 +1,4 @@
-"""Precomputed reference scores on disk. A file holds one dataset's, and is named after all that they depend on."""
+"""Precomputed reference scores on disk. Each dataset has a file, whose name hashes all that the scores depend on."""
 
 import json
 import logging
@@ -21,12 +21,12 @@ logger = logging.getLogger(__name__)
 
 
 class CachedScores:
-    """The file for one store. Every rank makes the same calls, and rank 0 reads and writes."""
+    """The cache file of one `ScoreStore`. Every rank makes the same calls, and rank 0 reads and writes."""
 
     def __init__(self, config: Config, scorer: Scorer, fingerprint: str, digest: str, store: ScoreStore) -> None:
         backend = scorer.backend
         depends_on = {
-            "format_version": 1,  # of this key; to change it would orphan every file
+            "format_version": 1,  # changing this would make every existing file unreachable
             "reference": fingerprint,
             "data": digest,
             "ld_alpha": config.ld_alpha,
@@ -85,7 +85,7 @@ class CachedScores:
 
 
 def check_reference_cache(config: Config) -> None:
-    """Fails before any model loads. A read-only folder passes if it has scores, since they may be this run's."""
+    """Refuses a cache folder that cannot be written to, unless it already has scores, which may be this run's."""
     if config.precompute_ref_log_probs and not any(_folder(config).glob("*.safetensors")):
         _check_can_write(_folder(config), scores=2)
 

@@ -34,7 +34,7 @@ class Reference:
     """Every rank makes the same calls."""
 
     def __init__(self, scorer: Scorer, fingerprint: str, config: Config, *, is_policy: bool) -> None:
-        """If it `is_policy`, it runs on the policy's weights, such as with the adapter turned off."""
+        """`is_policy` means that the reference runs on the policy's weights, such as with the adapter turned off."""
         self.scorer: Scorer | None = scorer  # None once the model is freed
         self.fingerprint = fingerprint
         self._config, self._is_policy = config, is_policy
@@ -43,7 +43,7 @@ class Reference:
         self._stores: dict[str, ScoreStore] = {}  # by each dataset's digest
 
     def scores(self, data: ExampleDataset, micro_batch: MicroBatch, batch: RankBatch) -> Tensor:
-        """The log-probs of this rank's rows, as `discounted_sums` gives them. The model runs only if it must."""
+        """Returns the log-probs of this rank's rows, as `discounted_sums` does. Stored scores save the forward."""
         store = self._stores.get(data.digest)
         if store and store.is_complete:
             return store.of_rows(batch.indices)
@@ -55,7 +55,7 @@ class Reference:
         return logps
 
     def remember_scores_of(self, datasets: Iterable[BatchedData]) -> None:
-        """Keeps these datasets' scores for later epochs and evaluations, unless the reference or the data moves on."""
+        """Stores these datasets' scores for later epochs and evaluations. Not for a moving reference, or a stream."""
         if not self.scorer or self._config.sync_ref_model or self._config.streaming:
             return
         for part in (part for batched in datasets for part in batched.parts):

@@ -11,7 +11,7 @@ from dist_pref.data.dataset import ExampleDataset
 from dist_pref.parallel.world import World
 from dist_pref.training import upgrade
 
-# Files of scores have this in their metadata.
+# The metadata that marks a file of scores as being in today's format.
 VERSION = {"format_version": "2"}
 
 
@@ -23,12 +23,12 @@ class ScoreStore:
         self._answers, self._world = Ragged(own, counts), world
         self.is_known = np.zeros(len(data), bool)
         self.is_complete, self.size = False, len(own)
-        # Until the store is complete, this is on the GPU, so that no step waits for a copy, and each rank has zeros
+        # Until the store is complete, the scores are on the GPU, so that no step waits for a copy. Each rank has zeros
         # for the rows that other ranks have scored. Then every rank gets all the scores, in host memory.
         self._logps = torch.zeros(self.size)
 
     def of_rows(self, rows: np.ndarray) -> Tensor:
-        """The scores of these rows, on the GPU. The store must be complete."""
+        """Returns the scores of these rows, on the GPU. The store must be complete."""
         return to_device(self._logps.numpy()[self._answers.positions(rows)], self._world.device)
 
     def add(self, micro_batch: MicroBatch, own_logps: Tensor) -> None:
@@ -45,7 +45,7 @@ class ScoreStore:
             self._logps, self.is_complete = self.gathered(), True
 
     def gathered(self) -> Tensor:
-        """The scores of all ranks, in host memory. Rows that are not known have zeros."""
+        """Returns the scores of all ranks, in host memory. Rows that have not been scored have zeros."""
         return self._logps if self.is_complete else self._world.sum(self._logps.to(self._world.device, copy=True)).cpu()
 
     def restore(self, logps: Tensor, is_known: np.ndarray | None = None) -> None:

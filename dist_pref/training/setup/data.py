@@ -21,12 +21,12 @@ from dist_pref.training.output.reporting import eval_prefix
 
 logger = logging.getLogger(__name__)
 
-# Opening a source reads it, so only the ranks that need to call this.
+# Opening a source reads from it, so only the ranks that need the data call this function.
 OpenSources = Callable[[], list[Source]]
-# Datasets that a caller has given, by the names that stand for them in the config.
+# The datasets that a caller has passed in, by the placeholder names that the config has for them.
 Tables = Mapping[str, Any]
 _NO_TABLES: Tables = {}
-# Desirable answers should weigh from 1 to this many times as much as the others: arXiv:2402.01306, equation 8.
+# In KTO, desirable answers should weigh 1 to this many times as much as the others: arXiv:2402.01306, equation 8.
 _MOST_DESIRABLE = 1.33
 
 
@@ -38,17 +38,17 @@ class Launch(NamedTuple):
 
 
 class BatchedData(NamedTuple):
-    """A dataset with the policy's order and batching. Precomputing uses them, so that bf16 rounding matches."""
+    """A dataset with its order and batching. A precomputed reference uses the same, so that it rounds as the policy."""
 
     data: ExampleDataset
     seed: int | None
     batching: Batching
-    mismatched: ExampleDataset | None = None  # if the loss needs a KL estimate
-    kl_group: int | None = None  # the rows that share an estimate, if they are not those of a micro-batch
+    mismatched: ExampleDataset | None = None  # prompts with other rows' answers, for KTO's KL estimate
+    kl_group: int | None = None  # how many rows share a KL estimate, if that is not one micro-batch
 
     @property
     def parts(self) -> list["BatchedData"]:
-        """One for each dataset that the models score."""
+        """The datasets that the models score: the data itself, and any mismatched data."""
         return [self._replace(data=data, mismatched=None) for data in (self.data, self.mismatched) if data]
 
 
@@ -79,9 +79,9 @@ def train_sources(config: Config, tables: Tables = _NO_TABLES) -> list[Source]:
 
 
 def eval_sources(config: Config, tables: Tables, *, held_out: bool) -> dict[str, OpenSources]:
-    """By name, which is empty for the only one. With `held_out`, never the training data.
+    """Returns a function that opens each evaluation set, by name. A single set has the empty name.
 
-    The rows of `test_split_size` are not among them: the training loader holds those out.
+    With `held_out`, it never falls back on the training data. `CachedLoader` holds out the rows of `test_split_size`.
     """
     split, sets = config.dataset_test_split, config.eval_dataset_name
 
@@ -173,7 +173,7 @@ def check_best_metric(sets: dict[str, BatchedData], config: Config, *, balances_
 
 
 def report_balance(data: ExampleDataset, config: Config) -> None:
-    """For a loss that takes labels. Like TRL, it says which weights would balance them."""
+    """For a loss such as KTO: logs the count of each label and, as TRL does, the weights that would balance them."""
     if not any(loss.takes == "labels" for loss in config.losses):
         return
     good, bad = (int(np.count_nonzero(data.scored_lengths.at(side))) for side in (0, 1))
@@ -195,7 +195,7 @@ def report_balance(data: ExampleDataset, config: Config) -> None:
 
 
 class Overlap:
-    """Counts the evaluation rows that are also trained on, and those whose prompt is."""
+    """Counts the evaluation rows that are also in the training data, and those that share only their prompt with it."""
 
     def __init__(self, sets: dict[str, ExampleDataset]) -> None:
         self._sets = sets

@@ -146,7 +146,7 @@ class Inputs:
         return data
 
     def _encoding(self, origin: Origin) -> CausalEncoding:
-        """How the rows of `origin` become tokens."""
+        """Returns the encoding that turns the rows of `origin` into tokens."""
         config = self.config
         settings = TokenSettings(
             self.max_length, config.truncation_mode, config.chat_template_kwargs, self.policy.stop_token_ids()
@@ -158,11 +158,11 @@ class Inputs:
         return kind(self.tokenizer, settings)
 
     def stop_ids(self) -> list[int]:
-        """The tokens at which the trained model stops generating."""
+        """Returns the tokens at which the trained model stops generating."""
         return list(dict.fromkeys([*self.trained_ends(), *self.policy.stop_token_ids()]))
 
     def trained_ends(self) -> list[int]:
-        """The token that ends a reply in the chat template, the tokenizer's end token, and the run's added stops."""
+        """Returns the tokens that end a trained answer: the chat template's, the tokenizer's and the run's own."""
         tokenizer, ends = getattr(self.processor, "tokenizer", self.tokenizer), []
         chat = ChatExample([{"role": "user", "content": "Hello."}], [[{"role": "assistant", "content": "Hello."}]])
         settings = TokenSettings(None, "", self.config.chat_template_kwargs, self.policy.stop_token_ids())

@@ -63,7 +63,7 @@ class Models:
         return [scorer.plan for scorer in self.scorers]
 
     def check_can_score(self, batched: BatchedData) -> None:
-        """For data that the models were not set up with, such as a stream's later windows."""
+        """Refuses data that the models cannot score. This is for data that came after set-up, such as a stream's."""
         if batched.data.with_images and not self.were_probed_with_images:
             raise UsageError(
                 f"{batched.data.label} has images, but none in its first window, on which the model was checked; "
@@ -168,7 +168,10 @@ class _Loader:
             torch.cuda.empty_cache()
 
     def with_untrained_tokens(self, base: LoadedModel) -> ModelSource:
-        """LoRA freezes the embedding and the head, so by itself it cannot teach a token that those never learnt."""
+        """Returns the policy's source, with the special tokens that the data scores but the model has never learnt.
+
+        LoRA freezes the embedding and the head, so the adapter must also train those tokens' rows.
+        """
         inputs, source, tokens = self.inputs, self.inputs.policy, self.inputs.policy.tokens
 
         def find() -> list[int]:
@@ -191,7 +194,7 @@ class _Loader:
 
 
 def _image_prompts(datasets: Sequence[BatchedData], config: Config) -> ImagePrompts:
-    """Real prompts with images, for the probes. If a batch may mix rows with and without images, so does the probe."""
+    """Returns real prompts with images, for the probes. If a batch may have rows without images, so does the probe."""
     with_images = [batched.data for batched in datasets if batched.data.with_images]
     if not with_images:
         return []
@@ -255,7 +258,7 @@ def has_base(adapter: str, config: Config, *, fingerprint: str, dtype: str, with
 
 
 def _check_base(source: ModelSource, fingerprint: str, config: Config) -> None:
-    """An adapter names its base model by path, and another run may have written to that path since."""
+    """Refuses an adapter whose base model has changed. Another run may have written to the path that it names."""
     if source.is_quantised or isinstance(source, InMemorySource):
         return
     trained_on = Manifest.base_of_adapter(Path(source.name))

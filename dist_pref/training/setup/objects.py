@@ -23,7 +23,7 @@ class Objects:
     model: Any = None
     ref_model: Any = None
     tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None
-    # By the names that stand for them in the config.
+    # The datasets, by the placeholder names that the config has for them.
     tables: Mapping[str, Dataset] = field(default_factory=dict)
 
 
@@ -36,7 +36,7 @@ def taking_objects(
     train_dataset: Dataset | None,
     eval_dataset: Dataset | Mapping[str, Dataset] | None,
 ) -> Iterator[tuple[Config, Objects]]:
-    """Each object replaces the keys that would name it, as a flag replaces a file's."""
+    """Yields the config and the caller's objects. Each object overrides the config keys that would name it."""
     if isinstance(config, TrainingArguments):
         config = Config(**as_recipe(config, Config.model_fields))
     elif not isinstance(config, Config):

@@ -31,7 +31,7 @@ def give_result(
     is_rewound: bool,
     has_steps_left: bool,
 ) -> None:
-    """Every rank calls it. `masters` returns the trained weights."""
+    """Writes the result into the caller's model and tokenizer, on every rank. `masters` returns the trained weights."""
     inputs, world = models.inputs, models.policy.backend.world
     # A second copy of a whole model is worth its memory only while the run has steps left.
     if inputs.config.save_strategy == "no" or not (has_steps_left or inputs.trains_adapter):
@@ -47,7 +47,7 @@ def give_result(
 
 
 def _remember_start(objects: Objects, models: Models, *, has_weights: bool) -> None:
-    """Only the rank that `has_weights` copies the weights that the result will overwrite."""
+    """Keeps a copy of the caller's model. Only with `has_weights` does it copy the weights that will be overwritten."""
     source, trains_adapter = models.inputs.policy, models.inputs.trains_adapter
     assert isinstance(source, InMemorySource)
     plain = source.model
@@ -63,7 +63,7 @@ def _remember_start(objects: Objects, models: Models, *, has_weights: bool) -> N
 
 
 def rewound(objects: Objects, fingerprint: str) -> Objects | None:
-    """The objects that the run with this `fingerprint` started from, if the model has since got that run's result."""
+    """Returns the objects that the run with this `fingerprint` began with, if the caller's model has its result."""
     start = _STARTS.get(objects.model) if objects.model is not None else None
     if not start or start.fingerprint != fingerprint:
         return None

@@ -19,7 +19,7 @@ from dist_pref.training.setup.objects import Objects
 class Sources:
     policy: ModelSource
     reference: ModelSource  # the same object as `policy`, unless the config names a reference
-    # As the model or the caller has them, before `chat_template_path` and `eos_token` change anything:
+    # The tokenizer as the model or the caller has it, before `chat_template_path` and `eos_token` change it.
     tokenizer: PreTrainedTokenizerBase
     given_processor: ProcessorMixin | None
     is_tokenizer_given: bool
@@ -46,11 +46,11 @@ class Sources:
         return replace(self, policy=policy, reference=reference)
 
     def with_policy(self, policy: ModelSource) -> Self:
-        """A reference that is the policy changes with it."""
+        """Replaces the policy's source, and the reference's too if the two are the same."""
         return self.with_both(lambda source: policy if source is self.policy else source)
 
     def model_names(self, config: Config) -> list[str]:
-        """Every folder or hub name that the run reads a model from, including the base models of adapters."""
+        """Returns every folder or hub name that the run reads a model from, including the base models of adapters."""
         asked = config.model_name_or_path, config.ref_model_name_or_path
         read = (name for source in (self.policy, self.reference) for name in (source.name, source.base.name))
         return [*filter(None, asked), *read]

@@ -1,4 +1,4 @@
-"""What surrounds every command on every rank: the backend, the sources, and advice on running out of memory."""
+"""Starts a command on every rank: sets up the backend, opens the sources, and explains running out of memory."""
 
 import logging
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def started(config: Config, objects: Objects | None = None) -> Iterator[tuple[Backend, Sources]]:
     device = "cuda" if config.on_gpu else "cpu"
-    # A run depends neither on its caller's grad mode nor on its autocast. Only the outermost autocast empties the cache
+    # A run must not depend on its caller's grad mode or autocast. Only the outermost autocast empties the cache
     # of cast weights, so with the cache on, every step would see the first step's weights.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False, cache_enabled=False):
         backend, sources = _start(config, with_checkpoints_exported(config, objects))
@@ -47,14 +47,14 @@ def with_checkpoints_exported(config: Config, objects: Objects | None = None) ->
 
 
 def read_training_data(config: Config) -> TrainingData:
-    """For a command that runs in one process, and loads no weights."""
+    """Reads the training data for a command that runs in one process and loads no weights."""
     sources = Sources.open(config, with_checkpoints_exported(config))
     return TrainingData.read(config, sources, World.alone(on_gpu=False))
 
 
 def _start(config: Config, objects: Objects) -> tuple[Backend, Sources]:
     open_sources = cache(partial(Sources.open, config, objects))
-    if config.sequence_parallel_size > 1:  # before the groups are made
+    if config.sequence_parallel_size > 1:  # check this before the backend makes the process groups
         for source in (open_sources().policy, open_sources().reference):
             check_sequence_parallel_size(source, config.sequence_parallel_size, launched_processes())
     backend = start_backend(config, lambda: unsharded_bytes(config, open_sources()))
@@ -72,7 +72,7 @@ def unsharded_bytes(config: Config, sources: Sources) -> int:
         return 0
     with torch.device("meta"):
         model = sources.policy.skeleton()
-    model.tie_weights()  # a skeleton has come apart
+    model.tie_weights()  # building a skeleton unties them
     weights = sum(parameter.nbytes for parameter in model.parameters())
     trained = sum(weight.numel() * sum(parameter_bytes(weight.itemsize)) for weight in model.parameters())
     reference = weights if sources.holds_reference(config) else 0

@@ -20,7 +20,7 @@ _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 class TokenizerEdits:
     chat_template: str | dict[str, str] | None = None
     tokens: list[AddedToken] = field(default_factory=list)
-    # By their roles, such as `eos_token`.
+    # The special tokens to set, by role, such as `eos_token`.
     special_tokens: dict[str, str] = field(default_factory=dict)
     stop_tokens: list[str] = field(default_factory=list)
 
@@ -60,7 +60,7 @@ def _of_file(template: str, options: DataOptions, tokenizer: PreTrainedTokenizer
     if not options.add_template_tokens:
         return TokenizerEdits(template)
     (renderer := copy.copy(tokenizer)).chat_template = template
-    # A model knows the markers of its own template, even as plain text, as Zephyr does `<|user|>`.
+    # A model has learnt its own template's markers, even those that are plain text, such as Zephyr's `<|user|>`.
     known = [*template_markers(tokenizer, options.chat_template_kwargs), *tokenizer.get_added_vocab()]
     markers = template_markers(renderer, options.chat_template_kwargs)
     new = [marker for marker in markers if not any(marker in each for each in known)]
@@ -68,7 +68,7 @@ def _of_file(template: str, options: DataOptions, tokenizer: PreTrainedTokenizer
 
 
 def _frames_turns(marker: str) -> bool:
-    """Decoding may skip special tokens, and a server must still see where reasoning and tool calls are."""
+    """Whether a marker becomes a special token. Decoding may skip those, so markers of reasoning and tools do not."""
     return not any(word in marker.lower() for word in ("think", "tool", "func", "arg", "param"))
 
 
@@ -77,7 +77,7 @@ def _of_model(files: ModelFiles, options: DataOptions, tokenizer: PreTrainedToke
     if theirs.chat_template is None:
         raise UsageError(f"the tokenizer of {files.name} has no chat template; name a chat model, or a Jinja file.")
     template = str(theirs.chat_template)
-    # Their other added tokens, such as runs of spaces, would change how plain text splits.
+    # That model's other added tokens, such as runs of spaces, would change how plain text is split.
     tokens = [
         token
         for token in theirs.added_tokens_decoder.values()
@@ -97,7 +97,7 @@ def _of_model(files: ModelFiles, options: DataOptions, tokenizer: PreTrainedToke
 def lacking_tokens(
     tokenizer: PreTrainedTokenizerBase, own: PreTrainedTokenizerBase, source: ModelSource
 ) -> list[list[int]]:
-    """The added tokens of `tokenizer` that are new to `source`, whose own tokenizer is `own`, as `TokenChanges.new`."""
+    """Returns `TokenChanges.new`: the added tokens of `tokenizer` that `source` and its `own` tokenizer lack."""
     known, rows, new = own.get_vocab() | dict(source.learnt_tokens), source.own_vocab_size, []
     for text, token in sorted(tokenizer.get_added_vocab().items(), key=lambda each: each[1]):
         if known.get(text) != token or token >= rows:
