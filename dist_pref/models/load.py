@@ -57,9 +57,6 @@ class LoadSpec:
         return root.train() if self.is_trained else root.requires_grad_(False).eval(), replaced
 
 
-Recipe = LoadSpec
-
-
 @dataclass(frozen=True)
 class Shell:
     """A copy of the policy as it was loaded, with placeholders for the trained weights. Saving fills them in."""

@@ -13,9 +13,8 @@ import yaml
 import dist_pref
 from dist_pref.cli.check.command import check
 from dist_pref.data.read.formats import Format
-from dist_pref.training.loader import training_loader
 from dist_pref.training.loop import Hook
-from dist_pref.training.setup.start import started
+from dist_pref.training.setup.start import read_training_data
 from tests import oracle, tiny
 from tests.distributed.jobs.accelerated import afresh
 from tests.parity import (
@@ -107,8 +106,7 @@ def test_a_further_value_follows_its_answer_to_the_loss_and_enters_the_hash(tmp_
     assert read_metrics(config.output_dir)[0]["loss"] == pytest.approx(np.mean(list(map(loss_of, RANKED))))
 
     def digest():
-        with started(config) as (backend, inputs):
-            return training_loader(inputs, backend.world).sample().digest
+        return read_training_data(config).loader.sample().digest
 
     before = digest()
     assert digest() == before
