@@ -87,11 +87,15 @@ class ModelFiles:
             return all(entry.path != file for entry in get_cached_repo_tree(self.name, revision=self._revision))
         return constants.HF_HUB_OFFLINE  # the user has said that the cache is all there is
 
+    def open_as(self, auto_class: Any, **arguments: Any) -> Any:
+        """Calls `from_pretrained` on these files, at their revision."""
+        with self._reading():
+            return auto_class.from_pretrained(self.name, **self._hub_arguments, **arguments)
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
         self.fetch(*_OPTIONAL_TOKENIZER_FILES)
-        with self._reading():
-            # If mistral-common is installed, transformers prefers its tokenizer, which has no chat template.
-            tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._hub_arguments)
+        # If mistral-common is installed, transformers prefers its tokenizer, which has no chat template.
+        tokenizer = self.open_as(AutoTokenizer, mistral_format=False)
         # If there are no tokenizer files, transformers makes up an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()):
             raise UsageError(f"{self.name} holds no tokenizer; save one there with tokenizer.save_pretrained.")

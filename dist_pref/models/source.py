@@ -131,12 +131,12 @@ class ModelSource(ModelFiles):
             )
 
     @property
-    def _stored_quantisation(self) -> dict[str, Any]:
+    def stored_quantisation(self) -> dict[str, Any]:
         configs = self.config, self.config.get_text_config(decoder=True)
         return next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), {})
 
     def _check_quantisation(self) -> None:
-        stored, name = self._stored_quantisation, self.base.name
+        stored, name = self.stored_quantisation, self.base.name
         method = stored.get("quant_method", "bitsandbytes")
         if stored and not stored.get("load_in_4bit"):
             if method not in _DEQUANTISED:
@@ -184,7 +184,7 @@ class ModelSource(ModelFiles):
     @property
     def is_quantised(self) -> bool:
         """Whether the loaded weights are in 4 bits."""
-        return self._options.load_in_4bit or bool(self._stored_quantisation.get("load_in_4bit"))
+        return self._options.load_in_4bit or bool(self.stored_quantisation.get("load_in_4bit"))
 
     @cached_property
     def saved_embedding_rows(self) -> dict[str, int]:
@@ -263,11 +263,6 @@ class ModelSource(ModelFiles):
             raise UsageError(f"{self.name} holds no image processor; save one there with processor.save_pretrained.")
         return processor
 
-    def open_as(self, auto_class: Any, **arguments: Any) -> Any:
-        """Calls `from_pretrained` on this source's own files, at its revision."""
-        with self._reading():
-            return auto_class.from_pretrained(self.name, **self._hub_arguments, **arguments)
-
     def load(
         self, device: torch.device, *, unquantised: Collection[str] = (), as_oracle: bool = False
     ) -> PreTrainedModel:
@@ -301,9 +296,9 @@ class ModelSource(ModelFiles):
     def _from_pretrained(self, auto_class: Any, **arguments: Any) -> tuple[PreTrainedModel, Collection[str]]:
         """Returns the model, and the names of the tensors that its files lack."""
         config = copy.deepcopy(self.config)
-        if dequantises := self._stored_quantisation.get("quant_method") in _DEQUANTISED:
+        if dequantises := self.stored_quantisation.get("quant_method") in _DEQUANTISED:
             config = self._plain_config()
-            config.quantization_config = self._stored_quantisation | {"dequantize": True}
+            config.quantization_config = self.stored_quantisation | {"dequantize": True}
         spiller = self._options.spiller()
         with nullcontext() if self.is_quantised else self._loading_within(spiller):
             # The hub's kernels would run on this rank alone, and each `train()` or `eval()` would undo our forwards.

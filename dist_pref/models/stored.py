@@ -92,10 +92,7 @@ class StoredWeights:
         If the model is not `is_as_stored`, the user may have cut parts out on purpose. Then only those tensors are read
         that the model's class is known to skip.
         """
-        keys = self._files.keys() - self._names.keys()
-        config = self._source.config
-        settings = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-        quantisation = next(filter(None, settings), None)
+        keys, quantisation = self._files.keys() - self._names.keys(), self._source.stored_quantisation
         # If some weight has no matching key, an unmatched key may hold it. Saving that key would undo the training.
         tensors = self._model.state_dict(keep_vars=True)
         found = {id(tensors[name]) for name in self._names.values()}

@@ -23,7 +23,7 @@ def test_a_kernel_that_fails_on_one_rank_runs_on_none(tmp_path, model_pair, two_
     assert calls(1) == [{}, {}]
 
 
-@pytest.mark.parametrize("prompt_tokens, is_long", [(15, True)])
+@pytest.mark.parametrize("prompt_tokens, is_long", [(14, False), (15, True)])
 def test_cudnn_is_tried_only_for_data_with_a_long_sequence(
     tmp_path, policy, cudnn_in_plain_torch, monkeypatch, prompt_tokens, is_long
 ):

@@ -1,6 +1,7 @@
 """Loads a run's policy and reference, and sets them up under its backend."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -151,7 +152,13 @@ class _Loader:
             if spec.is_trained and config.layer_memory_gib and not plan.fused_layers:
                 raise UsageError(f"layer_memory_gib is for fused layers, and {plan.name} has none here; remove it.")
 
-        return prepare_model(base, spec, self.backend, config, self.image_prompts, check_plan)
+        return prepare_model(base, spec, self.backend, config, self.image_prompts, check_plan, self._longest_sequence())
+
+    def _longest_sequence(self) -> float:
+        if self.inputs.config.streaming:  # most rows have not been read yet
+            return self.inputs.max_length or math.inf
+        parts = (part for batched in self.datasets for part in batched.parts)
+        return max((part.data.lengths.longest_sequences.max(initial=0) for part in parts), default=math.inf)
 
     def separate_reference(self, policy_base: LoadedModel | None) -> tuple[Reference, list[ParameterEntry]]:
         config = self.inputs.config
@@ -288,13 +295,13 @@ def _check_settings_fit(plan: ExecutionPlan, config: Config, datasets: Sequence[
             raise UsageError(
                 f"sequence_parallel_size {size} must divide the {heads} {unit} of {plan.name}'s recurrent layers."
             )
-    if isinstance(plan.head, str):
+    if why_unfused := plan.head.why_unfused:
         asked = {
             "sequence_parallel_size": config.sequence_parallel_size > 1,
             "head_memory_gib": config.is_given("head_memory_gib"),
         }
         for key, is_asked in asked.items():
             if is_asked:
-                raise UsageError(f"{plan.name}'s head cannot be fused: {plan.head}. {key} needs that; remove it.")
+                raise UsageError(f"{plan.name}'s head cannot be fused: {why_unfused}. {key} needs that; remove it.")
     for part in parts:
         part.batching.check_fits(part.data.lengths, plan.layout_for(part.data.lengths))
