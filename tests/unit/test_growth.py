@@ -208,9 +208,9 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-def test_a_list_of_800_answers_costs_no_more_among_pairs_than_alone(tmp_path, policy):
+def test_a_list_of_800_answers_costs_no_more_among_pairs_than_alone(tmp_path, model_pair):
     """Through preparation, and the step that holds the list."""
-    pairs = tiny.random_rows(1500, longest=3)
+    models, pairs = model_pair(num_hidden_layers=1), tiny.random_rows(1000, longest=3)
     pairs[1]["chosen_ids"] = [5] * 60
     answers = [[number % tiny.VOCAB] for number in range(800)]
     ranked = {"prompt_ids": [1], "completions_ids": answers, "scores": [1] + [0] * 799}
@@ -218,8 +218,13 @@ def test_a_list_of_800_answers_costs_no_more_among_pairs_than_alone(tmp_path, po
     def train(name, *sources):
         files = [tiny.write_rows(tmp_path / f"{name}{number}.jsonl", rows) for number, rows in enumerate(sources)]
         keys = {"datasets": [{"path": file} for file in files], "output_dir": str(tmp_path / name), "use_cpu": True}
-        keys |= {"max_steps": 1, "per_device_train_batch_size": 64, "dataset_num_proc": 1}
-        dist_pref.train(dist_pref.Config(**PLAIN_SGD | policy | keys))
+        keys |= {
+            "max_steps": 1,
+            "per_device_train_batch_size": 64,
+            "dataset_num_proc": 1,
+            "gradient_checkpointing": False,
+        }
+        dist_pref.train(dist_pref.Config(**PLAIN_SGD | models | keys))
 
     def peaks(name, *sources):
         """In bytes: the most that Python and NumPy held at once, and the largest tensor."""
