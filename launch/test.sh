@@ -11,5 +11,4 @@ fi
 # Many tests start Python, which would compile the sources each time if it may not write bytecode.
 python -m compileall -q dist_pref tests
 # A file's tests share their runs, so each file stays on one worker. In their own order, the slow files come first.
-# Three workers keep two cores busy, since tests often wait for other processes.
-OMP_NUM_THREADS=1 python -m pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$markers" "$@"
+OMP_NUM_THREADS=1 python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$markers" "$@"

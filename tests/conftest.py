@@ -9,7 +9,8 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
-from tests.launching import Ranks, collect_less_often, forked_ranks
+from tests.grids import needless_cases
+from tests.launching import Ranks, collect_less_often, forked_ranks, freezing_new_imports
 
 collect_less_often()
 # Both are read on import, before any fixture could set them.
@@ -29,12 +30,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Cases for hardware that this machine lacks are deselected, so that a skip always means something."""
+    """Deselects the needless cases of grids, and cases for absent hardware, so that a skip always means something."""
     has = {"gpu": torch.cuda.is_available()}
     has["hopper"] = has["gpu"] and torch.cuda.get_device_capability()[0] == 9
     absent = {item for item in items for mark in has if item.get_closest_marker(mark) and not has[mark]}
-    config.hook.pytest_deselected(items=list(absent))
-    items[:] = [item for item in items if item not in absent]
+    dropped = absent | needless_cases(items)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():
@@ -115,10 +117,11 @@ def loaded():
 
 
 @pytest.fixture(autouse=True)
-def quick_curves(request):
-    from tests.faults import without_curves
+def shortcuts(request):
+    from tests.faults import without_curves, without_fsync
 
-    with nullcontext() if request.node.get_closest_marker("draws_curves") else without_curves():
+    curves = nullcontext() if request.node.get_closest_marker("draws_curves") else without_curves()
+    with freezing_new_imports(), without_fsync(), curves:
         yield
 
 

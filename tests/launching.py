@@ -108,7 +108,7 @@ def finish(process, timeout=600):
 
 
 def start_torchrun(ranks, *words):
-    rendezvous = ["--standalone", "--local-addr", "127.0.0.1"]
+    rendezvous = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return fork(["-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, *words])
 
 

@@ -134,11 +134,17 @@ class SixteenBit(torch.nn.Module):
     def __init__(self, model, dtype, casts_weights):
         super().__init__()
         self.model, self.dtype, self.casts_weights, self.device = model, dtype, casts_weights, model.device
-        self.config = model.config
+        self.config, self.known = model.config, {}
+
+    def rounded(self, name, weight):
+        """Rounding takes longer than a forward, so it is repeated only once the weight has changed."""
+        if name not in self.known or not torch.equal(self.known[name][0], weight):
+            self.known[name] = weight.detach().clone(), by_the_rule(weight, name, self.dtype)
+        return self.known[name][1]
 
     def forward(self, **inputs):
         copies = {
-            name: (p - p.detach() + by_the_rule(p, name, self.dtype)).to(self.dtype if self.casts_weights else p.dtype)
+            name: (p - p.detach() + self.rounded(name, p)).to(self.dtype if self.casts_weights else p.dtype)
             for name, p in self.model.named_parameters()
             if p.is_floating_point()
         }

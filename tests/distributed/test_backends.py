@@ -270,7 +270,12 @@ def test_reference(launch, name):
     assert_equals_oracle(run.config, ROWS, launch.device, ranks=2)
 
 
-@under(cpu=tiny.KINDS_OF_DATA, gpu=tiny.KINDS_OF_DATA)
+# Only KTO adds forwards and collectives of its own. test_sequence_parallel.py has each kind under one more backend.
+@under(
+    only((FAMILIES, ["kto"]), (["fsdp", "zero1"], ["ranked"]), (["ddp", "zero3"], ["masks"])),
+    cpu=tiny.KINDS_OF_DATA,
+    gpu=tiny.KINDS_OF_DATA,
+)
 def test_kind_of_data(launch, name):
     assert_equals_oracle(launch[name].config, tiny.KINDS_OF_DATA[name][0](13), launch.device, ranks=2)
 
@@ -371,7 +376,12 @@ def test_check_passes(launch, name):
     assert len(rows) >= 5 and all(row[-1] for row in rows), rows
 
 
-@under(cpu=["equal-live", "equal-cached"], gpu=["equal-cached"])
+# test_rounding.py has a live reference under every backend, without dropout.
+@under(
+    only((BACKENDS, ["equal-cached"]), (["fsdp2", "zero3"], ["equal-live"])),
+    cpu=["equal-live", "equal-cached"],
+    gpu=["equal-cached"],
+)
 def test_policy_and_reference_start_equal_in_bf16_with_dropout(launch, name):
     (first,) = read_metrics(launch[name].config.output_dir)
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6) and abs(first["rewards/chosen"]) < 1e-6

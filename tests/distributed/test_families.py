@@ -30,7 +30,8 @@ def assert_run_equals_oracle(launch, family, rows, **keys):
     assert_equals_oracle(config, rows, launch.device, ranks=2 // config.sequence_parallel_size)
 
 
-@under(["fsdp2", "zero3"], cpu=FAMILIES, gpu=ON_GPU)
+# The next test has every family under FSDP2.
+@under({"fsdp2": ["qwen3.5", "qwen3-moe", "gemma4", "gpt-oss"], "zero3": FAMILIES}, cpu=FAMILIES, gpu=ON_GPU)
 def test_sharded(launch, name):
     """In the second micro-batch, one rank has nothing."""
     assert_run_equals_oracle(launch, name, PAIRS, per_device_train_batch_size=1)

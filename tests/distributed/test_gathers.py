@@ -93,7 +93,8 @@ def test_fsdp2_keeps_what_fits_through_a_step(trace, device, models_worth, gathe
     ],
     ids=["lora", "synced", "bf16"],
 )
-def test_no_kept_weight_outlives_its_step(tmp_path, trace, keys):
+def test_no_kept_weight_outlives_its_step(tmp_path, trace, model_pair, keys):
+    keys = model_pair() | keys
     evaluating = {"eval_dataset_name": tiny.write_rows(tmp_path / "eval.jsonl", ROWS[:5]), "eval_steps": 2}
     config, _ = trace(backend="fsdp2", gather_memory_gib=1, gradient_accumulation_steps=3, **evaluating, **keys)
     (assert_as_close_as_unfused if config.bf16 else assert_equals_oracle)(config, ROWS, ranks=2)

@@ -68,6 +68,7 @@ def test_the_remainders_resume(launch, backend):
     assert all((got[name] - want[name]).norm() <= limit * (want[name] - start[name]).norm() for name in want)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("launch", ["cpu"], indirect=True)
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
 @pytest.mark.parametrize("backend", BACKENDS)

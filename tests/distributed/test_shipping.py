@@ -1,5 +1,6 @@
 """Samples, the best model, exports, row scores and loaded objects, on two ranks."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ import dist_pref
 from tests import oracle, tiny
 from tests.e2e.test_export import assert_same_tensors, export
 from tests.e2e.test_watching import ROWS, TURNING, assert_samples_are_the_models, lines_of, overfitting, sampling
-from tests.launching import BACKENDS
+from tests.launching import BACKENDS, SHARDED
 from tests.parity import DEVICES, PLAIN_SGD, assert_equals_oracle, assert_same_metrics, assert_same_run, read_metrics
 
+# Each is a backend, and whether the run trains LoRA. ZeRO-1 and ZeRO-2 hold and save their weights alike.
+SAMPLED = [*itertools.product(["ddp", *SHARDED], [False, True]), ("zero1", True), ("zero2", False)]
 SPLIT = {"backend": "fsdp2", "sequence_parallel_size": 2, "per_device_train_batch_size": 4}
 
 
@@ -32,7 +35,7 @@ def launch(request, tmp_path, two_ranks, model_pair):
 
 @pytest.mark.parametrize(
     "keys",
-    [*({"backend": name, "use_peft": lora} for name in BACKENDS for lora in (False, True)), SPLIT],
+    [*({"backend": name, "use_peft": lora} for name, lora in SAMPLED), SPLIT],
     ids=lambda keys: "-".join(map(str, keys.values())),
 )
 def test_samples_leave_the_run_alone_and_its_checkpoint_exports(tmp_path, launch, keys):

@@ -20,8 +20,8 @@ import dist_pref
 from dist_pref.cli.check.command import check as run_check
 from dist_pref.parallel import broadcast
 from dist_pref.training.loop import Hook
-from tests.faults import train_on_a_small_disk, train_with_a_nan, without_curves  # noqa: F401  (jobs)
-from tests.launching import collect_less_often
+from tests.faults import train_on_a_small_disk, train_with_a_nan, without_curves, without_fsync  # noqa: F401  (jobs)
+from tests.launching import collect_less_often, freezing_new_imports
 
 
 def train(**keys):
@@ -120,12 +120,13 @@ def main(folder):
         while not job.exists():
             if (folder / "end").exists() or not folder.exists():
                 return
-            time.sleep(0.01 if time.monotonic() < idle_since + 2 else 0.2)  # the ranks idle through most tests
+            time.sleep(0.02 if time.monotonic() < idle_since + 2 else 0.2)  # the ranks idle through most tests
         partial = job.with_suffix(f".{rank}-partial")
-        partial.write_text(json.dumps(run_job(*json.loads(job.read_text()), rank)))
+        with freezing_new_imports():
+            partial.write_text(json.dumps(run_job(*json.loads(job.read_text()), rank)))
         partial.rename(job.with_suffix(f".{rank}"))
 
 
 if __name__ == "__main__":
-    with without_curves():
+    with without_curves(), without_fsync():
         main(Path(sys.argv[1]))

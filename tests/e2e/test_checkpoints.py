@@ -1,5 +1,6 @@
 """Writing, finding and refusing checkpoints, in one process. Each backend's resume is in test_backends."""
 
+import itertools
 import json
 import math
 import shutil
@@ -13,7 +14,7 @@ from torch.distributed.checkpoint import FileSystemReader
 import dist_pref
 from dist_pref.backends.torch_engine import TorchEngine
 from tests import tiny
-from tests.faults import InStep
+from tests.faults import InStep, without_curves
 from tests.parity import assert_same_run, read_metrics, run
 
 ROWS = tiny.random_rows(11)
@@ -103,6 +104,14 @@ def test_checkpoints_are_neither_resumed_nor_deleted_unasked(tmp_path, policy):
     assert checkpoints(config) == ["checkpoint-2"] and len(read_metrics(config.output_dir)) == 2
 
 
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory, model_pair):
+    """The keys of a run that has finished, and its folder."""
+    keys = ADAM | {"model_name_or_path": model_pair()["model_name_or_path"], "loss_type": "aot", "max_steps": 3}
+    with without_curves():
+        return keys, run(tmp_path_factory.mktemp("finished"), ROWS, **keys).output_dir
+
+
 @pytest.mark.parametrize(
     "changes, message",
     [
@@ -118,10 +127,10 @@ def test_checkpoints_are_neither_resumed_nor_deleted_unasked(tmp_path, policy):
         ({"resume_from_checkpoint": "other"}, "has no checkpoint.json"),
     ],
 )
-def test_a_changed_run_is_refused_and_nothing_is_lost(tmp_path, model_pair, policy, changes, message):
-    keys = policy | ADAM | {"loss_type": "aot", "max_steps": 3}
-    config = run(tmp_path, ROWS, **keys)
-    before = {file: file.read_bytes() for file in Path(config.output_dir).rglob("*") if file.is_file()}
+def test_a_changed_run_is_refused_and_nothing_is_lost(tmp_path, model_pair, finished_run, changes, message):
+    keys, folder = finished_run
+    out = shutil.copytree(folder, tmp_path / "out")
+    before = {file: file.read_bytes() for file in out.rglob("*") if file.is_file()}
     changes = {
         key: model_pair()["ref_model_name_or_path"] if value == "other" else value for key, value in changes.items()
     }
@@ -179,16 +188,15 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["*.distcp", ".metadata", "checkpoint.json", "metrics.jsonl"])
-def test_a_damaged_checkpoint_is_named_and_the_earlier_one_serves(tmp_path, policy, name, damage):
+def test_a_damaged_checkpoint_is_named_and_the_earlier_one_serves(tmp_path, policy):
     keys = policy | ADAM | {"resume_from_checkpoint": True, "max_steps": 2, "save_steps": 1}
     folder = Path(run(tmp_path, ROWS, **keys).output_dir, "checkpoint-2")
-    weights = (folder.parent / "model.safetensors").read_bytes()
-    DAMAGE[damage](next(folder.rglob(name)))
-    with pytest.raises(dist_pref.UsageError, match=r"(?s)checkpoint-2 is damaged.*Move it away"):
-        run(tmp_path, ROWS, **keys)
-    folder.rename(tmp_path / "away")
+    weights, whole = (folder.parent / "model.safetensors").read_bytes(), folder.rename(tmp_path / "whole")
+    for name, damage in itertools.product(["*.distcp", ".metadata", "checkpoint.json", "metrics.jsonl"], DAMAGE):
+        DAMAGE[damage](next(shutil.copytree(whole, folder).rglob(name)))
+        with pytest.raises(dist_pref.UsageError, match=r"(?s)checkpoint-2 is damaged.*Move it away"):
+            run(tmp_path, ROWS, **keys)
+        shutil.rmtree(folder)
     run(tmp_path, ROWS, **keys)
     assert (folder.parent / "model.safetensors").read_bytes() == weights
 

@@ -61,7 +61,6 @@ def test_the_last_checkpoint_exports_as_the_saved_model(tmp_path, save, keys):
         assert all((folder / name).read_text() == file.read_text() for file in Path(config.output_dir).glob(name))
 
 
-@pytest.mark.parametrize("source", ["out", "out/checkpoint-2"])
 @pytest.mark.parametrize(
     "kind, keys",
     [
@@ -73,14 +72,16 @@ def test_the_last_checkpoint_exports_as_the_saved_model(tmp_path, save, keys):
         ("qwen3_5", {}),
     ],
 )
-def test_a_merged_model_gives_the_adapters_logits(tmp_path, kind, keys, source):
+def test_a_merged_model_gives_the_adapters_logits(tmp_path, kind, keys):
     model = tmp_path / "model"
     save_vision_model(model, kind) if kind == "qwen3_5" else tiny.save_model(model, tied=kind == "tied")
     config = run(tmp_path, ROWS, model_name_or_path=str(model), **SAVING | LORA | keys)
-    folder = export(tmp_path / source, tmp_path / "merged", "--merge_adapter")
-    got, want, before = (oracle.load(each)(input_ids=IDS).logits for each in (folder, config.output_dir, model))
-    assert not (folder / "adapter_config.json").exists() and (got - want).norm() < 1e-3 * (want - before).norm()
-    assert tensors(model).keys() <= tensors(folder).keys()
+    want, before = (oracle.load(each)(input_ids=IDS).logits for each in (config.output_dir, model))
+    for source in (tmp_path / "out", tmp_path / "out/checkpoint-2"):
+        folder = export(source, tmp_path / f"merged-{source.name}", "--merge_adapter")
+        got = oracle.load(folder)(input_ids=IDS).logits
+        assert not (folder / "adapter_config.json").exists() and (got - want).norm() < 1e-3 * (want - before).norm()
+        assert tensors(model).keys() <= tensors(folder).keys()
 
 
 def test_a_merge_unties_every_embedding_of_an_encoder_decoder(tmp_path, model_pair):

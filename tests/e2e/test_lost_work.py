@@ -159,6 +159,7 @@ def wait_until(condition, process):
         time.sleep(0.02)
 
 
+@pytest.mark.second_tier
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
 def test_a_signal_to_the_whole_pipeline_saves_though_it_kills_tee(tmp_path, policy, number):
     write_config(tmp_path, **policy, streaming=True, streaming_buffer_size=12, disable_tqdm=False)
@@ -293,6 +294,7 @@ def test_scores_that_cannot_be_cached_still_serve(tmp_path, policy, monkeypatch)
     assert len(read_metrics(config.output_dir)) == 4
 
 
+@pytest.mark.second_tier
 def test_a_killed_streams_helpers_end_with_it_so_that_it_can_resume(tmp_path, policy):
     keys = PLAIN_SGD | policy | {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(20000))}
     keys |= {"use_cpu": True, "streaming": True, "streaming_buffer_size": 3000, "dataset_num_proc": 2}

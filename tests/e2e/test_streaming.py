@@ -38,13 +38,15 @@ def test_each_epoch_takes_every_pair_once_in_a_new_order(tmp_path, policy):
     assert [line["epoch"] for line in lines] == [0] * 12 + [1] * 12
 
 
-@pytest.mark.parametrize("step", [1, 2, 5, 7, 8], ids=["inside", "window-end", "later", "epoch-end", "next-epoch"])
-def test_it_resumes(tmp_path, policy, step):
+def test_it_resumes(tmp_path, policy):
     rows = [ROWS[0] | {"chosen_ids": []}, *ROWS]
     keys = policy | STREAM | SAVING | {"max_steps": 10, "train_sampling_strategy": "random"}
     unbroken = run(tmp_path, rows, **keys)
-    again = {"resume_from_checkpoint": f"{unbroken.output_dir}/checkpoint-{step}", "output_dir": str(tmp_path / "b")}
-    assert_same_run(run(tmp_path, rows, **keys, **again, dataset_num_proc=2), unbroken)
+    keys |= {"dataset_num_proc": 2, "save_steps": 10}
+    for name, step in {"inside": 1, "window-end": 2, "later": 5, "epoch-end": 7, "next-epoch": 8}.items():
+        checkpoint = f"{unbroken.output_dir}/checkpoint-{step}"
+        resumed = run(tmp_path, rows, **keys, resume_from_checkpoint=checkpoint, output_dir=str(tmp_path / name))
+        assert_same_run(resumed, unbroken)
 
 
 def test_a_late_bad_row_costs_no_step(tmp_path, policy):

@@ -57,6 +57,7 @@ def gib_for(rows, vocab, dtype=torch.float32):
     return rows * vocab * dtype.itemsize / 2**30
 
 
+@pytest.mark.pairwise
 @on()
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("bias, shape", [(False, {}), (True, {"softcap": 4.0, "scale": 1.7})], ids=["plain", "all"])

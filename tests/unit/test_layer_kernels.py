@@ -29,6 +29,7 @@ def assert_matches(ours, exact, trained, *constants, tolerance):
         assert got.shape == want.shape and (got - want).norm() <= tolerance * want.norm()
 
 
+@pytest.mark.pairwise
 @on()
 @pytest.mark.parametrize("shape", [(19, 3072), (3, 201, 24), (0, 64)])
 @pytest.mark.parametrize("is_mixed", [False, True])
@@ -68,6 +69,7 @@ def test_a_branch_with_a_norm_of_its_own(kernels, draw, dtype, is_mixed):
         assert (got - exact).norm() <= TOLERANCE[got.dtype] * exact.norm()
 
 
+@pytest.mark.pairwise
 @on()
 @pytest.mark.parametrize("shape", [(2, 3, 2100), (5, 96), (1, 0, 64)])
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
@@ -82,6 +84,7 @@ def test_gate(kernels, draw, dtype, shape, size, activation, theirs):
     )
 
 
+@pytest.mark.pairwise
 @on()
 @pytest.mark.parametrize(
     "heads, key_heads, head_dim, rotated", [(12, 3, 80, 80), (1, 1, 2, 2), (8, 8, 128, 128), (9, 2, 80, 20)]

@@ -24,10 +24,9 @@ from dist_pref.training.step import Pass
 
 def gathers_by_size(step):
     step()  # wrappers plan their gathers from the first
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+    with Collectives() as collectives:
         step()
-    events = [event for event in profile.events() if event.name.startswith(("gloo:", "nccl:"))]
-    return Counter(str(event.input_shapes) for event in events if "allgather" in event.name.replace("_", ""))
+    return Counter(call for call in collectives.calls if "allgather" in call.replace("_", ""))
 
 
 def count_gathers(**keys):
