@@ -120,7 +120,10 @@ class TorchEngine(Backend):
             dcp.save(self._state(), checkpoint_id=folder, no_dist=self.name == "single")
 
     def stage_state(self, folder: Path) -> Write:
-        stager = DefaultStager(StagingOptions(False, False, False, False))  # copies in this thread, to unpinned memory
+        options = StagingOptions(
+            use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+        )
+        stager = DefaultStager(options)
         with self._masters.in_parameters():
             staged: Any = stager.stage(self._state())
 

@@ -83,7 +83,7 @@ class PreferenceLoss:
         sums, metrics = sum_answers(scores, ref_logps, lengths, pairing, options), Metrics(options)
         losses = example_losses(sums, pairing, pairing.sides(lengths)[0].float().mean().item(), options)
         metrics.add(losses)
-        loss = losses.values.mean()
+        loss = losses.per_example.mean()
         if routing and self._balancing:
             balancing = routing.balancing_loss()
             metrics.add_balancing(balancing, 1, self._balancing)

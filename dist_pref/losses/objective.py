@@ -44,7 +44,7 @@ class AnswerSums(NamedTuple):
 
 
 class Losses(NamedTuple):
-    values: Tensor  # [examples]
+    per_example: Tensor
     # What the losses were computed from, which the metrics need too.
     pairing: Pairing
     pairs: PairLogps

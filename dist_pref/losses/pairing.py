@@ -19,7 +19,7 @@ class Pairing:
     """
 
     def __init__(self, values: Mapping[str, Ragged], device: torch.device) -> None:
-        """`values` are those of `ExampleDataset.values`. An example's scores fall, and are NaN for an absent answer."""
+        """`values` are those of `ExampleDataset.values`. Scores descend within an example; an absent answer has NaN."""
         self._values, self._device = values, device
         self._scores = scores = values["scores"]
         self._has_lists = len(scores.flat) > 2 * len(scores)

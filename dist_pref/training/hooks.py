@@ -192,7 +192,7 @@ class Log(Hook):
         return is_scheduled and bool(state.progress.step_metrics)
 
     def run(self, state: RunState) -> None:
-        training_metrics = state.progress.summarise() if state.progress.step_metrics else {}
+        training_metrics = state.progress.take_summary() if state.progress.step_metrics else {}
         self.reporter.write(state.progress.step, training_metrics | state.eval_metrics)
 
 

@@ -62,7 +62,7 @@ class Progress:
         self.tokens += int(lengths.tokens.sum())
         self.seconds += seconds
 
-    def summarise(self) -> dict[str, float]:
+    def take_summary(self) -> dict[str, float]:
         """Returns the totals, and the mean metrics of the steps since the last call. It then forgets those steps."""
         names = dict.fromkeys(name for step in self.step_metrics for name in step)  # unpaired steps may lack a side
         means = {name: fmean(step[name] for step in self.step_metrics if name in step) for name in names}

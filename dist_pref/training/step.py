@@ -118,7 +118,7 @@ class Pass:
             sums = sums.gathered(world.gather_parts, pairing, batch.counts, options.ld_alpha)
         kl = None if self.kl is None else self.kl[self._places(indices)]
         losses = example_losses(sums, pairing, self._chosen_tokens, options, kl)
-        total = losses.values.sum()
+        total = losses.per_example.sum()
         if routing:  # the micro-batch's term counts once for each of its examples
             balancing = routing.balancing_loss(world.sum) * sum(batch.counts)
             total = total + balancing_weight * balancing

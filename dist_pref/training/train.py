@@ -1,4 +1,4 @@
-"""The training run, from config to saved model. `train` lists its steps."""
+"""The training run, from config to saved model. `train` lists its stages."""
 
 import logging
 import os
@@ -124,7 +124,8 @@ def _open_run(config: Config, objects: Objects, sources: Sources, backend: Backe
     world = backend.world
     world.on_main(lambda: held.enter_context(holding_output_dir(config)), no_timeout=True)
     _log_loss(config)
-    checkpoint, at_start = find_checkpoint(config, world), None
+    checkpoint = find_checkpoint(config, world)
+    at_start = None  # the caller's objects as the resumed run found them, if they have changed since
     if checkpoint:
         if at_start := rewound(objects, checkpoint.identity.policy):
             sources = world.on_all(lambda: Sources.open(config, with_checkpoints_exported(config, at_start)))

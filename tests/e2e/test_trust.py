@@ -107,9 +107,10 @@ def test_only_the_restricted_reader_unpickles_files():
     imports = r"\bimport (pickle|dill|joblib)|from pickle import (?!UnpicklingError\n)"
     loads = re.compile(imports + r"|torch\.(load|save)\(|allow_pickle|yaml\.(unsafe_|full_)?load\(")
     found = [file for file in ROOT.glob("dist_pref/**/*.py") if loads.search(file.read_text())]
-    reader = ROOT / "dist_pref/training/checkpoint/weights.py"  # test_export.py shows that it runs no code
+    # test_export.py shows that these two, the readers of torch's and of DeepSpeed's checkpoints, run no code.
+    readers = {ROOT / "dist_pref/backends/checkpoints.py", ROOT / "dist_pref/backends/deepspeed/weights.py"}
     workers = ROOT / "dist_pref/data/tokenize/workers.py"
-    assert set(found) == {reader, workers}
+    assert set(found) == {*readers, workers}
     # The workers load no file, only the rows that their parent has just pickled for them.
     assert re.findall(r"pickle\.\w+(?:\(\w+\))?", workers.read_text()) == ["pickle.dumps", "pickle.loads(entry)"]
     assert len(loads.findall(workers.read_text())) == 1

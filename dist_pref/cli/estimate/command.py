@@ -139,10 +139,9 @@ class Estimator:
             check_sequence_parallel_size(sources.policy, config.sequence_parallel_size, gpus)
         traits = Traits.of(config, gpus, lambda: unsharded_bytes(config, sources) / gpu_bytes)
         check_weights(config, traits, sources.policy)
-        if config.load_in_4bit and not sources.trains_adapter(config):
-            raise UsageError("4-bit weights cannot be trained; set use_peft: true.")
+        spec = policy_spec(config, sources, is_trained=True)
         if config.use_peft not in self._sizes:
-            self._sizes[config.use_peft] = _sizes_of(policy_spec(config, sources, is_trained=True))
+            self._sizes[config.use_peft] = _sizes_of(spec)
         layout: Layout = "padded" if config.layout == "padded" else "shared_prompt"
         if sources.policy.config.is_encoder_decoder:
             layout = "encoder_decoder"

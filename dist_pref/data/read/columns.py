@@ -19,11 +19,11 @@ MESSAGE_COLUMNS = {
     "response", "preferred_output", "non_preferred_output", "context",
 }  # fmt: skip
 CHAT_COLUMNS = ("system", "history", "tools", "chat_template_kwargs")
-TEXT_COLUMNS = {
+NON_IMAGE_COLUMNS = {
     *MESSAGE_COLUMNS, *CHAT_COLUMNS, *ORDER_COLUMNS, "instruction", "completions", "label", "prompt_ids",
     *(f"{answer}_{part}" for answer in ("chosen", "rejected", "completion", "completions") for part in ("ids", "mask")),
 }  # fmt: skip
-KNOWN_COLUMNS = {*TEXT_COLUMNS, *IMAGE_COLUMNS}
+KNOWN_COLUMNS = {*NON_IMAGE_COLUMNS, *IMAGE_COLUMNS}
 # The names of ms-swift, argilla and LLaMA-Factory. Each is used only if the row lacks our name.
 _SYNONYMS = {
     "chosen_response": "chosen", "rejected_response": "rejected", "rejected_messages": "rejected", "kto_tag": "label",
@@ -39,7 +39,7 @@ _CODE = re.compile(r"[!-~]*\d[!-~]*|[\d\s:.T+-]*")
 
 
 def is_known(column: str) -> bool:
-    return column.strip().lower() in TEXT_COLUMNS or column.strip().lower() in _SYNONYMS or column in IMAGE_COLUMNS
+    return column.strip().lower() in NON_IMAGE_COLUMNS or column.strip().lower() in _SYNONYMS or column in IMAGE_COLUMNS
 
 
 def may_be_prompt(column: str, value: Any, depth: int = 3) -> bool:

@@ -1,4 +1,4 @@
-"""A model's head: how its last hidden states become scores. Only this file knows that the scores are log-probs.
+"""A model's head: how its last hidden states become scores.
 
 The fused head calls the output layer's modules with their forwards replaced, instead of reading their weights. That way
 a wrapper's hooks gather the weights and reduce the gradients as usual.

@@ -111,7 +111,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             progress, records = Progress(**index["progress"]), read_records(folder / METRICS_FILE)
             if progress.step_metrics and (logged := _logged_since(progress, folder.parent)):
                 records.append(logged)  # so that the step's evaluation is not repeated
-                progress.summarise()
+                progress.take_summary()
             return Checkpoint(folder, version, text, identity, progress, records, index["checksums"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, error) from error

@@ -43,8 +43,10 @@ class Checkpoints:
         """`writer` is None with `save_strategy: no`. `save_unfinished_model` is the fallback if no checkpoint fits."""
         self._state, self._writer, self._save_unfinished_model = state, writer, save_unfinished_model
         self._config, self._world = state.config, state.backend.world
+        # `_write` writes only steps after this one. Setting it to 0 makes it write the current step again.
         self._saved_step = state.progress.step
-        # The step whose checkpoint was written only because it was the best. It is deleted when it is beaten.
+        # The step whose checkpoint was written only because it was the best. It is deleted when it is beaten,
+        # unless the run has been resumed in between: a checkpoint that was there at the start may be wanted.
         self._extra_step = 0
         # After a failure in the background, the next step tries again and waits for the outcome.
         self._must_retry = False
@@ -117,14 +119,14 @@ class Checkpoints:
         history, config, step = self._state.history, self._config, self._state.progress.step
         if not self._writer or self._world.on_main(lambda: best_kept_step(history, config, also=step)) != step:
             return
-        is_extra = self._world.on_main(lambda: best_kept_step(history, config)) != step
-        if is_extra:  # if the run was resumed at this step, its checkpoint is in another run's folder
+        lacks_checkpoint = self._world.on_main(lambda: not checkpoint_folder(config.output_dir, step).exists())
+        if lacks_checkpoint:  # the step counts as saved if the run resumed it, but that was from another folder
             self._saved_step = 0
         self.save()
         self._complete()
         if self._saved_step == step:
             self._delete(self._extra_step)
-            self._extra_step = step if is_extra else 0
+            self._extra_step = step if lacks_checkpoint else 0
         self._keep_to_limit(self._world)
 
     def _complete(self) -> None:

@@ -81,7 +81,7 @@ def policy_spec(config: Config, sources: Sources, *, is_trained: bool) -> LoadSp
         adapter = lora.new_adapter(config, config.model_revision, is_encoder_decoder=source.config.is_encoder_decoder)
     if adapter and config.disable_dropout:  # peft refuses a dropout rate on stacked experts
         adapter.lora_dropout = 0.0
-    if is_trained and source.is_quantised and not (adapter or source.adapter):
+    if is_trained and (source.is_quantised or config.load_in_4bit) and not (adapter or source.adapter):
         raise UsageError("4-bit weights cannot be trained; set use_peft: true.")
     copies = is_trained and source.adapter is not None and config.needs_reference and not config.ref_model_name_or_path
     return LoadSpec(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
