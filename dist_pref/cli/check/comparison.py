@@ -125,7 +125,7 @@ class Comparison:
             )
             sums = sum_answers(policy, ref_logps, own_lengths, pairing, options)
             kl = None if observed.kl is None else observed.kl[part]
-            losses.append(example_losses(sums, pairing, chosen_tokens, options, kl).values)
+            losses.append(example_losses(sums, pairing, chosen_tokens, options, kl).per_example)
         loss = torch.cat(losses).mean()
         return loss.item(), torch.autograd.grad(loss, logps)[0]
 
