@@ -11,6 +11,7 @@ import torch
 
 from tests.grids import needless_cases
 from tests.launching import Ranks, collect_less_often, forked_ranks, freezing_new_imports
+from tests.ways import device_of, speed_up_interpreter
 
 collect_less_often()
 # Both are read on import, before any fixture could set them.
@@ -40,6 +41,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
+    speed_up_interpreter()
     gc.freeze()  # or each collection would walk the libraries
 
 
@@ -129,7 +131,6 @@ def shortcuts(request):
 def kernels(way, monkeypatch):
     """The elementwise kernels of `way`, which every layer then uses."""
     from dist_pref.kernels.layer import elementwise
-    from tests.ways import device_of
 
     def why_plain(device, _):
         return "the test asks" if way == "torch" or device.type != device_of(way) else None
@@ -140,7 +141,6 @@ def kernels(way, monkeypatch):
 
 @pytest.fixture
 def draw(way, dtype):
-    from tests.ways import device_of
 
     torch.manual_seed(0)
     return lambda *shape, dtype=dtype: torch.randn(shape).to(device_of(way), dtype)
@@ -150,7 +150,6 @@ def draw(way, dtype):
 def gated_matmuls(kernels, way, monkeypatch):
     """Counts the kernel's launches, and lets it run without its trial."""
     from dist_pref.kernels.layer import gated_matmul, mlp
-    from tests.ways import device_of
 
     def why_not(device, *_):
         return None if device.type == device_of(way) else "the test runs it elsewhere"

@@ -1,5 +1,6 @@
 """The ways that a kernel can run on this machine, as test parameters."""
 
+import dataclasses
 from importlib.metadata import version
 
 import numpy as np
@@ -11,6 +12,31 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 HAS_INTERPRETER = not torch.cuda.is_available() and not (
     version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 )
+
+
+def speed_up_interpreter():
+    """Spares Triton's interpreter two kinds of idle work, which are half of its time in the releases named here."""
+    if not HAS_INTERPRETER or not version("triton").startswith(("3.8.", "3.9.")):
+        return
+    from triton.runtime import interpreter
+
+    # It checks every integer operation for overflow, and then ignores the result unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches triton.language again whenever a kernel calls a function. Once for each module and launch is enough.
+    patched, patch, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def patch_once(function):
+        if id(function.__globals__) not in patched:
+            patched.add(id(function.__globals__))
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def on(*ways, dtypes=DTYPES):

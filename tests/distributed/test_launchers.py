@@ -2,7 +2,6 @@
 
 import json
 import socket
-import sys
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -113,7 +112,7 @@ def test_eval_prints_one_json_object_and_nothing_else(tmp_path, keys, default_po
 
 def test_a_distributed_backend_needs_no_launcher_for_one_process(tmp_path, keys):
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(keys))
-    succeeded(start([sys.executable, "-m", "dist_pref", "train", tmp_path / "run.yaml", "--backend", "zero3"]))
+    succeeded(fork(["-m", "dist_pref", "train", tmp_path / "run.yaml", "--backend", "zero3"]))
     assert_equals_oracle(dist_pref.Config(**keys), ROWS)
 
 
