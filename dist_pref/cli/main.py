@@ -18,7 +18,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from dist_pref import __version__
 from dist_pref.cli.flags import describe_keys, keys_of, parse_flags
 from dist_pref.cli.options import EstimateOptions, MeasureOptions
-from dist_pref.common.log import guarding_log, printable, spell_out_escape_codes
+from dist_pref.common.log import can_draw_bars, guarding_log, printable, spell_out_escape_codes
 from dist_pref.common.options import Options, nearest
 from dist_pref.errors import UsageError
 from dist_pref.parallel.launcher import launched_processes, launched_rank
@@ -107,9 +107,6 @@ def _run(command: str, words: list[str], results: TextIO) -> int:
 
 def _run_on_config(command: str, config: Config, options: Any, results: TextIO, *, as_json: bool) -> int:
     """Returns the exit status. `options` are the command's own flags."""
-    import datasets
-    import transformers
-
     from dist_pref.cli import measure
     from dist_pref.cli.check.command import check
     from dist_pref.cli.check.comparison import as_table
@@ -119,9 +116,8 @@ def _run_on_config(command: str, config: Config, options: Any, results: TextIO, 
     from dist_pref.training.output.history import to_json
     from dist_pref.training.train import train
 
-    if config.disable_tqdm or launched_rank():
-        datasets.disable_progress_bars()
-        transformers.logging.disable_progress_bar()
+    if config.disable_tqdm or launched_rank() or not can_draw_bars():
+        _hide_libraries_bars()
     match command:
         case "train":
             train(config)
@@ -169,10 +165,20 @@ def _run_on_folder(command: str, words: list[str]) -> None:
         from dist_pref.training.export import export
         from dist_pref.training.output.hub import push_run
 
+    if not can_draw_bars():
+        _hide_libraries_bars()
     if options:
         export(folder, options)
     else:
         push_run(folder, flags)
+
+
+def _hide_libraries_bars() -> None:
+    import datasets
+    import transformers
+
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
 
 
 def _help(with_keys: bool) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 # Control characters other than tab and newline; line separators, bidirectional overrides, and undecodable bytes.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_PROGRESS_LINES = 60
 
 
 @contextmanager
@@ -62,6 +63,29 @@ def _drop_what_cannot_be_written(stream: Any) -> None:
         except OSError:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def can_draw_bars() -> bool:
+    """Whether standard error is a terminal or a notebook. A file would keep every redrawing of a progress bar."""
+    with suppress(AttributeError, ValueError):  # there is no stream, or it is closed
+        return "ipykernel" in sys.modules or sys.stderr.isatty()
+    return False
+
+
+def bar_settings() -> dict[str, Any]:
+    """Returns arguments for tqdm. Where no bar can be drawn, they make it write a plain line now and then."""
+    if can_draw_bars():
+        return {}
+    # tqdm moves the cursor for any position but 0, and draws only the numbers in 0 columns.
+    return {"file": _ProgressLines(), "position": 0, "ncols": 0, "mininterval": _SECONDS_BETWEEN_PROGRESS_LINES}
+
+
+class _ProgressLines:
+    """A stream for tqdm that passes each redrawing on to standard error, as a line of its own."""
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)
 
 
 def one_line(text: str) -> str:

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from dist_pref.common.hashing import hash_file, hash_json
+from dist_pref.common.log import bar_settings
 from dist_pref.data.dataset import Chunk, as_chunk
 from dist_pref.data.read.images import image_entries, stamp_of
 from dist_pref.data.report import Report
@@ -86,9 +87,13 @@ def _read_index(folder: Path) -> dict[str, Any] | None:
 def _write(folder: Path, reader: RowReader) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
+    logger.info("Tokenising %s.", reader.source.origin.label)
     report, checksums = reader.new_report(), {}
     try:
-        with closing(reader.rows()) as rows, datasets.utils.tqdm(rows, "Tokenising", unit=" rows") as shown:
+        with (
+            closing(reader.rows()) as rows,
+            datasets.utils.tqdm(rows, "Tokenising", unit=" rows", **bar_settings()) as shown,
+        ):
             usable = kept_rows(shown, report)
             for number, chunk in enumerate(_in_chunks(usable)):
                 save_file(as_chunk(chunk), file := folder / f"{number}.safetensors")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from dist_pref.common.log import json_line, one_line
+from dist_pref.common.log import bar_settings, json_line, one_line
 from dist_pref.parallel.launcher import launched_rank
 from dist_pref.training.config import MEAN_LENGTH, STOPPED_SHARE, Config
 from dist_pref.training.output.history import METRICS_FILE, History, Record
@@ -18,6 +18,14 @@ SAMPLES_FILE = "samples.jsonl"
 _HEADLINES = (
     "loss", "rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected", STOPPED_SHARE, MEAN_LENGTH,
 )  # fmt: skip
+# How a step's line shows the values that only training has.
+_OF_TRAINING = {
+    "grad_norm": "grad_norm {:.4g}",
+    "learning_rate": "learning_rate {:.3g}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.1%}",
+    "peak_memory_gib": "peak memory {:.1f} GiB",
+}
 # After this fall in log-prob, the chosen answers are a twentieth as likely as they were.
 _NATS_WORTH_A_WARNING = 3.0
 
@@ -34,7 +42,9 @@ def metric_prefixes(config: Config) -> dict[str, str]:
 
 def progress_bar(title: str, total: int, unit: str, config: Config, done: int = 0, *, leave: bool = True) -> tqdm:
     is_hidden = config.disable_tqdm or launched_rank() > 0
-    return tqdm(desc=one_line(title), total=total, unit=unit, disable=is_hidden, initial=done, leave=leave)
+    return tqdm(
+        desc=one_line(title), total=total, unit=unit, disable=is_hidden, initial=done, leave=leave, **bar_settings()
+    )
 
 
 class Reporter:
@@ -53,8 +63,9 @@ class Reporter:
         if launched_rank():
             return
         self._update_file()
-        shown = ", ".join(f"{name} {metrics[name]:.4f}" for name in self._headlines if name in metrics)
-        logger.info("Step %d: %s", step, one_line(shown))
+        shown = [f"{name} {metrics[name]:.4f}" for name in self._headlines if name in metrics]
+        shown += [text.format(metrics[name]) for name, text in _OF_TRAINING.items() if name in metrics]
+        logger.info("Step %d: %s", step, one_line(", ".join(shown)))
         for prefix, warning in chosen_declines(record, self._history, self._config).items():
             if prefix not in self._warned:
                 logger.warning("%s", warning)
