@@ -46,6 +46,7 @@ OWNERS = {
     "_compile_jinja_template": "transformers.utils.chat_template_utils",
     "attn_temperature_tuning": "transformers.models.llama4.modeling_llama4",
     "batch_prioritized_routing": "transformers.models.nllb_moe.modeling_nllb_moe",
+    "_rescale_layers": "transformers.models.rwkv.modeling_rwkv",
     "_hf_peft_config_loaded": "transformers.integrations.peft",
     "_active_adapter": "peft.tuners.tuners_utils",
     "_cast_input_dtype": "peft.tuners.tuners_utils",
@@ -372,6 +373,19 @@ def removing_new_forward_hooks(root: nn.Module) -> Iterator[None]:
             del table[key]
 
 
+@contextmanager
+def without_rescaling_weights(model: nn.Module) -> Iterator[None]:
+    """Stops RWKV from dividing some weights in place, which it does in its first forward in `eval` mode."""
+    modules = [module for module in model.modules() if type(module).__name__ == "RwkvModel"]
+    for module in modules:
+        vars(module)[_checked("_rescale_layers")] = lambda: None
+    try:
+        yield
+    finally:
+        for module in modules:
+            del vars(module)["_rescale_layers"]
+
+
 def scales_attention_by_position(module: nn.Module) -> bool:
     """Whether an attention module scales its queries by their position, as Llama 4's do."""
     return bool(vars(module).get(_checked("attn_temperature_tuning")))
@@ -486,7 +500,8 @@ def use_default_group(deepspeed: Any) -> None:
 
 def disable_shared_memory_op(deepspeed: Any) -> None:
     """Stops DeepSpeed from building its shared-memory all-reduce, which takes a minute and only serves inference."""
-    getattr(deepspeed.ops, _checked("__compatible_ops__"))["deepspeed_shm_comm"] = False
+    # Reading the table would make DeepSpeed fill it in, which takes seconds. DeepSpeed only ever reads this entry.
+    vars(deepspeed.ops).setdefault(_checked("__compatible_ops__"), {})["deepspeed_shm_comm"] = False
 
 
 @contextmanager

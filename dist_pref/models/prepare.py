@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from dist_pref import private
 from dist_pref.backends.base import Backend
@@ -34,6 +35,7 @@ from dist_pref.models.load import LoadedModel, LoadSpec, Shell, adapt, load_base
 from dist_pref.models.options import ModelOptions
 from dist_pref.models.plan import ExecutionPlan, plan_kernels, plan_layers
 from dist_pref.models.probe.model import probe, sample_batch
+from dist_pref.models.probe.placement import run_on_borrowed_gpu
 from dist_pref.models.score.attention import switch_in_recomputation
 from dist_pref.models.score.mixers import teach_packed_rows
 from dist_pref.models.score.scorer import Scorer
@@ -47,11 +49,20 @@ from dist_pref.parallel.world import World
 ImagePrompts = Sequence[tuple[list[int], ImagePrompt]]
 
 
+class Probed(NamedTuple):
+    """What running a model has shown. It holds whether or not the model is trained, since it ran in `eval` mode."""
+
+    plan: ExecutionPlan  # its first part, on the CPU
+    mlps: list[str]  # those that can be tiled, if `mlp_tiles` asks for that
+    unused: list[str]  # parameters that only images need, in a run without them
+
+
 class PreparedModel(NamedTuple):
     scorer: Scorer
     fingerprint: str
     parameters: list[ParameterEntry]
     shell: Shell | None  # on rank 0, for a trained model
+    probed: Probed
 
 
 def load_on_all(spec: LoadSpec, backend: Backend) -> LoadedModel:
@@ -68,10 +79,12 @@ def prepare_model(
     image_prompts: ImagePrompts,
     check_plan: Callable[[ExecutionPlan], None],
     longest: float = math.inf,
+    probed: Probed | None = None,
 ) -> PreparedModel:
     """Every rank calls this, for a run in which no sequence has more than `longest` tokens.
 
-    `check_plan` may refuse the plan before any weight is broadcast.
+    `check_plan` may refuse the plan before any weight is broadcast. `probed` spares the probes: it must come from a
+    model with the same modules and weights.
     """
     world, guard = backend.world, FallbackGuard()
     loaded = world.on_all(lambda: adapt(base, spec, world), no_timeout=True)
@@ -81,7 +94,8 @@ def prepare_model(
     mixers = teach_packed_rows(model)
 
     # Plan.
-    found = world.on_main(lambda: _examine(loaded, spec, backend, options, image_prompts, mixers), no_timeout=True)
+    run_probes = partial(_run_probes, model, spec.source, options, image_prompts, mixers)
+    found = world.on_main(lambda: _examine(loaded, spec, backend, options, probed, run_probes), no_timeout=True)
     check_plan(found.plan)
     _match_rank_0(loaded, found, spec, backend)
     dtype = backend.compute_dtype or model.dtype
@@ -111,7 +125,7 @@ def prepare_model(
         graphs=_layer_graphs(fused, model, plan, budget, backend), head_memory_gib=options.head_memory_gib,
         is_rounded=found.is_rounded,
     )  # fmt: skip
-    return PreparedModel(scorer, found.fingerprint, found.parameters, loaded.shell)
+    return PreparedModel(scorer, found.fingerprint, found.parameters, loaded.shell, found.probed)
 
 
 def _patch_modules(
@@ -136,7 +150,7 @@ class _Findings(NamedTuple):
     plan: ExecutionPlan
     fingerprint: str
     parameters: list[ParameterEntry]
-    unused: list[str]  # parameters that only images need, in a run without them
+    probed: Probed
     is_rounded: bool
     served_in_float32: set[str]
 
@@ -146,31 +160,40 @@ def _examine(
     spec: LoadSpec,
     backend: Backend,
     options: ModelOptions,
+    probed: Probed | None,
+    run_probes: Callable[[torch.device], Probed],
+) -> _Findings:
+    root, model, device = loaded.root, loaded.model, backend.world.device
+    stays_on_host = backend.shards_weights and not spec.source.is_quantised
+    if not stays_on_host:
+        root.to(device)
+    # Only rank 0 probes. Afterwards its model must have the same hooks and order of parameters as the other ranks'.
+    with _more_threads(), private.removing_new_forward_hooks(root), private.keeping_parameter_order(root):
+        probed = probed or (run_on_borrowed_gpu(root, device, run_probes) if stays_on_host else run_probes(device))
+    plan = replace(probed.plan, layers=plan_layers(probed.plan, model, backend, options, probed.mlps))
+    stored, compute_dtype = _stored_dtypes(loaded, spec.source), backend.compute_dtype or model.dtype
+    return _Findings(
+        plan, loaded.fingerprint, list_parameters(root), probed, _is_rounded(stored, compute_dtype),
+        _served_in_float32(loaded, stored, compute_dtype),
+    )  # fmt: skip
+
+
+def _run_probes(
+    model: PreTrainedModel,
+    source: ModelSource,
+    options: ModelOptions,
     image_prompts: ImagePrompts,
     mixers: tuple[MixerKind, ...],
-) -> _Findings:
-    root, model = loaded.root, loaded.model
-    device = torch.device("cpu") if backend.shards_weights and not spec.source.is_quantised else backend.world.device
-    # Only rank 0 probes. Afterwards its model must have the same hooks and order of parameters as the other ranks'.
-    with (
-        torch.no_grad(),
-        _more_threads(),
-        private.removing_new_forward_hooks(root),
-        private.keeping_parameter_order(root),
-        evaluating(root.to(device)),
-    ):
+    device: torch.device,
+) -> Probed:
+    with torch.no_grad(), evaluating(model), private.without_rescaling_weights(model):
         shares = options.layout != "padded"
         plan = probe(model, device, try_sharing=shares, prompts=image_prompts, mixers=mixers, may_upcast=True)
         batch = sample_batch(model, device)
         mlps = find_mlps(model, batch) if options.mlp_tiles > 1 else []
-        unused = towers.unused_by_text(model, batch) if spec.source.sets_towers_aside and spec.is_trained else []
+        unused = towers.unused_by_text(model, batch) if source.sets_towers_aside else []
     # The plan is sent to the other ranks, which would all unpickle a CUDA tensor onto rank 0's GPU.
-    plan = replace(plan.on(torch.device("cpu")), layers=plan_layers(plan, model, backend, options, mlps))
-    stored, compute_dtype = _stored_dtypes(loaded, spec.source), backend.compute_dtype or model.dtype
-    return _Findings(
-        plan, loaded.fingerprint, list_parameters(root), unused, _is_rounded(stored, compute_dtype),
-        _served_in_float32(loaded, stored, compute_dtype),
-    )  # fmt: skip
+    return Probed(plan.on(torch.device("cpu")), mlps, unused)
 
 
 def _stored_dtypes(loaded: LoadedModel, source: ModelSource) -> Dtypes:
@@ -211,7 +234,7 @@ def _match_rank_0(loaded: LoadedModel, found: _Findings, spec: LoadSpec, backend
     if not loaded.has_weights:
         mirror(loaded.root, found.parameters)
     for model in (loaded.model, loaded.shell.model) if loaded.shell else (loaded.model,):
-        for name in found.unused:
+        for name in found.probed.unused:
             model.get_parameter(name).requires_grad_(False)
     if spec.is_trained and not any(parameter.requires_grad for parameter in loaded.root.parameters()):
         raise UsageError("The adapter is only on layers that images pass through, and the data is text; name others.")
