@@ -5,6 +5,7 @@ the standard library, because it also runs as a script: see `act_as_python`.
 """
 
 import atexit
+import functools
 import gc
 import importlib
 import json
@@ -44,7 +45,7 @@ def start_servers(environment):
             code = f"from tests.forking import serve; serve({listener.fileno()})"
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "pass_fds": [listener.fileno()]}
             server = subprocess.Popen([sys.executable, "-Puc", code], env=environment, **pipes)
-        atexit.register(server.stdin.close)
+        atexit.register(server.communicate)  # This closes its input, at which it ends.
 
 
 def python_exec():
@@ -91,16 +92,12 @@ class Fork:
 
 def serve(listening_fd):
     """The server's main function. It returns in each fork, once the fork has run its command."""
-    gc.disable()
-    for module in PRELOADED:
-        importlib.import_module(module)
-    gc.freeze()  # Otherwise each collection in a fork would walk the libraries, and copy their memory.
-    gc.enable()
     signal.signal(signal.SIGCHLD, _reap)
     with socket.socket(fileno=listening_fd) as listener:
         while True:
             if sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
                 os._exit(0)
+            _preload()
             caller, _ = listener.accept()
             if not os.fork():
                 break
@@ -112,6 +109,15 @@ def serve(listening_fd):
         if pid := os.fork():
             _supervise(pid, caller)
     _run(*request, *streams)
+
+
+@functools.cache
+def _preload():
+    gc.disable()
+    for module in PRELOADED:
+        importlib.import_module(module)
+    gc.freeze()  # Otherwise each collection in a fork would walk the libraries, and copy their memory.
+    gc.enable()
 
 
 def _reap(*_):
@@ -144,6 +150,9 @@ def _run(args, cwd, env, stdout, stderr):
     for number, stream in enumerate([os.open(os.devnull, os.O_RDONLY), stdout, stderr]):
         os.dup2(stream, number)
         os.close(stream)
+    # A shell's background job ignores SIGINT, and one under nohup SIGHUP. A launcher's ranks do not inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     os.chdir(cwd)
     sys.path.insert(0, cwd)
     os.environ.clear()

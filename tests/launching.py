@@ -21,8 +21,9 @@ from tests import forking
 ROOT = Path(__file__).parent.parent
 BACKENDS = ["ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"]
 SHARDED = ["fsdp", "fsdp2", "zero3"]
+HAS_GPU = torch.cuda.is_available()
 # Importing the libraries initialises CUDA, which a fork then cannot use. So with a GPU every process starts afresh.
-CAN_FORK = sys.platform == "linux" and not torch.cuda.is_available()
+CAN_FORK = sys.platform == "linux" and not HAS_GPU
 _reservations = []
 
 
@@ -36,7 +37,7 @@ def freezing_new_imports():
     """Afterwards, hides any libraries that were imported from the garbage collector, which is slow to walk them."""
     before = len(sys.modules)
     yield
-    if len(sys.modules) > before + 20:
+    if len(sys.modules) > before + 20 and not HAS_GPU:  # A hidden model would keep its GPU memory.
         gc.collect()
         gc.freeze()
 

@@ -50,7 +50,7 @@ BUDGET = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "m
 LONG_CONTEXT = {"activation_offloading": True, "mlp_tiles": 4}
 VARIANTS = {
     "coupled": OTHER | {"loss_type": ["aot", "kto_pair", "sft"]},
-    "head-bias-clipped": OTHER | {"kind": "phi", "max_grad_norm": 0.5, "gradient_checkpointing": False},
+    "budget-bias-clipped": OTHER | BUDGET | {"kind": "phi", "max_grad_norm": 0.5, "gradient_checkpointing": False},
     "four-micro-batches": OTHER
     | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "layout": "padded"},
     # One micro-batch by the batch keys, and up to three by the budget.
@@ -287,7 +287,8 @@ def test_ranks_gather_the_discounted_pairs_of_lists(launch, name):
 
 @under(
     only(
-        (BACKENDS, ["head-bias-clipped", "token-budget"]),
+        (BACKENDS, ["budget-bias-clipped"]),
+        (["ddp", "fsdp"], ["token-budget"]),
         (FAMILIES, ["long-context"]),
         (["fsdp", "zero1"], ["four-micro-batches"]),
         (["ddp"], ["coupled"]),

@@ -48,7 +48,7 @@ RUNS = {
         {"backend": "ddp"},
         {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48},
     ),
-    "lora-precomputed": (4, 4, {"backend": "zero3", "use_peft": True} | CACHED | EVERYTHING, {}),
+    "lora-precomputed": (2, 2, {"backend": "zero3", "use_peft": True} | CACHED | EVERYTHING, {}),
     "coupled-precomputed": (4, 2, {"backend": "ddp", "loss_type": ["aot", "sft"]} | CACHED, {}),
     "everything-fsdp2": (4, 2, {"backend": "fsdp2"} | EVERYTHING, {}),
     "everything-zero3": (2, 2, {"backend": "zero3"} | EVERYTHING, {}),

@@ -27,7 +27,8 @@ def estimate(tmp_path, capsys):
             tiny.make_tokenizer(),
         ):
             each.save_pretrained(tmp_path / "model")
-        rows = [{"prompt_ids": [3] * prompt, "chosen_ids": [4] * 100, "rejected_ids": [5] * 100}] * 16
+        rows = [{"prompt_ids": [3] * prompt, "chosen_ids": [4] * 100, "rejected_ids": [5] * 100}]
+        rows *= 16 if prompt < 100_000 else 2  # long rows are slow to read, and one fills a GPU
         paths = f"--model_name_or_path {tmp_path}/model --dataset_name {tiny.write_rows(tmp_path / 'rows.jsonl', rows)}"
         assert main(["estimate", *f"{paths} {flags}".split()]) == 0
         return capsys.readouterr().out

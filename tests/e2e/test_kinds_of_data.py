@@ -239,7 +239,7 @@ def test_by_default_long_rows_are_whole_and_their_micro_batch_is_split(tmp_path,
             table = state.models.policy.model.get_input_embeddings()
             table.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[1]))
 
-    models = model_pair(max_position_embeddings=4096)
+    models = model_pair(max_position_embeddings=4096, num_hidden_layers=1)
     assert_equals_oracle(run(tmp_path, rows, hooks=[Count()], **models, per_device_train_batch_size=2), rows)
     assert len(shapes) == 3 and max(shapes) < 2200
 

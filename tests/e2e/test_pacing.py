@@ -183,6 +183,7 @@ def test_the_collector_gets_its_objects_back():
         frozen = gc.get_freeze_count()
         raise ArithmeticError
     assert gc.get_freeze_count() < frozen / 100
+    gc.freeze()  # as conftest.py did, for the speed of later tests
 
 
 def test_hooks_run_when_due_and_one_that_needs_the_models_holds_the_next_step_back(tmp_path, model_pair, events):
