@@ -4,14 +4,15 @@ import pytest
 
 from dist_pref.kernels.attention import dispatch
 from tests import tiny
+from tests.families import models_of
 from tests.parity import PLAIN_SGD, run
 
 
 @pytest.mark.parametrize(
-    "kind, layout, kernel", [("llama", "padded", "norm_rotate_backward"), ("qwen3_next", "auto", "expert_gate")]
+    "kind, layout, kernel", [("llama", "padded", "norm_rotate_backward"), ("qwen3-next", "auto", "expert_gate")]
 )
 def test_a_kernel_that_fails_on_one_rank_runs_on_none(tmp_path, model_pair, two_ranks, kind, layout, kernel):
-    keys = PLAIN_SGD | model_pair(kind) | {"use_cpu": True, "layout": layout, "max_steps": 1}
+    keys = PLAIN_SGD | models_of(model_pair, kind) | {"use_cpu": True, "layout": layout, "max_steps": 1}
     keys["dataset_name"] = tiny.write_rows(tmp_path / "rows.jsonl", tiny.random_rows(6))
 
     def calls(failing_rank):
