@@ -27,11 +27,15 @@ class ScheduleOptions(Options):
     """Batches and schedule"""
 
     per_device_train_batch_size: int = Field(default=8, ge=1)
-    """Rows in one micro-batch of one process. With `sequence_parallel_size`, of one group of processes."""
+    """Rows for one process, or with `sequence_parallel_size` for one group. A step has this many for each process,
+    times `gradient_accumulation_steps`."""
     gradient_accumulation_steps: int = Field(default=1, ge=1)
-    """Micro-batches in one step."""
+    """Multiplies the rows in one step."""
+    plan_steps: bool = True
+    """Lay each step's rows out on ranks and micro-batches in the fastest way that fits. The update stays the same.
+    With `false`, a step runs as `gradient_accumulation_steps` micro-batches, with the rows in order."""
     max_tokens_per_batch: int | None = Field(default=None, ge=1)
-    """Regroup each step's rows into balanced micro-batches of at most this many tokens per process or group."""
+    """The most tokens in a planned micro-batch of one process or group. If unset: what fits in memory."""
     num_train_epochs: float = Field(default=3.0, gt=0)
     """Passes over the data."""
     max_steps: int = Field(default=-1, ge=-1)

@@ -30,7 +30,7 @@ _BACKENDS: dict[str, dict[str, Any]] = {
     "fsdp2": {**_SHARDS_ALL, "slowdown": 1.05},
     "zero1": {"shards_optimizer": True, "slowdown": 1.1},
     "zero2": {"shards_optimizer": True, "shards_gradients": True, "slowdown": 1.1},
-    "zero3": {**_SHARDS_ALL, "takes_4_bits": False, "slowdown": 1.15},
+    "zero3": {**_SHARDS_ALL, "takes_4_bits": False, "slowdown": 1.15, "launch_slowdown": 5},
 }
 
 
@@ -62,6 +62,7 @@ class Traits:
     casts_weights: bool = True  # whether mixed precision makes 16-bit copies of all weights, in place of autocast
     takes_4_bits: bool = True
     slowdown: float = 1  # a step's time on one rank, where nothing is sent, as a multiple of the time under `single`
+    launch_slowdown: float = 1  # the same for the host's time to launch a micro-batch
 
     @classmethod
     def of(cls, options: EngineOptions, processes: int, fraction_of_gpu: Callable[[], float] = lambda: 0) -> "Traits":
@@ -98,6 +99,11 @@ class Traits:
     @property
     def weight_shards(self) -> int:
         return self.shards if self.shards_weights else 1
+
+    @property
+    def sends_each_micro_batch(self) -> bool:
+        """Whether a further micro-batch may cost a further round of gathers, reductions or copies to the host."""
+        return (self.shards_gradients and self.shards > 1) or self.offload != "none"
 
     @property
     def allows_graphs(self) -> bool:

@@ -15,7 +15,7 @@ import xxhash
 from transformers import ProcessorMixin
 
 from dist_pref.common.ragged import Ragged, Rows, offsets
-from dist_pref.data.batch.plan import epoch_order
+from dist_pref.data.batch.steps import epoch_order
 from dist_pref.data.example import Example
 from dist_pref.data.lengths import Lengths
 from dist_pref.data.read.images import ImagePrompt, read_images

@@ -85,7 +85,7 @@ class PreferenceLoss:
         metrics.add(losses)
         loss = losses.per_example.mean()
         if routing and self._balancing:
-            balancing = routing.balancing_loss()
+            balancing = routing.balancing_losses()[0]
             metrics.add_balancing(balancing, 1, self._balancing)
             loss = loss + self._balancing * balancing
         return loss, metrics.means(lambda own: own)()

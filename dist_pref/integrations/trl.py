@@ -98,7 +98,7 @@ def _fused_output(
     is_scored = labels[:, 1:] != IGNORED
     scores = scores.map(functools.partial(_by_position, is_scored))
     nll = -scores.logps.sum() / is_scored.sum().clamp(min=1)
-    balancing = routing.balancing_loss() if routing else nll.new_zeros(())
+    balancing = routing.balancing_losses()[0] if routing else nll.new_zeros(())
     return FusedCausalLMOutput(
         loss=nll + getattr(config, "router_aux_loss_coef", 0) * balancing,
         log_probs=scores.logps,

@@ -14,7 +14,7 @@ from torch import nn
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.batch.layout import ImagePositions
-from dist_pref.data.batch.plan import Layout
+from dist_pref.data.batch.shapes import Layout
 from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, plan_attention
 from dist_pref.kernels.choices import UNPLANNED, Agree, Check, KernelChoices, alone
@@ -93,6 +93,11 @@ class ExecutionPlan:
     @property
     def fused_layers(self) -> int:
         return len(self.layers.fused) if self.layers and not self.why_no_sharing else 0
+
+    @property
+    def is_all_fused(self) -> bool:
+        """Whether the head and every layer are fused. Only then can the model's memory be predicted."""
+        return bool(self.layers and 0 < self.layers.count == self.fused_layers and not self.head.why_unfused)
 
     def on(self, device: torch.device) -> "ExecutionPlan":
         """Returns the plan with its tensors on `device`. Only the head has any."""

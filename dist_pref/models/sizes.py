@@ -13,7 +13,9 @@ from dist_pref.models.fuse.budget import TokenBytes, largest_layer
 from dist_pref.models.fuse.decoder import FusedLayer
 from dist_pref.models.fuse.families import family_of
 from dist_pref.models.layers import decoder_layers
+from dist_pref.models.load import LoadSpec
 from dist_pref.models.score.mixers import mixer_of
+from dist_pref.models.towers import remove_towers
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,16 @@ class Sizes:
             attention_width=heads * (_setting(config, "head_dim") or head.shape[1] // heads),
             windows=[window if "sliding" in kind else np.inf for kind in attending],
         )
+
+    @classmethod
+    def of_spec(cls, spec: LoadSpec) -> "Sizes":
+        with torch.device("meta"):
+            model = spec.source.skeleton()
+            model.tie_weights()  # a skeleton's tied weights start out as separate tensors
+            root, _ = spec.assemble(model, has_weights=False)
+        if spec.source.sets_towers_aside:
+            remove_towers(model)
+        return cls.of(root, model)
 
     @property
     def is_lora(self) -> bool:

@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, Field, SecretStr, computed_field, field_va
 from dist_pref.backends.options import EngineOptions, check_steps_or_fraction, in_steps
 from dist_pref.common.limits import LARGEST_CONFIG, TOO_DEEP, check_limits, too_large
 from dist_pref.common.options import OneOrMore, Options, nearest
-from dist_pref.data.batch.plan import Batching
+from dist_pref.data.batch.planner import Planner
 from dist_pref.data.options import DataOptions
 from dist_pref.errors import UsageError
 from dist_pref.losses.options import LossOptions
@@ -26,6 +26,7 @@ from dist_pref.training.recipes.translate import OTHER_KEYS, TRANSLATED_KEYS, in
 from dist_pref.training.upgrade import versioned_config
 
 _FORMAT_VERSION = 1
+_EVAL_BATCHES_PLANNED_TOGETHER = 64
 _PATH_KEYS = (
     "model_name_or_path", "ref_model_name_or_path", "chat_template_path", "output_dir",
     "ref_cache_dir", "deepspeed", "resume_from_checkpoint", "scores_path",
@@ -302,22 +303,17 @@ class Config(
         """Returns every key. `bf16` says whether this machine actually computes in bf16."""
         return self.model_dump() | {"bf16": str(self.compute_dtype) == "torch.bfloat16"}
 
-    @property
-    def train_batching(self) -> Batching:
-        return self._batching(self.per_device_train_batch_size, self.gradient_accumulation_steps)
-
-    @property
-    def eval_batching(self) -> Batching:
-        return self._batching(self.per_device_eval_batch_size, 1)
-
-    def _batching(self, per_device: int, accumulation: int) -> Batching:
-        return Batching(
-            per_device,
-            self.max_tokens_per_batch,
-            accumulation,
-            splits_long=self.max_length == "auto" and not self.couples_pairs,
-            sorts_padded=not self.couples_pairs,
-            may_balance=self.router_aux_loss_coef != 0,
+    def planner(self, *, is_trained: bool) -> Planner:
+        size, batches = self.per_device_train_batch_size, self.gradient_accumulation_steps
+        if not is_trained:  # an evaluation has no steps, so many of its batches are planned together
+            size, batches = self.per_device_eval_batch_size, _EVAL_BATCHES_PLANNED_TOGETHER
+        return Planner(
+            size,
+            batches,
+            regroups=self.plan_steps,
+            max_tokens=self.max_tokens_per_batch,
+            splits_long=self.max_length == "auto",
+            groups="alone" if self.couples_pairs else "none",
         )
 
     @property
@@ -345,6 +341,7 @@ class Config(
             raise UsageError("lora_dropout has no effect while disable_dropout is on; remove it, or turn that off.")
         if self.sequence_parallel_size > 1 and self.layout == "padded":
             raise UsageError("sequence_parallel_size needs the shared-prompt layout; remove layout.")
+        self.refuse_without("plan_steps", "max_tokens_per_batch")
         if self.max_tokens_per_batch and self.couples_pairs:
             raise UsageError(
                 f"{next((loss.name for loss in self.losses if loss.couples_pairs), 'use_weighting with an NLL term')} "

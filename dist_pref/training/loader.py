@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dist_pref.data.batch.plan import epoch_order, split, step_indices, steps_per_epoch
+from dist_pref.data.batch.steps import epoch_order, split, step_indices, steps_per_epoch
 from dist_pref.data.dataset import Chunks, ExampleDataset, windows
 from dist_pref.data.example import Example
 from dist_pref.data.read.sources import Origin

@@ -160,10 +160,12 @@ class Loop:
         state, config = self._state, self._state.config
         for hook in self._hooks:
             hook.before_step(state, step)
+        if step == self._first_step:
+            state.models.planning.log(data.batched, data.indices, state.models.plans)
+        training_pass = Pass(data.batched, data.indices, state.models, state.backend, config, trains=True)
         # Each step has its own seed, so a checkpoint needs no random state for dropout.
         seeds = np.random.SeedSequence([config.seed, step - 1, state.backend.world.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        training_pass = Pass(data.batched, data.indices, state.models, state.backend, config, trains=True)
         training_pass.prefetch()
         return training_pass
 

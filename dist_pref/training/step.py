@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dist_pref.backends.base import Backend
 from dist_pref.common.host import Pending, to_device
-from dist_pref.data.batch.device_batch import RankBatch
-from dist_pref.data.batch.plan import MicroBatch
+from dist_pref.data.batch.device_batch import RankBatch, RowGroups
+from dist_pref.data.batch.planner import MicroBatch
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import example_losses, sum_answers
@@ -26,6 +26,7 @@ class _Ready(NamedTuple):
 
     batch: RankBatch
     ref_logps: Tensor | None
+    group_sizes: Tensor | None  # for the experts' balancing loss
 
 
 class Pass:
@@ -48,7 +49,7 @@ class Pass:
         data = batched.data
         self._chosen_tokens = data.pairing(indices, backend.world.device).mean_of_chosen(data.scored_lengths[indices])
         self._by_index = np.argsort(indices)
-        self.micro_batches = self._plan(data)
+        self.micro_batches = models.planning.plan(batched, indices, models.plans)
         self._prefetched: list[_Ready] = []
         self.kl: Tensor | None = None  # after `run`, KTO's KL estimate for each of `indices`
 
@@ -76,13 +77,8 @@ class Pass:
 
     def metrics_by_example(self) -> list[dict[str, float]]:
         """Returns the metrics of each of `indices`. Every rank calls it, after a run with `by_example`."""
-        places = self._places(np.concatenate(self._scored))
+        places = self._places_on_device(np.concatenate(self._scored))
         return self._metrics.of_each_example(places, len(self._indices), self._backend.world.sum)
-
-    def _plan(self, data: ExampleDataset) -> list[MicroBatch]:
-        layouts = [plan.layout_for(data.lengths[self._indices]) for plan in self._models.plans]
-        ranks, has_experts = self._backend.world.data_size, bool(self._models.policy.plan.top_k)
-        return self._batched.batching.plan(self._indices, data.lengths, ranks, layouts, has_experts=has_experts)
 
     def _whole_pass(self, *, continues: bool = False) -> AbstractContextManager[None]:
         wrappers = [scorer.wrapper for scorer in self._models.scorers]
@@ -100,11 +96,21 @@ class Pass:
     def _make_ready(self, data: ExampleDataset, micro_batch: MicroBatch) -> _Ready:
         """The reference runs first, so that its activations are gone before the policy's are kept."""
         models, world = self._models, self._backend.world
-        batch = RankBatch(data, micro_batch, world, models.plans, may_pad=self._batched.batching.may_pad_rows)
-        return _Ready(batch, models.reference.scores(data, micro_batch, batch) if models.reference else None)
+        groups, group_sizes = self._groups(micro_batch) if models.balancing_weight else (None, None)
+        batch = RankBatch(data, micro_batch, world, models.plans, self._batched.planner.max_tokens, groups)
+        ref_logps = models.reference.scores(data, micro_batch, batch) if models.reference else None
+        return _Ready(batch, ref_logps, group_sizes)
+
+    def _groups(self, micro_batch: MicroBatch) -> tuple[RowGroups, Tensor]:
+        """Returns which of the recipe's micro-batches each row comes from, and the number of rows in each of those."""
+        world = self._backend.world
+        size = self._batched.planner.per_device * world.data_size
+        numbers, sizes = np.unique(self._places(np.concatenate(micro_batch)) // size, return_counts=True)
+        own = np.searchsorted(numbers, self._places(micro_batch[world.data_rank]) // size)
+        return RowGroups(own, len(numbers)), to_device(sizes, world.device)
 
     def _run_policy(self, ready: _Ready, micro_batch: MicroBatch, metrics: Metrics) -> None:
-        (batch, ref_logps), options, world = ready, self._options, self._backend.world
+        (batch, ref_logps, group_sizes), options, world = ready, self._options, self._backend.world
         balancing_weight = self._models.balancing_weight
         tokens, lengths, routing = self._models.policy(
             batch, trains=self._trains, statistics=True, collision=options.use_weighting, routing=balancing_weight > 0
@@ -116,11 +122,11 @@ class Pass:
             indices = np.concatenate(micro_batch)
             pairing = self._batched.data.pairing(indices, world.device)
             sums = sums.gathered(world.gather_parts, pairing, batch.counts, options.ld_alpha)
-        kl = None if self.kl is None else self.kl[self._places(indices)]
+        kl = None if self.kl is None else self.kl[self._places_on_device(indices)]
         losses = example_losses(sums, pairing, self._chosen_tokens, options, kl)
         total = losses.per_example.sum()
-        if routing:  # the micro-batch's term counts once for each of its examples
-            balancing = routing.balancing_loss(world.sum) * sum(batch.counts)
+        if routing and group_sizes is not None:  # a group's term counts once for each of its examples
+            balancing = (routing.balancing_losses(world.sum) * group_sizes).sum()
             total = total + balancing_weight * balancing
             metrics.add_balancing(balancing, len(batch.indices), balancing_weight)
         if self._trains:
@@ -131,24 +137,27 @@ class Pass:
     def _estimate_kl(self, mismatched: ExampleDataset, after_micro_batch: Callable[[int], None]) -> Tensor:
         """Returns KTO's reference point for each row: its group's mean log-ratio of mismatched answers, at least 0.
 
-        The batch size defines the groups, so `max_tokens_per_batch` does not change the result.
+        The batch size defines the groups, wherever the planner runs their rows.
         """
         world = self._backend.world
         logratios = torch.zeros(len(self._indices), device=world.device)
-        for micro_batch in self._plan(mismatched):
-            batch, ref_logps = self._make_ready(mismatched, micro_batch)
+        batched = self._batched._replace(data=mismatched)
+        for micro_batch in self._models.planning.plan(batched, self._indices, self._models.plans):
+            batch, ref_logps, _ = self._make_ready(mismatched, micro_batch)
             assert ref_logps is not None
             logps = self._models.policy(batch, trains=False).tokens.logps.sum(1)
-            logratios[self._places(batch.indices)] = batch.pairing.by_example(logps - ref_logps).sum(0)
+            logratios[self._places_on_device(batch.indices)] = batch.pairing.by_example(logps - ref_logps).sum(0)
             after_micro_batch(0)
         answers = mismatched.lengths.answer_counts[self._indices]
-        size = self._batched.kl_group or self._batched.batching.per_device * world.data_size
+        size = self._batched.kl_group or self._batched.planner.per_device * world.data_size
         groups = np.arange(len(answers)) // size
         counts, groups_here = (to_device(each, world.device) for each in (np.bincount(groups, answers), groups))
         totals = torch.zeros_like(counts).index_add(0, groups_here, world.sum(logratios).double())
         return (totals / counts).float().clamp(min=0)[groups_here]
 
-    def _places(self, indices: np.ndarray) -> Tensor:
+    def _places(self, indices: np.ndarray) -> np.ndarray:
         """Returns the position of each of `indices` among the indices of the whole pass."""
-        places = self._by_index[np.searchsorted(self._indices, indices, sorter=self._by_index)]
-        return to_device(places, self._backend.world.device)
+        return self._by_index[np.searchsorted(self._indices, indices, sorter=self._by_index)]
+
+    def _places_on_device(self, indices: np.ndarray) -> Tensor:
+        return to_device(self._places(indices), self._backend.world.device)

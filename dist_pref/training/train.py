@@ -192,7 +192,7 @@ def _load_models(run: _Run, data: TrainingData) -> Models:
     if isinstance(inputs.policy, InMemorySource) and inputs.trains_adapter:
         inputs = with_stored_base(inputs, checkpoint.folder.parent if checkpoint else None, run.backend.world)
     spec = policy_spec(run.config, inputs.sources, is_trained=True)
-    models = load_models(inputs, run.backend, spec, data.datasets)
+    models = load_models(inputs, run.backend, spec, data.datasets, checkpoint.identity.gpu_bytes if checkpoint else 0)
     if checkpoint:
         checkpoint.identity.check_models(models.fingerprint, models.reference_fingerprint)
     check_best_metric(data.eval_sets, run.config, balances_experts=models.balancing_weight > 0)
@@ -305,6 +305,7 @@ def _identity(run: _Run, data: TrainingData, schedule: _Schedule, models: Models
         tokens=asdict(policy.tokens),
         held_out=held_out_record(data.loader.held_out, data.split),
         launch=list(data.inputs.first_launch or (config.per_device_train_batch_size, processes)),
+        gpu_bytes=models.planning.gpu_bytes,
     )
 
 

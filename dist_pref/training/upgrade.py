@@ -42,6 +42,7 @@ def checkpoint_identity(run: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
         "evaluation": "",
         "tokens": {"untrained": []},
         "held_out": None,
+        "gpu_bytes": 0,
         "launch": [config["per_device_train_batch_size"], run["processes"]],
     }
     return {**missing, **run, "config": config}

@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from dist_pref.data.batch.plan import Batching
 
 from dist_pref.common.ragged import Ragged
 from dist_pref.data.batch.layout import lay_out
-from dist_pref.data.batch.plan import Batching
 from dist_pref.data.example import Example
 from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention.segments import Segments

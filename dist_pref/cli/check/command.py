@@ -13,7 +13,7 @@ from dist_pref.backends.base import Backend
 from dist_pref.cli.check.comparison import Comparison, Observed, Result
 from dist_pref.cli.check.oracle import Arithmetic
 from dist_pref.data.batch.device_batch import RankBatch
-from dist_pref.data.batch.plan import Batching
+from dist_pref.data.batch.planner import as_written
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.errors import UsageError
 from dist_pref.kernels.head.types import TokenScores
@@ -47,6 +47,7 @@ def _check(config: Config, backend: Backend, sources: Sources) -> list[Result]:
     # Plain SGD shows the gradient; dropout and a cached reference would leave nothing to compare.
     plain = {"optim": "sgd", "weight_decay": 0.0, "max_grad_norm": 0.0, "disable_dropout": True}
     short = {"per_device_train_batch_size": min(config.per_device_train_batch_size, _ROWS_PER_DEVICE)}
+    short["plan_steps"] = bool(config.max_tokens_per_batch)  # or the two micro-batches below would become one
     config = config.model_copy(update=plain | short | {"precompute_ref_log_probs": False, "router_aux_loss_coef": 0.0})
     backend.options = config
     training = TrainingData.read(config, sources, world)
@@ -120,8 +121,8 @@ def _token_scores(
 ) -> TokenScores:
     world, longest = backend.world, int(data.scored_lengths[indices].flat.max())
     parts = []
-    for micro_batch in Batching(size).plan(indices, data.lengths, world.data_size, []):
-        batch = RankBatch(data, micro_batch, world, [scorer.plan], may_pad=True)
+    for micro_batch in as_written(indices, size, world.data_size):
+        batch = RankBatch(data, micro_batch, world, [scorer.plan])
         scores = scorer(batch, trains=False, statistics=True, collision=True).tokens
         fields = torch.stack([field for field in scores if field is not None])
         padded = torch.nn.functional.pad(fields, (0, longest - fields.shape[-1]))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dist_pref.cli.check.oracle import Arithmetic, OracleModel
-from dist_pref.data.batch.plan import split
+from dist_pref.data.batch.steps import split
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.kernels.head.types import TokenScores
 from dist_pref.losses.objective import discounted_sums, example_losses, sum_answers

@@ -7,18 +7,18 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from dist_pref.backends.traits import Traits
 from dist_pref.cli.estimate.costs import Costs, link_gb_per_second
 from dist_pref.cli.options import GPUS, EstimateOptions
-from dist_pref.data.batch.plan import Layout, step_indices, steps_per_epoch, tokens_of
+from dist_pref.data.batch.shapes import Layout, Shapes
+from dist_pref.data.batch.steps import step_indices, steps_per_epoch
 from dist_pref.errors import UsageError
 from dist_pref.models.fuse.budget import GIB
 from dist_pref.models.load import LoadSpec
 from dist_pref.models.memory import Memory, MemoryModel
+from dist_pref.models.score.moe import asked_balancing_weight
 from dist_pref.models.sizes import Sizes
-from dist_pref.models.towers import remove_towers
 from dist_pref.training.config import Config
 from dist_pref.training.remedies import check_weights, remedies
 from dist_pref.training.setup.models import policy_spec
@@ -48,15 +48,17 @@ class Estimator:
         training = read_training_data(config)
         self._sources, self._data = training.inputs.sources, training.loader.sample(config.streaming_buffer_size)
         self._sizes: dict[bool, Sizes] = {}  # the policy's, by the value of `use_peft`
-        self._reference = _sizes_of(LoadSpec(self._sources.reference))
+        self._reference = Sizes.of_spec(LoadSpec(self._sources.reference))
 
     def estimate(self, config: Config) -> Estimate:
         costs, lengths = self._costs(config), self._data.lengths
         ranks = self._options.gpus // config.sequence_parallel_size
         per_step = config.per_device_train_batch_size * config.gradient_accumulation_steps * ranks
         epoch = steps_per_epoch(len(lengths), per_step)
-        total, batching = config.total_steps(epoch), config.train_batching
-        batching.check_fits(lengths, costs.layout)
+        total, planner = config.total_steps(epoch), config.planner(is_trained=True)
+        if asked_balancing_weight(self._sources.policy.config, config.router_aux_loss_coef):
+            planner = planner.with_balancing_loss()
+        planner.check_fits(lengths, costs.layout)
         steps = list(itertools.islice(step_indices(len(lengths), per_step, config.shuffle_seed), total))
 
         # The peak comes in a step with many tokens or with a long row, so only those and the timed steps are planned.
@@ -66,7 +68,7 @@ class Estimator:
             for number in np.argsort([measure(lengths.tokens[step]) for step in steps])[-_LARGEST_STEPS_TRIED:]
         }
         timed = range(min(total, epoch, _STEPS_TIMED))
-        plans = {number: batching.plan(steps[number], lengths, ranks, [costs.layout]) for number in {*largest, *timed}}
+        plans = {number: costs.plan(planner, steps[number], lengths, ranks) for number in {*largest, *timed}}
         parts = [(lengths[part], len(plan)) for plan in plans.values() for batch in plan for part in batch]
         loads = [costs.load(*each) for each in parts]
         memory = max(map(costs.memory.peak, loads), key=lambda each: each.total)
@@ -77,7 +79,7 @@ class Estimator:
             for runs in (config.needs_reference, config.needs_reference and (config.sync_ref_model or config.streaming))
         )
         seconds = first * min(total, epoch) + later * max(total - epoch, 0)
-        tokens = max(tokens_of(part, costs.layout) for part, _ in parts)
+        tokens = max(Shapes.of(part, costs.layout).tokens for part, _ in parts)
         has_room = memory.total + costs.memory.graph_bytes <= _USABLE * self._gpu.gib * GIB
         graphs = costs.memory.graph_bytes if has_room and any(map(costs.is_graphed, loads)) else 0
         return Estimate(costs.memory.traits.name, memory, least, graphs, tokens, total, first, seconds)
@@ -141,7 +143,7 @@ class Estimator:
         check_weights(config, traits, sources.policy)
         spec = policy_spec(config, sources, is_trained=True)
         if config.use_peft not in self._sizes:
-            self._sizes[config.use_peft] = _sizes_of(spec)
+            self._sizes[config.use_peft] = Sizes.of_spec(spec)
         layout: Layout = "padded" if config.layout == "padded" else "shared_prompt"
         if sources.policy.config.is_encoder_decoder:
             layout = "encoder_decoder"
@@ -150,7 +152,7 @@ class Estimator:
             config, traits, self._sizes[config.use_peft], self._reference if holds_reference else None, gpu_bytes,
             is_quantised=config.load_in_4bit or sources.policy.is_quantised, shares_prompts=layout == "shared_prompt",
         )  # fmt: skip
-        return Costs(memory, self._gpu, layout)
+        return Costs(memory, self._gpu, layout, self._data.with_images)
 
     def _assumptions(self, backend: str) -> Iterator[str]:
         config, gpu = self._config, self._gpu
@@ -179,17 +181,6 @@ def _as_flag(value: Any) -> str:
 
 def _joined(changes: list[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for keys in changes for key, value in keys.items()}
-
-
-def _sizes_of(spec: LoadSpec) -> Sizes:
-    """Builds the model without weights, with any adapter, and counts it."""
-    with torch.device("meta"):
-        model = spec.source.skeleton()
-        model.tie_weights()  # a skeleton's tied weights start out as separate tensors
-        root, _ = spec.assemble(model, has_weights=False)
-    if spec.source.sets_towers_aside:
-        remove_towers(model)
-    return Sizes.of(root, model)
 
 
 def _describe(estimate: Estimate) -> Iterator[str]:

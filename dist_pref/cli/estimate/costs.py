@@ -1,14 +1,17 @@
 """Predicts the time of a run's steps. docs/benchmarks.md compares it with measurements."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from dist_pref.cli.options import Gpu
-from dist_pref.data.batch.plan import Layout, MicroBatch, tokens_of
+from dist_pref.data.batch.planner import MicroBatch, Planner, PlannerCosts
+from dist_pref.data.batch.shapes import Layout, Shapes, attended_keys
 from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention.dispatch import MAX_SHORT
 from dist_pref.models.memory import Load, MemoryModel
+from dist_pref.training.planning import costs_of
 
 # The fraction of the GPU's matmul rate that each kind of work reaches. A layer's rate includes its elementwise work,
 # the experts' their routing, and a recurrent layer's its scan.
@@ -24,19 +27,29 @@ class Costs:
     memory: MemoryModel
     gpu: Gpu
     layout: Layout
+    with_images: bool
+
+    def plan(self, planner: Planner, rows: np.ndarray, lengths: Lengths, ranks: int) -> list[MicroBatch]:
+        return planner.plan(rows, lengths, ranks, self.layout, self._planner_costs, images=self.with_images)
+
+    @cached_property
+    def _planner_costs(self) -> PlannerCosts:
+        sizes = self.memory.policy
+        is_fused = len(sizes.fused_layers(1)) == len(sizes.layers) and self.layout == "shared_prompt"
+        return costs_of(self.memory) if is_fused and not self.with_images else PlannerCosts()
 
     def load(self, lengths: Lengths, micro_batches: int) -> Load:
         """Returns each rank's load, when its sequence group runs rows of `lengths` as one of `micro_batches`."""
         group = self.memory.traits.options.sequence_parallel_size
         is_long = lengths.longest_sequences.max(initial=0) > MAX_SHORT
         uses_cudnn = is_long and self.gpu.capability >= 9 and self._is_packed_in_16_bits
-        tokens, scored = tokens_of(lengths, self.layout) / group, lengths.answer_tokens.sum() / group
+        tokens, scored = Shapes.of(lengths, self.layout).tokens / group, lengths.answer_tokens.sum() / group
         return Load(tokens, scored, uses_cudnn, accumulates=micro_batches > 1)
 
     def is_graphed(self, load: Load) -> bool:
         """Graphs also need our attention kernel, which a run tries on its GPU, and rows of lengths that recur."""
         has_kernel = self.gpu.capability == 9 and self._is_packed_in_16_bits
-        return has_kernel and self.memory.traits.options.max_tokens_per_batch is None and self.memory.is_graphed(load)
+        return has_kernel and self.memory.is_graphed(load)
 
     def seconds(self, step: list[MicroBatch], lengths: Lengths, *, runs_reference: bool) -> float:
         """Returns the time of a step, in which each micro-batch takes as long as its slowest rank."""
@@ -71,13 +84,7 @@ class Costs:
 
     def _attended_keys(self, lengths: Lengths) -> float:
         """Returns one rank's share of the pairs of a query and a key, summed over the layers."""
-        prompts, answers = lengths.prompts.astype(float), lengths.answers.flat.astype(float)
-        copies = 1 if self.layout == "shared_prompt" else lengths.answer_counts
-        attended = sum(
-            (copies * prompts * np.minimum(prompts / 2, window)).sum()
-            + (answers * np.minimum(prompts[lengths.answers.owners] + answers / 2, window)).sum()
-            for window in self.memory.policy.windows
-        )
+        attended = attended_keys(lengths, self.memory.policy.windows, self.layout).sum()
         return attended / self.memory.traits.options.sequence_parallel_size
 
     @property

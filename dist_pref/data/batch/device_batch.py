@@ -1,7 +1,7 @@
 """A rank's part of a micro-batch, on its device. It is laid out and uploaded before its first forward starts."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dist_pref.common.host import to_device
 from dist_pref.data.batch.layout import HostBatch, ImagePositions, lay_out
-from dist_pref.data.batch.plan import Layout, MicroBatch
+from dist_pref.data.batch.planner import MicroBatch
+from dist_pref.data.batch.shapes import Layout
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.data.example import Example
 from dist_pref.data.lengths import Lengths
@@ -29,6 +30,13 @@ _MAX_NEEDED_FRACTION = 0.9
 _NEEDED_MULTIPLE = 128
 
 
+class RowGroups(NamedTuple):
+    """A planned micro-batch may hold several of the recipe's, and the experts' balancing loss is taken over each."""
+
+    of_rows: np.ndarray  # for each of this rank's rows, the number of its group, from 0
+    total: int  # the groups on all ranks
+
+
 class DeviceBatch:
     """One model's inputs on one rank.
 
@@ -42,20 +50,18 @@ class DeviceBatch:
         device: torch.device,
         attention: Mapping[AttentionKind, AttentionPlan] = {},
         sequence: SequenceGroup | None = None,
-        real_examples: int | None = None,
+        groups: RowGroups | None = None,
         mixers: Iterable[MixerKind] = (),
         pads_rows: bool = False,
     ) -> None:
-        """Examples past the first `real_examples` are dummies. `pads_rows` says that dummies round the length up."""
+        """Examples past those in `groups` are dummies. `pads_rows` says that dummies round the length up."""
         self.has_rounded_length = pads_rows and host.copies.size % _ROW_MULTIPLE == 0
         self.host, self.sequence = host, sequence or SequenceGroup()
         self.lengths = to_device(host.scored_lengths.flat, device)
         self.inputs: dict[str, Any] = {name: to_device(self._slice(rows), device) for name, rows in host.inputs.items()}
         for name, value in host.other_inputs.items():
             self.inputs[name] = value.to(device) if isinstance(value, Tensor) else value
-        # For each position, the number of real sequences that it is part of.
-        weights = host.copies if real_examples is None else host.copies * (host.owners < real_examples)
-        self.token_weights = to_device(self._slice(weights, "constant").ravel().astype(np.float32), device)
+        self._groups, self._device = groups, device
 
         rank, size = self.sequence.rank, self.sequence.size
         self.positions = -(-host.copies.size // size)
@@ -80,6 +86,17 @@ class DeviceBatch:
                 self.inputs["attention_mask"] = self.inputs["attention_mask"][None]
             self.attention = RowAttention(Segments.of(host.packed_lengths, device), attention)
             self.needed_positions = _needed_positions(sources, self.positions, device)
+
+    def token_weights(self) -> Tensor:
+        """[groups, positions]: the number of each group's sequences that a position is part of. A dummy is in none."""
+        host, examples = self.host, len(self.host.scored_lengths)
+        of_rows, count = self._groups or (np.zeros(examples, int), 1)
+        of_positions = np.pad(of_rows, (0, examples - len(of_rows)), constant_values=-1)[host.owners]
+        of_positions, copies = (
+            to_device(self._slice(np.broadcast_to(each, host.copies.shape), "constant").ravel(), self._device)
+            for each in (of_positions.astype(np.float32), host.copies.astype(np.float32))
+        )
+        return (of_positions == torch.arange(count, device=self._device)[:, None]) * copies
 
     def predictors(self, states: Tensor) -> Tensor:
         """Takes a state for each position, and returns the state that predicts each of `targets`."""
@@ -130,9 +147,17 @@ class RankBatch:
     """This rank's examples of a micro-batch, with a `DeviceBatch` for each of the models that will score them."""
 
     def __init__(
-        self, data: ExampleDataset, micro_batch: MicroBatch, world: World, plans: Sequence[BatchNeeds], *, may_pad: bool
+        self,
+        data: ExampleDataset,
+        micro_batch: MicroBatch,
+        world: World,
+        plans: Sequence[BatchNeeds],
+        max_tokens: int | None = None,
+        groups: RowGroups | None = None,
     ) -> None:
+        """Padding never takes a packed row past `max_tokens`. Without `groups`, all the rows make one group."""
         self.indices = micro_batch[world.data_rank]
+        groups = groups or RowGroups(np.zeros(len(self.indices), int), 1)
         self.counts = [len(indices) for indices in micro_batch]
         self.pairing = data.pairing(self.indices, world.device)
         self.answers = int(data.lengths.answers.counts[self.indices].sum())  # not counting those of dummies
@@ -155,14 +180,12 @@ class RankBatch:
         for plan in plans:
             layout, positions = plan.layout_for(lengths), plan.image_positions
             if (key := (layout, positions is None)) not in batches:
-                pads = may_pad and layout == "shared_prompt" and _pads_rows(world.device) and not data.with_images
+                pads = layout == "shared_prompt" and _pads_rows(world.device) and not data.with_images
                 if pads:
-                    host = lay_out(examples + _padding(examples), layout)
+                    host = lay_out(examples + _padding(examples, max_tokens), layout)
                 else:
                     host = lay_out(examples, layout, images, positions)
-                batches[key] = DeviceBatch(
-                    host, world.device, attention, world.sequence, len(self.indices), mixers, pads
-                )
+                batches[key] = DeviceBatch(host, world.device, attention, world.sequence, groups, mixers, pads)
             self._batches[id(plan)] = batches[key]
 
     def for_model(self, plan: BatchNeeds) -> DeviceBatch:
@@ -173,7 +196,7 @@ def _pads_rows(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _padding(examples: list[Example]) -> list[Example]:
+def _padding(examples: list[Example], max_tokens: int | None) -> list[Example]:
     """Dummy pairs that pad the packed row to a multiple of `_ROW_MULTIPLE`. Each has at least three tokens.
 
     They repeat the start of a real sequence, so their scores are finite whenever that sequence's are.
@@ -182,6 +205,8 @@ def _padding(examples: list[Example]) -> list[Example]:
     tokens, longest = int(lengths.tokens.sum()), examples[lengths.longest_sequences.argmax()]
     ids, missing = longest.prompt_ids + max(longest.answers, key=len), -(tokens + 3) % _ROW_MULTIPLE + 3
     if tokens % _ROW_MULTIPLE == 0 or tokens > _LONGEST_PADDED_ROW or len(ids) < 4:
+        return []
+    if max_tokens and tokens + missing > max_tokens:
         return []
     sizes = map(len, np.array_split(range(missing), -(-missing // (len(ids) + 1))))
     return [Example(ids[: size - 2], [[ids[size - 2]]] * 2) for size in sizes]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dist_pref.common.ragged import Ragged, offsets, ranges
-from dist_pref.data.batch.plan import Layout
+from dist_pref.data.batch.shapes import Layout
 from dist_pref.data.example import Example
 from dist_pref.data.lengths import Lengths
 from dist_pref.data.read.images import ImagePrompt, extend_over_answer, process

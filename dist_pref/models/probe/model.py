@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from dist_pref import private
 from dist_pref.data.batch.device_batch import DeviceBatch
 from dist_pref.data.batch.layout import lay_out
-from dist_pref.data.batch.plan import Layout
+from dist_pref.data.batch.shapes import Layout
 from dist_pref.data.example import Example
 from dist_pref.data.read.images import ImagePrompt, sequence_inputs
 from dist_pref.errors import UsageError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from dist_pref.data.batch.device_batch import DeviceBatch
 from dist_pref.errors import UsageError
@@ -19,26 +19,28 @@ logger = logging.getLogger(__name__)
 class Routing(NamedTuple):
     """The routers' choices, summed over tokens and layers. Unlike the loss itself, these sums add up over ranks."""
 
-    picks: Tensor  # [experts]: how often each was among a token's top k
-    probabilities: Tensor  # [experts]; only this has a gradient
-    tokens: Tensor
+    picks: Tensor  # [groups, experts]: how often each expert was among a token's top k
+    probabilities: Tensor  # [groups, experts]; only this has a gradient
+    tokens: Tensor  # [groups, 1]
 
-    def balancing_loss(self, sum_over_ranks: Callable[[Tensor], Tensor] = lambda own: own) -> Tensor:
-        """This rank's part of the loss of Switch Transformers: Fedus et al. 2021, arXiv:2101.03961."""
-        totals = sum_over_ranks(torch.cat([self.picks, self.tokens[None]]).detach())
-        picks, tokens = totals[:-1], totals[-1].clamp(min=1)
-        return len(picks) * (picks / tokens * self.probabilities / tokens).sum()
+    def balancing_losses(self, sum_over_ranks: Callable[[Tensor], Tensor] = lambda own: own) -> Tensor:
+        """This rank's part of each group's loss, as in Switch Transformers: Fedus et al. 2021, arXiv:2101.03961."""
+        totals = sum_over_ranks(torch.cat([self.picks, self.tokens], 1).detach())
+        picks, tokens = totals[:, :-1], totals[:, -1:].clamp(min=1)
+        return picks.shape[1] * (picks / tokens * self.probabilities / tokens).sum(1)
 
 
 def sum_routing(router_logits: Sequence[Tensor], batch: DeviceBatch, top_k: int) -> Routing:
-    weights, sums = batch.token_weights, []
+    weights, experts = batch.token_weights(), router_logits[0].shape[-1]
+    picked, probabilities = weights.new_zeros(2, batch.positions, experts).unbind()
     for logits in router_logits:
-        probabilities = logits.flatten(0, -2).softmax(-1)
-        picked = torch.zeros_like(probabilities, dtype=torch.float32).scatter_(1, probabilities.topk(top_k).indices, 1)
-        parts = (picked, probabilities.float(), torch.ones_like(picked))
-        sums.append(torch.stack([(part * weights[:, None]).sum(0) for part in parts]))
-    picks, probabilities, tokens = batch.sequence.sum_parts(torch.stack(sums).sum(0))
-    return Routing(picks, probabilities, tokens[0])
+        of_layer = logits.flatten(0, -2).softmax(-1)
+        picked = picked.scatter_add(1, of_layer.topk(top_k).indices, weights.new_ones(batch.positions, top_k))
+        probabilities = probabilities + of_layer
+    by_position = torch.cat([picked, probabilities, torch.full_like(picked[:, :1], len(router_logits))], 1)
+    # In float64, so that neither autocast nor TF32 rounds the counts.
+    sums = (weights.double() @ by_position.double()).float()
+    return Routing(*batch.sequence.sum_parts(sums).split([experts, experts, 1], 1))
 
 
 @contextmanager
@@ -84,14 +86,18 @@ def find_top_k(model: PreTrainedModel, batch: DeviceBatch) -> int | None:
     # The model's own sums may round in 16 bits. A k that is off by one would change the loss by 1 / k.
     tolerance = 2e-3 if logits[0].dtype == torch.float32 else 2e-2
     for top_k in range(1, logits[0].shape[-1] + 1):
-        if torch.isclose(sum_routing(logits, batch, top_k).balancing_loss(), own.float(), rtol=tolerance):
+        if torch.isclose(sum_routing(logits, batch, top_k).balancing_losses()[0], own.float(), rtol=tolerance):
             return top_k
     return None
 
 
+def asked_balancing_weight(config: PreTrainedConfig, asked: float | None) -> float:
+    return getattr(config.get_text_config(), "router_aux_loss_coef", 0) if asked is None else asked
+
+
 def balancing_weight(model: PreTrainedModel, top_k: int | None, asked: float | None) -> float:
     """The weight of the experts' balancing loss: `asked`, or else the model's own."""
-    weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0) if asked is None else asked
+    weight = asked_balancing_weight(model.config, asked)
     if weight and top_k:
         logger.info("The experts' balancing loss counts %g times.", weight)
         return weight

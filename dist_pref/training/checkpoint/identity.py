@@ -49,6 +49,7 @@ class RunIdentity:
     # The hashes of the held-out prompts, in hexadecimal. None if the run holds rows out one by one, and not by prompt.
     held_out: str | None
     launch: list[int]  # the run's first `Launch`
+    gpu_bytes: int  # the memory of each GPU that the steps are planned for, or 0
 
     def split(self, config: Config) -> Split | None:
         """Returns the rows that this run held out, or None if `config` asks for another number of them."""

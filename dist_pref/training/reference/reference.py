@@ -13,7 +13,8 @@ from torch import Tensor
 from dist_pref.backends.base import Backend
 from dist_pref.common.host import collect_garbage
 from dist_pref.data.batch.device_batch import RankBatch
-from dist_pref.data.batch.plan import MicroBatch, epoch_order
+from dist_pref.data.batch.planner import MicroBatch
+from dist_pref.data.batch.steps import epoch_order
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.errors import UsageError, as_usage_error
 from dist_pref.losses.objective import discounted_sums
@@ -22,6 +23,7 @@ from dist_pref.training import upgrade
 from dist_pref.training.checkpoint.folders import explaining_writes
 from dist_pref.training.config import Config
 from dist_pref.training.output.reporting import progress_bar
+from dist_pref.training.planning import Planning
 from dist_pref.training.reference.cache import CachedScores
 from dist_pref.training.reference.store import VERSION, ScoreStore
 from dist_pref.training.setup.data import BatchedData
@@ -82,30 +84,28 @@ class Reference:
         self.scorer = None
         collect_garbage(self._world.device)
 
-    def precompute(self, datasets: Iterable[BatchedData]) -> None:
+    def precompute(self, datasets: Iterable[BatchedData], planning: Planning) -> None:
         """Scores all the data now, or reads its scores from `ref_cache_dir`. The model can then be freed."""
         assert self.scorer
         for part in (part for batched in datasets for part in batched.parts):
             store = self._stores[part.data.digest] = ScoreStore(part.data, self._world, self._config.ld_alpha)
             cached = CachedScores(self._config, self.scorer, self.fingerprint, part.data.digest, store)
             if not cached.load():
-                self._score_all(part)
+                self._score_all(part, planning)
                 if not store.gathered().isfinite().all():
                     raise UsageError(
                         "Some of the reference's log-probs are not finite; use bf16 or float32 in place of fp16."
                     )
                 cached.save()
 
-    def _score_all(self, batched: BatchedData) -> None:
+    def _score_all(self, batched: BatchedData, planning: Planning) -> None:
         assert self.scorer
-        data, batching, plan = batched.data, batched.batching, self.scorer.plan
+        data, plans = batched.data, [self.scorer.plan]
         if size := self._config.precompute_ref_batch_size:
-            batching = replace(batching, per_device=size, accumulation=1)
-        order, layouts = epoch_order(len(data), batched.seed, 0), [plan.layout_for(data.lengths)]
-        micro_batches = batching.plan(order, data.lengths, self._world.data_size, layouts, has_experts=bool(plan.top_k))
+            batched = batched._replace(planner=replace(batched.planner, per_device=size, accumulation=1))
         with progress_bar("Reference", len(data), "row", self._config) as progress:
-            for micro_batch in micro_batches:
-                batch = RankBatch(data, micro_batch, self._world, [plan], may_pad=batching.may_pad_rows)
+            for micro_batch in planning.plan(batched, epoch_order(len(data), batched.seed, 0), plans):
+                batch = RankBatch(data, micro_batch, self._world, plans, batched.planner.max_tokens)
                 self.scores(data, micro_batch, batch)
                 progress.update(sum(batch.counts))
 

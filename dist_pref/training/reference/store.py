@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dist_pref.common.host import to_device
 from dist_pref.common.ragged import Ragged
-from dist_pref.data.batch.plan import MicroBatch
+from dist_pref.data.batch.planner import MicroBatch
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.parallel.world import World
 from dist_pref.training import upgrade

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_pref.data.batch.plan import Batching
+from dist_pref.data.batch.planner import Planner
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.data.options import DatasetEntry
 from dist_pref.data.read.columns import Columns
@@ -42,7 +42,8 @@ class BatchedData(NamedTuple):
 
     data: ExampleDataset
     seed: int | None
-    batching: Batching
+    planner: Planner
+    is_trained: bool
     mismatched: ExampleDataset | None = None  # prompts with other rows' answers, for KTO's KL estimate
     kl_group: int | None = None  # how many rows share a KL estimate, if that is not one micro-batch
 

@@ -120,14 +120,15 @@ class Inputs:
     def batched(self, data: ExampleDataset, *, is_trained: bool) -> BatchedData:
         """Adds the order and batching that the config asks for. Refuses data that the loss cannot use."""
         config, first = self.config, self.first_launch
-        seed, batching = (config.shuffle_seed, config.train_batching) if is_trained else (None, config.eval_batching)
+        seed, planner = config.shuffle_seed if is_trained else None, config.planner(is_trained=is_trained)
         check_loss_fits(data, config)
         if not config.needs_kl:
-            return BatchedData(data, seed, batching)
+            return BatchedData(data, seed, planner, is_trained)
         limit = None if self.policy.config.is_encoder_decoder else self.max_length
         per_device = first.per_device if first else config.per_device_train_batch_size
-        kl_group = (per_device if is_trained else batching.per_device) * first.processes if first else None
-        return BatchedData(data, seed, batching, MismatchedDataset(data, seed, max(per_device, 2), limit), kl_group)
+        kl_group = (per_device if is_trained else planner.per_device) * first.processes if first else None
+        mismatched = MismatchedDataset(data, seed, max(per_device, 2), limit)
+        return BatchedData(data, seed, planner, is_trained, mismatched, kl_group)
 
     def checked(self, data: ExampleDataset) -> ExampleDataset:
         """Refuses examples that the models cannot take."""

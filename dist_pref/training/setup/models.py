@@ -28,6 +28,7 @@ from dist_pref.parallel.broadcast import ParameterEntry
 from dist_pref.parallel.world import World
 from dist_pref.training.config import Config
 from dist_pref.training.output.manifest import Manifest
+from dist_pref.training.planning import Planning, agreed_gpu_bytes
 from dist_pref.training.reference.reference import Reference
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.inputs import Inputs
@@ -49,6 +50,7 @@ class Models:
     shell: Shell | None  # on rank 0, if the policy is trained
     balancing_weight: float  # of the experts' balancing loss, or 0
     were_probed_with_images: bool
+    planning: Planning
 
     @property
     def reference_fingerprint(self) -> str:
@@ -87,9 +89,12 @@ def policy_spec(config: Config, sources: Sources, *, is_trained: bool) -> LoadSp
     return LoadSpec(source, adapter, with_frozen_copy=copies, is_trained=is_trained, seed=config.seed)
 
 
-def load_models(inputs: Inputs, backend: Backend, spec: LoadSpec, datasets: Sequence[BatchedData]) -> Models:
-    """`datasets` are all that the models will score, the training data first."""
-    config, loader = inputs.config, _Loader(inputs, backend, datasets, _image_prompts(datasets, inputs.config))
+def load_models(
+    inputs: Inputs, backend: Backend, spec: LoadSpec, datasets: Sequence[BatchedData], gpu_bytes: int = 0
+) -> Models:
+    """`datasets` are all that the models will score, the training data first. A resumed run gives its `gpu_bytes`."""
+    config, planning = inputs.config, Planning(inputs, spec, backend, agreed_gpu_bytes(backend.world, gpu_bytes))
+    loader = _Loader(inputs, backend, datasets, _image_prompts(datasets, config), planning)
     base, reference, reference_parameters = None, None, list[ParameterEntry]()
 
     # A separate reference comes first. If its scores are precomputed, it is gone before the policy takes any memory.
@@ -127,6 +132,7 @@ def load_models(inputs: Inputs, backend: Backend, spec: LoadSpec, datasets: Sequ
         shell=policy.shell,
         balancing_weight=weight,
         were_probed_with_images=bool(loader.image_prompts),
+        planning=planning,
     )
 
 
@@ -136,6 +142,7 @@ class _Loader:
     backend: Backend
     datasets: Sequence[BatchedData]
     image_prompts: ImagePrompts
+    planning: Planning
 
     def load(self, spec: LoadSpec) -> LoadedModel:
         base = load_on_all(spec, self.backend)
@@ -170,7 +177,7 @@ class _Loader:
 
     def precompute_if_asked(self, reference: Reference) -> None:
         if self.inputs.config.precompute_ref_log_probs:
-            reference.precompute(self.datasets)
+            reference.precompute(self.datasets, self.planning)
             reference.free_model()
             torch.cuda.empty_cache()
 
@@ -304,4 +311,4 @@ def _check_settings_fit(plan: ExecutionPlan, config: Config, datasets: Sequence[
             if is_asked:
                 raise UsageError(f"{plan.name}'s head cannot be fused: {why_unfused}. {key} needs that; remove it.")
     for part in parts:
-        part.batching.check_fits(part.data.lengths, plan.layout_for(part.data.lengths))
+        part.planner.check_fits(part.data.lengths, plan.layout_for(part.data.lengths))

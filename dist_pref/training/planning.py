@@ -1,0 +1,143 @@
+"""Tells the step's planner what a run's models cost, and how many tokens fit on its GPUs."""
+
+import bisect
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from dist_pref.backends.base import Backend
+from dist_pref.data.batch.planner import Capacity, MicroBatch, PlannerCosts
+from dist_pref.data.batch.shapes import Layout, Shapes
+from dist_pref.models.load import LoadSpec
+from dist_pref.models.memory import Load, MemoryModel
+from dist_pref.models.plan import ExecutionPlan
+from dist_pref.models.score.moe import asked_balancing_weight
+from dist_pref.models.sizes import Sizes
+from dist_pref.parallel.world import World
+from dist_pref.training.setup.data import BatchedData
+from dist_pref.training.setup.inputs import Inputs
+
+logger = logging.getLogger(__name__)
+
+# A micro-batch with more tokens than this on one GPU is no faster. On the CPU nothing measures the memory.
+_MOST_TOKENS, _CPU_TOKENS = 32768, 2048
+# The planner fills no more of a GPU than this fraction, which leaves room for the prediction's error.
+_FILLED = 0.85
+# A layer's pass takes the host as long to launch as a fast GPU needs for this many multiply-adds.
+_LAUNCH_MULTIPLY_ADDS = 2.7e11
+# Attention does its multiply-adds at about this fraction of the matmuls' rate.
+_ATTENTION_RATE = 0.5
+# A round of gathers and reductions takes about as long as this many tokens, whatever the model's size.
+_SHARDED_ROUND_TOKENS = 2048
+# A resumed run keeps its plans if its GPUs have at least this fraction of the memory that it began with.
+_SAME_MEMORY = 0.97
+
+
+def costs_of(memory: MemoryModel) -> PlannerCosts:
+    """For a model whose layers and head are fused, so that `memory` predicts it well."""
+    sizes, traits = memory.policy, memory.traits
+    group, layers = traits.options.sequence_parallel_size, len(sizes.layers)
+    per_token = sizes.active_dense + sizes.active_in_experts + sizes.active_recurrent
+
+    def most_tokens(holds: Callable[[Load], bool], *, accumulates: bool = True) -> int:
+        """The most tokens of a sequence group for which `holds` is true."""
+        fails = lambda tokens: not holds(Load(tokens, tokens, uses_cudnn=False, accumulates=accumulates))  # noqa: E731
+        return group * bisect.bisect_left(range(1, _MOST_TOKENS + 1), True, key=fails)
+
+    def keeps_all(load: Load) -> bool:
+        return memory.kept_layers(load)[0] == layers
+
+    return PlannerCosts(
+        capacity=Capacity(
+            tokens=most_tokens(lambda load: memory.peak(load, least=True).total <= _FILLED * memory.gpu_bytes),
+            kept_alone=most_tokens(keeps_all, accumulates=False),
+            kept=most_tokens(keeps_all),
+        ),
+        scored_token=sizes.head / per_token,
+        attended_key=2 * sizes.attention_width * len(sizes.windows) / per_token / _ATTENTION_RATE,
+        windows=tuple(sizes.windows),
+        launch=group * _LAUNCH_MULTIPLY_ADDS * layers / per_token * traits.launch_slowdown,
+        micro_batch=group
+        * (PlannerCosts().micro_batch + (_SHARDED_ROUND_TOKENS if traits.sends_each_micro_batch else 0)),
+    )
+
+
+def agreed_gpu_bytes(world: World, earlier: int = 0) -> int:
+    """Returns the memory that every rank has for a run, before its models load. `earlier` is a resumed run's value."""
+    if (device := world.device).type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    ours = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    least = min(world.gather_objects(int(ours - torch.cuda.memory_allocated(device))))
+    return earlier if 0 < _SAME_MEMORY * earlier <= least else least
+
+
+class Planning:
+    """Plans all of a run's passes: its steps, its evaluations, and the precomputing of the reference's scores."""
+
+    def __init__(self, inputs: Inputs, spec: LoadSpec, backend: Backend, gpu_bytes: int) -> None:
+        """`spec` is the policy's."""
+        self._inputs, self._spec, self._traits, self._ranks = inputs, spec, backend.traits, backend.world.data_size
+        self.gpu_bytes = gpu_bytes
+
+    def plan(self, batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> list[MicroBatch]:
+        """Plans the rows at `indices` for the models that have these `plans`. The first is the one that matters."""
+        data, planner, config = batched.data, batched.planner, self._inputs.config
+        balances = plans[0].top_k and asked_balancing_weight(self._inputs.policy.config, config.router_aux_loss_coef)
+        if balances:
+            planner = planner.with_balancing_loss()
+        layout, costs = _layout(batched, indices, plans), self.costs(batched, indices, plans)
+        return planner.plan(indices, data.lengths, self._ranks, layout, costs, images=data.with_images)
+
+    def costs(self, batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> PlannerCosts:
+        inputs, is_text = self._inputs, not batched.data.with_images
+        is_fused = all(plan.is_all_fused for plan in plans) and _layout(batched, indices, plans) == "shared_prompt"
+        is_one_kind = type(inputs.policy.config) is type(inputs.reference.config)
+        if not (batched.planner.regroups and is_fused and is_text and is_one_kind):
+            return PlannerCosts()
+        costs = self._costs_of_fused
+        assert costs.capacity
+        # Nothing is kept for backward without gradients, so nothing is recomputed.
+        return costs if batched.is_trained else costs._replace(capacity=Capacity(costs.capacity.tokens))
+
+    def log(self, batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> None:
+        """Says how one step is planned."""
+        if not batched.planner.regroups:
+            return
+        planned, costs = self.plan(batched, indices, plans), self.costs(batched, indices, plans)
+        shapes = Shapes.of(batched.data.lengths, _layout(batched, indices, plans))
+        limit = "Its memory cannot be predicted, so no micro-batch is larger than the recipe's largest"
+        if capacity := costs.capacity:
+            limit = f"A rank has room for {capacity.tokens:,} tokens"
+            if capacity.kept < capacity.tokens:
+                limit += f", and for {capacity.kept:,} without recomputing"
+        logger.info(
+            "Step plan: this step's %d rows run in %d micro-batch%s of up to %s tokens a rank; the recipe has %d. %s.",
+            len(indices), len(planned), "" if len(planned) == 1 else "es",
+            f"{max(shapes.take(part).tokens for batch in planned for part in batch):,}",
+            math.ceil(len(indices) / (batched.planner.per_device * self._ranks)), limit,
+        )  # fmt: skip
+
+    @cached_property
+    def _costs_of_fused(self) -> PlannerCosts:
+        inputs, config = self._inputs, self._inputs.config
+        policy = Sizes.of_spec(self._spec)
+        # A named reference may be the larger model, so it counts even if it is freed after precomputing.
+        has_reference = config.needs_reference and bool(config.ref_model_name_or_path)
+        has_reference |= self._spec.is_trained and inputs.sources.holds_reference(config)
+        reference = Sizes.of_spec(LoadSpec(inputs.reference)) if has_reference else None
+        memory = MemoryModel(
+            config, self._traits, policy, reference, self.gpu_bytes, inputs.policy.is_quantised, shares_prompts=True
+        )
+        costs = costs_of(memory)
+        return costs if self.gpu_bytes else costs._replace(capacity=Capacity(_CPU_TOKENS))
+
+
+def _layout(batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> Layout:
+    """If one model needs padding, the step is planned for that."""
+    layouts = [plan.layout_for(batched.data.lengths[indices]) for plan in plans]
+    return next((each for each in layouts if each != "shared_prompt"), "shared_prompt")
