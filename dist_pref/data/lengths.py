@@ -29,6 +29,10 @@ class Lengths:
     def __getitem__(self, rows: Rows) -> "Lengths":
         return Lengths(self.prompts[rows], self.answers[rows])
 
+    def only(self, is_kept: np.ndarray) -> "Lengths":
+        """The same examples, in which each answer that is not kept is absent."""
+        return Lengths(self.prompts, Ragged(self.answers.flat * is_kept, self.answers.counts))
+
     @cached_property
     def answer_counts(self) -> np.ndarray:
         """The number of answers, not counting an absent one."""

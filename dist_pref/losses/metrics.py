@@ -38,8 +38,11 @@ class Metrics:
         self._balancing_weight = 0.0
 
     @torch.no_grad()
-    def add(self, losses: Losses, kl: Tensor | None = None) -> None:
-        """Adds a micro-batch. A side that a pair lacks adds 0 to every sum, and is not counted."""
+    def add(self, losses: Losses, kl: Tensor | None = None, share: float = 1.0) -> None:
+        """Adds a micro-batch. If several ranks add the same rows, each gives its `share` of them.
+
+        A side that a pair lacks adds 0 to every sum, and is not counted.
+        """
         values, pairing, pairs, sums = losses
         (chosen, rejected), (has_chosen, has_rejected) = self._rewards(pairs), pairing.is_present
         has_both = has_chosen * has_rejected
@@ -77,7 +80,9 @@ class Metrics:
         if self._examples is not None:
             self._examples.append(torch.cat([by_example, torch.stack(list(map(pairing.mean_by_example, by_pair)))]))
         by_pair = by_pair * pairing.weights
-        self._totals = self._totals + torch.cat([each.sum(1, dtype=torch.float64) for each in (by_example, by_pair)])
+        self._totals = torch.add(
+            self._totals, torch.cat([each.sum(1, dtype=torch.float64) for each in (by_example, by_pair)]), alpha=share
+        )
 
     def add_balancing(self, part: Tensor, examples: int, weight: float) -> None:
         """`part` is this rank's share of the experts' balancing loss, and `examples` counts this rank's examples."""

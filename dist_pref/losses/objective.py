@@ -29,6 +29,17 @@ class AnswerSums(NamedTuple):
     top1_hits: Tensor
     log_collision: Tensor
 
+    def joined(self, sum_over_ranks: Callable[[Tensor], Tensor], places: Tensor, answers: int) -> "AnswerSums":
+        """The sums of all a micro-batch's `answers`, where a row's answers may have run on different ranks.
+
+        `places` gives each of this rank's answers its index, or `answers` if it ran elsewhere. Only this rank's own
+        answers have a gradient. It cannot serve `ld_alpha`.
+        """
+        fields = torch.stack(self)
+        own = fields.new_zeros(len(fields), answers + 1).index_add(1, places, fields)[:, :answers]
+        others = sum_over_ranks(own.detach().clone(memory_format=torch.contiguous_format)) - own.detach()
+        return AnswerSums(*(own + others))
+
     def gathered(
         self, gather: Callable[[Tensor, list[int]], Tensor], whole: Pairing, counts: list[int], ld_alpha: float | None
     ) -> "AnswerSums":

@@ -314,6 +314,7 @@ class Config(
             max_tokens=self.max_tokens_per_batch,
             splits_long=self.max_length == "auto",
             groups="alone" if self.couples_pairs else "none",
+            splits_pairs=is_trained and self.ld_alpha is None and not self.needs_kl,
         )
 
     @property

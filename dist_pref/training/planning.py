@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from dist_pref.backends.base import Backend
-from dist_pref.data.batch.planner import Capacity, MicroBatch, PlannerCosts
+from dist_pref.data.batch.micro_batch import MicroBatch
+from dist_pref.data.batch.planner import Capacity, PlannerCosts
 from dist_pref.data.batch.shapes import Layout, Shapes
 from dist_pref.models.load import LoadSpec
 from dist_pref.models.memory import Load, MemoryModel
@@ -109,7 +110,8 @@ class Planning:
         if not batched.planner.regroups:
             return
         planned, costs = self.plan(batched, indices, plans), self.costs(batched, indices, plans)
-        shapes = Shapes.of(batched.data.lengths, _layout(batched, indices, plans))
+        lengths, layout = batched.data.lengths, _layout(batched, indices, plans)
+        parts = (batch.lengths_on(rank, lengths) for batch in planned for rank in range(self._ranks))
         limit = "Its memory cannot be predicted, so no micro-batch is larger than the recipe's largest"
         if capacity := costs.capacity:
             limit = f"A rank has room for {capacity.tokens:,} tokens"
@@ -118,7 +120,7 @@ class Planning:
         logger.info(
             "Step plan: this step's %d rows run in %d micro-batch%s of up to %s tokens a rank; the recipe has %d. %s.",
             len(indices), len(planned), "" if len(planned) == 1 else "es",
-            f"{max(shapes.take(part).tokens for batch in planned for part in batch):,}",
+            f"{max(Shapes.of(part, layout).tokens for part in parts):,}",
             math.ceil(len(indices) / (batched.planner.per_device * self._ranks)), limit,
         )  # fmt: skip
 
@@ -134,7 +136,7 @@ class Planning:
             config, self._traits, policy, reference, self.gpu_bytes, inputs.policy.is_quantised, shares_prompts=True
         )
         costs = costs_of(memory)
-        return costs if self.gpu_bytes else costs._replace(capacity=Capacity(_CPU_TOKENS))
+        return costs if self.gpu_bytes else costs._replace(capacity=Capacity(_CPU_TOKENS), launch=0)
 
 
 def _layout(batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> Layout:

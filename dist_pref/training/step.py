@@ -12,7 +12,7 @@ from torch import Tensor
 from dist_pref.backends.base import Backend
 from dist_pref.common.host import Pending, to_device
 from dist_pref.data.batch.device_batch import RankBatch, RowGroups
-from dist_pref.data.batch.planner import MicroBatch
+from dist_pref.data.batch.micro_batch import MicroBatch, busy_share
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import example_losses, sum_answers
@@ -72,8 +72,9 @@ class Pass:
                 with backend.micro_batch(is_last=is_last) if self._trains else nullcontext():
                     ready = self._prefetched.pop() if self._prefetched else self._make_ready(data, micro_batch)
                     self._run_policy(ready, micro_batch, metrics)
-                after_micro_batch(sum(map(len, micro_batch)))
-        return metrics.means(backend.world.sum)
+                after_micro_batch(len(micro_batch.rows))
+        means, busy = metrics.means(backend.world.sum), busy_share(self.micro_batches) if self._trains else None
+        return means if busy is None else lambda: means() | {"busy_share": busy}
 
     def metrics_by_example(self) -> list[dict[str, float]]:
         """Returns the metrics of each of `indices`. Every rank calls it, after a run with `by_example`."""
@@ -90,7 +91,7 @@ class Pass:
         budget, lengths = self._models.policy.budget, data.lengths[self._indices]
         if not budget or data.with_images or any(plan.why_padded(lengths) for plan in self._models.plans):
             return math.inf
-        tokens = max(data.lengths.tokens[own].sum() for micro_batch in self.micro_batches for own in micro_batch)
+        tokens = max(batch.most_tokens(data.lengths) for batch in self.micro_batches)
         return budget.most_bytes(tokens // self._backend.world.sequence.size)
 
     def _make_ready(self, data: ExampleDataset, micro_batch: MicroBatch) -> _Ready:
@@ -105,8 +106,8 @@ class Pass:
         """Returns which of the recipe's micro-batches each row comes from, and the number of rows in each of those."""
         world = self._backend.world
         size = self._batched.planner.per_device * world.data_size
-        numbers, sizes = np.unique(self._places(np.concatenate(micro_batch)) // size, return_counts=True)
-        own = np.searchsorted(numbers, self._places(micro_batch[world.data_rank]) // size)
+        numbers, sizes = np.unique(self._places(micro_batch.rows) // size, return_counts=True)
+        own = np.searchsorted(numbers, self._places(micro_batch.parts[world.data_rank]) // size)
         return RowGroups(own, len(numbers)), to_device(sizes, world.device)
 
     def _run_policy(self, ready: _Ready, micro_batch: MicroBatch, metrics: Metrics) -> None:
@@ -117,10 +118,13 @@ class Pass:
         )
         indices, pairing = batch.indices, batch.pairing
         sums = sum_answers(tokens, ref_logps, lengths, pairing, options)
-        if options.couples_pairs:
-            # Every rank then has the loss of the whole micro-batch, and the gradient of its own examples.
-            indices = np.concatenate(micro_batch)
-            pairing = self._batched.data.pairing(indices, world.device)
+        if options.couples_pairs or micro_batch.sides:
+            # Every rank then has the loss of the whole micro-batch, and the gradient of the answers that it ran.
+            indices, pairing = micro_batch.rows, self._batched.data.pairing(micro_batch.rows, world.device)
+        if micro_batch.sides:
+            places = to_device(micro_batch.answer_places(world.data_rank), world.device)
+            sums = sums.joined(world.sum, places, 2 * len(indices))
+        elif options.couples_pairs:
             sums = sums.gathered(world.gather_parts, pairing, batch.counts, options.ld_alpha)
         kl = None if self.kl is None else self.kl[self._places_on_device(indices)]
         losses = example_losses(sums, pairing, self._chosen_tokens, options, kl)
@@ -131,7 +135,7 @@ class Pass:
             metrics.add_balancing(balancing, len(batch.indices), balancing_weight)
         if self._trains:
             self._backend.backward(total * (world.data_size / len(self._indices)))  # backends average over the ranks
-        metrics.add(losses, kl)
+        metrics.add(losses, kl, share=1 / world.data_size if micro_batch.sides else 1.0)
         self._scored.append(indices)
 
     def _estimate_kl(self, mismatched: ExampleDataset, after_micro_batch: Callable[[int], None]) -> Tensor:

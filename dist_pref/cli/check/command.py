@@ -13,7 +13,7 @@ from dist_pref.backends.base import Backend
 from dist_pref.cli.check.comparison import Comparison, Observed, Result
 from dist_pref.cli.check.oracle import Arithmetic
 from dist_pref.data.batch.device_batch import RankBatch
-from dist_pref.data.batch.planner import as_written
+from dist_pref.data.batch.micro_batch import as_written
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.errors import UsageError
 from dist_pref.kernels.head.types import TokenScores
@@ -126,6 +126,6 @@ def _token_scores(
         scores = scorer(batch, trains=False, statistics=True, collision=True).tokens
         fields = torch.stack([field for field in scores if field is not None])
         padded = torch.nn.functional.pad(fields, (0, longest - fields.shape[-1]))
-        answers = [len(data.scored_lengths[part].flat) for part in micro_batch]
+        answers = [len(data.scored_lengths[part].flat) for part in micro_batch.parts]
         parts.append(world.gather_parts(padded.mT, answers).mT)
     return TokenScores(*torch.cat(parts, 1).cpu())

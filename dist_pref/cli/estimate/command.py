@@ -69,7 +69,8 @@ class Estimator:
         }
         timed = range(min(total, epoch, _STEPS_TIMED))
         plans = {number: costs.plan(planner, steps[number], lengths, ranks) for number in {*largest, *timed}}
-        parts = [(lengths[part], len(plan)) for plan in plans.values() for batch in plan for part in batch]
+        batches = [(batch, len(plan)) for plan in plans.values() for batch in plan]
+        parts = [(batch.lengths_on(rank, lengths), count) for batch, count in batches for rank in range(ranks)]
         loads = [costs.load(*each) for each in parts]
         memory = max(map(costs.memory.peak, loads), key=lambda each: each.total)
         least = max(costs.memory.peak(load, least=True).total for load in loads)

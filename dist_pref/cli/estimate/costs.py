@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from dist_pref.cli.options import Gpu
-from dist_pref.data.batch.planner import MicroBatch, Planner, PlannerCosts
+from dist_pref.data.batch.micro_batch import MicroBatch
+from dist_pref.data.batch.planner import Planner, PlannerCosts
 from dist_pref.data.batch.shapes import Layout, Shapes, attended_keys
 from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention.dispatch import MAX_SHORT
@@ -54,8 +55,10 @@ class Costs:
     def seconds(self, step: list[MicroBatch], lengths: Lengths, *, runs_reference: bool) -> float:
         """Returns the time of a step, in which each micro-batch takes as long as its slowest rank."""
         memory, sizes, traits = self.memory, self.memory.policy, self.memory.traits
+        ranks = range(len(step[0].parts))
         passes = sum(
-            max(self._pass_seconds(lengths[part], len(step), runs_reference) for part in batch) for batch in step
+            max(self._pass_seconds(batch.lengths_on(rank, lengths), len(step), runs_reference) for rank in ranks)
+            for batch in step
         )
         update = 2 * (memory.state.optimizer + 2 * memory.state.gradients) / (self.gpu.memory_tb_per_second * 1e12)
         if traits.offload != "none":

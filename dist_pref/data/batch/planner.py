@@ -13,13 +13,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from dist_pref.data.batch.micro_batch import CHOSEN, REJECTED, MicroBatch, answers_run, as_written
 from dist_pref.data.batch.shapes import Layout, Shapes, attended_keys
 from dist_pref.data.batch.steps import split
 from dist_pref.data.lengths import Lengths
 from dist_pref.errors import UsageError
 
-# The indices of each rank's rows.
-MicroBatch = list[np.ndarray]
+# A micro-batch during the search. For each rank it has the numbers of its pieces, which `_Step` explains.
+_Parts = list[np.ndarray]
 
 # What a loss that is taken over each of the recipe's micro-batches allows. Such a group of rows must run together:
 # with `merged`, it may share a micro-batch with other groups, and with `alone` it may not.
@@ -27,6 +28,10 @@ Groups = Literal["none", "merged", "alone"]
 
 # Without `max_length`, a recipe's batch size is taken to mean rows of this many tokens: two sequences of 1024.
 _TOKENS_PER_ROW = 2048
+# A pair's answers may run apart if the pair has more work than one of these fractions of a rank's share.
+_SHARES_TO_SPLIT = (1.0, 0.5, 0.25)
+# That runs the prompt twice and adds a collective, so it must save this fraction of the micro-batch's time.
+_MIN_SAVING = 0.03
 
 
 class Capacity(NamedTuple):
@@ -57,11 +62,6 @@ class PlannerCosts(NamedTuple):
         return np.maximum(tokens, self.launch) + self.micro_batch
 
 
-def as_written(rows: np.ndarray, per_device: int, ranks: int) -> list[MicroBatch]:
-    """The recipe's own micro-batches: the rows in order, and as many for each rank."""
-    return [np.array_split(group, ranks) for group in split(rows, per_device * ranks)]
-
-
 @dataclass(frozen=True)
 class Planner:
     """The fields are the recipe. In it, a step is `accumulation` micro-batches of `per_device` rows for each rank."""
@@ -72,6 +72,7 @@ class Planner:
     max_tokens: int | None = None  # for one rank's part of a micro-batch
     splits_long: bool = False  # whether the recipe leaves the rows' length open
     groups: Groups = "none"
+    splits_pairs: bool = False  # whether the loss needs only each answer's sums, so that answers may run apart
 
     def plan(
         self,
@@ -84,12 +85,12 @@ class Planner:
         images: bool = False,
     ) -> list[MicroBatch]:
         """Plans the rows at `indices`, one step after another. `lengths` are those of the whole dataset."""
-        batches = []
-        for rows in split(indices, self.per_device * self.accumulation * ranks):
-            written = as_written(np.arange(len(rows)), self.per_device, ranks)
-            planned = _Step(self, lengths[rows], layout, costs, written, images).best() if self.regroups else written
-            batches += [[rows[part] for part in batch] for batch in planned]
-        return batches
+        if not self.regroups:
+            return as_written(indices, self.per_device, ranks)
+        steps = split(indices, self.per_device * self.accumulation * ranks)
+        return [
+            batch for rows in steps for batch in _Step(self, lengths[rows], ranks, layout, costs, images).plan(rows)
+        ]
 
     def with_balancing_loss(self) -> "Planner":
         """The experts' balancing loss is taken over each of the recipe's micro-batches."""
@@ -104,52 +105,86 @@ class Planner:
 
 
 class _Step:
-    """The search for one step's plan. Rows are numbered by their places in the step."""
+    """The search for one step's plan.
+
+    It moves *pieces* between ranks. With n rows in the step, piece i is row i. If pairs may be split, piece n + i is
+    that row with its chosen answer alone, and piece 2n + i is the row with its rejected answer alone.
+    """
 
     def __init__(
-        self,
-        recipe: Planner,
-        lengths: Lengths,
-        layout: Layout,
-        costs: PlannerCosts,
-        written: list[MicroBatch],
-        images: bool,
+        self, recipe: Planner, lengths: Lengths, ranks: int, layout: Layout, costs: PlannerCosts, images: bool
     ) -> None:
-        self._recipe, self._costs, self._written, self._ranks = recipe, costs, written, len(written[0])
-        self._shapes, self._is_packed = Shapes.of(lengths, layout), layout == "shared_prompt"
-        self._tokens, self._work = self._shapes.sizes, costs.of_rows(lengths)
-        largest_row, capacity = int(self._tokens.max()), costs.capacity
-        self._capacity = capacity if capacity and largest_row <= capacity.tokens else None
-        # Where memory cannot be predicted, a part may be only as large as the recipe's own largest.
-        self._largest_written = max(self._shapes.take(part).tokens for batch in written for part in batch)
-        self._limit = self._capacity.tokens if self._capacity else self._largest_written
-        if recipe.splits_long and not self._capacity and recipe.groups == "none":
-            self._limit = min(self._limit, max(recipe.per_device * _TOKENS_PER_ROW, largest_row))
-        if recipe.max_tokens:
-            self._limit = min(self._limit, recipe.max_tokens) if self._capacity else recipe.max_tokens
-        self._limit = max(self._limit, largest_row)
-        # A vision tower's memory follows the number of images.
-        self._most_rows = recipe.per_device if images and not (self._capacity or recipe.max_tokens) else len(lengths)
+        self._recipe, self._costs, self._ranks, self._is_packed = recipe, costs, ranks, layout == "shared_prompt"
+        self._rows, self._shapes = np.arange(len(lengths)), Shapes.of(lengths, layout)
+        self._written = [batch.parts for batch in as_written(self._rows, recipe.per_device, ranks)]
 
-    def best(self) -> list[MicroBatch]:
-        rows = np.arange(len(self._tokens))
-        if self._recipe.groups != "none":
-            return self._in_groups()
-        planned = self._packed(rows, count := self._fastest_count()) if self._is_packed else self._padded(rows)
-        if self._is_packed and len(planned) > count:  # a few rows were left over, so spread them all more thinly
-            planned = min(planned, self._packed(rows, len(planned)), key=self._time)
-        may_keep_written = self._largest_written <= self._limit
+        may_split = recipe.splits_pairs and recipe.groups == "none" and ranks > 1 and self._is_packed and not images
+        self._can_split = (lengths.answer_counts == 2) & (may_split and lengths.answers.counts.max() == 2)
+        pieces = [lengths]
+        if self._can_split.any():
+            pieces += [lengths.only(answers_run(np.full(len(lengths), side))) for side in (CHOSEN, REJECTED)]
+        self._tokens = np.concatenate([Shapes.of(each, layout).sizes for each in pieces])
+        self._work = np.concatenate([costs.of_rows(each) for each in pieces])
+
+        largest_row = int(self._tokens.max())
+        self._capacity = costs.capacity if costs.capacity and largest_row <= costs.capacity.tokens else None
+        self._largest_written = int(self._sizes(self._written).max())
+        self._limit = max(self._most_tokens(), largest_row)
+        # A vision tower's memory follows the number of images.
+        self._most_rows = recipe.per_device if images and not recipe.max_tokens else math.inf
+
+    def plan(self, indices: np.ndarray) -> list[MicroBatch]:
+        """`indices` are the rows' indices in the dataset."""
+        plan, batches = self._in_groups() if self._recipe.groups != "none" else self._regrouped(), []
+        for parts in plan:
+            pieces = self._with_pairs_split(parts, len(plan))
+            sides, rows = zip(*(np.divmod(part, len(indices)) for part in pieces), strict=True)
+            has_sides = any(side.any() for side in sides)
+            work = self._loads([pieces])[0]
+            batches.append(MicroBatch([indices[part] for part in rows], list(sides) if has_sides else None, work))
+        return batches
+
+    def _most_tokens(self) -> int:
+        """The limit for one rank's part of a micro-batch."""
+        recipe = self._recipe
+        if self._capacity:
+            return min(self._capacity.tokens, recipe.max_tokens or self._capacity.tokens)
+        if recipe.max_tokens:
+            return recipe.max_tokens
+        # The memory cannot be predicted, so a part may be only as large as the recipe's own largest.
+        if recipe.splits_long and recipe.groups == "none":
+            return min(self._largest_written, recipe.per_device * _TOKENS_PER_ROW)
+        return self._largest_written
+
+    def _regrouped(self) -> list[_Parts]:
+        planned = self._packed(self._rows, count := self._fastest_count()) if self._is_packed else self._padded()
+        if self._is_packed and len(planned) > count:  # a few rows were left over, so spread all of them more thinly
+            planned = min(planned, self._packed(self._rows, len(planned)), key=self._time)
         # A second micro-batch runs beside the first one's gradients, for which only a prediction can show the room.
         is_risky = len(planned) > len(self._written) == 1 and not self._capacity
-        if may_keep_written and (is_risky or self._time(self._written) <= self._time(planned)):
+        if self._largest_written <= self._limit and (is_risky or self._time(self._written) <= self._time(planned)):
             return self._written
         return planned
 
+    def _with_pairs_split(self, parts: _Parts, micro_batches: int) -> _Parts:
+        """Where a long pair keeps the other ranks waiting, tries its two answers on different ranks."""
+        rows, n = np.concatenate(parts), len(self._rows)
+        share, best = self._work[rows].sum() / self._ranks, parts
+        if not self._can_split.any() or self._loads([parts]).max() * (1 - _MIN_SAVING) <= share:
+            return parts
+        least = (1 - _MIN_SAVING) * self._time([parts], micro_batches)
+        for fraction in _SHARES_TO_SPLIT:
+            is_split = self._can_split[rows] & (self._work[rows] > fraction * share)
+            tried = self._packed(np.concatenate([rows[~is_split], rows[is_split] + n, rows[is_split] + 2 * n]), 1)
+            if len(tried) == 1 and (time := self._time(tried, micro_batches)) < least:
+                best, least = tried[0], time
+        return best
+
     def _fastest_count(self) -> int:
         """The number of micro-batches with the least time, if the rows could be divided evenly."""
-        tokens, work = self._tokens.sum() / self._ranks, self._work.sum() / self._ranks
+        tokens, work = (each[self._rows].sum() / self._ranks for each in (self._tokens, self._work))
         fewest = math.ceil(tokens / self._limit)
-        counts = np.arange(fewest, max(fewest, math.ceil(len(self._tokens) / self._ranks)) + 1)
+        counts = np.arange(fewest, max(fewest, math.ceil(len(self._rows) / self._ranks)) + 1)
         recomputing = self._recomputing(tokens / counts, counts)
         return int(counts[np.argmin(counts * self._costs.of_micro_batch(work / counts + recomputing))])
 
@@ -159,17 +194,27 @@ class _Step:
         kept = np.where(micro_batches == 1, capacity.kept_alone, capacity.kept)
         return self._costs.recomputed_token * np.maximum(tokens - kept, 0)
 
-    def _time(self, plan: list[MicroBatch]) -> float:
-        """The ranks meet in every micro-batch, so each takes as long as its slowest rank."""
-        tokens = np.array([[self._shapes.take(part).tokens for part in batch] for batch in plan])
-        work = np.array([[self._work[part].sum() for part in batch] for batch in plan]) if self._is_packed else tokens
-        slowest = (work + self._recomputing(tokens, len(plan))).max(1)
-        # Below the launch time, the better balance still breaks a tie.
+    def _sizes(self, plan: list[_Parts]) -> np.ndarray:
+        """[micro-batches, ranks]: the tokens of each part, padding included."""
+        if self._is_packed:
+            return np.array([[self._tokens[part].sum() for part in parts] for parts in plan])
+        return np.array([[self._shapes.take(part).tokens for part in parts] for parts in plan])
+
+    def _loads(self, plan: list[_Parts]) -> np.ndarray:
+        """[micro-batches, ranks]: the work of each part."""
+        if self._is_packed:
+            return np.array([[self._work[part].sum() for part in parts] for parts in plan])
+        return self._sizes(plan)
+
+    def _time(self, plan: list[_Parts], micro_batches: int | None = None) -> float:
+        """The time of a step, or of some of its `micro_batches`. Each takes as long as its slowest rank."""
+        slowest = (self._loads(plan) + self._recomputing(self._sizes(plan), micro_batches or len(plan))).max(1)
+        # Where the launches set the pace, the better balance still breaks a tie.
         return float((self._costs.of_micro_batch(slowest) + 1e-3 * slowest).sum())
 
-    def _packed(self, rows: np.ndarray, count: int) -> list[MicroBatch]:
+    def _packed(self, rows: np.ndarray, count: int) -> list[_Parts]:
         """Fills about `count` micro-batches, one after another. Rows that do not fit those make further ones."""
-        rows, batches = rows[np.argsort(-self._work[rows], kind="stable")], list[MicroBatch]()
+        rows, batches = rows[np.argsort(-self._work[rows], kind="stable")], list[_Parts]()
         while len(rows):
             left = count - len(batches)
             # A row cannot be divided, so the micro-batch with the longest one gives every rank that much work.
@@ -178,7 +223,7 @@ class _Step:
             batches.append(batch)
         return batches
 
-    def _dealt(self, rows: np.ndarray, share: float) -> tuple[MicroBatch, np.ndarray]:
+    def _dealt(self, rows: np.ndarray, share: float) -> tuple[_Parts, np.ndarray]:
         """Gives each row, in order, to the rank with the least work. Returns the parts, and the rows left over."""
         parts, left_over = [list[int]() for _ in range(self._ranks)], []
         ranks = [(0.0, 0, rank) for rank in range(self._ranks)]  # a heap of their work, tokens and number
@@ -194,18 +239,18 @@ class _Step:
                 heapq.heappush(ranks, (own_work + work, own_tokens + tokens, rank))
         return [np.array(sorted(part), int) for part in parts], np.array(left_over, int)
 
-    def _padded(self, rows: np.ndarray) -> list[MicroBatch]:
+    def _padded(self) -> list[_Parts]:
         """Puts rows of like length together, so that they need little padding.
 
         The rows are dealt out longest first, in rounds of one for each rank. Dynamic programming then cuts the rounds
         into the fastest micro-batches.
         """
-        rows, ranks = rows[np.argsort(-self._shapes.widths[rows].sum(1), kind="stable")], self._ranks
+        rows, ranks = np.argsort(-self._shapes.widths.sum(1), kind="stable"), self._ranks
         heights, widths = (np.maximum.reduceat(each, range(0, len(rows), ranks)) for each in self._shapes.take(rows))
         # For each round: the least time that it and all later rounds need, and where a micro-batch that it starts ends.
         times, ends = np.zeros(len(heights) + 1), np.zeros(len(heights), np.int64)
         for start in reversed(range(len(heights))):
-            taken = slice(start, start + self._most_rows)
+            taken = slice(start, start + int(min(self._most_rows, len(heights))))
             tokens = (heights[taken].cumsum(0) * np.maximum.accumulate(widths[taken])).sum(1)
             fits = (tokens <= self._limit) | (np.arange(len(tokens)) == 0)  # one row always fits
             choices = np.where(fits, self._costs.of_micro_batch(tokens) + times[1:][taken], np.inf)
@@ -215,7 +260,7 @@ class _Step:
             cuts.append(ends[cuts[-1]])
         return [[rows[rank::ranks][start:end] for rank in range(ranks)] for start, end in itertools.pairwise(cuts)]
 
-    def _in_groups(self) -> list[MicroBatch]:
+    def _in_groups(self) -> list[_Parts]:
         """Each of the recipe's micro-batches stays whole. Its rows may change ranks, and it may join its neighbours."""
         if not self._is_packed:
             return self._written
@@ -223,7 +268,7 @@ class _Step:
         runs = np.array_split(np.arange(len(self._written)), count)
         return [batch for run in runs for batch in self._merged([self._written[group] for group in run])]
 
-    def _merged(self, groups: list[MicroBatch]) -> list[MicroBatch]:
+    def _merged(self, groups: list[_Parts]) -> list[_Parts]:
         """One micro-batch of all the `groups` if that fits, or else those of each half."""
         planned = self._packed(np.concatenate([part for batch in groups for part in batch]), 1)
         if len(planned) == 1:

@@ -13,7 +13,7 @@ from torch import Tensor
 from dist_pref.backends.base import Backend
 from dist_pref.common.host import collect_garbage
 from dist_pref.data.batch.device_batch import RankBatch
-from dist_pref.data.batch.planner import MicroBatch
+from dist_pref.data.batch.micro_batch import MicroBatch
 from dist_pref.data.batch.steps import epoch_order
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.errors import UsageError, as_usage_error
@@ -107,7 +107,7 @@ class Reference:
             for micro_batch in planning.plan(batched, epoch_order(len(data), batched.seed, 0), plans):
                 batch = RankBatch(data, micro_batch, self._world, plans, batched.planner.max_tokens)
                 self.scores(data, micro_batch, batch)
-                progress.update(sum(batch.counts))
+                progress.update(len(micro_batch.rows))
 
     @torch.no_grad()
     def move_towards(self, policy: Scorer) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dist_pref.common.host import to_device
 from dist_pref.common.ragged import Ragged
-from dist_pref.data.batch.planner import MicroBatch
+from dist_pref.data.batch.micro_batch import MicroBatch
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.parallel.world import World
 from dist_pref.training import upgrade
@@ -33,13 +33,14 @@ class ScoreStore:
 
     def add(self, micro_batch: MicroBatch, own_logps: Tensor) -> None:
         """`own_logps` are the scores of this rank's rows of the micro-batch."""
-        device, everyones = self._world.device, np.concatenate(micro_batch)
+        device, everyones = self._world.device, micro_batch.rows
         if not self.is_known.any():
             self._logps = torch.zeros(self.size, device=device)
         elif self.is_known[everyones].any():  # another rank may have scored the row before
             self._logps.index_fill_(0, to_device(self._answers.positions(everyones), device), 0)
-        own_rows = micro_batch[self._world.data_rank]
-        self._logps.index_copy_(0, to_device(self._answers.positions(own_rows), device), own_logps)
+        own_rows = micro_batch.parts[self._world.data_rank]
+        # An answer that runs on another rank has 0 here. The scores are added, since a row may be here twice.
+        self._logps.index_add_(0, to_device(self._answers.positions(own_rows), device), own_logps)
         self.is_known[everyones] = True
         if self.is_known.all():
             self._logps, self.is_complete = self.gathered(), True
