@@ -1,0 +1,119 @@
+"""Planned steps give the oracle's run, in cases where the planner really merges, moves and splits rows."""
+
+import json
+
+import pytest
+
+import dist_pref
+from tests import tiny
+from tests.launching import BACKENDS, ROOT, Ranks
+from tests.parity import DEVICES, PLAIN_SGD, assert_equals_oracle, assert_same_run, read_metrics
+
+# Three steps of 8 pairs. In the first two, one pair is most of the work. The last has one pair, for all the ranks.
+ROWS = tiny.random_rows(17)
+for number, length in {2: 110, 13: 70, 16: 60}.items():
+    ROWS[number] |= {"chosen_ids": [number] * length, "rejected_ids": list(range(length + 5))}
+ALL_THREE = {"merged", "moved", "split"}
+
+
+@pytest.fixture
+def train(tmp_path, model_pair, two_ranks):
+    """Returns the run's config, and what the planner did."""
+
+    def train(rows=ROWS, device="cpu", ranks=None, models=None, **keys):
+        defaults = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "plan_steps": True}
+        defaults |= {"dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", rows), "use_cpu": device == "cpu"}
+        defaults |= {"output_dir": str(tmp_path / "out"), "backend": "ddp", "ddp_timeout": 120}
+        if keys.get("backend") == "zero3":  # a tiny model would stay below ZeRO-3's persistence threshold
+            zero3 = json.loads((ROOT / "ds_configs/zero3.json").read_text())
+            zero3["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+            (tmp_path / "zero3.json").write_text(json.dumps(zero3))
+            defaults["deepspeed"] = str(tmp_path / "zero3.json")
+        keys = PLAIN_SGD | (models or model_pair()) | defaults | keys
+        first, *_ = (ranks or two_ranks[device]).run("tests.distributed.jobs.planning:train", **keys)
+        assert "error" not in first, first["error"]
+        return dist_pref.Config(**keys), set(first["seen"])
+
+    return train
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_backend(train, backend, device):
+    """On a GPU, so few tokens take less time than their launches, so nothing is worth splitting."""
+    config, seen = train(device=device, backend=backend, max_tokens_per_batch=250)
+    assert seen >= (ALL_THREE if device == "cpu" else {"merged", "moved"})
+    assert_equals_oracle(config, ROWS, device, ranks=2)
+    assert all(0.5 <= line["busy_share"] <= 1 for line in read_metrics(config.output_dir))
+
+
+@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3"])
+def test_a_step_of_several_micro_batches_of_which_one_has_a_split_pair(train, backend):
+    rows = tiny.random_rows(15, longest=40) + ROWS[2:3]
+    config, seen = train(rows, backend=backend, gradient_accumulation_steps=8, max_tokens_per_batch=240)
+    assert seen >= {"accumulated", *ALL_THREE}
+    assert_equals_oracle(config, rows, ranks=2)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"num_train_epochs": 2},
+        {"precompute_ref_log_probs": True, "backend": "fsdp2"},
+        {"loss_type": ["sigmoid_norm", "sft"], "use_peft": True},
+        {"loss_type": "simpo", "ref_model_name_or_path": None},
+    ],
+    ids=["remembered", "precomputed", "nll", "no-reference"],
+)
+def test_split_pairs_with_each_kind_of_reference(train, keys):
+    config, seen = train(ROWS[:16], **keys)
+    assert seen >= ALL_THREE
+    assert_equals_oracle(config, ROWS[:16] * keys.get("num_train_epochs", 1), ranks=2)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS_OF_DATA)
+def test_each_kind_of_data(train, kind):
+    make_rows, keys = tiny.KINDS_OF_DATA[kind]
+    rows = make_rows(19, longest=30)
+    config, seen = train(rows, backend="fsdp2", per_device_train_batch_size=2, gradient_accumulation_steps=2, **keys)
+    assert "moved" in seen and ("merged" in seen) != config.couples_pairs
+    assert_equals_oracle(config, rows, ranks=2)
+
+
+def test_a_coupled_loss_keeps_the_recipes_groups(train):
+    config, seen = train(loss_type="aot", per_device_train_batch_size=2, gradient_accumulation_steps=2)
+    assert seen == {"moved", "accumulated"}
+    assert_equals_oracle(config, ROWS, ranks=2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
+def test_merged_groups_keep_their_own_balancing_losses(train, model_pair, backend, device):
+    models = model_pair("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    config, seen = train(device=device, models=models, backend=backend, router_aux_loss_coef=0.5)
+    assert seen == {"merged", "moved"}
+    assert_equals_oracle(config, ROWS, device, ranks=2)
+
+
+def test_a_padded_model_is_merged_up_to_the_recipes_largest_micro_batch(train):
+    config, seen = train(layout="padded")
+    assert seen >= {"merged", "moved"}
+    assert_equals_oracle(config, ROWS, ranks=2)
+
+
+def test_a_resumed_run_equals_the_unbroken_one(train, tmp_path):
+    keys = {"backend": "fsdp2", "optim": "adamw", "learning_rate": 1e-3, "bf16": True, "num_train_epochs": 2}
+    keys |= {"save_strategy": "steps", "save_steps": 1}
+    unbroken, _ = train(**keys)
+    resumed, seen = train(
+        **keys, resume_from_checkpoint=f"{unbroken.output_dir}/checkpoint-1", output_dir=str(tmp_path / "resumed")
+    )
+    assert seen >= ALL_THREE
+    assert_same_run(resumed, unbroken)
+
+
+def test_with_sequence_parallelism(train):
+    with Ranks(4) as four:
+        config, seen = train(ranks=four, backend="fsdp2", sequence_parallel_size=2)
+    assert seen >= ALL_THREE
+    assert_equals_oracle(config, ROWS, ranks=2)

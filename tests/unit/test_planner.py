@@ -1,0 +1,154 @@
+"""The step's planner, on lengths alone."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from dist_pref.common.ragged import Ragged
+from dist_pref.data.batch.micro_batch import ALL, CHOSEN, REJECTED
+from dist_pref.data.batch.planner import Capacity, Planner, PlannerCosts
+from dist_pref.data.lengths import Lengths
+
+# Time is then proportional to tokens.
+BY_TOKENS = PlannerCosts(scored_token=0, attended_key=0, launch=0)
+
+
+def as_lengths(rows):
+    """Each row is its prompt's length, and then its answers'."""
+    return Lengths(np.array([row[0] for row in rows]), Ragged.of([row[1:] for row in rows]))
+
+
+def heavy_tailed(count, seed=0, medians=(150, 230, 230), sigma=0.9):
+    return (np.random.default_rng(seed).lognormal(np.log(medians), sigma, (count, 3)).astype(int) + 1).tolist()
+
+
+def pieces(batch, rank, rows):
+    """What a rank runs: for each entry, the row's index and the indices of the answers."""
+    sides = batch.sides[rank] if batch.sides else [ALL] * len(batch.parts[rank])
+    return [
+        (row, {ALL: range(len(rows[row]) - 1), CHOSEN: [0], REJECTED: [1]}[side])
+        for row, side in zip(batch.parts[rank], sides, strict=True)
+    ]
+
+
+def tokens(batch, rank, rows, layout="shared_prompt"):
+    own = [(rows[row][0], [rows[row][1 + each] for each in answers]) for row, answers in pieces(batch, rank, rows)]
+    if layout == "shared_prompt":
+        return sum(prompt + sum(answers) for prompt, answers in own)
+    sequences = [(prompt, answer) for prompt, answers in own for answer in answers if answer]
+    if layout == "padded":
+        return len(sequences) * max(map(sum, sequences), default=0)
+    prompts, answers = (max((each[side] for each in sequences), default=0) for side in (0, 1))
+    return len(own) * prompts + len(sequences) * answers
+
+
+def loads(plan, rows, layout="shared_prompt"):
+    return np.array([[tokens(batch, rank, rows, layout) for rank in range(len(batch.parts))] for batch in plan])
+
+
+def plan_of(planner, rows, ranks, costs=BY_TOKENS, layout="shared_prompt", **keys):
+    return planner.plan(np.arange(len(rows)), as_lengths(rows), ranks, layout, costs, **keys)
+
+
+def busy(plan, rows):
+    """A prompt that runs twice counts once."""
+    return sum(map(sum, rows)) / len(plan[0].parts) / loads(plan, rows).max(1).sum()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_answer_runs_once_and_no_cap_is_passed(seed):
+    rng, seen = np.random.default_rng(seed), Counter()
+    for case in range(150):
+        rows, ranks = heavy_tailed(rng.integers(1, 50), [seed, case]), int(rng.integers(1, 7))
+        for row in rows if case % 3 == 0 else ():  # lists and lone answers
+            row[2:] = [[0], row[2:], [*row[2:], 9, 70]][rng.integers(3)]
+        layout = ["shared_prompt", "padded", "encoder_decoder"][rng.choice(3, p=[0.7, 0.2, 0.1])]
+        groups, images = ["none", "merged", "alone"][rng.choice(3, p=[0.7, 0.2, 0.1])], rng.random() < 0.1
+        recipe = int(rng.integers(1, 5)), int(rng.integers(1, 9))
+        largest_row = loads(plan_of(Planner(1, regroups=False), rows, 1, layout=layout), rows, layout).max()
+        largest_written = loads(plan_of(Planner(*recipe, regroups=False), rows, ranks), rows, layout).max()
+        cap = int(largest_row + rng.integers(2000)) if groups == "none" and rng.random() < 0.4 else None
+        is_predicted = layout == "shared_prompt" and not images and rng.random() < 0.6
+        capacity = Capacity(int(rng.integers(8000)), *rng.integers(8000, size=2)) if is_predicted else None
+        planner = Planner(*recipe, max_tokens=cap, groups=groups, splits_pairs=True)
+
+        plan = plan_of(planner, rows, ranks, PlannerCosts(capacity, launch=100), layout, images=images)
+
+        ran = [
+            (row, answer, number)
+            for number, batch in enumerate(plan)
+            for rank in range(ranks)
+            for row, answers in pieces(batch, rank, rows)
+            for answer in answers
+        ]
+        wanted = [(row, answer) for row, each in enumerate(rows) for answer in range(len(each) - 1)]
+        assert sorted(each[:2] for each in ran) == wanted
+        assert len({(row, number) for row, _, number in ran}) == len(rows), "a row's answers are in one micro-batch"
+        assert loads(plan, rows, layout).max() <= (cap or max(largest_written, capacity.tokens if capacity else 0))
+        group_size, step_size = recipe[0] * ranks, recipe[0] * recipe[1] * ranks
+        assert all(len(set(batch.rows // step_size)) == 1 for batch in plan)
+        if groups != "none":
+            assert len({(row // group_size, number) for row, _, number in ran}) == -(-len(rows) // group_size)
+        if groups == "alone":
+            assert all(len(set(batch.rows // group_size)) == 1 for batch in plan)
+        if images and not cap:
+            assert max(len(part) for batch in plan for part in batch.parts) <= recipe[0]
+        seen.update(split=any(batch.sides for batch in plan), merged=len(plan) < -(-len(rows) // group_size))
+    assert seen["split"] > 5 and seen["merged"] > 20
+
+
+@pytest.mark.parametrize("recipe", [(1, 16), (2, 8), (16, 1)])
+def test_the_recipes_batch_size_does_not_change_a_plan(recipe):
+    (batch,) = plan_of(Planner(*recipe), heavy_tailed(16), 1, PlannerCosts(Capacity(30000)))
+    assert batch.parts[0].tolist() == list(range(16))
+
+
+@pytest.mark.parametrize("round_of_gathers, micro_batches", [(0, 4), (5000, 1)])
+def test_a_step_is_split_if_that_saves_more_recomputing_than_it_costs(round_of_gathers, micro_batches):
+    costs = PlannerCosts(Capacity(30000, 5000, 4000), micro_batch=256 + round_of_gathers)
+    assert len(plan_of(Planner(16), [[200, 400, 400]] * 16, 1, costs)) == micro_batches
+
+
+@pytest.mark.parametrize("ranks, rows_each", [(8, 4), (8, 16), (64, 8)])
+def test_ranks_get_equal_work(ranks, rows_each):
+    rows = np.minimum(heavy_tailed(20 * ranks * rows_each), 1000).tolist()
+    planned = plan_of(Planner(1, rows_each), rows, ranks, BY_TOKENS._replace(capacity=Capacity(16000)))
+    assert busy(planned, rows) > 0.95 and busy(plan_of(Planner(1, regroups=False), rows, ranks), rows) < 0.6
+
+
+def test_long_answers_run_apart_where_each_rank_has_one_row():
+    rows = heavy_tailed(800, medians=(200, 5000, 5000), sigma=0.5)
+    whole, apart = (plan_of(Planner(1, splits_pairs=splits), rows, 8) for splits in (False, True))
+    assert busy(whole, rows) < 0.7 and busy(apart, rows) > 0.8
+
+
+def test_a_cap_on_tokens_is_met_in_few_micro_batches():
+    rows = np.random.default_rng(0).integers(1, 200, (64, 3)).tolist()
+    for layout in ("shared_prompt", "padded"):
+        for ranks in range(1, 6):
+            planned = loads(plan_of(Planner(64, max_tokens=2000), rows, ranks, layout=layout), rows, layout)
+            assert planned.max() <= 2000 and planned.max(1).sum() < 1.15 * planned.sum() / ranks
+            assert len(planned) <= planned.sum() / (2000 * ranks) * 1.25 + 1
+
+
+@pytest.mark.parametrize("layout", ["padded", "encoder_decoder"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_padded_step_is_regrouped_by_length_in_no_more_memory(layout, ranks):
+    rows = heavy_tailed(32 * ranks, medians=(245, 245, 245), sigma=0.8)
+    before, after = (
+        loads(plan_of(Planner(8, 4, regroups=regroups), rows, ranks, PlannerCosts(), layout), rows, layout).max(1)
+        for regroups in (False, True)
+    )
+    assert after.max() <= before.max() and after.sum() < 0.8 * before.sum()
+
+
+def test_a_pass_over_many_steps_makes_each_steps_own_plan():
+    """So precomputed scores come from the same micro-batches as the policy's, and round alike."""
+    lengths, order = as_lengths(heavy_tailed(100)), np.random.default_rng(0).permutation(100)
+
+    def plan(indices):
+        batches = Planner(2, 4, splits_pairs=True).plan(indices, lengths, 4, "shared_prompt", BY_TOKENS)
+        return [str((batch.parts, batch.sides)) for batch in batches]
+
+    assert plan(order) == [batch for step in np.split(order, [32, 64, 96]) for batch in plan(step)]
