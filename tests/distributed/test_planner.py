@@ -6,6 +6,7 @@ import pytest
 
 import dist_pref
 from tests import tiny
+from tests.families import models_of
 from tests.launching import BACKENDS, ROOT, Ranks
 from tests.parity import DEVICES, PLAIN_SGD, assert_equals_oracle, assert_same_run, read_metrics
 
@@ -49,8 +50,8 @@ def test_each_backend(train, backend, device):
 
 @pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3"])
 def test_a_step_of_several_micro_batches_of_which_one_has_a_split_pair(train, backend):
-    rows = tiny.random_rows(15, longest=40) + ROWS[2:3]
-    config, seen = train(rows, backend=backend, gradient_accumulation_steps=8, max_tokens_per_batch=240)
+    rows = [ROWS[2] | {"prompt_ids": [token]} for token in range(3)] + tiny.random_rows(5, longest=5)
+    config, seen = train(rows, backend=backend, max_tokens_per_batch=240)
     assert seen >= {"accumulated", *ALL_THREE}
     assert_equals_oracle(config, rows, ranks=2)
 
@@ -89,7 +90,7 @@ def test_a_coupled_loss_keeps_the_recipes_groups(train):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
 def test_merged_groups_keep_their_own_balancing_losses(train, model_pair, backend, device):
-    models = model_pair("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    models = models_of(model_pair, "qwen3-moe")
     config, seen = train(device=device, models=models, backend=backend, router_aux_loss_coef=0.5)
     assert seen == {"merged", "moved"}
     assert_equals_oracle(config, ROWS, device, ranks=2)

@@ -127,7 +127,7 @@ def test_a_cap_on_tokens_is_met_in_few_micro_batches():
     rows = np.random.default_rng(0).integers(1, 200, (64, 3)).tolist()
     for layout in ("shared_prompt", "padded"):
         for ranks in range(1, 6):
-            planned = loads(plan_of(Planner(64, max_tokens=2000), rows, ranks, layout=layout), rows, layout)
+            planned = loads(plan_of(Planner(64, max_tokens=2000), rows, ranks, PlannerCosts(), layout), rows, layout)
             assert planned.max() <= 2000 and planned.max(1).sum() < 1.15 * planned.sum() / ranks
             assert len(planned) <= planned.sum() / (2000 * ranks) * 1.25 + 1
 

@@ -30,7 +30,7 @@ Groups = Literal["none", "merged", "alone"]
 _TOKENS_PER_ROW = 2048
 # A pair's answers may run apart if the pair has more work than one of these fractions of a rank's share.
 _SHARES_TO_SPLIT = (1.0, 0.5, 0.25)
-# That runs the prompt twice and adds a collective, so it must save this fraction of the micro-batch's time.
+# That runs the prompt twice and adds a collective, so it must save this fraction of a rank's share.
 _MIN_SAVING = 0.03
 
 
@@ -172,7 +172,7 @@ class _Step:
         share, best = self._work[rows].sum() / self._ranks, parts
         if not self._can_split.any() or self._loads([parts]).max() * (1 - _MIN_SAVING) <= share:
             return parts
-        least = (1 - _MIN_SAVING) * self._time([parts], micro_batches)
+        least = self._time([parts], micro_batches) - _MIN_SAVING * max(share, self._costs.launch)
         for fraction in _SHARES_TO_SPLIT:
             is_split = self._can_split[rows] & (self._work[rows] > fraction * share)
             tried = self._packed(np.concatenate([rows[~is_split], rows[is_split] + n, rows[is_split] + 2 * n]), 1)
