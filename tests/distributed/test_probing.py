@@ -73,7 +73,7 @@ def train_noting_probes(**keys):
     return {"devices": [call.args[1].type for call in probes.call_args_list]}
 
 
-@pytest.mark.parametrize("backend, own_reference, count", [("fsdp2", True, 2), ("zero3", True, 2)])
+@pytest.mark.parametrize("backend, own_reference, count", [("fsdp2", True, 2), ("zero3", False, 1)])
 def test_each_set_of_files_is_probed_once_on_the_runs_device(launch, backend, own_reference, count):  # noqa: F811
     keys = {"backend": backend} | ({} if own_reference else {"ref_model_name_or_path": None})
     config, ranks = launch(ROWS[:8], f"{__name__}:train_noting_probes", **keys)

@@ -19,7 +19,7 @@ from dist_pref.models.in_memory import InMemorySource
 from dist_pref.models.layers import evaluating
 from dist_pref.models.load import LoadedModel, LoadSpec, Shell, load_base_model, sharing_tensors
 from dist_pref.models.plan import ExecutionPlan
-from dist_pref.models.prepare import ImagePrompts, PreparedModel, load_on_all, prepare_model
+from dist_pref.models.prepare import ImagePrompts, PreparedModel, Probed, load_on_all, prepare_model
 from dist_pref.models.score.moe import balancing_weight
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.models.source import ModelSource
@@ -95,20 +95,20 @@ def load_models(
     """`datasets` are all that the models will score, the training data first. A resumed run gives its `gpu_bytes`."""
     config, planning = inputs.config, Planning(inputs, spec, backend, agreed_gpu_bytes(backend.world, gpu_bytes))
     loader = _Loader(inputs, backend, datasets, _image_prompts(datasets, config), planning)
-    base, reference, reference_parameters = None, None, list[ParameterEntry]()
+    base, probed, reference, reference_parameters = None, None, None, list[ParameterEntry]()
 
     # A separate reference comes first. If its scores are precomputed, it is gone before the policy takes any memory.
     if inputs.sources.has_separate_reference(config, is_trained=spec.is_trained):
         _log_separate_reference(inputs, backend)
-        if inputs.reference is inputs.policy:  # then the files are read and hashed once, for both
+        if inputs.reference is inputs.policy:  # then neither has an adapter, and both are read, hashed and probed once
             base = loader.load(spec)
-        reference, reference_parameters = loader.separate_reference(base)
+        reference, reference_parameters, probed = loader.separate_reference(base)
         loader.precompute_if_asked(reference)
 
     base = base or loader.load(spec)
     if spec.is_trained:
         spec = replace(spec, source=loader.with_untrained_tokens(base))
-    policy = loader.prepare(spec, base)
+    policy = loader.prepare(spec, base, probed)
     del base
     if config.sync_ref_model and _shapes(policy.parameters) != _shapes(reference_parameters):
         raise UsageError("sync_ref_model needs a reference with the policy's architecture; remove one of the two.")
@@ -151,7 +151,7 @@ class _Loader:
             self.backend.world.on_main(check, no_timeout=True)
         return base
 
-    def prepare(self, spec: LoadSpec, base: LoadedModel) -> PreparedModel:
+    def prepare(self, spec: LoadSpec, base: LoadedModel, probed: Probed | None = None) -> PreparedModel:
         config = self.inputs.config
 
         def check_plan(plan: ExecutionPlan) -> None:
@@ -159,7 +159,8 @@ class _Loader:
             if spec.is_trained and config.layer_memory_gib and not plan.fused_layers:
                 raise UsageError(f"layer_memory_gib is for fused layers, and {plan.name} has none here; remove it.")
 
-        return prepare_model(base, spec, self.backend, config, self.image_prompts, check_plan, self._longest_sequence())
+        longest = self._longest_sequence()
+        return prepare_model(base, spec, self.backend, config, self.image_prompts, check_plan, longest, probed)
 
     def _longest_sequence(self) -> float:
         if self.inputs.config.streaming:  # most rows have not been read yet
@@ -167,13 +168,17 @@ class _Loader:
         parts = (part for batched in self.datasets for part in batched.parts)
         return max((part.data.lengths.longest_sequences.max(initial=0) for part in parts), default=math.inf)
 
-    def separate_reference(self, policy_base: LoadedModel | None) -> tuple[Reference, list[ParameterEntry]]:
+    def separate_reference(
+        self, policy_base: LoadedModel | None
+    ) -> tuple[Reference, list[ParameterEntry], Probed | None]:
+        """Also returns the reference's parameters and, if it is made from `policy_base`, what its probes found."""
         config = self.inputs.config
         spec = LoadSpec(self.inputs.reference, is_synced=config.sync_ref_model)
         prepared = self.prepare(spec, sharing_tensors(policy_base) if policy_base else self.load(spec))
         if not policy_base:
             prepared.scorer.plan.log("reference")
-        return Reference(prepared.scorer, prepared.fingerprint, config, is_policy=False), prepared.parameters
+        reference = Reference(prepared.scorer, prepared.fingerprint, config, is_policy=False)
+        return reference, prepared.parameters, prepared.probed if policy_base else None
 
     def precompute_if_asked(self, reference: Reference) -> None:
         if self.inputs.config.precompute_ref_log_probs:
