@@ -35,6 +35,8 @@ PLAIN_SGD = {
     "bf16": False,
     "num_train_epochs": 1,
     "per_device_train_batch_size": 3,
+    # The planner would merge a tiny step into one micro-batch, and leave accumulation untested. See test_planner.py.
+    "plan_steps": False,
     "train_sampling_strategy": "sequential",
     "logging_steps": 1,
     "save_strategy": "no",

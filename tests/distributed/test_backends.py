@@ -47,6 +47,7 @@ REFERENCES = {
     "lora-precomputed": (ADAPTER | CACHED, "Precomputed"),
 }
 BUDGET = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_tokens_per_batch": 36}
+BUDGET["plan_steps"] = True
 LONG_CONTEXT = {"activation_offloading": True, "mlp_tiles": 4}
 VARIANTS = {
     "coupled": OTHER | {"loss_type": ["aot", "kto_pair", "sft"]},

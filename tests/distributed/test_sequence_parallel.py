@@ -30,7 +30,7 @@ GEMMA = {
     "final_logit_softcapping": 3.0,
     "tied": True,
 }
-EVERYTHING = {"activation_offloading": True, "mlp_tiles": 3, "max_tokens_per_batch": 90}
+EVERYTHING = {"activation_offloading": True, "mlp_tiles": 3, "max_tokens_per_batch": 90, "plan_steps": True}
 CACHED = {"precompute_ref_log_probs": True}
 # Name: (processes, group size, the run's keys, the model's).
 RUNS = {

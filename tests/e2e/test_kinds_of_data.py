@@ -75,7 +75,7 @@ def test_check_passes(tmp_path, model_pair, kind):
             "loss_type": ["sigmoid", "sft"],
             "gradient_accumulation_steps": 1,
         },
-        {"loss_type": "plackett_luce", "max_tokens_per_batch": 80},
+        {"loss_type": "plackett_luce", "max_tokens_per_batch": 80, "plan_steps": True},
     ],
     ids=lambda keys: ",".join(keys),
 )
@@ -126,7 +126,9 @@ def test_a_ranked_lists_prompt_and_answers_run_once(tmp_path, policy):
     assert sum(positions) == sum(len(row["prompt_ids"]) + sum(map(len, row["completions_ids"])) for row in RANKED)
 
 
-@pytest.mark.parametrize("keys", [{"loss_type": "apo_zero_unpaired"}, {"loss_type": "kto", "max_tokens_per_batch": 30}])
+@pytest.mark.parametrize(
+    "keys", [{"loss_type": "apo_zero_unpaired"}, {"loss_type": "kto", "max_tokens_per_batch": 30, "plan_steps": True}]
+)
 def test_unpaired_losses(tmp_path, model_pair, keys):
     assert_equals_oracle(run(tmp_path, UNPAIRED, **model_pair(), **keys, **TWO_MICRO_BATCHES), UNPAIRED)
 

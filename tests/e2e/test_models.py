@@ -200,10 +200,10 @@ def test_a_padded_step_is_regrouped_unless_that_would_change_it(tmp_path, model_
         if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
             shapes.add(tuple(args[0].shape))
 
-    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "plan_steps": True}
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         config = run(tmp_path, rows, **model_pair(kind), **keys, **batch, layout="padded")
-    assert shapes == ({(8, 430), (8, 11)} if is_regrouped else {(8, 430), (8, 410)})
+    assert shapes == ({(4, 430), (12, 18)} if is_regrouped else {(8, 430), (8, 410)})
     assert_equals_oracle(config, rows)
 
 
@@ -211,7 +211,7 @@ def test_a_balancing_loss_that_cannot_be_honoured_is_refused(tmp_path, model_pai
     with pytest.raises(dist_pref.UsageError, match="reports no balancing loss"):
         run(tmp_path, ROWS, **policy, router_aux_loss_coef=0.1)
     with pytest.raises(dist_pref.UsageError, match="set router_aux_loss_coef: 0"):
-        run(tmp_path, ROWS, **model_pair("mixtral", num_local_experts=4), max_tokens_per_batch=99)
+        run(tmp_path, ROWS, **model_pair("mixtral", num_local_experts=4), max_tokens_per_batch=99, plan_steps=True)
 
 
 def test_an_encoder_decoder_takes_text_with_a_limit_for_each_side(tmp_path, model_pair):

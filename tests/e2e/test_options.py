@@ -63,7 +63,7 @@ def nll_of_long_answers(pairs, options):
 
 
 def test_a_users_loss_that_reads_the_weighted_nll_couples_pairs(tmp_path, policy):
-    keys = policy | {"use_weighting": True, "max_tokens_per_batch": 40}
+    keys = policy | {"use_weighting": True, "max_tokens_per_batch": 40, "plan_steps": True}
     with pytest.raises(dist_pref.UsageError, match="couples the pairs"):
         run(tmp_path, ROWS, **keys, loss_type="own_sft")
     with pytest.raises(dist_pref.UsageError, match="couples_pairs=True"):

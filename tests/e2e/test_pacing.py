@@ -144,7 +144,7 @@ def test_no_batch_waits_for_the_collector(tmp_path, policy, monkeypatch):
         ("llama", {}, [256, 320, 256]),
         ("llama", {"precompute_ref_log_probs": True, "loss_type": ["aot", "sft"]}, [256, 320, 256]),
         ("mixtral", {}, [256, 320, 256]),
-        ("llama", {"max_tokens_per_batch": 256}, [253, 254, 256]),
+        ("llama", {"max_tokens_per_batch": 256, "plan_steps": True}, [256, 254, 256]),
     ],
 )
 def test_rows_are_padded_to_a_few_lengths(tmp_path, model_pair, events, monkeypatch, kind, keys, rows_run, device):

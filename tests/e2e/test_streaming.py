@@ -63,7 +63,7 @@ def test_a_late_bad_row_costs_no_step(tmp_path, policy):
 def test_every_window_must_fit_the_settings(tmp_path, policy):
     with pytest.raises(dist_pref.UsageError, match="the largest row takes 102 tokens"):
         long = {"prompt_ids": [5] * 100, "chosen_ids": [6], "rejected_ids": [7]}
-        run(tmp_path, [*ROWS[:10], long], **policy, **STREAM, max_tokens_per_batch=40)
+        run(tmp_path, [*ROWS[:10], long], **policy, **STREAM, max_tokens_per_batch=40, plan_steps=True)
     assert len(read_metrics(tmp_path / "out")) == 2
 
 

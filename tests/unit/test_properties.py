@@ -2,15 +2,11 @@
 
 import random
 
-import numpy as np
 import pytest
 import torch
-from dist_pref.data.batch.plan import Batching
 
-from dist_pref.common.ragged import Ragged
 from dist_pref.data.batch.layout import lay_out
 from dist_pref.data.example import Example
-from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention.segments import Segments
 from tests import tiny
 
@@ -134,67 +130,3 @@ def test_each_scored_token_is_predicted_from_its_own_past_alone(seed, layout):
         assert layout == "padded" or len(seen) == sum(
             len(ids) for pair in pairs for ids in (pair.prompt_ids, *pair.answers)
         )
-
-
-def of_pairs(lengths):
-    """`lengths` has a row for each pair: its prompt's length, then its two answers'."""
-    return Lengths(lengths[:, 0], Ragged.of(lengths[:, 1:]))
-
-
-@seeds
-def test_micro_batches_hold_each_pair_once_within_the_budget(seed):
-    rng = np.random.default_rng(seed)
-    for _ in range(50):
-        lengths, ranks = rng.integers(1, 30, (rng.integers(1, 40), 3)), rng.integers(1, 5)
-        budget = lengths.sum(1).max() + rng.integers(100)
-        plan = Batching(rng.integers(1, 9), budget).plan(
-            rng.permutation(len(lengths)), of_pairs(lengths), ranks, ["shared_prompt"]
-        )
-        assert sorted(index for batch in plan for part in batch for index in part) == list(range(len(lengths)))
-        assert all(len(batch) == ranks and max(lengths[part].sum() for part in batch) <= budget for batch in plan)
-
-
-@pytest.mark.parametrize("layout", ["shared_prompt", "padded"])
-@pytest.mark.parametrize("seed", range(5))
-def test_a_plan_holds_each_pair_once_within_the_budget(seed, layout):
-    rng = np.random.default_rng(seed)
-    lengths, indices, ranks = rng.integers(1, 200, (90, 3)), rng.permutation(90)[:64], seed + 1
-
-    def tokens(part):
-        rows = [prompt + answer for prompt, *answers in lengths[part] for answer in answers]
-        return lengths[part].sum() if layout == "shared_prompt" else len(rows) * max(rows, default=0)
-
-    plan = Batching(64, 2000).plan(indices, of_pairs(lengths), ranks, [layout])
-    loads = np.array([[tokens(part) for part in batch] for batch in plan])
-    assert sorted(np.concatenate([part for batch in plan for part in batch])) == sorted(indices)
-    assert loads.shape[1] == ranks and loads.max() <= 2000
-    # A step takes as long as the fullest rank of each micro-batch.
-    assert loads.max(1).sum() < 1.15 * loads.sum() / ranks
-    assert len(plan) <= loads.sum() / (2000 * ranks) * 1.25 + 1
-
-
-@pytest.mark.parametrize("layout", ["padded", "encoder_decoder"])
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_padded_step_is_regrouped_by_length_in_no_more_memory(layout, ranks):
-    rng = np.random.default_rng(0)
-    lengths, indices = rng.lognormal(5.5, 0.8, (200, 3)).astype(int) + 1, rng.permutation(200)[: 61 * ranks]
-
-    def tokens(part):
-        prompts, answers = lengths[part, :1], lengths[part, 1:]
-        if layout == "padded":
-            return answers.size * (prompts + answers).max(initial=0)
-        return len(part) * prompts.max(initial=0) + answers.size * answers.max(initial=0)
-
-    def plan(step, **keys):
-        return Batching(8, accumulation=4, **keys).plan(step, of_pairs(lengths), ranks, [layout])
-
-    steps = np.split(indices, [32 * ranks])
-    for step in steps:
-        plans = plan(step), plan(step, sorts_padded=True)
-        before, after = ([max(map(tokens, batch)) for batch in each] for each in plans)
-        assert sorted(np.concatenate([part for batch in plans[1] for part in batch])) == sorted(step)
-        assert max(len(part) for batch in plans[1] for part in batch) <= 8
-        assert max(after) <= max(before) and sum(after) < 0.8 * sum(before)
-    # The reference's pass over a whole epoch makes the same micro-batches.
-    by_step = [batch for step in steps for batch in plan(step, sorts_padded=True)]
-    assert str(plan(indices, sorts_padded=True)) == str(by_step)

@@ -41,7 +41,7 @@ def count_gathers(**keys):
 
 
 def _count_gathers(config, backend, inputs):
-    batched = BatchedData(inputs.prepare(train_sources(inputs.config)), None, config.train_batching)
+    batched = BatchedData(inputs.prepare(train_sources(inputs.config)), None, config.planner(is_trained=True), True)
     models = load_models(inputs, backend, policy_spec(config, inputs.sources, is_trained=True), [])
 
     def ours():
