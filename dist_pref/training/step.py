@@ -11,12 +11,14 @@ from torch import Tensor
 
 from dist_pref.backends.base import Backend
 from dist_pref.common.host import Pending, to_device
-from dist_pref.data.batch.device_batch import RankBatch, RowGroups
+from dist_pref.data.batch.device_batch import RankBatch
 from dist_pref.data.batch.micro_batch import MicroBatch, busy_share
 from dist_pref.data.dataset import ExampleDataset
 from dist_pref.losses.metrics import Metrics
 from dist_pref.losses.objective import example_losses, sum_answers
 from dist_pref.losses.options import LossOptions
+from dist_pref.models.score.moe import Routing
+from dist_pref.training.balancing import BalancingLoss
 from dist_pref.training.setup.data import BatchedData
 from dist_pref.training.setup.models import Models
 
@@ -26,7 +28,6 @@ class _Ready(NamedTuple):
 
     batch: RankBatch
     ref_logps: Tensor | None
-    group_sizes: Tensor | None  # for the experts' balancing loss
 
 
 class Pass:
@@ -50,6 +51,10 @@ class Pass:
         self._chosen_tokens = data.pairing(indices, backend.world.device).mean_of_chosen(data.scored_lengths[indices])
         self._by_index = np.argsort(indices)
         self.micro_batches = models.planning.plan(batched, indices, models.plans)
+        self._balancing = None
+        if models.balancing_weight:
+            group_size = batched.planner.per_device * backend.world.data_size
+            self._balancing = BalancingLoss(indices, group_size, self.micro_batches, backend.world)
         self._prefetched: list[_Ready] = []
         self.kl: Tensor | None = None  # after `run`, KTO's KL estimate for each of `indices`
 
@@ -67,6 +72,8 @@ class Pass:
         with self._whole_pass():
             if mismatched := self._batched.mismatched:
                 self.kl = self._estimate_kl(mismatched, after_micro_batch)
+            if self._balancing:
+                self._balancing.count_divided_groups(self._route)
             for micro_batch in self.micro_batches:
                 is_last = micro_batch is self.micro_batches[-1]
                 with backend.micro_batch(is_last=is_last) if self._trains else nullcontext():
@@ -96,22 +103,19 @@ class Pass:
 
     def _make_ready(self, data: ExampleDataset, micro_batch: MicroBatch) -> _Ready:
         """The reference runs first, so that its activations are gone before the policy's are kept."""
-        models, world = self._models, self._backend.world
-        groups, group_sizes = self._groups(micro_batch) if models.balancing_weight else (None, None)
-        batch = RankBatch(data, micro_batch, world, models.plans, self._batched.planner.max_tokens, groups)
-        ref_logps = models.reference.scores(data, micro_batch, batch) if models.reference else None
-        return _Ready(batch, ref_logps, group_sizes)
+        batch, reference = self._upload(data, micro_batch), self._models.reference
+        return _Ready(batch, reference.scores(data, micro_batch, batch) if reference else None)
 
-    def _groups(self, micro_batch: MicroBatch) -> tuple[RowGroups, Tensor]:
-        """Returns which of the recipe's micro-batches each row comes from, and the number of rows in each of those."""
-        world = self._backend.world
-        size = self._batched.planner.per_device * world.data_size
-        numbers, sizes = np.unique(self._places(micro_batch.rows) // size, return_counts=True)
-        own = np.searchsorted(numbers, self._places(micro_batch.parts[world.data_rank]) // size)
-        return RowGroups(own, len(numbers)), to_device(sizes, world.device)
+    def _upload(self, data: ExampleDataset, micro_batch: MicroBatch) -> RankBatch:
+        groups = self._balancing.groups_in(micro_batch) if self._balancing else None
+        max_tokens = self._batched.planner.max_tokens
+        return RankBatch(data, micro_batch, self._backend.world, self._models.plans, max_tokens, groups)
+
+    def _route(self, micro_batch: MicroBatch) -> Routing | None:
+        return self._models.policy(self._upload(self._batched.data, micro_batch), trains=False, routing=True).routing
 
     def _run_policy(self, ready: _Ready, micro_batch: MicroBatch, metrics: Metrics) -> None:
-        (batch, ref_logps, group_sizes), options, world = ready, self._options, self._backend.world
+        (batch, ref_logps), options, world = ready, self._options, self._backend.world
         balancing_weight = self._models.balancing_weight
         tokens, lengths, routing = self._models.policy(
             batch, trains=self._trains, statistics=True, collision=options.use_weighting, routing=balancing_weight > 0
@@ -129,8 +133,8 @@ class Pass:
         kl = None if self.kl is None else self.kl[self._places_on_device(indices)]
         losses = example_losses(sums, pairing, self._chosen_tokens, options, kl)
         total = losses.per_example.sum()
-        if routing and group_sizes is not None:  # a group's term counts once for each of its examples
-            balancing = (routing.balancing_losses(world.sum) * group_sizes).sum()
+        if routing and self._balancing:
+            balancing = self._balancing.part_of(micro_batch, routing)
             total = total + balancing_weight * balancing
             metrics.add_balancing(balancing, len(batch.indices), balancing_weight)
         if self._trains:
@@ -147,7 +151,7 @@ class Pass:
         logratios = torch.zeros(len(self._indices), device=world.device)
         batched = self._batched._replace(data=mismatched)
         for micro_batch in self._models.planning.plan(batched, self._indices, self._models.plans):
-            batch, ref_logps, _ = self._make_ready(mismatched, micro_batch)
+            batch, ref_logps = self._make_ready(mismatched, micro_batch)
             assert ref_logps is not None
             logps = self._models.policy(batch, trains=False).tokens.logps.sum(1)
             logratios[self._places_on_device(batch.indices)] = batch.pairing.by_example(logps - ref_logps).sum(0)

@@ -96,6 +96,15 @@ def test_merged_groups_keep_their_own_balancing_losses(train, model_pair, backen
     assert_equals_oracle(config, ROWS, device, ranks=2)
 
 
+@pytest.mark.parametrize("backend, layout, cap", [("zero3", "shared_prompt", 40), ("fsdp2", "padded", 50)])
+def test_a_divided_group_keeps_its_balancing_loss(train, model_pair, backend, layout, cap):
+    rows, keys = tiny.random_rows(19), {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    keys |= {"backend": backend, "layout": layout, "max_tokens_per_batch": cap, "router_aux_loss_coef": 0.5}
+    config, seen = train(rows, models=models_of(model_pair, "qwen3-moe"), **keys)
+    assert "divided" in seen
+    assert_equals_oracle(config, rows, ranks=2)
+
+
 def test_a_padded_model_is_merged_up_to_the_recipes_largest_micro_batch(train):
     config, seen = train(layout="padded")
     assert seen >= {"merged", "moved"}

@@ -210,8 +210,6 @@ def test_a_padded_step_is_regrouped_unless_that_would_change_it(tmp_path, model_
 def test_a_balancing_loss_that_cannot_be_honoured_is_refused(tmp_path, model_pair, policy):
     with pytest.raises(dist_pref.UsageError, match="reports no balancing loss"):
         run(tmp_path, ROWS, **policy, router_aux_loss_coef=0.1)
-    with pytest.raises(dist_pref.UsageError, match="set router_aux_loss_coef: 0"):
-        run(tmp_path, ROWS, **model_pair("mixtral", num_local_experts=4), max_tokens_per_batch=99, plan_steps=True)
 
 
 def test_an_encoder_decoder_takes_text_with_a_limit_for_each_side(tmp_path, model_pair):

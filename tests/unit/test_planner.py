@@ -68,7 +68,7 @@ def test_every_answer_runs_once_and_no_cap_is_passed(seed):
         recipe = int(rng.integers(1, 5)), int(rng.integers(1, 9))
         largest_row = loads(plan_of(Planner(1, regroups=False), rows, 1, layout=layout), rows, layout).max()
         largest_written = loads(plan_of(Planner(*recipe, regroups=False), rows, ranks), rows, layout).max()
-        cap = int(largest_row + rng.integers(2000)) if groups == "none" and rng.random() < 0.4 else None
+        cap = int(largest_row + rng.integers(2000)) if groups != "alone" and rng.random() < 0.4 else None
         is_predicted = layout == "shared_prompt" and not images and rng.random() < 0.6
         capacity = Capacity(int(rng.integers(8000)), *rng.integers(8000, size=2)) if is_predicted else None
         planner = Planner(*recipe, max_tokens=cap, groups=groups, splits_pairs=True)
@@ -88,7 +88,8 @@ def test_every_answer_runs_once_and_no_cap_is_passed(seed):
         assert loads(plan, rows, layout).max() <= (cap or max(largest_written, capacity.tokens if capacity else 0))
         group_size, step_size = recipe[0] * ranks, recipe[0] * recipe[1] * ranks
         assert all(len(set(batch.rows // step_size)) == 1 for batch in plan)
-        if groups != "none":
+        groups_fit = all(largest_written <= limit for limit in (cap, capacity and capacity.tokens) if limit is not None)
+        if groups == "alone" or (groups == "merged" and groups_fit):
             assert len({(row // group_size, number) for row, _, number in ran}) == -(-len(rows) // group_size)
         if groups == "alone":
             assert all(len(set(batch.rows // group_size)) == 1 for batch in plan)

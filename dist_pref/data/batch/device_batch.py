@@ -94,8 +94,8 @@ class DeviceBatch:
         of_rows, count = self._groups or (np.zeros(examples, int), 1)
         of_positions = np.pad(of_rows, (0, examples - len(of_rows)), constant_values=-1)[host.owners]
         of_positions, copies = (
-            to_device(self._slice(np.broadcast_to(each, host.copies.shape), "constant").ravel(), self._device)
-            for each in (of_positions.astype(np.float32), host.copies.astype(np.float32))
+            to_device(self._slice(each, "constant").ravel().astype(np.float32), self._device)
+            for each in np.broadcast_arrays(of_positions, host.copies)
         )
         return (of_positions == torch.arange(count, device=self._device)[:, None]) * copies
 

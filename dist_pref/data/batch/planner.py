@@ -22,8 +22,9 @@ from dist_pref.errors import UsageError
 # A micro-batch during the search. For each rank it has the numbers of its pieces, which `_Step` explains.
 _Parts = list[np.ndarray]
 
-# What a loss that is taken over each of the recipe's micro-batches allows. Such a group of rows must run together:
-# with `merged`, it may share a micro-batch with other groups, and with `alone` it may not.
+# Some losses are taken over each of the recipe's micro-batches, which is then a *group* of rows. With `alone`, each
+# group must be one micro-batch. With `merged`, groups may share a micro-batch. One that is too large may also be
+# divided, at the cost of an extra forward.
 Groups = Literal["none", "merged", "alone"]
 
 # Without `max_length`, a recipe's batch size is taken to mean rows of this many tokens: two sequences of 1024.
@@ -152,18 +153,25 @@ class _Step:
         if recipe.max_tokens:
             return recipe.max_tokens
         # The memory cannot be predicted, so a part may be only as large as the recipe's own largest.
-        if recipe.splits_long and recipe.groups == "none":
+        if recipe.splits_long and recipe.groups != "alone":
             return min(self._largest_written, recipe.per_device * _TOKENS_PER_ROW)
         return self._largest_written
 
     def _regrouped(self) -> list[_Parts]:
-        planned = self._packed(self._rows, count := self._fastest_count()) if self._is_packed else self._padded()
-        if self._is_packed and len(planned) > count:  # a few rows were left over, so spread all of them more thinly
-            planned = min(planned, self._packed(self._rows, len(planned)), key=self._time)
+        planned = self._divided(self._rows, self._fastest_count())
         # A second micro-batch runs beside the first one's gradients, for which only a prediction can show the room.
         is_risky = len(planned) > len(self._written) == 1 and not self._capacity
         if self._largest_written <= self._limit and (is_risky or self._time(self._written) <= self._time(planned)):
             return self._written
+        return planned
+
+    def _divided(self, rows: np.ndarray, count: int) -> list[_Parts]:
+        """Lays `rows` out freely. If they are packed, it aims at `count` micro-batches."""
+        if not self._is_packed:
+            return self._padded(rows)
+        planned = self._packed(rows, count)
+        if len(planned) > count:  # some rows were left over, so try spreading all of them more thinly
+            return min(planned, self._packed(rows, len(planned)), key=self._time)
         return planned
 
     def _with_pairs_split(self, parts: _Parts, micro_batches: int) -> _Parts:
@@ -239,13 +247,13 @@ class _Step:
                 heapq.heappush(ranks, (own_work + work, own_tokens + tokens, rank))
         return [np.array(sorted(part), int) for part in parts], np.array(left_over, int)
 
-    def _padded(self) -> list[_Parts]:
+    def _padded(self, rows: np.ndarray) -> list[_Parts]:
         """Puts rows of like length together, so that they need little padding.
 
         The rows are dealt out longest first, in rounds of one for each rank. Dynamic programming then cuts the rounds
         into the fastest micro-batches.
         """
-        rows, ranks = np.argsort(-self._shapes.widths.sum(1), kind="stable"), self._ranks
+        rows, ranks = rows[np.argsort(-self._shapes.widths[rows].sum(1), kind="stable")], self._ranks
         heights, widths = (np.maximum.reduceat(each, range(0, len(rows), ranks)) for each in self._shapes.take(rows))
         # For each round: the least time that it and all later rounds need, and where a micro-batch that it starts ends.
         times, ends = np.zeros(len(heights) + 1), np.zeros(len(heights), np.int64)
@@ -261,17 +269,19 @@ class _Step:
         return [[rows[rank::ranks][start:end] for rank in range(ranks)] for start, end in itertools.pairwise(cuts)]
 
     def _in_groups(self) -> list[_Parts]:
-        """Each of the recipe's micro-batches stays whole. Its rows may change ranks, and it may join its neighbours."""
-        if not self._is_packed:
-            return self._written
-        count = len(self._written) if self._recipe.groups == "alone" else min(self._fastest_count(), len(self._written))
+        """Keeps each of the recipe's micro-batches whole. Its rows may change ranks, and it may join its neighbours."""
+        count = len(self._written)
+        if self._is_packed and self._recipe.groups == "merged":
+            count = min(self._fastest_count(), count)
         runs = np.array_split(np.arange(len(self._written)), count)
         return [batch for run in runs for batch in self._merged([self._written[group] for group in run])]
 
     def _merged(self, groups: list[_Parts]) -> list[_Parts]:
-        """One micro-batch of all the `groups` if that fits, or else those of each half."""
-        planned = self._packed(np.concatenate([part for batch in groups for part in batch]), 1)
-        if len(planned) == 1:
-            return min(planned, groups, key=self._time) if len(groups) == 1 else planned
-        half = len(groups) // 2
-        return self._merged(groups[:half]) + self._merged(groups[half:]) if half else groups
+        """Returns one micro-batch of all the `groups` if that fits, or else the micro-batches of each half."""
+        rows = np.concatenate([part for batch in groups for part in batch])
+        planned = self._divided(rows, 1)
+        if half := len(groups) // 2:
+            return planned if len(planned) == 1 else self._merged(groups[:half]) + self._merged(groups[half:])
+        if self._sizes(groups).max() > self._limit and (self._recipe.groups == "merged" or len(planned) == 1):
+            return planned
+        return min(groups, planned, key=self._time) if len(planned) == 1 else groups

@@ -1,7 +1,7 @@
 """The balancing loss of a mixture of experts."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -23,10 +23,17 @@ class Routing(NamedTuple):
     probabilities: Tensor  # [groups, experts]; only this has a gradient
     tokens: Tensor  # [groups, 1]
 
-    def balancing_losses(self, sum_over_ranks: Callable[[Tensor], Tensor] = lambda own: own) -> Tensor:
-        """This rank's part of each group's loss, as in Switch Transformers: Fedus et al. 2021, arXiv:2101.03961."""
-        totals = sum_over_ranks(torch.cat([self.picks, self.tokens], 1).detach())
-        picks, tokens = totals[:, :-1], totals[:, -1:].clamp(min=1)
+    def counts(self) -> Tensor:
+        """[groups, experts + 1]: a new tensor of `picks` and `tokens`, to be summed over the parts of each group."""
+        return torch.cat([self.picks, self.tokens], 1).detach()
+
+    def balancing_losses(self, counts: Tensor | None = None) -> Tensor:
+        """These tokens' part of each group's loss, as in Switch Transformers: Fedus et al. 2021, arXiv:2101.03961.
+
+        `counts` are those of the whole groups, if these tokens are only a part.
+        """
+        counts = self.counts() if counts is None else counts
+        picks, tokens = counts[:, :-1], counts[:, -1:].clamp(min=1)
         return picks.shape[1] * (picks / tokens * self.probabilities / tokens).sum(1)
 
 

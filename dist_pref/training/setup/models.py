@@ -113,7 +113,7 @@ def load_models(
     if config.sync_ref_model and _shapes(policy.parameters) != _shapes(reference_parameters):
         raise UsageError("sync_ref_model needs a reference with the policy's architecture; remove one of the two.")
     policy.scorer.plan.log("policy")
-    weight = _balancing_weight(policy.scorer, config)
+    weight = balancing_weight(policy.scorer.model, policy.scorer.plan.top_k, config.router_aux_loss_coef)
 
     if reference:
         reference.share_graphs_with(policy.scorer)
@@ -236,16 +236,6 @@ def _log_separate_reference(inputs: Inputs, backend: Backend) -> None:
 
 def _shapes(parameters: list[ParameterEntry]) -> list[tuple[object, ...]]:
     return [entry[:2] for entry in parameters]
-
-
-def _balancing_weight(policy: Scorer, config: Config) -> float:
-    weight = balancing_weight(policy.model, policy.plan.top_k, config.router_aux_loss_coef)
-    if weight and config.max_tokens_per_batch:
-        raise UsageError(
-            "The experts' balancing loss is taken over a micro-batch, which max_tokens_per_batch would regroup; "
-            "remove that key, or set router_aux_loss_coef: 0."
-        )
-    return weight
 
 
 def _listed(tokens: list[str]) -> str:

@@ -19,6 +19,7 @@ def train(**keys):
         written = [{row for group in groups for row in group[rank]} for rank in range(ranks)]
         facts = {
             "merged": len(batches) < len(groups),
+            "divided": len(batches) > len(groups),
             "moved": any(set(part) - written[rank] for batch in batches for rank, part in enumerate(batch.parts)),
             "split": any(batch.sides for batch in batches),
             "accumulated": len(batches) > 1,
