@@ -25,6 +25,8 @@ SHAPES = {
     "8b": _LLAMA_3
     | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
     | {"intermediate_size": 14336, "tie_word_embeddings": False},
+    "qwen3-0.6b": {"model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
+    | {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True},
     "qwen3.5-4b": {
         "model_type": "qwen3_5_text",
         "hidden_size": 2560,

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -47,14 +48,16 @@ Row = tuple[str, str]  # the case and the data
 Results = dict[Row, dict[str, Result]]
 
 
-def run(trainer: str, case: cases.Case, pairs: list[cases.Words], scratch: Path, **changes: int) -> list[Stamp]:
+def run(
+    trainer: Callable[..., list[Stamp]], case: cases.Case, pairs: list[cases.Words], scratch: Path, **changes: int
+) -> list[Stamp]:
     model = scratch / "-".join([case.shape, *changes])
     if not model.exists():
         save_random_model(case.shape, word_tokenizer(), model, **changes)
     gc.collect()
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
-        return TRAINERS[trainer](model, cases.write_pairs(pairs, Path(folder, "pairs.jsonl")), case, folder)
+        return trainer(model, cases.write_pairs(pairs, Path(folder, "pairs.jsonl")), case, folder)
 
 
 def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], scratch: Path) -> dict[str, Result]:
@@ -65,11 +68,11 @@ def measure(trainer: str, case: cases.Case, data: dict[str, list[cases.Words]], 
     # A model of few layers goes first, for what a long run pays only once. Padded batches come in few shapes, so it
     # meets those that are timed, and cuDNN plans them. Unpadded ones are new at each step, so it meets others.
     shift = 0 if sorts or trainer == "TRL" else cases.PAIRS // 2
-    run(trainer, case, timed[shift:], scratch, num_hidden_layers=case.rehearsed_layers, vocab_size=WORDS)
+    run(TRAINERS[trainer], case, timed[shift:], scratch, num_hidden_layers=case.rehearsed_layers, vocab_size=WORDS)
     warm_up = cases.warm_up(list(data.values()))
     if trainer in (OURS, "zero2") and case.layer_memory_gib is None:
         warm_up += 2 * cases.like_short_steps(timed)  # a long run captures each length's CUDA graphs once
-    stamps = run(trainer, case, warm_up + timed, scratch)
+    stamps = run(TRAINERS[trainer], case, warm_up + timed, scratch)
     steps, results = itertools.pairwise(stamps[len(warm_up) // cases.PAIRS - 1 :]), {}
     for name, pairs in data.items():
         lengths, own = cases.lengths_by_step(pairs), list(itertools.islice(steps, cases.TIMED))

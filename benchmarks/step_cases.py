@@ -32,6 +32,7 @@ class Case(NamedTuple):
     rehearsed_layers: int = 2  # enough to have one of each type
     liger_helps: bool = True
     layer_memory_gib: float | None = None
+    in_4_bits: bool = False  # for dist_pref alone
 
 
 CASES = {
@@ -39,6 +40,8 @@ CASES = {
     "3b": Case("3b", "bfloat16"),
     "3b-float32": Case("3b", "float32"),
     "8b-lora": Case("8b", "bfloat16", lora=True),
+    "8b-qlora": Case("8b", "bfloat16", lora=True, in_4_bits=True),
+    "qwen3-0.6b": Case("qwen3-0.6b", "bfloat16"),
     "qwen3.5-4b": Case("qwen3.5-4b", "bfloat16", rehearsed_layers=4),
     "qwen3.5-9b-lora": Case("qwen3.5-9b", "bfloat16", lora=True, rehearsed_layers=4),
     "gemma3-4b": Case("gemma3-4b", "bfloat16", rehearsed_layers=6),

@@ -102,7 +102,8 @@ def _without_checkpointing(model: torch.nn.Module) -> Iterator[None]:
 
 
 def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **keys: Any) -> list[Stamp]:
-    per_step = cases.PAIRS * keys.get("gradient_accumulation_steps", 1)
+    keys = KEYS | {"dtype": case.dtype, "layer_memory_gib": case.layer_memory_gib} | keys
+    per_step = keys["per_device_train_batch_size"] * keys.get("gradient_accumulation_steps", 1)
     rows = data.read_text().splitlines(keepends=True)
     stamps, steps = [], math.ceil(len(rows) / per_step)
     # Two spare steps keep the epoch's end, where the reference is freed, out of the times.
@@ -118,8 +119,9 @@ def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **
 
     lora = {"use_peft": True, "lora_target_modules": "all-linear"} if case.lora else {}
     paths = {"model_name_or_path": str(model), "dataset_name": str(data), "output_dir": output_dir}
-    keys = {"dtype": case.dtype, "layer_memory_gib": case.layer_memory_gib} | keys
-    config = dist_pref.Config(**KEYS, **keys, **lora, **paths, logging_steps=1, max_steps=steps + 1)
+    config = dist_pref.Config(
+        **keys, **lora, **paths, load_in_4bit=case.in_4_bits, logging_steps=1, max_steps=steps + 1
+    )
     with suppress(Finished):
         dist_pref.train(config, [Clock()])
     return stamps
@@ -128,6 +130,8 @@ def run_dist_pref(model: Path, data: Path, case: cases.Case, output_dir: str, **
 def run_trl(
     kind: type, model: Path, data: Path, case: cases.Case, output_dir: str, whole_card: bool = False, **keys: Any
 ) -> list[Stamp]:
+    if case.in_4_bits:
+        raise NotImplementedError("The peers' runs do not load weights in 4 bits.")
     stamps, positions, card = [], [], WholeCard()
 
     class Clock(TrainerCallback):
