@@ -186,10 +186,9 @@ def assert_as_close_as_unfused(config, rows, device="cpu", ranks=1, casts_weight
 
 
 def assert_same_run(config, expected, tolerance=0):
-    """The same lines in metrics.jsonl, timings aside, and the same final weights."""
+    """The same lines in metrics.jsonl, time and memory aside, and the same final weights."""
+    measured = "_runtime", "_per_second", "mfu", "peak_memory_gib"
     for got, want in zip(read_metrics(config.output_dir), read_metrics(expected.output_dir), strict=True):
-        assert_same_metrics(
-            got, {k: v for k, v in want.items() if not k.endswith(("_runtime", "_per_second"))}, tolerance
-        )
+        assert_same_metrics(got, {k: v for k, v in want.items() if not k.endswith(measured)}, tolerance)
     errors = update_errors(starting_model(expected), *(load(each, each.output_dir) for each in (config, expected)))
     assert max(errors.values()) <= 10 * tolerance, errors

@@ -42,9 +42,6 @@ class Fsdp2(Sharded):
         self._capacity = min(world.gather_objects(ours))
         self._defers_reduction = False
         self._reduces_now = True
-        # Under hybrid sharding, each group sums its micro-batches' gradients, and the groups exchange only that sum.
-        # The sum stays on the GPU, which offloading is meant to avoid.
-        self._defers_all_reduce = traits.shards < world.size and traits.offload != "all"
 
     def _shard(self, unit: nn.Module, *, is_root: bool, is_frozen: bool) -> nn.Module:
         offloads = self.traits.offload == "all"
@@ -116,7 +113,7 @@ class Fsdp2(Sharded):
         if is_last and self._defers_reduction:
             for unit in self._sizes(self._policy).units:
                 unit.set_requires_gradient_sync(True, recurse=False)
-        elif self._defers_all_reduce:
+        elif self.traits.defers_all_reduce:
             # torch sends a unit's sum only if the last micro-batch gives gradients to the same weights as the others.
             # That holds for a vision tower too, since `RankBatch` adds a dummy image to a micro-batch that has none.
             for unit in self._sizes(self._policy).units:

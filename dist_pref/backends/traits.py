@@ -106,6 +106,14 @@ class Traits:
         return (self.shards_gradients and self.shards > 1) or self.offload != "none"
 
     @property
+    def defers_all_reduce(self) -> bool:
+        """Whether each group of hybrid sharding sums its micro-batches' gradients, and sends the others only that sum.
+
+        The sum stays on the GPU, which offloading is meant to avoid.
+        """
+        return self.name == "fsdp2" and self.shards < self.processes and self.offload != "all"
+
+    @property
     def allows_graphs(self) -> bool:
         """A CUDA graph needs weights that stay at one address, and a layer that makes no collective."""
         return not self.shards_weights and self.options.sequence_parallel_size == 1
@@ -128,6 +136,8 @@ class Traits:
             # ZeRO's optimizer steps float32 copies of the weight and of its gradient.
             weight = gradient = self._zero_itemsize
             optimizer = sum(parameter_bytes(4, self.options.optim))
+        elif self.defers_all_reduce:  # the sum is in float32
+            gradient = 4
         return ParameterBytes(
             weight / self.weight_shards,
             gradient / (self.shards if self.shards_gradients else 1),

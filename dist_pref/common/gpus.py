@@ -16,10 +16,10 @@ PEAK_TFLOPS = {
 }
 
 
-def peak_flops(device_name: str) -> float | None:
-    """Returns the FLOPs a second of the GPU with this name, or None if the GPU is unknown, or only a slice of one."""
+def peak_flops(device_name: str) -> float:
+    """Returns the FLOPs a second of the GPU with this name, or 0 if the GPU is unknown, or only a slice of one."""
     matches = [name for name in PEAK_TFLOPS if re.search(rf"\b{name}\b", device_name)]
     # A laptop's GPU and a "D" model are slower than the GPU whose name they share.
     if not matches or re.search(r"\b(MIG|Laptop|D)\b", device_name):
-        return None
+        return 0
     return 1e12 * PEAK_TFLOPS[max(matches, key=len)]

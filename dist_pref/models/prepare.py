@@ -120,6 +120,7 @@ def prepare_model(
         for layer in fused:
             layer.repack_weights(backend.compute_dtype, runs_fused=plan.fused_layers > 0)
 
+    guard.agree(world)
     scorer = Scorer(
         wrapper=wrapper, model=model, plan=plan, backend=backend, guard=guard, budget=budget,
         graphs=_layer_graphs(fused, model, plan, budget, backend), head_memory_gib=options.head_memory_gib,

@@ -77,6 +77,11 @@ class Sizes:
         return cls.of(root, model)
 
     @property
+    def active(self) -> float:
+        """How many parameters of the layers' matrices each token is multiplied by."""
+        return self.active_dense + self.active_in_experts + self.active_recurrent
+
+    @property
     def is_lora(self) -> bool:
         return self.trained < self.layer_matrices
 

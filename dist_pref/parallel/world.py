@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -191,13 +191,13 @@ class World:
             dist.all_reduce(tensor.zero_() if self.sequence.rank else tensor)
         return tensor
 
-    def any(self, flag: bool) -> bool:
-        """Whether `flag` is true on any rank. It uses gloo if it can, so that it does not wait for the GPU."""
+    def largest(self, values: Sequence[int]) -> list[int]:
+        """Returns the largest of each value over the ranks. It uses gloo if it can, so as not to wait for the GPU."""
         if self.size == 1:
-            return flag
-        count = torch.tensor(int(flag), device="cpu" if "gloo" in dist.get_backend() else self.device)
-        dist.all_reduce(count)
-        return bool(count)
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64, device="cpu" if "gloo" in dist.get_backend() else self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
 
     def from_main(self, tensor: Tensor) -> Tensor:
         """Overwrites `tensor` with rank 0's, and returns it."""

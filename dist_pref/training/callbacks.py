@@ -60,7 +60,12 @@ class RunCallbacks(Hook):
             self._call(state, "on_step_end")
         if state.history.lines[-1:] != self._reported:
             self._report(state)
-        if state.backend.world.any(self._callbacks.control.should_training_stop):
+
+    def tell(self, state: RunState) -> int:
+        return bool(self._callbacks.control.should_training_stop)
+
+    def hear(self, state: RunState, largest: int) -> None:
+        if largest:
             state.end_early("a callback")
 
     def on_train_end(self, state: RunState) -> None:

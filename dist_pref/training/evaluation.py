@@ -46,6 +46,8 @@ def score_sets(
         progress.update(examples)
         check_for_stop()
 
+    for scorer in models.scorers:
+        scorer.guard.agree(backend.world)
     scores: dict[str, float] = {}
     for name, batched in sets.items():
         data, began, count = batched.data, time.perf_counter(), len(batched.data)

@@ -112,8 +112,12 @@ class SaveCheckpoint(Hook):
 
     needs_models = catches_up = True
 
-    def before_step(self, state: RunState, step: int) -> None:
-        self.checkpoints.poll()
+    def tell(self, state: RunState) -> int:
+        return self.checkpoints.is_busy()
+
+    def hear(self, state: RunState, largest: int) -> None:
+        if not largest:  # all ranks are done, so this only learns the outcome
+            self.checkpoints.wait()
 
     def due(self, state: RunState, step: int) -> bool:
         return self.checkpoints.is_due(step)
@@ -192,8 +196,15 @@ class Log(Hook):
         return is_scheduled and bool(state.progress.step_metrics)
 
     def run(self, state: RunState) -> None:
-        training_metrics = state.progress.take_summary() if state.progress.step_metrics else {}
-        self.reporter.write(state.progress.step, training_metrics | state.eval_metrics)
+        progress = state.progress
+        training_metrics = progress.take_summary() | state.meter.take_summary() if progress.step_metrics else {}
+        self.reporter.write(progress.step, training_metrics | state.eval_metrics)
+
+    def tell(self, state: RunState) -> int:
+        return state.meter.own_peak_bytes()
+
+    def hear(self, state: RunState, largest: int) -> None:
+        state.meter.peak_bytes = largest
 
 
 @dataclass

@@ -36,6 +36,7 @@ class StepData(NamedTuple):
     indices: np.ndarray
     epoch: float  # as it is logged after this step
     position: StreamPosition | None = None
+    ends_window: bool = False  # whether a stream must read more rows for the next step
 
 
 class _Opened(NamedTuple):
@@ -117,7 +118,7 @@ class StreamLoader:
                     done, resumed = resumed["steps"] if resumed else 0, None
                     for steps, indices in enumerate(order[done:], start=done + 1):
                         position = StreamPosition(epoch=epoch, rows_before=rows_before, window=data.digest, steps=steps)
-                        yield StepData(batched, indices, epoch, position)
+                        yield StepData(batched, indices, epoch, position, ends_window=steps == len(order))
             if resumed and not inputs.config.allow_changed_data:
                 raise UsageError(
                     f"Cannot resume from the checkpoint: {self._label} has changed, at or before the rows after row "

@@ -16,6 +16,7 @@ from dist_pref.errors import UsageError
 from dist_pref.training.config import Config
 from dist_pref.training.loader import StepData
 from dist_pref.training.output.history import History
+from dist_pref.training.output.meter import Meter
 from dist_pref.training.progress import DataWaits, Progress
 from dist_pref.training.setup.models import Models
 from dist_pref.training.signals import Stopped
@@ -33,10 +34,11 @@ class RunState:
     models: Models
     progress: Progress
     history: History
+    meter: Meter
     epoch_steps: int
     total_steps: int
-    # Returns the signal that any rank has received, or 0. Every rank must call it at the same point.
-    stop_signal: Callable[[], int]
+    # Returns the signal that this rank has received, or 0.
+    own_signal: Callable[[], int]
     # True if a signal or bad data will end the run once this step's hooks have run.
     is_stopping: bool = False
     # The metrics of the step that has just ended, and those of its evaluation once that has run.
@@ -48,13 +50,20 @@ class RunState:
         """Makes the current step the last one. Every rank must call it."""
         self.early_end = cause
 
+    def stop_signal(self) -> int:
+        """Returns the signal that any rank has received, or 0. Every rank must call it at the same point."""
+        return self.backend.world.largest([self.own_signal()])[0]
+
     @property
     def is_last(self) -> bool:
         return self.progress.step == self.total_steps
 
 
 class Hook:
-    """Work between steps: `due` says when, and `run` does it. Every rank makes each call, so collectives are safe."""
+    """Work between steps: `due` says when, and `run` does it. Every rank makes each call, so collectives are safe.
+
+    A hook that needs something from the other ranks in every step uses `tell` and `hear`, which add no collective.
+    """
 
     # Set this if `run` reads or changes weights. Otherwise the next step's first forward may already be queued on the
     # GPU, and sharded weights may be gathered.
@@ -77,6 +86,13 @@ class Hook:
     def before_step(self, state: RunState, step: int) -> None:
         """Called before any work on `step` is queued. The step before it may still be running on the GPU."""
 
+    def tell(self, state: RunState) -> int:
+        """Returns this rank's value for the ranks' meeting, between one step's hooks and the next step."""
+        return 0
+
+    def hear(self, state: RunState, largest: int) -> None:
+        """Called after each meeting, with the largest value that any rank has told."""
+
     def catch_up(self, state: RunState) -> None:
         if self.catches_up and self.due(state, state.progress.step):
             self.run(state)
@@ -89,6 +105,7 @@ class _Queued(NamedTuple):
     learning_rate: float
     metrics: Pending[dict[str, float]]
     grad_norm: Pending[float]
+    flops: float
     began: float
 
 
@@ -111,7 +128,7 @@ class Loop:
         try:
             for hook in self._hooks:
                 hook.start(self._state)
-            self._end_if_asked()
+            self._meet(signal=0)
             step = self._first_step
             while not self._state.is_last:
                 self._take_step(step, steps)
@@ -126,19 +143,26 @@ class Loop:
     def _take_step(self, step: int, steps: Iterator[StepData]) -> None:
         state = self._state
         data, began = self._next_data(step, steps)
+        flops, signal = state.meter.flops_of(data), 0
         training_pass = self._begin(step, data)
         if self._queued:
-            self._finish_queued()
+            self._count_queued()
+            signal = state.own_signal()
+            self._run_hooks()
             began = time.perf_counter()  # the time until now has counted for the previous step
+        self._meet(signal)
         if state.is_last:  # a hook of the previous step has ended the run
             return
 
         learning_rate = self._learning_rate_after(step - 1)
         metrics = training_pass.run()
-        self._queued = _Queued(data, learning_rate, metrics, state.backend.step(learning_rate), began)
+        self._queued = _Queued(data, learning_rate, metrics, state.backend.step(learning_rate), flops, began)
 
         needs_models = any(hook.needs_models and hook.due(state, step) for hook in self._hooks)
-        if step == state.total_steps or needs_models or state.stop_signal():
+        # Asking for a signal now would be a second meeting. That is free for one process, and worth it before a stream
+        # reads on, which may stall or fail.
+        asks_now = state.backend.world.size == 1 or data.ends_window
+        if step == state.total_steps or needs_models or (asks_now and state.stop_signal()):
             self._finish_queued(may_stop=step < state.total_steps)
 
     def _next_data(self, step: int, steps: Iterator[StepData]) -> tuple[StepData, float]:
@@ -169,23 +193,44 @@ class Loop:
         training_pass.prefetch()
         return training_pass
 
-    def _finish_queued(self, *, may_stop: bool = True) -> None:
+    def _finish_queued(self, *, may_stop: bool) -> None:
         """Waits for the queued step, and runs its hooks. With `may_stop`, raises `Stopped` if a signal has come."""
-        queued, self._queued = self._queued, None
-        if not queued:
+        if not self._queued:
             return
-        self._count(queued)
+        self._count_queued()
         signal = self._state.stop_signal() if may_stop else 0
         self._state.is_stopping |= bool(signal)
         self._run_hooks()
+        if may_stop:
+            self._meet(signal)
+        else:
+            self._end_if_asked()
+
+    def _meet(self, signal: int) -> None:
+        """Settles in one collective whether to stop, whether to leave the fused code, and what the hooks tell.
+
+        That is the only time at which an ordinary step waits for the other ranks on the host.
+        """
+        state, guards = self._state, [scorer.guard for scorer in self._state.models.scorers]
+        told = [hook.tell(state) for hook in self._hooks]
+        signal, *largest = state.backend.world.largest([signal, *told, *(guard.sees_change() for guard in guards)])
+        for hook, value in zip(self._hooks, largest[: len(told)], strict=True):
+            hook.hear(state, value)
+        for guard, value in zip(guards, largest[len(told) :], strict=True):
+            guard.follow(value)
         self._end_if_asked()
         if signal:
             raise Stopped(signal)
 
-    def _count(self, queued: _Queued) -> None:
+    def _count_queued(self) -> None:
+        """Waits for the queued step, and adds it to the run's progress."""
+        queued, self._queued = self._queued, None
+        assert queued
         state, progress, data = self._state, self._state.progress, queued.data
         grad_norm, state.metrics = queued.grad_norm(), queued.metrics()
-        progress.add_step(state.metrics, data.batched.data.lengths[data.indices], time.perf_counter() - queued.began)
+        seconds = time.perf_counter() - queued.began
+        progress.add_step(state.metrics, data.batched.data.lengths[data.indices], seconds)
+        state.meter.add_step(queued.flops, seconds)
         progress.stream = data.position
         progress.last_step = {"grad_norm": grad_norm, "learning_rate": queued.learning_rate, "epoch": data.epoch}
         progress.skipped_in_a_row = 0 if math.isfinite(grad_norm) else progress.skipped_in_a_row + 1

@@ -42,7 +42,7 @@ def costs_of(memory: MemoryModel) -> PlannerCosts:
     """For a model whose layers and head are fused, so that `memory` predicts it well."""
     sizes, traits = memory.policy, memory.traits
     group, layers = traits.options.sequence_parallel_size, len(sizes.layers)
-    per_token = sizes.active_dense + sizes.active_in_experts + sizes.active_recurrent
+    per_token = sizes.active
 
     def most_tokens(holds: Callable[[Load], bool], *, accumulates: bool = True) -> int:
         """The most tokens of a sequence group for which `holds` is true."""
@@ -125,13 +125,20 @@ class Planning:
         )  # fmt: skip
 
     @cached_property
+    def policy_sizes(self) -> Sizes:
+        return Sizes.of_spec(self._spec)
+
+    @cached_property
+    def reference_sizes(self) -> Sizes:
+        return Sizes.of_spec(LoadSpec(self._inputs.reference))
+
+    @cached_property
     def _costs_of_fused(self) -> PlannerCosts:
         inputs, config = self._inputs, self._inputs.config
-        policy = Sizes.of_spec(self._spec)
         # A named reference may be the larger model, so it counts even if it is freed after precomputing.
         has_reference = config.needs_reference and bool(config.ref_model_name_or_path)
         has_reference |= self._spec.is_trained and inputs.sources.holds_reference(config)
-        reference = Sizes.of_spec(LoadSpec(inputs.reference)) if has_reference else None
+        policy, reference = self.policy_sizes, self.reference_sizes if has_reference else None
         memory = MemoryModel(
             config, self._traits, policy, reference, self.gpu_bytes, inputs.policy.is_quantised, shares_prompts=True
         )

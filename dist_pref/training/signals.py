@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
 import torch.distributed as dist
 
 from dist_pref.parallel.world import World
@@ -29,25 +28,16 @@ class Stopped(BaseException):
 
 @contextmanager
 def deferring_signals(world: World) -> Iterator[Callable[[], int]]:
-    """Yields a function that returns the signal that any rank has received, or 0. All ranks must call it together.
+    """Yields a function that returns the signal that this rank has received, or 0.
 
     On leaving, `Stopped` becomes what the signal would have caused: `KeyboardInterrupt`, or the shell's exit status.
     """
     listener = _Listener(is_alone=world.size == 1)
-    # Reading a flag on the GPU would wait for the optimizer, and the CPU could not prepare the next batch meanwhile.
-    device = "cpu" if world.size == 1 or "gloo" in dist.get_backend() else world.device
-
-    def stop_signal() -> int:
-        number = torch.tensor(listener.received, device=device)
-        if world.size > 1:
-            dist.all_reduce(number, dist.ReduceOp.MAX)
-        return int(number)
-
     try:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():  # only the main thread may handle signals
                 listener.install(stack)
-            yield stop_signal
+            yield lambda: listener.received
     except Stopped as stopped:
         raise (KeyboardInterrupt() if stopped.cause == signal.SIGINT else SystemExit(128 + stopped.cause)) from None
 

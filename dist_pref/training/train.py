@@ -31,6 +31,7 @@ from dist_pref.training.output.directory import OutputDir, holding_output_dir
 from dist_pref.training.output.history import History
 from dist_pref.training.output.hub import Repository
 from dist_pref.training.output.lineage import read_lineage
+from dist_pref.training.output.meter import Meter
 from dist_pref.training.output.model import with_stored_base
 from dist_pref.training.output.reporting import Reporter, progress_bar
 from dist_pref.training.output.result import Result
@@ -222,8 +223,8 @@ def _train_and_save(
         steps = held.enter_context(closing(data.steps(schedule.rows_per_step, run.progress, models.check_can_score)))
         state = RunState(
             config=config, backend=backend, models=models, progress=run.progress, history=run.history,
-            epoch_steps=schedule.epoch_steps, total_steps=schedule.total_steps,
-            stop_signal=held.enter_context(deferring_signals(world)),
+            meter=Meter(models), epoch_steps=schedule.epoch_steps, total_steps=schedule.total_steps,
+            own_signal=held.enter_context(deferring_signals(world)),
         )  # fmt: skip
         held.enter_context(frozen_gc(world.device))
         result = Result(state, run.output)

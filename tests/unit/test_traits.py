@@ -54,6 +54,7 @@ def test_sharding_is_not_advised_where_auto_has_chosen_it():
         ({"backend": "ddp"}, 2, 10, 8),
         ({"backend": "ddp", "optim": "adamw_8bit"}, 4, 10, 6),
         ({"backend": "fsdp2", "fsdp_shard_size": 4}, 4, 16 / 4, 12),
+        ({"backend": "fsdp2", "fsdp_shard_size": 4}, 2, 12 / 4, 8),  # the gradients are summed in float32
         # 16-bit weight and gradient, and in float32 a master, its gradient and two moments.
         ({"backend": "zero1"}, 4, 2 + 2 + 16 / 8, 14),
         ({"backend": "zero2"}, 4, 2 + (2 + 16) / 8, 14),

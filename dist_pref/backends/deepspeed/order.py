@@ -30,9 +30,10 @@ class GradientOrder:
     def check(self, world: World) -> None:
         """Every rank must call it before the update. It exchanges only host data, so it does not wait for the GPU."""
         names, self._names = self._names, []
-        digests = world.gather_objects(hash_json(names))
-        if len(set(digests)) == 1:
+        own = int(hash_json(names)[:15], 16)
+        if world.largest([own, -own]) == [own, -own]:  # on every rank or on none
             return
+        digests = world.gather_objects(own)
         rank = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
         orders = world.gather_objects(names)
         ours, theirs = next(pair for pair in zip_longest(orders[0], orders[rank]) if pair[0] != pair[1])

@@ -21,7 +21,7 @@ class FallbackGuard:
     """Sends a model back to its own code while a fused module has a hook, or a merged or disabled adapter.
 
     The two paths produce their gradients in different orders, and ZeRO reduces them as they come. So all ranks fall
-    back together, and only between forwards.
+    back together, and only when they agree on it: after loading, before an evaluation, and once in each step.
     """
 
     def __init__(self) -> None:
@@ -40,14 +40,17 @@ class FallbackGuard:
                 self._lora_layers.add(module)
 
     def agree(self, world: World) -> None:
-        """Updates `falls_back`. Every rank calls this before each forward."""
-        fell_back, self.falls_back = self.falls_back, bool(self._tables) and world.any(self._sees_change())
+        """Updates `falls_back`. Every rank calls this, between forwards."""
+        self.follow(*world.largest([self.sees_change()]))
+
+    def follow(self, any_rank_sees_change: int) -> None:
+        fell_back, self.falls_back = self.falls_back, bool(any_rank_sees_change)
         if self.falls_back and not fell_back:
             logger.warning(
                 "Layers run module by module for now: on some rank, a fused one has a hook, or a merged or disabled "
                 "adapter."
             )
 
-    def _sees_change(self) -> bool:
+    def sees_change(self) -> bool:
         has_new_hook = sum(map(len, self._tables.values())) > self._allowed_hooks
         return has_new_hook or any(layer.merged or layer.disable_adapters for layer in self._lora_layers)

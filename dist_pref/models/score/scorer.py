@@ -64,7 +64,6 @@ class Scorer:
         top_k = self.plan.top_k if routing else None
         replay = self.graphs.replay_for(inputs, id(self), trains=trains) if self.graphs else None
         keeps = self.budget.for_micro_batch(inputs.positions) if trains and self.budget else None
-        self.guard.agree(self.backend.world)
         with torch.set_grad_enabled(trains), self.backend.autocast(), self.switch():
             tokens, lengths, sums = redirect_forward(
                 self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, keeps, replay)

@@ -67,13 +67,12 @@ class Checkpoints:
         except UsageError as error:  # the final model is smaller, so it may still fit on the disk
             logger.warning("The last step has no checkpoint: %s", error)
 
-    def poll(self) -> None:
-        """If the checkpoint in the background has ended, records whether it failed. Never waits."""
-        if self._writer and not self._writer.is_busy():
-            self.wait()
+    def is_busy(self) -> bool:
+        """Whether this rank is still writing a checkpoint in the background."""
+        return self._writer is not None and self._writer.is_busy()
 
     def wait(self) -> None:
-        """Waits for the checkpoint that is being written in the background, if any."""
+        """Waits for the checkpoint that is being written in the background, if any, and notes whether it failed."""
         if self._writer and not self._writer.wait():
             self._must_retry, self._saved_step = True, 0
 

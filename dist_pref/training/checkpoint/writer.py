@@ -100,8 +100,8 @@ class CheckpointWriter:
                 remove(staging)
 
     def is_busy(self) -> bool:
-        """Whether any rank is still writing in the background."""
-        return self._pending is not None and self._backend.world.any(not self._pending.done())
+        """Whether this rank is still writing in the background."""
+        return self._pending is not None and not self._pending.done()
 
     def wait(self) -> bool:
         """Waits for the checkpoint in the background. Returns False if it has failed."""

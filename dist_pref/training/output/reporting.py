@@ -24,6 +24,7 @@ _OF_TRAINING = {
     "learning_rate": "learning_rate {:.3g}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "mfu": "MFU {:.1%}",
+    "busy_share": "ranks busy {:.0%}",
     "peak_memory_gib": "peak memory {:.1f} GiB",
 }
 # After this fall in log-prob, the chosen answers are a twentieth as likely as they were.

@@ -46,15 +46,19 @@ class Reference:
 
     def scores(self, data: ExampleDataset, micro_batch: MicroBatch, batch: RankBatch) -> Tensor:
         """Returns the log-probs of this rank's rows, as `discounted_sums` does. Stored scores save the forward."""
-        store = self._stores.get(data.digest)
-        if store and store.is_complete:
-            return store.of_rows(batch.indices)
+        if not self.runs_on(data):
+            return self._stores[data.digest].of_rows(batch.indices)
         assert self.scorer
         tokens, lengths, _ = self.scorer(batch, trains=False)
         logps = discounted_sums(tokens.logps, lengths, batch.pairing, self._config.ld_alpha)
-        if store:
+        if store := self._stores.get(data.digest):
             store.add(micro_batch, logps)
         return logps
+
+    def runs_on(self, data: ExampleDataset) -> bool:
+        """Whether scoring rows of `data` takes a forward, since not all of their scores are stored."""
+        store = self._stores.get(data.digest)
+        return not (store and store.is_complete)
 
     def remember_scores_of(self, datasets: Iterable[BatchedData]) -> None:
         """Stores these datasets' scores for later epochs and evaluations. Not for a moving reference, or a stream."""
