@@ -22,6 +22,9 @@ from dist_pref.models.sizes import Sizes
 _4_BIT_BYTES, _NESTED_4_BIT_BYTES = 0.5625, 0.516
 # The most that a frozen head takes, since it keeps no logits for backward.
 _FROZEN_HEAD_GIB = 0.75
+# To be sure that a micro-batch fits, this fraction of the GPU is left for errors in the counts. Activations of changing
+# sizes also leave gaps between them, of up to the second fraction of their own size.
+_MARGIN, _GAPS = 0.1, 0.5
 
 
 class Memory(NamedTuple):
@@ -56,15 +59,16 @@ class MemoryModel:
     reference: Sizes | None  # None unless the reference holds weights of its own during training
     gpu_bytes: float
     is_quantised: bool
+    is_reference_quantised: bool
     shares_prompts: bool
 
     def peak(self, load: Load, *, least: bool = False) -> Memory:
         """Returns the memory at its fullest. With `least`, no layer keeps anything just because there is room."""
         sizes, state, layer = self.policy, self.state, self._layer
         working = load.tokens * self._working_bytes
-        head_gib = _FROZEN_HEAD_GIB if sizes.is_lora else self.options.head_memory_gib
+        head_gib = self.options.head_memory_gib if sizes.trains_head else _FROZEN_HEAD_GIB
         head = min(load.scored_tokens * sizes.vocab * self.compute_dtype.itemsize, head_gib * GIB)
-        head_gradient = 0 if sizes.is_lora else sizes.head * self.stored_dtype.itemsize
+        head_gradient = sizes.head * self.stored_dtype.itemsize if sizes.trains_head else 0
         whole, attended = self.kept_layers(load, least=least)
         kept = load.tokens * (whole * layer.everything + (attended - whole) * layer.attention)
         # Backward starts with all the activations, and ends with all the gradients.
@@ -94,6 +98,12 @@ class MemoryModel:
                 return Memory(gathered, buffers=buffers)
             weights += gathered
         return Memory(weights, gradients, optimizer, reference, buffers=buffers)
+
+    def surely_fits(self, tokens: int) -> bool:
+        """Whether a micro-batch fits with a wide margin, beside the gradients of earlier ones."""
+        kept = tokens * self._layer.everything * self.kept_layers(Load(tokens, tokens, False, True), least=True)[0]
+        activations = kept + self._input_bytes(tokens) + tokens * self._working_bytes
+        return self._free_bytes(tokens, accumulates=True) - kept >= _GAPS * activations + _MARGIN * self.gpu_bytes
 
     def kept_layers(self, load: Load, *, least: bool = False) -> tuple[int, int]:
         """Returns how many layers keep all their activations, and how many keep at least attention's output."""
@@ -160,7 +170,7 @@ class MemoryModel:
         """Returns the room for activations beyond the layers' inputs. A run measures this on the GPU."""
         sizes, state = self.policy, self.state
         reserve = Reserve.of(
-            self.options.head_memory_gib, vocab=sizes.vocab, head=sizes.head, trains_head=not sizes.is_lora,
+            self.options.head_memory_gib, vocab=sizes.vocab, head=sizes.head, trains_head=sizes.trains_head,
             largest_layer=sizes.largest_layer, buffer_bytes=0,  # `state` has the buffers
         )  # fmt: skip
         held = state.total - (0 if accumulates else state.gradients) + self._input_bytes(tokens)
@@ -172,7 +182,7 @@ class MemoryModel:
             self.traits.frozen_bytes(self.stored_dtype.itemsize, is_layer_matrix=flag, in_policy=sizes is self.policy)
             for flag in (True, False)
         )
-        if self.is_quantised:
+        if self.is_quantised if sizes is self.policy else self.is_reference_quantised:
             packed = _NESTED_4_BIT_BYTES if self.options.use_bnb_nested_quant else _4_BIT_BYTES
             matrix = packed / self.traits.weight_shards
         return sizes.layer_matrices * matrix + (parameters - sizes.layer_matrices) * other

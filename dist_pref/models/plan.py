@@ -16,7 +16,7 @@ from dist_pref.backends.base import Backend
 from dist_pref.data.batch.layout import ImagePositions
 from dist_pref.data.batch.shapes import Layout
 from dist_pref.data.lengths import Lengths
-from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, plan_attention
+from dist_pref.kernels.attention.dispatch import AttentionKind, AttentionPlan, Cudnn, plan_attention
 from dist_pref.kernels.choices import UNPLANNED, Agree, Check, KernelChoices, alone
 from dist_pref.kernels.layer.elementwise import why_plain_elementwise, why_plain_expert_gate
 from dist_pref.kernels.layer.experts import why_no_grouped_matmul
@@ -98,6 +98,12 @@ class ExecutionPlan:
     def is_all_fused(self) -> bool:
         """Whether the head and every layer are fused. Only then can the model's memory be predicted."""
         return bool(self.layers and 0 < self.layers.count == self.fused_layers and not self.head.why_unfused)
+
+    @property
+    def has_costly_fallback(self) -> bool:
+        """Whether attention or a scan runs in plain torch, which takes far more memory than its kernel."""
+        scans = [self.why_no_kernel.get(mixer.scan.rule) for mixer in self.mixer_kinds if mixer.scan]
+        return any(scans) or any(set(plan.kernels) <= {Cudnn} for plan in self.attention.values())
 
     def on(self, device: torch.device) -> "ExecutionPlan":
         """Returns the plan with its tensors on `device`. Only the head has any."""

@@ -25,6 +25,7 @@ class Sizes:
     total: int
     trained: int
     head: int
+    trains_head: bool  # also if an adapter trains a copy of the head, or some of its rows
     layer_matrices: int  # of the base model, without an adapter's
     # How many parameters of the layers' matrices each token is multiplied by, for each kind of matrix.
     active_dense: float
@@ -55,6 +56,7 @@ class Sizes:
             total=sum(weight.numel() for weight in root.parameters()),
             trained=sum(weight.numel() for weight in root.parameters() if weight.requires_grad),
             head=head.numel(),
+            trains_head=any(weight.requires_grad for weight in model.get_output_embeddings().parameters()),
             layer_matrices=sum(weight.numel() for weight, _ in matrices),
             active_dense=sum(weight.numel() * share for weight, share in others if share >= 1),
             active_in_experts=sum(weight.numel() * share for weight, share in others if share < 1),

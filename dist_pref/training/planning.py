@@ -26,8 +26,6 @@ logger = logging.getLogger(__name__)
 
 # A micro-batch with more tokens than this on one GPU is no faster. On the CPU nothing measures the memory.
 _MOST_TOKENS, _CPU_TOKENS = 32768, 2048
-# The planner fills no more of a GPU than this fraction, which leaves room for the prediction's error.
-_FILLED = 0.85
 # A layer's pass takes the host as long to launch as a fast GPU needs for this many multiply-adds.
 _LAUNCH_MULTIPLY_ADDS = 2.7e11
 # Attention does its multiply-adds at about this fraction of the matmuls' rate.
@@ -44,20 +42,17 @@ def costs_of(memory: MemoryModel) -> PlannerCosts:
     group, layers = traits.options.sequence_parallel_size, len(sizes.layers)
     per_token = sizes.active
 
-    def most_tokens(holds: Callable[[Load], bool], *, accumulates: bool = True) -> int:
-        """The most tokens of a sequence group for which `holds` is true."""
-        fails = lambda tokens: not holds(Load(tokens, tokens, uses_cudnn=False, accumulates=accumulates))  # noqa: E731
-        return group * bisect.bisect_left(range(1, _MOST_TOKENS + 1), True, key=fails)
+    def most_tokens(holds: Callable[[int], bool]) -> int:
+        """The most tokens of a sequence group for which `holds` is true of each rank's share."""
+        return group * bisect.bisect_left(range(1, _MOST_TOKENS + 1), True, key=lambda tokens: not holds(tokens))
 
-    def keeps_all(load: Load) -> bool:
-        return memory.kept_layers(load)[0] == layers
+    def kept(*, accumulates: bool) -> int:
+        return most_tokens(lambda tokens: memory.kept_layers(Load(tokens, tokens, False, accumulates))[0] == layers)
 
+    capacity = Capacity(most_tokens(memory.surely_fits), kept(accumulates=False), kept(accumulates=True))
     return PlannerCosts(
-        capacity=Capacity(
-            tokens=most_tokens(lambda load: memory.peak(load, least=True).total <= _FILLED * memory.gpu_bytes),
-            kept_alone=most_tokens(keeps_all, accumulates=False),
-            kept=most_tokens(keeps_all),
-        ),
+        # Offloaded activations take host memory in proportion to the tokens, and nothing predicts the room for that.
+        capacity=None if memory.options.activation_offloading else capacity,
         scored_token=sizes.head / per_token,
         attended_key=2 * sizes.attention_width * len(sizes.windows) / per_token / _ATTENTION_RATE,
         windows=tuple(sizes.windows),
@@ -74,16 +69,27 @@ def agreed_gpu_bytes(world: World, earlier: int = 0) -> int:
     free, total = torch.cuda.mem_get_info(device)
     ours = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
     least = min(world.gather_objects(int(ours - torch.cuda.memory_allocated(device))))
-    return earlier if 0 < _SAME_MEMORY * earlier <= least else least
+    if least >= _SAME_MEMORY * earlier > 0:
+        return earlier
+    if earlier:
+        logger.warning("The GPUs have less free memory than the checkpoint's had, so steps may be planned differently.")
+    return least
 
 
 class Planning:
     """Plans all of a run's passes: its steps, its evaluations, and the precomputing of the reference's scores."""
 
-    def __init__(self, inputs: Inputs, spec: LoadSpec, backend: Backend, gpu_bytes: int) -> None:
-        """`spec` is the policy's."""
+    def __init__(
+        self,
+        inputs: Inputs,
+        spec: LoadSpec,
+        backend: Backend,
+        gpu_bytes: int,
+        falls_back: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`spec` is the policy's. `falls_back` says whether its fused layers run the model's own code for now."""
         self._inputs, self._spec, self._traits, self._ranks = inputs, spec, backend.traits, backend.world.data_size
-        self.gpu_bytes = gpu_bytes
+        self.gpu_bytes, self._falls_back = gpu_bytes, falls_back
 
     def plan(self, batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> list[MicroBatch]:
         """Plans the rows at `indices` for the models that have these `plans`. The first is the one that matters."""
@@ -97,13 +103,17 @@ class Planning:
     def costs(self, batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> PlannerCosts:
         inputs, is_text = self._inputs, not batched.data.with_images
         is_fused = all(plan.is_all_fused for plan in plans) and _layout(batched, indices, plans) == "shared_prompt"
+        # On the CPU all kernels are plain, and the budget is fixed.
+        if self._falls_back() or (self.gpu_bytes and any(plan.has_costly_fallback for plan in plans)):
+            is_fused = False
         is_one_kind = type(inputs.policy.config) is type(inputs.reference.config)
         if not (batched.planner.regroups and is_fused and is_text and is_one_kind):
             return PlannerCosts()
         costs = self._costs_of_fused
-        assert costs.capacity
+        if batched.is_trained or not costs.capacity:
+            return costs
         # Nothing is kept for backward without gradients, so nothing is recomputed.
-        return costs if batched.is_trained else costs._replace(capacity=Capacity(costs.capacity.tokens))
+        return costs._replace(capacity=Capacity(costs.capacity.tokens))
 
     def log(self, batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> None:
         """Says how one step is planned."""
@@ -140,10 +150,11 @@ class Planning:
         has_reference |= self._spec.is_trained and inputs.sources.holds_reference(config)
         policy, reference = self.policy_sizes, self.reference_sizes if has_reference else None
         memory = MemoryModel(
-            config, self._traits, policy, reference, self.gpu_bytes, inputs.policy.is_quantised, shares_prompts=True
-        )
+            config, self._traits, policy, reference, self.gpu_bytes, is_quantised=inputs.policy.is_quantised,
+            is_reference_quantised=inputs.reference.is_quantised, shares_prompts=True,
+        )  # fmt: skip
         costs = costs_of(memory)
-        return costs if self.gpu_bytes else costs._replace(capacity=Capacity(_CPU_TOKENS), launch=0)
+        return costs if self.gpu_bytes else costs._replace(capacity=costs.capacity and Capacity(_CPU_TOKENS), launch=0)
 
 
 def _layout(batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> Layout:

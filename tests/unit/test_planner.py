@@ -85,11 +85,12 @@ def test_every_answer_runs_once_and_no_cap_is_passed(seed):
         wanted = [(row, answer) for row, each in enumerate(rows) for answer in range(len(each) - 1)]
         assert sorted(each[:2] for each in ran) == wanted
         assert len({(row, number) for row, _, number in ran}) == len(rows), "a row's answers are in one micro-batch"
-        assert loads(plan, rows, layout).max() <= (cap or max(largest_written, capacity.tokens if capacity else 0))
+        assert loads(plan, rows, layout).max() <= (cap or np.inf)
+        if capacity or not cap:
+            assert loads(plan, rows, layout).max() <= max(largest_written, capacity.tokens if capacity else 0)
         group_size, step_size = recipe[0] * ranks, recipe[0] * recipe[1] * ranks
         assert all(len(set(batch.rows // step_size)) == 1 for batch in plan)
-        groups_fit = all(largest_written <= limit for limit in (cap, capacity and capacity.tokens) if limit is not None)
-        if groups == "alone" or (groups == "merged" and groups_fit):
+        if groups != "none" and largest_written <= (cap or np.inf):
             assert len({(row // group_size, number) for row, _, number in ran}) == -(-len(rows) // group_size)
         if groups == "alone":
             assert all(len(set(batch.rows // group_size)) == 1 for batch in plan)
@@ -153,3 +154,9 @@ def test_a_pass_over_many_steps_makes_each_steps_own_plan():
         return [str((batch.parts, batch.sides)) for batch in batches]
 
     assert plan(order) == [batch for step in np.split(order, [32, 64, 96]) for batch in plan(step)]
+
+
+def test_open_lengths_split_a_long_micro_batch_even_where_memory_is_not_predicted():
+    rows = [[1000, 3000, 3000], *[[100, 600, 600]] * 3]
+    assert loads(plan_of(Planner(4, splits_long=True), rows, 1), rows).ravel().tolist() == [7000, 3900]
+    assert len(plan_of(Planner(4), rows, 1)) == 1

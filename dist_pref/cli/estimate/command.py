@@ -152,6 +152,7 @@ class Estimator:
         memory = MemoryModel(
             config, traits, self._sizes[config.use_peft], self._reference if holds_reference else None, gpu_bytes,
             is_quantised=config.load_in_4bit or sources.policy.is_quantised, shares_prompts=layout == "shared_prompt",
+            is_reference_quantised=config.load_in_4bit or sources.reference.is_quantised,
         )  # fmt: skip
         return Costs(memory, self._gpu, layout, self._data.with_images)
 

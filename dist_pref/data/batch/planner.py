@@ -127,10 +127,9 @@ class _Step:
         self._tokens = np.concatenate([Shapes.of(each, layout).sizes for each in pieces])
         self._work = np.concatenate([costs.of_rows(each) for each in pieces])
 
-        largest_row = int(self._tokens.max())
-        self._capacity = costs.capacity if costs.capacity and largest_row <= costs.capacity.tokens else None
+        self._capacity = costs.capacity or Capacity(0)
         self._largest_written = int(self._sizes(self._written).max())
-        self._limit = max(self._most_tokens(), largest_row)
+        self._limit = max(self._most_tokens(), int(self._tokens.max()))
         # A vision tower's memory follows the number of images.
         self._most_rows = recipe.per_device if images and not recipe.max_tokens else math.inf
 
@@ -146,21 +145,19 @@ class _Step:
         return batches
 
     def _most_tokens(self) -> int:
-        """The limit for one rank's part of a micro-batch."""
-        recipe = self._recipe
-        if self._capacity:
-            return min(self._capacity.tokens, recipe.max_tokens or self._capacity.tokens)
-        if recipe.max_tokens:
+        """The limit for one rank's part of a micro-batch: what is predicted to fit, or the recipe's own largest."""
+        recipe, written = self._recipe, self._largest_written
+        if recipe.max_tokens and not self._costs.capacity:
             return recipe.max_tokens
-        # The memory cannot be predicted, so a part may be only as large as the recipe's own largest.
         if recipe.splits_long and recipe.groups != "alone":
-            return min(self._largest_written, recipe.per_device * _TOKENS_PER_ROW)
-        return self._largest_written
+            written = min(written, recipe.per_device * _TOKENS_PER_ROW)
+        most = max(self._capacity.tokens, written)
+        return min(most, recipe.max_tokens or most)
 
     def _regrouped(self) -> list[_Parts]:
         planned = self._divided(self._rows, self._fastest_count())
         # A second micro-batch runs beside the first one's gradients, for which only a prediction can show the room.
-        is_risky = len(planned) > len(self._written) == 1 and not self._capacity
+        is_risky = len(planned) > len(self._written) == 1 and self._sizes(planned).max() > self._capacity.tokens
         if self._largest_written <= self._limit and (is_risky or self._time(self._written) <= self._time(planned)):
             return self._written
         return planned
@@ -198,8 +195,7 @@ class _Step:
 
     def _recomputing(self, tokens: np.ndarray, micro_batches: np.ndarray | int) -> np.ndarray:
         """The time that parts of so many `tokens` spend on recomputing."""
-        capacity = self._capacity or Capacity(0)
-        kept = np.where(micro_batches == 1, capacity.kept_alone, capacity.kept)
+        kept = np.where(micro_batches == 1, self._capacity.kept_alone, self._capacity.kept)
         return self._costs.recomputed_token * np.maximum(tokens - kept, 0)
 
     def _sizes(self, plan: list[_Parts]) -> np.ndarray:

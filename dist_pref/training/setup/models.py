@@ -63,7 +63,9 @@ class Models:
 
     @property
     def plans(self) -> list[ExecutionPlan]:
-        return [scorer.plan for scorer in self.scorers]
+        """The plans of the models that will score further rows. It does not matter when a model is freed."""
+        is_done = self.reference and self.reference.has_scored_all
+        return [self.policy.plan] if is_done else [scorer.plan for scorer in self.scorers]
 
     def check_can_score(self, batched: BatchedData) -> None:
         """Refuses data that the models cannot score. This is for data that came after set-up, such as a stream's."""
@@ -93,8 +95,8 @@ def load_models(
     inputs: Inputs, backend: Backend, spec: LoadSpec, datasets: Sequence[BatchedData], gpu_bytes: int = 0
 ) -> Models:
     """`datasets` are all that the models will score, the training data first. A resumed run gives its `gpu_bytes`."""
-    config, planning = inputs.config, Planning(inputs, spec, backend, agreed_gpu_bytes(backend.world, gpu_bytes))
-    loader = _Loader(inputs, backend, datasets, _image_prompts(datasets, config), planning)
+    config, gpu_bytes = inputs.config, agreed_gpu_bytes(backend.world, gpu_bytes)
+    loader = _Loader(inputs, backend, datasets, _image_prompts(datasets, config))
     base, probed, reference, reference_parameters = None, None, None, list[ParameterEntry]()
 
     # A separate reference comes first. If its scores are precomputed, it is gone before the policy takes any memory.
@@ -103,7 +105,7 @@ def load_models(
         if inputs.reference is inputs.policy:  # then neither has an adapter, and both are read, hashed and probed once
             base = loader.load(spec)
         reference, reference_parameters, probed = loader.separate_reference(base)
-        loader.precompute_if_asked(reference)
+        loader.precompute_if_asked(reference, Planning(inputs, spec, backend, gpu_bytes))
 
     base = base or loader.load(spec)
     if spec.is_trained:
@@ -114,13 +116,14 @@ def load_models(
         raise UsageError("sync_ref_model needs a reference with the policy's architecture; remove one of the two.")
     policy.scorer.plan.log("policy")
     weight = balancing_weight(policy.scorer.model, policy.scorer.plan.top_k, config.router_aux_loss_coef)
+    planning = Planning(inputs, spec, backend, gpu_bytes, lambda: policy.scorer.guard.falls_back)
 
     if reference:
         reference.share_graphs_with(policy.scorer)
     elif config.needs_reference:
         scorer = _policy_as_reference(policy.scorer, spec, config)
         reference = Reference(scorer, policy.fingerprint, config, is_policy=True)
-        loader.precompute_if_asked(reference)
+        loader.precompute_if_asked(reference, planning)
     else:
         logger.info("Reference: none.")
     return Models(
@@ -142,7 +145,6 @@ class _Loader:
     backend: Backend
     datasets: Sequence[BatchedData]
     image_prompts: ImagePrompts
-    planning: Planning
 
     def load(self, spec: LoadSpec) -> LoadedModel:
         base = load_on_all(spec, self.backend)
@@ -180,9 +182,9 @@ class _Loader:
         reference = Reference(prepared.scorer, prepared.fingerprint, config, is_policy=False)
         return reference, prepared.parameters, prepared.probed if policy_base else None
 
-    def precompute_if_asked(self, reference: Reference) -> None:
+    def precompute_if_asked(self, reference: Reference, planning: Planning) -> None:
         if self.inputs.config.precompute_ref_log_probs:
-            reference.precompute(self.datasets, self.planning)
+            reference.precompute(self.datasets, planning)
             reference.free_model()
             torch.cuda.empty_cache()
 
