@@ -27,7 +27,7 @@ _ORACLES_KEYS = {
 _MODEL_KEYS = {"model_name_or_path", "ref_model_name_or_path"}
 _oracle_runs = {}
 # Adam and clipping would hide a wrong gradient scale.
-PLAIN_SGD = {
+SGD_RECIPE = {
     "optim": "sgd",
     "learning_rate": 0.02,
     "lr_scheduler_type": "constant",
@@ -35,13 +35,13 @@ PLAIN_SGD = {
     "bf16": False,
     "num_train_epochs": 1,
     "per_device_train_batch_size": 3,
-    # The planner would merge a tiny step into one micro-batch, and leave accumulation untested. See test_planner.py.
-    "plan_steps": False,
     "train_sampling_strategy": "sequential",
     "logging_steps": 1,
     "save_strategy": "no",
     "disable_tqdm": True,
 }
+# The planner would merge a tiny step into one micro-batch, and leave accumulation untested. See test_planner.py.
+PLAIN_SGD = SGD_RECIPE | {"plan_steps": False}
 
 
 def read_metrics(output_dir):

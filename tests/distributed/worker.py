@@ -23,6 +23,9 @@ from dist_pref.training.loop import Hook
 from tests.faults import train_on_a_small_disk, train_with_a_nan, without_curves, without_fsync  # noqa: F401  (jobs)
 from tests.launching import collect_less_often, freezing_new_imports
 
+# These jobs start ZeRO-3 themselves. It replaces torch's `linear` for good, which would reach other tests' jobs.
+OWN_WRAPPERS = tuple(f"tests.distributed.jobs.{name}" for name in ("own_loop", "sliced_loop", "accelerated"))
+
 
 def train(**keys):
     return dist_pref.train(dist_pref.Config(**keys))
@@ -122,8 +125,12 @@ def main(folder):
                 return
             time.sleep(0.02 if time.monotonic() < idle_since + 2 else 0.2)  # the ranks idle through most tests
         partial = job.with_suffix(f".{rank}-partial")
+        function, arguments = json.loads(job.read_text())
+        linear = torch.nn.functional.linear
         with freezing_new_imports():
-            partial.write_text(json.dumps(run_job(*json.loads(job.read_text()), rank)))
+            partial.write_text(json.dumps(run_job(function, arguments, rank)))
+        if function.startswith(OWN_WRAPPERS):
+            torch.nn.functional.linear = linear
         partial.rename(job.with_suffix(f".{rank}"))
 
 

@@ -20,6 +20,7 @@ from tests.distributed.jobs.accelerated import afresh
 from tests.parity import (
     DEVICES,
     PLAIN_SGD,
+    SGD_RECIPE,
     assert_as_close_as_unfused,
     assert_equals_oracle,
     assert_same_metrics,
@@ -144,7 +145,7 @@ def test_kto_logs_what_trl_logs(tmp_path, model_pair):
     in_trls_order = datasets.Dataset.from_list(rows).shuffle(seed=42).to_list()
     config = run(tmp_path, in_trls_order, **model_pair(), **keys, loss_type="kto")
     with afresh():
-        arguments = trl.KTOConfig(str(tmp_path / "trl"), **PLAIN_SGD | keys, use_cpu=True)
+        arguments = trl.KTOConfig(str(tmp_path / "trl"), **SGD_RECIPE | keys, use_cpu=True)
         models = map(oracle.load, model_pair().values())
         trainer = trl.KTOTrainer(*models, args=arguments, train_dataset=datasets.Dataset.from_list(rows))
         trainer.train()
@@ -242,7 +243,8 @@ def test_by_default_long_rows_are_whole_and_their_micro_batch_is_split(tmp_path,
             table.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[1]))
 
     models = model_pair(max_position_embeddings=4096, num_hidden_layers=1)
-    assert_equals_oracle(run(tmp_path, rows, hooks=[Count()], **models, per_device_train_batch_size=2), rows)
+    config = run(tmp_path, rows, hooks=[Count()], **models, per_device_train_batch_size=2, plan_steps=True)
+    assert_equals_oracle(config, rows)
     assert len(shapes) == 3 and max(shapes) < 2200
 
 

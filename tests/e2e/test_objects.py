@@ -14,7 +14,7 @@ from tests.distributed.jobs.accelerated import afresh
 from tests.e2e.test_export import assert_same_tensors, export
 from tests.e2e.test_saved_models import tensors
 from tests.e2e.test_watching import ROWS, TURNING, overfitting
-from tests.parity import DEVICES, PLAIN_SGD, assert_same_metrics, assert_same_run, read_metrics, run
+from tests.parity import DEVICES, PLAIN_SGD, SGD_RECIPE, assert_same_metrics, assert_same_run, read_metrics, run
 
 IDS = torch.arange(20, 40)[None]
 
@@ -157,12 +157,14 @@ def test_a_new_run_starts_from_a_stopped_ones_result(tmp_path, policy):
 def test_trls_config_is_taken_as_a_recipe(tmp_path, policy, kind, loss_type, order):
     import trl
 
-    keys = PLAIN_SGD | {"beta": 0.3, "use_cpu": True, "eval_strategy": "steps"}
+    keys = SGD_RECIPE | {"beta": 0.3, "use_cpu": True, "eval_strategy": "steps"}
     with afresh():
         arguments = getattr(trl, kind)(str(tmp_path / "loaded"), **keys)
     objects = {"model": oracle.load(policy["model_name_or_path"]), "eval_dataset": Dataset.from_list(ROWS[6:9])}
     last = dist_pref.train(arguments, **objects, train_dataset=Dataset.from_list(ROWS[:6]))
-    want = run(tmp_path, ROWS[:6], **policy, beta=0.3, loss_type=loss_type, train_sampling_strategy=order)
+    want = run(
+        tmp_path, ROWS[:6], **policy, beta=0.3, loss_type=loss_type, train_sampling_strategy=order, plan_steps=True
+    )
     assert_same_tensors(tmp_path / "loaded", want.output_dir)
     scores = dist_pref.evaluate(arguments, **objects, ref_model=oracle.load(policy["model_name_or_path"]))
     assert scores["eval_loss"] == pytest.approx(last["eval_loss"])
