@@ -123,7 +123,9 @@ class Planning:
         lengths, layout = batched.data.lengths, _layout(batched, indices, plans)
         parts = (batch.lengths_on(rank, lengths) for batch in planned for rank in range(self._ranks))
         limit = "Its memory cannot be predicted, so no micro-batch is larger than the recipe's largest"
-        if capacity := costs.capacity:
+        if (capacity := costs.capacity) and not capacity.tokens:
+            limit = "Memory is short, so no micro-batch is larger than the recipe's largest"
+        elif capacity:
             limit = f"A rank has room for {capacity.tokens:,} tokens"
             if capacity.kept < capacity.tokens:
                 limit += f", and for {capacity.kept:,} without recomputing"

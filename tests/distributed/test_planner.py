@@ -91,7 +91,9 @@ def test_a_coupled_loss_keeps_the_recipes_groups(train):
 @pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
 def test_merged_groups_keep_their_own_balancing_losses(train, model_pair, backend, device):
     models = models_of(model_pair, "qwen3-moe")
-    config, seen = train(device=device, models=models, backend=backend, router_aux_loss_coef=0.5)
+    # In float32 a GPU runs attention in plain torch, whose memory is not predicted. A budget then allows merging.
+    budget = {"max_tokens_per_batch": 1000} if device == "cuda" else {}
+    config, seen = train(device=device, models=models, backend=backend, router_aux_loss_coef=0.5, **budget)
     assert seen == {"merged", "moved"}
     assert_equals_oracle(config, ROWS, device, ranks=2)
 
