@@ -106,6 +106,7 @@ class World:
         """Makes a process group of each row of ranks, and returns this rank's. Every rank must call it."""
         # The groups that a `DeviceMesh` makes itself would have torch's default timeout.
         group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)
+        assert isinstance(group, dist.ProcessGroup)  # every rank is in some row
         _connect(group, self.device, all_to_all=all_to_all)
         return group
 
@@ -232,7 +233,9 @@ def _connect(group: Any, device: torch.device, *, all_to_all: bool = False) -> N
 
 
 def _new_host_group() -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    assert isinstance(group, dist.ProcessGroup)  # every rank is a member
+    return group
 
 
 def _leave() -> None:
