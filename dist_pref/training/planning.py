@@ -97,12 +97,13 @@ class Planning:
         balances = plans[0].top_k and asked_balancing_weight(self._inputs.policy.config, config.router_aux_loss_coef)
         if balances:
             planner = planner.with_balancing_loss()
-        layout, costs = _layout(batched, indices, plans), self.costs(batched, indices, plans)
+        layout = _layout(batched, indices, plans)
+        costs = self._costs(batched, layout, plans)
         return planner.plan(indices, data.lengths, self._ranks, layout, costs, images=data.with_images)
 
-    def costs(self, batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> PlannerCosts:
+    def _costs(self, batched: BatchedData, layout: Layout, plans: Sequence[ExecutionPlan]) -> PlannerCosts:
         inputs, is_text = self._inputs, not batched.data.with_images
-        is_fused = all(plan.is_all_fused for plan in plans) and _layout(batched, indices, plans) == "shared_prompt"
+        is_fused = all(plan.is_all_fused for plan in plans) and layout == "shared_prompt"
         # On the CPU all kernels are plain, and the budget is fixed.
         if self._falls_back() or (self.gpu_bytes and any(plan.has_costly_fallback for plan in plans)):
             is_fused = False
@@ -119,8 +120,8 @@ class Planning:
         """Says how one step is planned."""
         if not batched.planner.regroups:
             return
-        planned, costs = self.plan(batched, indices, plans), self.costs(batched, indices, plans)
         lengths, layout = batched.data.lengths, _layout(batched, indices, plans)
+        planned, costs = self.plan(batched, indices, plans), self._costs(batched, layout, plans)
         parts = (batch.lengths_on(rank, lengths) for batch in planned for rank in range(self._ranks))
         limit = "Its memory cannot be predicted, so no micro-batch is larger than the recipe's largest"
         if (capacity := costs.capacity) and not capacity.tokens:
@@ -161,5 +162,6 @@ class Planning:
 
 def _layout(batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> Layout:
     """If one model needs padding, the step is planned for that."""
-    layouts = [plan.layout_for(batched.data.lengths[indices]) for plan in plans]
+    lengths = batched.data.lengths[indices]
+    layouts = [plan.layout_for(lengths) for plan in plans]
     return next((each for each in layouts if each != "shared_prompt"), "shared_prompt")
