@@ -39,7 +39,7 @@ from dist_pref.models.probe.model import probe, sample_batch
 from dist_pref.models.probe.placement import run_on_borrowed_gpu
 from dist_pref.models.score.attention import switch_in_recomputation
 from dist_pref.models.score.mixers import teach_packed_rows
-from dist_pref.models.score.qwen_vision import teach_images
+from dist_pref.models.score.qwen_vision import qwen_tower, teach_images
 from dist_pref.models.score.scorer import Scorer
 from dist_pref.models.source import ModelSource
 from dist_pref.models.stored import Dtypes, StoredWeights
@@ -286,7 +286,8 @@ def _unfused_budget(
     is_automatic = budget_gib(options, is_predictable=not plan.head.why_unfused) is None
     if not (is_automatic and traits.allows_recomputing_alone and can_measure(device) and decoder_layers(model)):
         return None
-    return UnfusedBudget(model, traits, device, _reserve(model, plan, backend, options))
+    tower = qwen_tower(model) if plan.is_all_fused else None
+    return UnfusedBudget(model, traits, device, _reserve(model, plan, backend, options), tower)
 
 
 def _reserve(model: PreTrainedModel, plan: ExecutionPlan, backend: Backend, options: ModelOptions) -> Reserve:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from dist_pref.backends.traits import Traits
@@ -34,22 +35,37 @@ def can_measure(device: torch.device) -> bool:
 
 
 class UnfusedBudget:
-    def __init__(self, model: PreTrainedModel, traits: Traits, device: torch.device, reserve: budget.Reserve) -> None:
-        self._device, self._reserve = device, reserve
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        traits: Traits,
+        device: torch.device,
+        reserve: budget.Reserve,
+        tower: PreTrainedModel | None = None,
+    ) -> None:
+        """The budget is for the decoder's layers, or else for those of a vision `tower` that feeds fused layers.
+
+        Any other layers are recomputed, since a pass may call them several times, with inputs of other sizes.
+        """
+
+        def gradient_bytes(module: nn.Module) -> float:
+            trained = (each for each in module.parameters() if each.requires_grad)
+            return sum(each.numel() * traits.trained_bytes(each.itemsize).gradient for each in trained)
+
+        self._device, self._reserve, self.is_for_tower = device, reserve, tower is not None
+        layers = decoder_layers(tower or model.get_decoder())
+        self._gradient_bytes = list(map(gradient_bytes, layers))
         # FSDP2 may leave the layers gathered, and their gradients whole, as the pass goes on.
-        self._gathered_bytes = (traits.options.gather_memory_gib or 0) * budget.GIB
-        # An encoder's or a vision tower's layers are always recomputed. Their backward comes when all these are freed.
-        layers = decoder_layers(model.get_decoder())
-        types = dict(enumerate(getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()))
+        self._fixed_bytes = (traits.options.gather_memory_gib or 0) * budget.GIB
+        if tower:  # its activations outlive the backward of all that follows it
+            self._fixed_bytes += gradient_bytes(model) - sum(self._gradient_bytes)
+        config = tower.config if tower else model.config.get_text_config(decoder=True)
+        types = dict(enumerate(getattr(config, "layer_types", None) or ()))
         numbers: dict[tuple[object, ...], int] = {}
-        self._kinds, self._gradient_bytes = list[int](), list[float]()
+        self._kinds = list[int]()
         for index, layer in enumerate(layers):
-            weights = list(layer.parameters())
-            kind = type(layer), types.get(index), *((each.shape, each.requires_grad) for each in weights)
+            kind = type(layer), types.get(index), *((each.shape, each.requires_grad) for each in layer.parameters())
             self._kinds.append(numbers.setdefault(kind, len(numbers)))
-            trained = (each for each in weights if each.requires_grad)
-            sizes = (each.numel() * traits.trained_bytes(each.itemsize).gradient for each in trained)
-            self._gradient_bytes.append(sum(sizes))
         self._kind_count = len(numbers)
         # For `checkpoint_layers`.
         self.wrappers = {layer: partial(self._run, index) for index, layer in enumerate(layers)}
@@ -60,7 +76,7 @@ class UnfusedBudget:
 
     @contextmanager
     def micro_batch(self, tokens: int, held_bytes: int) -> Iterator[None]:
-        """Layers keep activations only within this context. `held_bytes` are taken, although torch calls them free."""
+        """Layers keep activations only within this context. `held_bytes` are needed, although they are free now."""
         self._tokens, self._held_bytes, self._measured, self._limit = tokens, held_bytes, {}, None
         try:
             yield
@@ -88,7 +104,7 @@ class UnfusedBudget:
             usable, allowed = budget.usable_bytes(self._device)
             working = _WORKING * max(each.allocated for each in measured.values())
             reserve = self._reserve.bytes(self._tokens, working / self._tokens, allowed)
-            self._limit = usable - self._held_bytes - self._gathered_bytes - reserve
+            self._limit = usable - self._held_bytes - self._fixed_bytes - reserve
         later = sum(measured[kind].retained for kind in self._kinds[index + 1 :]) + sum(self._gradient_bytes[index:])
         return budget.taken_bytes(self._device) + measured[self._kinds[index]].allocated + later <= self._limit
 

@@ -38,10 +38,10 @@ def towers_run(monkeypatch):
     [("qwen3_vl", ["q_proj"], 1), ("qwen2_5_vl", ["q_proj", "qkv"], 3), ("qwen3_5", ["v_proj", "linear_fc2"], 3)],
 )
 def test_only_an_unadapted_tower_runs_once(tmp_path, model_pair, log, towers_run, kind, targets, passes, device):
-    """With an adapter, the tower runs for the reference, for the policy, and again in backward."""
+    """With an adapter, the tower runs for the reference, for the policy, and, if it keeps nothing, in backward."""
     rows, path = rows_with_images(tmp_path, COUNTS), model_pair(kind)["model_name_or_path"]
     keys = {"model_name_or_path": path, "use_peft": True, "lora_target_modules": targets, "learning_rate": 0.1}
-    config = run(tmp_path, list(map(as_conversation, rows)), device, [towers_run], **keys)
+    config = run(tmp_path, list(map(as_conversation, rows)), device, [towers_run], **keys, layer_memory_gib=0)
     assert "Layout: shared_prompt" in log.text and "Layers: 2 of 4 fused" in log.text
     assert towers_run["calls"] == 2 * 2 * passes  # two steps and two blocks
     tolerance = 1e-4 if device == "cpu" else 5e-3  # on a GPU, the oracle's convolution rounds its inputs to 10 bits

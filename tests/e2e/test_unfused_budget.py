@@ -3,9 +3,11 @@
 import pytest
 
 from dist_pref.training.loop import Hook
+from tests import oracle
 from tests.allocator import limited_to
 from tests.families import rows_of
 from tests.parity import assert_equals_oracle, run
+from tests.tiny_vision import as_conversation, rows_with_images
 
 ROWS, LAYERS = rows_of((90, 40, 30), (20, 70, 60)), 6
 _MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 64}
@@ -19,7 +21,7 @@ CASES = {
 }
 
 
-def train(folder, limit, **keys):
+def train(folder, limit, rows=ROWS, **keys):
     """Returns the config, the steps' peak of memory beyond what was loaded, and how many layers were recomputed."""
 
     class Counting(Hook):
@@ -28,7 +30,7 @@ def train(folder, limit, **keys):
 
     with limited_to(limit) as allocator:
         try:
-            config = run(folder, ROWS, hooks=[Counting()], overwrite_output_dir=True, **keys)
+            config = run(folder, rows, hooks=[Counting()], overwrite_output_dir=True, **keys)
         finally:
             allocator.__exit__(None, None, None)
     return config, allocator.peak, allocator.checkpoints
@@ -47,3 +49,13 @@ def test_as_many_layers_keep_as_fit(tmp_path, model_pair, case):
     with limited_to(2**40) as allocator:
         run(tmp_path, ROWS, **keys, overwrite_output_dir=True)
     assert allocator.checkpoints == measured
+
+
+def test_a_tower_before_fused_layers_keeps_what_they_leave(tmp_path, model_pair):
+    keys, rows = model_pair("qwen3_vl"), rows_with_images(tmp_path, [2, 1])
+    given = list(map(as_conversation, rows))
+    _, least, recomputed = train(tmp_path, 2**40, given, **keys, layer_memory_gib=0)
+    assert recomputed == 2 and train(tmp_path, least, given, **keys)[1:] == (least, 2)
+    config, _, recomputed = train(tmp_path, 2**40, given, **keys)
+    assert recomputed == 1  # the first block, which is measured
+    assert_equals_oracle(config, [oracle.with_images(config.output_dir, row) for row in rows])

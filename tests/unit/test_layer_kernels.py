@@ -134,6 +134,16 @@ def test_expert_gate(kernels, draw, dtype, form):
 
 
 @on()
+def test_rows_go_to_their_routes_and_back(kernels, draw, dtype):
+    by_token, by_route = draw(5, 2200), draw(15, 2200)
+    places = torch.randperm(15).view(5, 3).to(by_token.device)
+    copied, summed = kernels.copy_to_routes(by_token, places), kernels.sum_by_token(by_route, places)
+    exact = by_route.double()[places].sum(1)
+    assert all(torch.equal(copied[own], by_token) for own in places.T)
+    assert (summed - exact).norm() <= TOLERANCE[dtype] * exact.norm()
+
+
+@on()
 def test_squared_relu_with_and_without_routing_weights(kernels, draw, dtype):
     rows, weights, upstream = draw(3, 2200), draw(3, dtype=torch.float32), draw(3, 2200)
     inputs = rows, weights, None, None, ExpertGate("relu2")

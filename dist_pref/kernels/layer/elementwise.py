@@ -49,6 +49,8 @@ def _trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
 def _expert_trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
     kernels, experts = _implementation(is_fast), torch.arange(37, dtype=torch.int32, device=draw.device) // 10
     both, weights, upstream, results = draw(37, 400), draw(37).float(), draw(37, 200), []
+    places = (torch.arange(36, device=draw.device) * 7 % 36).view(12, 3)
+    results += [kernels.copy_to_routes(draw(12, 200), places), kernels.sum_by_token(draw(36, 200), places)]
     for bias, form in ((None, ExpertGate()), (draw(4, 400), ExpertGate(limit=1.5, alpha=1.7))):
         inputs = both, weights, bias, experts, form
         results += [kernels.expert_gate(*inputs), *kernels.expert_gate_backward(*inputs, upstream)]
@@ -57,7 +59,7 @@ def _expert_trial_results(is_fast: bool, draw: Draw) -> list[Tensor]:
 
 
 _TRIAL = Trial("Triton's norm, gate or RoPE", _trial_results)
-_EXPERT_TRIAL = Trial("Triton's gate for experts", _expert_trial_results)
+_EXPERT_TRIAL = Trial("Triton's routing or gate for experts", _expert_trial_results)
 
 
 def why_plain_elementwise(device: torch.device, dtype: torch.dtype) -> str | None:

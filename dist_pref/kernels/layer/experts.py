@@ -61,7 +61,6 @@ class _Routes(NamedTuple):
     chosen: Tensor  # [tokens, k]: each token's experts
     places: Tensor  # [tokens, k]: the indices of each token's routes
     order: Tensor  # [routes]: each route's index in the flattened `chosen`
-    tokens: Tensor
     experts: Tensor
     ends: Tensor  # [experts]: where each expert's routes end
 
@@ -72,11 +71,7 @@ class _Routes(NamedTuple):
         index = torch.arange(max(len(order), logits.shape[1]), device=logits.device)
         ends = torch.searchsorted(experts, index[: logits.shape[1]].int(), right=True, out_int32=True)
         places = torch.empty_like(order).scatter_(0, order, index).view(chosen.shape)
-        return cls(chosen, places, order, order // top_k.k, experts, ends)
-
-    def sum_by_token(self, by_route: Tensor) -> Tensor:
-        """Sums each token's routes. Unlike `index_add`, this adds in a fixed order and in float32."""
-        return functional.embedding_bag(self.places, by_route, mode="sum")
+        return cls(chosen, places, order, experts, ends)
 
 
 class Experts(Op):
@@ -95,7 +90,7 @@ class Experts(Op):
 
     def forward(self, rows: Sequence[Tensor]) -> Tensor:
         routes, weights, activated = self.recompute(rows)
-        output = routes.sum_by_token(self._linear(self._down, routes)(activated))
+        output = self._kernels.sum_by_token(self._linear(self._down, routes)(activated), routes.places)
         if (bias := self._down.bias) is not None:
             output.addmm_(self._by_expert(routes, weights), bias.to(output.dtype))
         return output
@@ -104,7 +99,7 @@ class Experts(Op):
         tape, (states, logits) = self._tape, rows
         tape.outputs[ROUTER_LOGITS], routes = logits, _Routes.of(logits, self._top_k)
         weights = self._weighing(routes).forward(logits)
-        both = self._linear(self._up, routes)(states.index_select(0, routes.tokens))
+        both = self._linear(self._up, routes)(self._by_route(states, routes))
         # The routing weights are applied before the second matmul, so that backward does not need its output.
         gate_inputs = both, weights.flatten()[routes.order], self._up.bias, routes.experts, self._gate
         activated = self._kernels.expert_gate(*gate_inputs)
@@ -114,7 +109,7 @@ class Experts(Op):
     def backward(self, upstream: Tensor) -> list[Tensor]:
         tape, up, down = self._tape, self._up, self._down
         routes, states, weights, gate_inputs, activated = tape.kept.pop()
-        activated = self._linear(down, routes).backward(activated, upstream.index_select(0, routes.tokens))
+        activated = self._linear(down, routes).backward(activated, self._by_route(upstream, routes))
         both, weights_grad = self._kernels.expert_gate_backward(*gate_inputs, activated)
         del gate_inputs, activated
         weights_grad = weights_grad[routes.places]
@@ -127,11 +122,14 @@ class Experts(Op):
             tape.add_gradients([up.bias], [is_own.to(both.dtype) @ both])
         # Only the gradients of the weights read the states, so frozen experts need not gather them again.
         is_trained = tape.wants(up.weight) or up.lora_a is not None
-        gathered = states.index_select(0, routes.tokens if is_trained else routes.tokens[:0])
+        gathered = self._by_route(states, routes) if is_trained else states[:0]
         by_route = self._linear(up, routes).backward(gathered, both)
         del gathered
         logits_grad = self._weighing(routes).backward(weights_grad) + tape.output_grads[ROUTER_LOGITS]
-        return [routes.sum_by_token(by_route), logits_grad]
+        return [self._kernels.sum_by_token(by_route, routes.places), logits_grad]
+
+    def _by_route(self, by_token: Tensor, routes: _Routes) -> Tensor:
+        return self._kernels.copy_to_routes(by_token.contiguous(), routes.places)
 
     def _weighing(self, routes: _Routes) -> Op:
         return Differentiated(self._tape, partial(self._top_k.weigh, routes.chosen), [self._top_k.scales])

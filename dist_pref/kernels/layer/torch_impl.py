@@ -87,6 +87,18 @@ def squared_relu_backward(rows: Tensor, upstream: Tensor) -> Tensor:
     return 2 * rows.relu() * upstream
 
 
+def copy_to_routes(by_token: Tensor, places: Tensor) -> Tensor:
+    """A route is a token paired with one of its experts. `places` are [tokens, k]: the rows of each token's routes."""
+    by_route = by_token.new_empty(places.numel(), by_token.shape[1])
+    by_route[places] = by_token[:, None]
+    return by_route
+
+
+def sum_by_token(by_route: Tensor, places: Tensor) -> Tensor:
+    """Sums each token's routes. Unlike `index_add`, this adds in a fixed order and in float32."""
+    return functional.embedding_bag(places, by_route, mode="sum")
+
+
 def expert_gate(both: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, form: ExpertGate) -> Tensor:
     """Applies the gate to `both + bias[experts]`, and multiplies each row by its routing weight."""
     total = both.float() if bias is None else both.float() + bias[experts]

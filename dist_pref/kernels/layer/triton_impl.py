@@ -245,6 +245,25 @@ def _squared_relu_kernel(
 
 
 @triton.jit
+def _routes_kernel(
+    ByToken: Pointer, ByRoute: Pointer, Places: Pointer, K: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+    SUMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copies a token's row to its K routes or, with `SUMS`, adds those routes up. Either way each row is moved once."""
+    place, mask = _row_block(WIDTH, WIDTH, COLUMNS)
+    token = (tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS)).to(tl.int64)
+    row = tl.zeros((COLUMNS,), tl.float32) if SUMS else _read(ByToken + place, mask)
+    for choice in tl.static_range(K):
+        Route = ByRoute + place + (tl.load(Places + token * K + choice) - token) * WIDTH
+        if SUMS:
+            row += _read(Route, mask)
+        else:
+            tl.store(Route, row, mask)
+    if SUMS:
+        tl.store(ByToken + place, row, mask)
+
+
+@triton.jit
 def _partners(column: tl.tensor, HALF: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """The column that RoPE mixes with each column. The hints tell the compiler that partners are contiguous."""
     partner = tl.where(column < HALF, column + HALF, column - HALF)
@@ -461,6 +480,23 @@ def _launch_squared_relu(
         enable_fp_fusion=True,
     )  # fmt: skip
     return output
+
+
+def copy_to_routes(by_token: Tensor, places: Tensor) -> Tensor:
+    by_route = by_token.new_empty(places.numel(), by_token.shape[1])
+    _launch_routes(by_token, by_route, places, sums=False)
+    return by_route
+
+
+def sum_by_token(by_route: Tensor, places: Tensor) -> Tensor:
+    by_token = by_route.new_empty(len(places), by_route.shape[1])
+    _launch_routes(by_token, by_route, places, sums=True)
+    return by_token
+
+
+def _launch_routes(by_token: Tensor, by_route: Tensor, places: Tensor, *, sums: bool) -> None:
+    constants = places.shape[1], by_token.shape[1], _GATE_BLOCK, sums
+    _routes_kernel[_gate_grid(by_token)](by_token, by_route, places, *constants, enable_fp_fusion=True)
 
 
 def expert_gate(both: Tensor, weights: Tensor, bias: Tensor | None, experts: Tensor, form: ExpertGate) -> Tensor:

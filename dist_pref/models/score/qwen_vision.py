@@ -5,7 +5,7 @@ tokens with boolean masks. Here all of that comes from the batch on the host. Ev
 works under any backend, and the probe of the packed row compares it with the model's own forward.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -29,15 +29,26 @@ _FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "q
 _FILES = {f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES}
 
 
-def teach_images(model: nn.Module) -> None:
-    """Patches a model of these families, if it has its tower. Call it before the probes, with any adapter in place."""
+def qwen_tower(model: nn.Module) -> PreTrainedModel | None:
+    """Returns the vision tower of a model of these families. It takes all of a micro-batch's images in one call."""
+    return next((tower for _, tower in _towers(model)), None)
+
+
+def _towers(model: nn.Module) -> Iterator[tuple[nn.Module, PreTrainedModel]]:
+    """Yields the module that holds a tower, and that tower."""
     for module in model.modules():
         tower = dict(module.named_children()).get("visual")
         if type(module).__module__ in _FILES and isinstance(tower, PreTrainedModel):
-            # An adapter freezes all the other weights, and the reference is the same model with that adapter off.
-            is_shared = bool(adapter_layers(model)) and not adapter_layers(tower)
-            wrap_forward(module, _WithImages(module, is_shared=is_shared))
-            _patch_tower(tower)
+            yield module, tower
+
+
+def teach_images(model: nn.Module) -> None:
+    """Patches a model of these families, if it has its tower. Call it before the probes, with any adapter in place."""
+    for module, tower in _towers(model):
+        # An adapter freezes all the other weights, and the reference is the same model with that adapter off.
+        is_shared = bool(adapter_layers(model)) and not adapter_layers(tower)
+        wrap_forward(module, _WithImages(module, is_shared=is_shared))
+        _patch_tower(tower)
 
 
 class _WithImages:

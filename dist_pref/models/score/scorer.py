@@ -70,7 +70,10 @@ class Scorer:
         keeping: AbstractContextManager[None] = nullcontext()
         # In a fallback, the backend has already spent the room that fused layers would leave.
         if trains and self.unfused_budget and not self.guard.falls_back:
-            keeping = self.unfused_budget.micro_batch(inputs.positions, self.graphs.held_bytes if self.graphs else 0)
+            held = self.graphs.held_bytes if self.graphs else 0
+            if self.budget and self.unfused_budget.is_for_tower:  # it gets only what the fused layers have no use for
+                held += self.budget.layer_bytes(inputs.positions)
+            keeping = self.unfused_budget.micro_batch(inputs.positions, held)
         with torch.set_grad_enabled(trains), self.backend.autocast(), self.switch(), keeping:
             tokens, lengths, sums = redirect_forward(
                 self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, keeps, replay)
