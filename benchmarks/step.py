@@ -111,6 +111,13 @@ def set_allocator(trainer: str) -> None:
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
 
 
+def measure_apart(trainer: str, unsloth: Path, *arguments: object) -> dict[str, Result]:
+    """`measure` in a new process: Liger patches transformers for good, and DeepSpeed's hooks keep a model alive."""
+    function = partial(measure_unsloth, unsloth) if trainer in UNSLOTH else measure
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_allocator, (trainer,)) as process:
+        return process.submit(function, trainer, *arguments).result()
+
+
 def matmul_rate() -> float:
     """FLOP/s of large bf16 matmuls, kept up for long enough to heat the GPU."""
     size, rounds = (8192, 500) if DEVICE == "cuda" else (256, 5)
@@ -179,21 +186,19 @@ def main() -> None:
     pairs = {Path(data).stem: cases.draw_pairs(data, arguments.tokenizer, arguments.pairs) for data in arguments.data}
     results: Results = {(case, data): {} for case in arguments.cases for data in pairs}
     failed = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for trainer, case in itertools.product((OURS, *arguments.beside), arguments.cases):
-            function = partial(measure_unsloth, arguments.unsloth) if trainer in UNSLOTH else measure
-            settings = cases.CASES[case]._replace(**changes)
-            # In a process of its own: Liger patches transformers for good, and DeepSpeed's hooks keep a model alive.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_allocator, (trainer,)) as process:
+    for case in arguments.cases:
+        settings = cases.CASES[case]._replace(**changes)
+        with tempfile.TemporaryDirectory() as scratch:  # the disk holds one model at a time
+            for trainer in (OURS, *arguments.beside):
                 try:
-                    measured = process.submit(function, trainer, settings, pairs, Path(scratch)).result()
+                    measured = measure_apart(trainer, arguments.unsloth, settings, pairs, Path(scratch))
                 except Exception:  # such as a lack of memory, which should not cost the other rows
                     traceback.print_exc()
                     failed.append(f"{trainer} on {case}")
                     continue
-            for data, result in measured.items():
-                results[case, data][trainer] = result
-                print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)
+                for data, result in measured.items():
+                    results[case, data][trainer] = result
+                    print(f"{case}, {data}, {trainer}: {result}", file=sys.stderr)
     report(results, arguments.beside)
     if failed:
         sys.exit(f"These failed, with the errors above: {', '.join(failed)}.")

@@ -219,6 +219,7 @@ class Tiling(NamedTuple):
     step: int
     stages: int
     rows: int = 64
+    registers: int | None = None  # the most for one thread, so that two programs fit on an SM
 
 
 # The most float32 sums that one row of a block can hold in registers. Wider heads are split over several programs, and
@@ -227,7 +228,7 @@ _MAX_COLUMNS = 256
 # By head size, the tilings of the forward, dQ, dK, and dV if it has its own launch. Smaller heads use those of 64.
 _TILINGS = {
     64: (Tiling(64, 3), Tiling(64, 3), Tiling(64, 3)),
-    128: (Tiling(64, 3), Tiling(32, 4), Tiling(32, 4)),
+    128: (Tiling(64, 3), Tiling(32, 3, rows=128, registers=128), Tiling(32, 4)),
     256: (Tiling(64, 2, rows=128), Tiling(16, 3), Tiling(32, 3), Tiling(32, 3)),
     512: (Tiling(32, 3), Tiling(32, 1), Tiling(32, 1), Tiling(32, 3)),
 }
@@ -319,11 +320,12 @@ class SharedPromptAttention(NamedTuple):
 
     def _launch(self, kernel: Any, stage: int, *tensors: Any) -> None:
         (tokens, heads, dim), key_heads, launches = tensors[0].shape, tensors[1].shape[1], self.launches
-        (step, stages, rows), blocks, columns = launches.tilings[stage], launches.blocks[stage], min(dim, _MAX_COLUMNS)
+        step, stages, rows, registers = launches.tilings[stage]
+        blocks, columns = launches.blocks[stage], min(dim, _MAX_COLUMNS)
         cap = launches.softcap and launches.softcap / self.scale  # the cap for the unscaled products
         kernel[(blocks.shape[0] * (key_heads if kernel is key_gradients else heads) * dim // columns,)](
             *tensors, blocks, tokens, float(self.scale), cap, launches.window, heads, key_heads, dim, columns, rows,
-            step, num_warps=rows // 16, num_stages=stages, enable_fp_fusion=True,
+            step, num_warps=rows // 16, num_stages=stages, maxnreg=registers, enable_fp_fusion=True,
         )  # fmt: skip
 
 
