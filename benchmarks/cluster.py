@@ -96,7 +96,7 @@ def main() -> None:
         for recipe, trainer in itertools.product(recipes, arguments.trainers):
             lengths = draw_lengths(arguments.data, arguments.tokenizer, arguments.steps * recipe.pairs)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                process.submit(limit_gpu, arguments.gpu_gib)
+                process.submit(limit_gpu, arguments.gpu_gib).result()
                 result = process.submit(measure, trainer, arguments.model, recipe, lengths, Path(scratch)).result()
             computing, sending, busy, micro_batches, peak = result
             figures = f"{computing + sending:.2f} | {sending:.2f} | {busy:.1%} | {micro_batches:.1f} | {peak:.0f}"

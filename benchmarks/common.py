@@ -172,9 +172,9 @@ def milliseconds(run: Callable[[], object]) -> float:
 
 
 def limit_gpu(gib: float | None) -> None:
-    """Lets a larger GPU play a smaller one."""
+    """Lets a larger GPU play a smaller one. A GPU that is no larger is used whole."""
     if gib and DEVICE == "cuda":
-        torch.cuda.set_per_process_memory_fraction(gib * 2**30 / torch.cuda.mem_get_info()[1])
+        torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / torch.cuda.mem_get_info()[1]))
 
 
 def take_peak_gib() -> float:

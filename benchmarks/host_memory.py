@@ -106,7 +106,8 @@ def main() -> None:
                         " / ".join(f"{pool.submit(peak_gib, job, folder, gib).result():.1f}" for gib in (1000, 0))
                         for job in JOBS.values()
                     ]
-                weights = sum(file.stat().st_size for file in folder.glob("out/*.safetensors")) / 2**30
+                # The files hold bf16, and training holds float32.
+                weights = 2 * sum(file.stat().st_size for file in folder.glob("model/*.safetensors")) / 2**30
                 print(f"| {shape} | {layers} | {weights:.1f} | {' | '.join(peaks)} |", flush=True)
 
 

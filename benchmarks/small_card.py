@@ -23,7 +23,16 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import dist_pref
-from benchmarks.common import DEVICE, WORDS, Finished, config_of, describe_machine, take_peak_gib, word_tokenizer
+from benchmarks.common import (
+    DEVICE,
+    WORDS,
+    Finished,
+    config_of,
+    describe_machine,
+    limit_gpu,
+    take_peak_gib,
+    word_tokenizer,
+)
 from dist_pref.cli.flags import parse_flags
 from dist_pref.training.loop import Hook, RunState
 
@@ -142,8 +151,7 @@ def extrapolate(case: Case, folder: Path, keys: dict[str, Any]) -> float:
 
 def measure(case: Case, folder: Path, keys: dict[str, Any]) -> None:
     cap, ballast = case.card_gib - _OUTSIDE_TORCH_GIB, 0 if case.is_whole else extrapolate(case, folder, keys)
-    if DEVICE == "cuda":
-        torch.cuda.set_per_process_memory_fraction(cap * GIB / torch.cuda.mem_get_info()[1])
+    limit_gpu(cap)
     trial = f"Under a cap of {cap} GiB, with {ballast:.2f} GiB held for the {case.layers - case.depth} missing layers"
     try:
         watch = train(config_for(case, case.depth, folder, **keys), ballast)
