@@ -52,10 +52,12 @@ def test_as_many_layers_keep_as_fit(tmp_path, model_pair, case):
 
 
 def test_a_tower_before_fused_layers_keeps_what_they_leave(tmp_path, model_pair):
-    keys, rows = model_pair("qwen3_vl"), rows_with_images(tmp_path, [2, 1])
-    given = list(map(as_conversation, rows))
+    rows = [row | {"chosen": 12 * row["chosen"]} for row in rows_with_images(tmp_path, [2, 1])]
+    keys, given = model_pair("qwen3_vl"), list(map(as_conversation, rows))
     _, least, recomputed = train(tmp_path, 2**40, given, **keys, layer_memory_gib=0)
-    assert recomputed == 2 and train(tmp_path, least, given, **keys)[1:] == (least, 2)
+    assert recomputed == 2
+    # This limit has room for the tower's activations, but not for those of the fused layers too.
+    assert train(tmp_path, 3.5 * least, given, **keys)[1:] == (least, 2)
     config, _, recomputed = train(tmp_path, 2**40, given, **keys)
     assert recomputed == 1  # the first block, which is measured
     assert_equals_oracle(config, [oracle.with_images(config.output_dir, row) for row in rows])
