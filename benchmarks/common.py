@@ -95,6 +95,8 @@ SHAPES = {
 # 0.5 gives the busiest of 128 experts 4 to 5 times the mean load, and a fifth of them less than a tenth of it.
 _ROUTER_SPREADS = {"qwen3-moe-uneven": 0.5}
 SHAPES["qwen3-moe-uneven"] = SHAPES["qwen3-moe"]
+# These changes to the 8B shape give it the layers of Llama 70B.
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WORDS = 1000
 # These changes to a shape make it a reward model. The pad token is that of `word_tokenizer`.

@@ -25,6 +25,7 @@ from transformers import AutoModelForCausalLM
 import dist_pref
 from benchmarks.common import (
     DEVICE,
+    LLAMA_70B,
     WORDS,
     Finished,
     config_of,
@@ -41,7 +42,6 @@ GIB, DEPTHS, STEPS = 2**30, (2, 4), 3
 _OUTSIDE_TORCH_GIB = 1
 _ATTENTION = {"lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 _EXPERTS = {"lora_target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-_LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 _TINY = {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2}
 _TINY |= {"head_dim": 8, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": WORDS}
 _NESTED = {"load_in_4bit": True, "use_bnb_nested_quant": True}
@@ -65,7 +65,7 @@ CASES = {
     "qwen3-30b-a3b": Case("qwen3-moe", {}, 48, 24, _ATTENTION | {"load_in_4bit": True}),
     "qwen3-30b-a3b-experts": Case("qwen3-moe", {}, 48, 24, _ATTENTION | _EXPERTS | _NESTED | {"lora_r": 4}),
     "gpt-oss-20b": Case("gpt-oss", {}, 24, 16, _ATTENTION, is_whole=True),
-    "70b": Case("8b", _LLAMA_70B, 80, 48, _NESTED | {"lora_target_modules": "all-linear"}),
+    "70b": Case("8b", LLAMA_70B, 80, 48, _NESTED | {"lora_target_modules": "all-linear"}),
     "tiny": Case("qwen3-moe", _TINY | {"moe_intermediate_size": 64}, 48, 24, _ATTENTION | _EXPERTS | _NESTED),
     "tiny-mxfp4": Case("gpt-oss", _TINY, 2, 16, _ATTENTION, is_whole=True),
 }
