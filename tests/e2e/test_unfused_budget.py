@@ -55,7 +55,7 @@ def test_a_tower_before_fused_layers_keeps_what_they_leave(tmp_path, model_pair)
     rows = [row | {"chosen": 12 * row["chosen"]} for row in rows_with_images(tmp_path, [2, 1])]
     keys, given = model_pair("qwen3_vl"), list(map(as_conversation, rows))
     _, least, recomputed = train(tmp_path, 2**40, given, **keys, layer_memory_gib=0)
-    assert recomputed == 2
+    assert recomputed == 2 and train(tmp_path, least, given, **keys)[1:] == (least, 2)
     # This limit has room for the tower's activations, but not for those of the fused layers too.
     assert train(tmp_path, 3.5 * least, given, **keys)[1:] == (least, 2)
     config, _, recomputed = train(tmp_path, 2**40, given, **keys)
