@@ -7,13 +7,13 @@ import argparse
 import tempfile
 from typing import Any
 
-from benchmarks.common import LLAMA_70B, config_of
+from benchmarks.common import config_of
 from dist_pref import Config
 from dist_pref.cli.estimate.command import Estimator
-from dist_pref.cli.options import EstimateOptions
+from dist_pref.cli.options import GPUS, EstimateOptions
 
 # Each card's size in GB as it is sold, and about the GiB that it has.
-CARDS = {8: 8, 12: 12, 16: 16, 24: 24, 32: 32, 48: 48, 80: 79.2, 141: 139.8}
+CARDS = {8: 8, 12: 12, 16: 16, 24: 24, 32: 32, 48: 48, 80: GPUS["h100"].gib, 141: GPUS["h200"].gib}
 _LORA = {"use_peft": True, "lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 WAYS = {"Full": {}, "LoRA": _LORA, "QLoRA": _LORA | {"load_in_4bit": True, "use_bnb_nested_quant": True}}
 _NEMOTRON_LAYERS = ["mamba", "moe"] * 23 + ["attention"] * 6
@@ -21,7 +21,7 @@ _NEMOTRON_LAYERS = ["mamba", "moe"] * 23 + ["attention"] * 6
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama 3B": ("3b", {}),
     "Llama 8B": ("8b", {}),
-    "Llama 70B": ("8b", LLAMA_70B | {"num_hidden_layers": 80}),
+    "Llama 70B": ("70b", {}),
     "Qwen3-0.6B": ("qwen3-0.6b", {}),
     "Qwen3.5-9B": ("qwen3.5-9b", {}),
     "Gemma 3 4B": ("gemma3-4b", {}),

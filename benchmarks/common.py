@@ -32,6 +32,9 @@ SHAPES = {
     "8b": _LLAMA_3
     | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
     | {"intermediate_size": 14336, "tie_word_embeddings": False},
+    "70b": _LLAMA_3
+    | {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64}
+    | {"intermediate_size": 28672, "tie_word_embeddings": False},
     "qwen3-0.6b": {"model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
     | {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True},
     "qwen3.5-4b": {
@@ -95,8 +98,6 @@ SHAPES = {
 # 0.5 gives the busiest of 128 experts 4 to 5 times the mean load, and a fifth of them less than a tenth of it.
 _ROUTER_SPREADS = {"qwen3-moe-uneven": 0.5}
 SHAPES["qwen3-moe-uneven"] = SHAPES["qwen3-moe"]
-# These changes to the 8B shape give it the layers of Llama 70B.
-LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WORDS = 1000
 # These changes to a shape make it a reward model. The pad token is that of `word_tokenizer`.

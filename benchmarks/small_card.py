@@ -25,7 +25,6 @@ from transformers import AutoModelForCausalLM
 import dist_pref
 from benchmarks.common import (
     DEVICE,
-    LLAMA_70B,
     WORDS,
     Finished,
     config_of,
@@ -65,7 +64,7 @@ CASES = {
     "qwen3-30b-a3b": Case("qwen3-moe", {}, 48, 24, _ATTENTION | {"load_in_4bit": True}),
     "qwen3-30b-a3b-experts": Case("qwen3-moe", {}, 48, 24, _ATTENTION | _EXPERTS | _NESTED | {"lora_r": 4}),
     "gpt-oss-20b": Case("gpt-oss", {}, 24, 16, _ATTENTION, is_whole=True),
-    "70b": Case("8b", LLAMA_70B, 80, 48, _NESTED | {"lora_target_modules": "all-linear"}),
+    "70b": Case("70b", {}, 80, 48, _NESTED | {"lora_target_modules": "all-linear"}),
     "tiny": Case("qwen3-moe", _TINY | {"moe_intermediate_size": 64}, 48, 24, _ATTENTION | _EXPERTS | _NESTED),
     "tiny-mxfp4": Case("gpt-oss", _TINY, 2, 16, _ATTENTION, is_whole=True),
 }
