@@ -12,13 +12,15 @@ VALUED, MAPPING = tiny.with_values(ROWS, "weight", "margin", "chosen_prob")
 LORA = {"use_peft": True, "lora_target_modules": "all-linear", "lora_r": 4}
 
 
-@pytest.mark.parametrize("task", ["policy", "reward"])
+@pytest.mark.parametrize(
+    ("task", "device"), [("policy", "cpu"), ("reward", "cpu"), pytest.param("reward", "cuda", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_each_backend(train, reward_model, backend, task):
+def test_each_backend(train, reward_model, backend, task, device):
     keys = {"models": reward_model, "center_rewards_coefficient": 0.1} if task == "reward" else {}
-    config, seen = train(VALUED, backend=backend, max_tokens_per_batch=250, **MAPPING, **keys)
-    assert seen >= ALL_THREE
-    assert_equals_oracle(config, VALUED, ranks=2)
+    config, seen = train(VALUED, device, backend=backend, max_tokens_per_batch=250, **MAPPING, **keys)
+    assert seen >= (ALL_THREE if device == "cpu" else {"merged", "moved"})
+    assert_equals_oracle(config, VALUED, device, ranks=2)
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])

@@ -244,4 +244,6 @@ def test_each_rank_scores_with_its_own_reward_model(tmp_path, model, reward_mode
     want, file = sample(tmp_path, QUESTIONS, **keys), str(tmp_path / "two.jsonl")
     keys |= {"dataset_name": str(tmp_path / "prompts.jsonl"), "output_path": file}
     first, _ = two_ranks["cpu"].run(f"{__name__}:sample_on_rank", **keys)
+    # The scores' last bits depend on the number of threads, and a rank has only one.
+    want = [row | {"scores": pytest.approx(row["scores"], abs=1e-6)} for row in want]
     assert first["answers"] == 14 and read_rows(file) == want, first
