@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from dist_pref.errors import UsageError
+from dist_pref.kernels.attention.sdpa import sdpa_without_cudnn
 from dist_pref.models.reward import is_classifier
 from dist_pref.parallel.wrappers import replaced
 
@@ -51,7 +52,7 @@ def generate(
         decoder_start_token_id=model.generation_config.decoder_start_token_id,
         **sampling,
     )
-    with replaced(model, "generation_config", settings):
+    with replaced(model, "generation_config", settings), sdpa_without_cudnn():  # each token brings a new shape
         sequences = model.generate(**inputs, synced_gpus=is_synced)
     answers = sequences[:, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :].tolist()
     return [ids[: next((end for end, token in enumerate(ids, 1) if token in stops), None)] for ids in answers]

@@ -183,7 +183,8 @@ class Pass:
         if routing:
             total = total + self._balancing_term(micro_batch, routing, preview.picks if preview else None)
         if self._trains:
-            self._backend.backward(total * (world.data_size / len(self._indices)))  # backends average over the ranks
+            with self._models.policy.choosing_sdpa(ready.batch):
+                self._backend.backward(total * (world.data_size / len(self._indices)))  # backends average over ranks
         for losses, kl in terms:
             self._metrics.add(losses, kl, share=1 / copies)
 

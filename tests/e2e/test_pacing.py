@@ -199,3 +199,24 @@ def test_hooks_run_when_due_and_one_that_needs_the_models_holds_the_next_step_ba
     run(tmp_path, ROWS, hooks=[events, EveryThird()], **model_pair())
     (place,) = (index for index, event in enumerate(events) if event[0] == "third")
     assert events[place] == ("third", 3) and [name for name, _ in events[:place]].count("reference") == 3
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_cudnn_plans_only_for_long_padded_rows(tmp_path, policy, monkeypatch, is_long):
+    """It would stall for each batch of a new shape, and for each generated token. Recomputation must choose alike."""
+    attend, seen = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def note(query, *args, **kwargs):
+        seen.add(("token" if query.shape[2] == 1 else query.requires_grad, torch.backends.cuda.cudnn_sdp_enabled()))
+        return attend(query, *args, **kwargs)
+
+    class Watch(Hook):
+        def start(self, state):
+            monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", note)
+
+    monkeypatch.setattr("dist_pref.models.score.scorer.MAX_SHORT", 1 if is_long else 1000)
+    samples = {"eval_dataset_name": str(tmp_path / "rows.jsonl"), "num_eval_samples": 4, "eval_max_new_tokens": 3}
+    run(tmp_path, ROWS, hooks=[Watch()], **policy, **samples, layout="padded", layer_memory_gib=0)
+    # Without a gradient are the reference, the evaluation, and the prompt of a sample.
+    assert seen == {(True, is_long), (False, is_long), (False, False), ("token", False)}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.batch.device_batch import DeviceBatch, RankBatch
+from dist_pref.kernels.attention import MAX_SHORT
+from dist_pref.kernels.attention.sdpa import sdpa_without_cudnn
 from dist_pref.kernels.head.types import HeadOptions, TokenScores
 from dist_pref.models.fuse.budget import ActivationBudget
 from dist_pref.models.fuse.graphs import LayerGraphs, Replay
@@ -74,11 +76,17 @@ class Scorer:
             if self.budget and self.unfused_budget.is_for_tower:  # it gets only what the fused layers have no use for
                 held += self.budget.layer_bytes(inputs.positions)
             keeping = self.unfused_budget.micro_batch(inputs.positions, held)
-        with torch.set_grad_enabled(trains), self.backend.autocast(), self.switch(), keeping:
+        with torch.set_grad_enabled(trains), self.backend.autocast(), self.switch(), keeping, self.choosing_sdpa(batch):
             tokens, lengths, sums = redirect_forward(
                 self.wrapper, lambda: score(self.model, self.plan, inputs, options, top_k, keeps, replay)
             )
             return Scored(tokens.map(lambda scores: scores[:real]), lengths[:real], sums)
+
+    def choosing_sdpa(self, batch: RankBatch) -> AbstractContextManager[None]:
+        """Chooses the kernels of a padded batch's attention. Backward needs this context too, since it recomputes."""
+        inputs = batch.for_model(self.plan)
+        is_short_and_padded = not inputs.attention and inputs.inputs["input_ids"].shape[1] <= MAX_SHORT
+        return sdpa_without_cudnn() if is_short_and_padded else nullcontext()
 
 
 def score(
