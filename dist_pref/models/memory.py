@@ -130,6 +130,18 @@ class MemoryModel:
         return self._free_bytes(tokens, accumulates=True) - kept >= _GAPS * activations + _MARGIN * self.gpu_bytes
 
     @property
+    def share_beside_gradients(self) -> float:
+        """If a step fits as one micro-batch, it also fits as several that each have this share of its tokens.
+
+        The later ones run beside the first one's gradients. This counts no activations, so it holds for any layers. It
+        assumes only that activations shrink at least as fast as the tokens do.
+        """
+        gradients = self.state.gradients
+        fixed = self.state.total - gradients + self._reserve.bytes(0, 0, self.gpu_bytes) + self._reserve.head_bytes
+        room = (1 - _MARGIN) * self.gpu_bytes - fixed
+        return 1 - gradients / room if room > gradients else 0
+
+    @property
     def tokens_per_sequence(self) -> float:
         """How many tokens take as much memory as the recurrent state of one prompt or answer."""
         return _STATE_BYTES * self.policy.state_values / self._working_bytes
@@ -197,13 +209,16 @@ class MemoryModel:
 
     def _free_bytes(self, tokens: float, accumulates: bool) -> float:
         """Returns the room for activations beyond the layers' inputs. A run measures this on the GPU."""
-        sizes, state = self.policy, self.state
-        reserve = Reserve.of(
+        held = self.state.total - (0 if accumulates else self.state.gradients) + self._input_bytes(tokens)
+        return self.gpu_bytes - held - self._reserve.bytes(tokens, self._working_bytes, self.gpu_bytes)
+
+    @cached_property
+    def _reserve(self) -> Reserve:
+        sizes = self.policy
+        return Reserve.of(
             self.options.head_memory_gib, vocab=sizes.vocab, head=sizes.head, trains_head=sizes.trains_head,
             largest_layer=sizes.packed.rest_of_layer, buffer_bytes=0,  # `state` has the buffers
         )  # fmt: skip
-        held = state.total - (0 if accumulates else state.gradients) + self._input_bytes(tokens)
-        return self.gpu_bytes - held - reserve.bytes(tokens, self._working_bytes, self.gpu_bytes)
 
     def _frozen_bytes(self, sizes: Sizes, parameters: int) -> float:
         """Returns what so many frozen `parameters` of a model take. They include all its layers' matrices."""

@@ -38,6 +38,8 @@ LAYER_RATE, ATTENTION_RATE, CUDNN_RATE = 0.84, 0.44, 0.73
 ATTENTION_BACKWARD = 2.5
 # The host's time to launch one pass through one layer.
 LAUNCH_SECONDS = 0.9e-3
+# A layer that runs module by module takes about this many times as long to launch.
+_UNFUSED_LAUNCH = 2
 # Plans are made for a GPU that does this many multiply-adds a second.
 _MULTIPLY_ADDS = sustained_tflops("H100") * 1e12 / 2
 # A round of gathers and reductions takes about as long as this many tokens, whatever the model's size.
@@ -68,17 +70,30 @@ def costs_of(memory: MemoryModel) -> PlannerCosts:
         return memory.peak(load, least=True).total / memory.gpu_bytes
 
     capacity = Capacity(most_tokens(memory.surely_fits), kept(accumulates=False), kept(accumulates=True), fullness)
-    fixed = PlannerCosts().micro_batch + UNPACKING_TOKENS * sizes.packed.in_layers / per_token
-    return PlannerCosts(
+    return _overheads(memory)._replace(
         # Offloaded activations take host memory in proportion to the tokens, and nothing predicts the room for that.
         capacity=None if memory.options.activation_offloading else capacity,
         scored_token=sizes.head / per_token,
         attended_key=per_key / per_token * LAYER_RATE / ATTENTION_RATE,
         long_attention=ATTENTION_RATE / CUDNN_RATE,
         windows=tuple(sizes.windows),
-        launch=group * LAUNCH_SECONDS * _MULTIPLY_ADDS * LAYER_RATE * layers / per_token * traits.launch_slowdown,
-        micro_batch=group * (fixed + (_SHARDED_ROUND_TOKENS if traits.sends_each_micro_batch else 0)),
     )
+
+
+def costs_of_padded(memory: MemoryModel) -> PlannerCosts:
+    """Activations cannot be predicted here. Rows of like length may still get micro-batches of their own."""
+    costs = _overheads(memory)
+    return costs._replace(launch=_UNFUSED_LAUNCH * costs.launch, share_beside_gradients=memory.share_beside_gradients)
+
+
+def _overheads(memory: MemoryModel) -> PlannerCosts:
+    """What a micro-batch costs, however few tokens it has."""
+    sizes, traits = memory.policy, memory.traits
+    group, per_token = traits.options.sequence_parallel_size, max(sizes.active, 1)
+    launch = LAUNCH_SECONDS * _MULTIPLY_ADDS * LAYER_RATE * len(sizes.layers) / per_token * traits.launch_slowdown
+    fixed = PlannerCosts().micro_batch + UNPACKING_TOKENS * sizes.packed.in_layers / per_token
+    fixed += _SHARDED_ROUND_TOKENS if traits.sends_each_micro_batch else 0
+    return PlannerCosts(launch=group * launch, micro_batch=group * fixed)
 
 
 def beside_states(costs: PlannerCosts, memory: MemoryModel, of_dataset: Lengths, rows: np.ndarray) -> PlannerCosts:
@@ -143,6 +158,8 @@ class Planning:
         inputs = self._inputs
         if batched.planner.regroups and batched.data.with_images:
             return PlannerCosts(pixel=self.policy_sizes.pixel_work)
+        if batched.planner.regroups and layout == "padded" and self.gpu_bytes:
+            return costs_of_padded(self._memory)
         is_fused = all(plan.is_all_fused for plan in plans) and layout == "shared_prompt"
         # On the CPU all kernels are plain, and the budget is fixed.
         if self._falls_back() or (self.gpu_bytes and any(plan.has_costly_fallback for plan in plans)):

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -189,22 +190,42 @@ def test_the_balancing_loss(tmp_path, model_pair, weight, layout):
     assert_equals_oracle(config, ROWS[:5])
 
 
-@pytest.mark.parametrize(
-    "kind, keys, is_regrouped",
-    [("llama", {}, True), ("llama", {"loss_type": "aot"}, False), ("mixtral", {"router_aux_loss_coef": 0.1}, False)],
-)
-def test_a_padded_step_is_regrouped_unless_that_would_change_it(tmp_path, model_pair, kind, keys, is_regrouped):
-    rows, shapes = rows_of((400, 30, 5), *[(3, 8, 2)] * 4, (9, 4, 7), (9, 1, 9), (390, 9, 20)), set()
+UNEVEN = rows_of((400, 30, 5), *[(3, 8, 2)] * 4, (9, 4, 7), (9, 1, 9), (390, 9, 20))
+
+
+@contextmanager
+def noting_trained_shapes():
+    shapes = set()
 
     def note(module, args):
         if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
             shapes.add(tuple(args[0].shape))
 
-    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "plan_steps": True}
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        config = run(tmp_path, rows, **model_pair(kind), **keys, **batch, layout="padded")
+        yield shapes
+
+
+@pytest.mark.parametrize(
+    "kind, keys, is_regrouped",
+    [("llama", {}, True), ("llama", {"loss_type": "aot"}, False), ("mixtral", {"router_aux_loss_coef": 0.1}, False)],
+)
+def test_a_padded_step_is_regrouped_unless_that_would_change_it(tmp_path, model_pair, kind, keys, is_regrouped):
+    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "plan_steps": True}
+    with noting_trained_shapes() as shapes:
+        config = run(tmp_path, UNEVEN, **model_pair(kind), **keys, **batch, layout="padded")
     assert shapes == ({(4, 430), (12, 18)} if is_regrouped else {(8, 430), (8, 410)})
-    assert_equals_oracle(config, rows)
+    assert_equals_oracle(config, UNEVEN)
+
+
+@pytest.mark.parametrize("gib, wanted", [(80, {(4, 430), (12, 18)}), (2, {(16, 430)})])
+def test_a_lone_padded_batch_is_regrouped_if_the_gpu_has_room(tmp_path, model_pair, monkeypatch, gib, wanted):
+    """The planner is told of a GPU, and of a host that is fast enough for a tiny model."""
+    monkeypatch.setattr("dist_pref.training.setup.models.agreed_gpu_bytes", lambda *_: gib * 2**30)
+    monkeypatch.setattr("dist_pref.training.planning.LAUNCH_SECONDS", 0)
+    with noting_trained_shapes() as shapes:
+        config = run(tmp_path, UNEVEN, **model_pair(), per_device_train_batch_size=8, plan_steps=True, layout="padded")
+    assert shapes == wanted
+    assert_equals_oracle(config, UNEVEN)
 
 
 def test_a_balancing_loss_that_cannot_be_honoured_is_refused(tmp_path, model_pair, policy):

@@ -21,6 +21,7 @@ from dist_pref.training.planning import (
     UNPACKING_TOKENS,
     beside_states,
     costs_of,
+    costs_of_padded,
 )
 
 # Further fractions of the GPU's matmul rate. The experts' includes their routing, and a recurrent layer's its scan.
@@ -46,6 +47,8 @@ class Costs:
         sizes = self.memory.policy
         if self.with_images:
             return PlannerCosts(pixel=sizes.pixel_work)
+        if self.layout == "padded":
+            return costs_of_padded(self.memory)
         return costs_of(self.memory) if sizes.is_all_fused and self.layout == "shared_prompt" else PlannerCosts()
 
     def load(self, lengths: Lengths, micro_batches: int) -> Load:

@@ -57,6 +57,8 @@ class PlannerCosts(NamedTuple):
     recomputed_token: float = 0.2
     launch: float = 2048  # the least that a micro-batch takes, since the host must launch its kernels
     micro_batch: float = 256  # adding up the gradients, and any gathers and reductions
+    # If the recipe's only micro-batch fits, then so do several that each have this share of its tokens.
+    share_beside_gradients: float = 0
 
     def of_rows(self, lengths: Lengths) -> np.ndarray:
         keys = attended_keys(lengths, self.windows, "shared_prompt") / max(len(self.windows), 1)
@@ -140,6 +142,8 @@ class _Step:
         self._capacity = costs.capacity or Capacity(0)
         self._largest_written = _largest(self._written)
         self._limit = max(self._most_tokens(), int(self._tokens.max()))
+        # A second micro-batch runs beside the first one's gradients, for which the recipe may have left no room.
+        self._beside_gradients = max(self._capacity.tokens, costs.share_beside_gradients * self._largest_written)
         # A vision tower's memory follows the number of images.
         self._most_rows = recipe.per_device if images and not recipe.max_tokens else math.inf
         self._dealt = partial(dealt, ranks=ranks, most_tokens=self._limit, most_pieces=self._most_rows)
@@ -174,8 +178,7 @@ class _Step:
         planned = self._divided(self._rows, count := self._fastest_count())
         if count > 2:  # long rows enlarge the first micro-batch, which may leave too little for the last
             planned = min(planned, self._divided(self._rows, count - 1), key=self._time)
-        # A second micro-batch runs beside the first one's gradients, for which only a prediction can show the room.
-        is_risky = len(planned) > len(self._written) == 1 and _largest(planned) > self._capacity.tokens
+        is_risky = len(planned) > len(self._written) == 1 and _largest(planned) > self._beside_gradients
         if self._largest_written <= self._limit and (is_risky or self._time(self._written) <= self._time(planned)):
             return self._written
         return planned
