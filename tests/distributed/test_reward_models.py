@@ -5,7 +5,7 @@ import pytest
 from tests import tiny
 from tests.distributed.test_planner import ALL_THREE, ROWS, train  # noqa: F401  (a fixture)
 from tests.launching import BACKENDS
-from tests.parity import assert_equals_oracle
+from tests.parity import DEVICES, assert_equals_oracle
 
 # ruff: noqa: F811
 VALUED, MAPPING = tiny.with_values(ROWS, "weight", "margin", "chosen_prob")
@@ -23,15 +23,16 @@ def test_each_backend(train, reward_model, backend, task, device):
     assert_equals_oracle(config, VALUED, device, ranks=2)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])
-def test_an_adapter_on_lists_whose_answers_run_apart(train, reward_model, backend):
+def test_an_adapter_on_lists_whose_answers_run_apart(train, reward_model, backend, device):
     rows, mapping = tiny.with_values(tiny.ranked_rows(9), "weight")
-    # Under fsdp these layers are not fused, and the planner then splits only a row of over 2,048 tokens.
+    # Under fsdp, or in float32 on a GPU, the planner has default costs, and splits only a row of over 2,048 tokens.
     rows[2] |= {"completions_ids": [[5 + n] * 600 for n in range(4)], "completions_mask": [[1] * 600] * 4}
     keys = {"backend": backend, "loss_type": ["plackett_luce", "sigmoid"]}
-    config, seen = train(rows, models=reward_model, **keys, **LORA, **mapping)
+    config, seen = train(rows, device, models=reward_model, **keys, **LORA, **mapping)
     assert "split a list" in seen
-    assert_equals_oracle(config, rows, ranks=2)
+    assert_equals_oracle(config, rows, device, ranks=2)
 
 
 @pytest.mark.parametrize("keys", [{"backend": "fsdp2", **LORA}, {"backend": "zero3"}], ids=["fsdp2-lora", "zero3"])
