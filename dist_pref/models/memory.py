@@ -131,13 +131,19 @@ class MemoryModel:
 
     @property
     def share_beside_gradients(self) -> float:
-        """If a step fits as one micro-batch, it also fits as several that each have this share of its tokens.
+        """If a step fits as one micro-batch, it also fits as several that each have this share of it.
 
-        The later ones run beside the first one's gradients. This counts no activations, so it holds for any layers. It
-        assumes only that activations shrink at least as fast as the tokens do.
+        The later ones run beside the first one's gradients. This counts no activations, so it suits any layers whose
+        activations shrink in proportion once both the tokens and the sequences do.
         """
-        gradients = self.state.gradients
-        fixed = self.state.total - gradients + self._reserve.bytes(0, 0, self.gpu_bytes) + self._reserve.head_bytes
+        # With several micro-batches, FSDP2 may spend `gather_memory_gib` on whole gradients.
+        gradients = self.state.gradients + (self.traits.options.gather_memory_gib or 0) * GIB
+        fixed = (
+            self.state.total
+            - self.state.gradients
+            + self._reserve.bytes(0, 0, self.gpu_bytes)
+            + self._reserve.head_bytes
+        )
         room = (1 - _MARGIN) * self.gpu_bytes - fixed
         return 1 - gradients / room if room > gradients else 0
 

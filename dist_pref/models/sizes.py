@@ -84,7 +84,8 @@ class Sizes:
     def of(cls, root: nn.Module, model: Any, packed: Mapping[Tensor, float]) -> "Sizes":
         """`root` is the transformers `model` itself, or its peft wrapper. `packed` is as for `Packed.of`."""
         config, layers = model.config.get_text_config(decoder=True), decoder_layers(model)
-        top_k = _setting(config, "num_experts_per_tok") or _setting(config, "top_k_experts") or 1
+        # Hunyuan has a number for each layer.
+        top_k = int(np.max(_setting(config, "num_experts_per_tok") or _setting(config, "top_k_experts") or 1))
         matrices = [(weight, share) for layer in layers for _, weight, share in _matrices(layer, top_k)]
         head = output_layer(model).weight
         heads, window = _setting(config, "num_attention_heads") or 1, _setting(config, "sliding_window") or np.inf

@@ -158,8 +158,9 @@ class Planning:
         inputs = self._inputs
         if batched.planner.regroups and batched.data.with_images:
             return PlannerCosts(pixel=self.policy_sizes.pixel_work)
-        if batched.planner.regroups and layout == "padded" and self.gpu_bytes:
-            return costs_of_padded(self._memory)
+        # If only the reference is padded, the policy's memory does not follow the padded tokens.
+        if batched.planner.regroups and self.gpu_bytes and _layout(batched, indices, plans[:1]) == "padded":
+            return self._costs_of_padded
         is_fused = all(plan.is_all_fused for plan in plans) and layout == "shared_prompt"
         # On the CPU all kernels are plain, and the budget is fixed.
         if self._falls_back() or (self.gpu_bytes and any(plan.has_costly_fallback for plan in plans)):
@@ -213,6 +214,14 @@ class Planning:
         has_reference |= self._spec.is_trained and inputs.sources.holds_reference(config)
         policy, reference = self.policy_sizes, self.reference_sizes if has_reference else None
         return MemoryModel(config, self._traits, policy, reference, self.gpu_bytes, shares_prompts=True)
+
+    @cached_property
+    def _costs_of_padded(self) -> PlannerCosts:
+        try:
+            return costs_of_padded(self._memory)
+        except Exception as error:  # a model's own code may raise anything, and the default costs are always safe
+            logger.info("Steps are planned without the model's sizes, since those cannot be counted: %r", error)
+            return PlannerCosts()
 
     @cached_property
     def _costs_of_fused(self) -> PlannerCosts:

@@ -217,15 +217,39 @@ def test_a_padded_step_is_regrouped_unless_that_would_change_it(tmp_path, model_
     assert_equals_oracle(config, UNEVEN)
 
 
+@pytest.fixture
+def shapes_of_lone_batch(tmp_path, monkeypatch):
+    """Trains one step of one micro-batch. The planner is told of a GPU, and of a host that takes no time."""
+
+    def shapes_of_lone_batch(gib=80, **keys):
+        monkeypatch.setattr("dist_pref.training.setup.models.agreed_gpu_bytes", lambda *_: gib * 2**30)
+        monkeypatch.setattr("dist_pref.training.planning.LAUNCH_SECONDS", 0)
+        with noting_trained_shapes() as shapes:
+            config = run(tmp_path, UNEVEN, **keys, per_device_train_batch_size=8, plan_steps=True)
+        assert_equals_oracle(config, UNEVEN)
+        return shapes
+
+    return shapes_of_lone_batch
+
+
 @pytest.mark.parametrize("gib, wanted", [(80, {(4, 430), (12, 18)}), (2, {(16, 430)})])
-def test_a_lone_padded_batch_is_regrouped_if_the_gpu_has_room(tmp_path, model_pair, monkeypatch, gib, wanted):
-    """The planner is told of a GPU, and of a host that is fast enough for a tiny model."""
-    monkeypatch.setattr("dist_pref.training.setup.models.agreed_gpu_bytes", lambda *_: gib * 2**30)
-    monkeypatch.setattr("dist_pref.training.planning.LAUNCH_SECONDS", 0)
-    with noting_trained_shapes() as shapes:
-        config = run(tmp_path, UNEVEN, **model_pair(), per_device_train_batch_size=8, plan_steps=True, layout="padded")
-    assert shapes == wanted
-    assert_equals_oracle(config, UNEVEN)
+def test_a_lone_padded_batch_is_regrouped_if_the_gpu_has_room(model_pair, shapes_of_lone_batch, gib, wanted):
+    assert shapes_of_lone_batch(gib, **model_pair(), layout="padded") == wanted
+
+
+def test_a_lone_batch_stays_whole_if_only_the_reference_is_padded(policy, model_pair, shapes_of_lone_batch):
+    reference = model_pair("bloom")["model_name_or_path"]
+    assert len(shapes_of_lone_batch(**policy, ref_model_name_or_path=reference)) == 1
+
+
+def test_a_lone_batch_stays_whole_if_the_model_cannot_be_sized(model_pair, shapes_of_lone_batch, monkeypatch):
+    monkeypatch.setattr("dist_pref.models.sizes.Sizes.of_spec", lambda *_: 1 / 0)
+    assert shapes_of_lone_batch(**model_pair(), layout="padded") == {(16, 430)}
+
+
+def test_a_model_with_a_top_k_for_each_layer_can_be_sized(model_pair, shapes_of_lone_batch):
+    models = model_pair("hunyuan_v1_moe", num_experts=4, moe_topk=(2, 2))
+    assert len(shapes_of_lone_batch(**models, layout="padded")) == 2
 
 
 def test_a_balancing_loss_that_cannot_be_honoured_is_refused(tmp_path, model_pair, policy):

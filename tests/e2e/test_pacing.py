@@ -214,7 +214,7 @@ def test_cudnn_plans_only_for_long_padded_rows(tmp_path, policy, monkeypatch, is
         def start(self, state):
             monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", note)
 
-    monkeypatch.setattr("dist_pref.models.score.scorer.MAX_SHORT", 1 if is_long else 1000)
+    monkeypatch.setattr("dist_pref.models.score.scorer.WORTH_PLANNING", 1 if is_long else 10**6)
     samples = {"eval_dataset_name": str(tmp_path / "rows.jsonl"), "num_eval_samples": 4, "eval_max_new_tokens": 3}
     run(tmp_path, ROWS, hooks=[Watch()], **policy, **samples, layout="padded", layer_memory_gib=0)
     # Without a gradient are the reference, the evaluation, and the prompt of a sample.

@@ -217,10 +217,13 @@ def test_a_padded_step_is_regrouped_by_length_in_no_more_memory(layout, ranks):
     assert after.max() <= before.max() and after.sum() < 0.8 * before.sum()
 
 
-@pytest.mark.parametrize("share, wanted", [(0, [[16000]]), (0.2, [[16000]]), (0.25, [[4000], [1200]])])
+@pytest.mark.parametrize(
+    "share, wanted", [(0, [16000]), (0.1, [16000]), (0.3, [4000, 400, 400, 400]), (0.75, [4000, 1200])]
+)
 def test_a_lone_padded_micro_batch_is_split_only_if_its_parts_leave_room_for_gradients(share, wanted):
-    rows, costs = [[100, 900, 900]] * 2 + [[50, 50, 50]] * 6, PlannerCosts(share_beside_gradients=share)
-    assert loads(plan_of(Planner(8), rows, 1, costs, "padded"), rows, "padded").tolist() == wanted
+    """At 0.3, the short rows' tokens would fit together, but their sequences do not."""
+    rows, costs = [[100, 900, 900]] * 2 + [[50, 50, 50]] * 6, PlannerCosts(launch=0, share_beside_gradients=share)
+    assert loads(plan_of(Planner(8), rows, 1, costs, "padded"), rows, "padded").ravel().tolist() == wanted
 
 
 def test_a_pass_over_many_steps_makes_each_steps_own_plan():

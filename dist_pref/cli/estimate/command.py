@@ -214,10 +214,10 @@ class Estimator:
         speed = f"The GPU sustains {gpu.tflops:g} TFLOP/s on bf16 matmuls."
         if not options.knows_speed:
             speed = "The GPU's speed is unknown; for a time, also name a similar one with --gpu."
-        yield (
-            f"{speed} The model's layers are fused, and share the prompt. A model that the log calls padded or unfused "
-            "may take far more."
-        )
+        layers = "The model's layers are fused, and share the prompt. A model that the log calls padded or unfused"
+        if self._config.layout == "padded":
+            layers = "The layers are as fast and as lean as fused ones. A real run in the padded layout"
+        yield f"{speed} {layers} may take far more."
         if options.gpus > 1 and options.knows_speed:
             yield (
                 f"GPUs send {link_gb_per_second(gpu, options.gpus):g} GB/s, in nodes of up to 8, without "

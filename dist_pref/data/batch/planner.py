@@ -57,7 +57,7 @@ class PlannerCosts(NamedTuple):
     recomputed_token: float = 0.2
     launch: float = 2048  # the least that a micro-batch takes, since the host must launch its kernels
     micro_batch: float = 256  # adding up the gradients, and any gathers and reductions
-    # If the recipe's only micro-batch fits, then so do several that each have this share of its tokens.
+    # If the recipe's only micro-batch fits, then so do several that each have this share of its tokens and sequences.
     share_beside_gradients: float = 0
 
     def of_rows(self, lengths: Lengths) -> np.ndarray:
@@ -142,8 +142,6 @@ class _Step:
         self._capacity = costs.capacity or Capacity(0)
         self._largest_written = _largest(self._written)
         self._limit = max(self._most_tokens(), int(self._tokens.max()))
-        # A second micro-batch runs beside the first one's gradients, for which the recipe may have left no room.
-        self._beside_gradients = max(self._capacity.tokens, costs.share_beside_gradients * self._largest_written)
         # A vision tower's memory follows the number of images.
         self._most_rows = recipe.per_device if images and not recipe.max_tokens else math.inf
         self._dealt = partial(dealt, ranks=ranks, most_tokens=self._limit, most_pieces=self._most_rows)
@@ -178,15 +176,29 @@ class _Step:
         planned = self._divided(self._rows, count := self._fastest_count())
         if count > 2:  # long rows enlarge the first micro-batch, which may leave too little for the last
             planned = min(planned, self._divided(self._rows, count - 1), key=self._time)
-        is_risky = len(planned) > len(self._written) == 1 and _largest(planned) > self._beside_gradients
-        if self._largest_written <= self._limit and (is_risky or self._time(self._written) <= self._time(planned)):
+        if self._largest_written > self._limit:
+            return planned
+        # A second micro-batch runs beside the first one's gradients, for which the recipe may have left no room.
+        if len(planned) > len(self._written) == 1 and _largest(planned) > self._capacity.tokens:
+            planned = self._leaving_room_for_gradients()
+        return min(self._written, planned, key=self._time)
+
+    def _leaving_room_for_gradients(self) -> list[_Batch]:
+        """Divides the recipe's only micro-batch into ones that are surely small enough, or else returns it whole.
+
+        Sequences count as well as tokens, since a recurrent layer takes memory for each, however short it is.
+        """
+        (written,), share = self._written, self._costs.share_beside_gradients
+        largest = self._shapes.take(written.parts[written.tokens.argmax()])
+        tokens, sequences = share * largest.tokens, share * largest.heights.sum()
+        if self._is_packed or self._tokens.max() > tokens or self._shapes.heights.sum(1).max() > sequences:
             return self._written
-        return planned
+        return self._padded(self._rows, tokens, sequences)
 
     def _divided(self, rows: np.ndarray, count: int) -> list[_Batch]:
         """Lays `rows` out freely. If they are packed, it aims at `count` micro-batches."""
         if not self._is_packed:
-            return self._padded(rows)
+            return self._padded(rows, self._limit)
         planned = self._packed(rows, count)
         if len(planned) > count:  # rows were left over, so try spreading them more thinly, and filling to the brim
             return min(planned, self._packed(rows, len(planned)), self._packed(rows, 1), key=self._time)
@@ -278,7 +290,7 @@ class _Step:
             rows = rows[owners == LEFT_OVER]
         return batches
 
-    def _padded(self, rows: np.ndarray) -> list[_Batch]:
+    def _padded(self, rows: np.ndarray, most_tokens: float, most_sequences: float = math.inf) -> list[_Batch]:
         """Puts rows of like length together, so that they need little padding.
 
         The rows are dealt out longest first, in rounds of one for each rank. Dynamic programming then cuts the rounds
@@ -290,8 +302,10 @@ class _Step:
         times, ends = np.zeros(len(heights) + 1), np.zeros(len(heights), np.int64)
         for start in reversed(range(len(heights))):
             taken = slice(start, start + int(min(self._most_rows, len(heights))))
-            tokens = (heights[taken].cumsum(0) * np.maximum.accumulate(widths[taken])).sum(1)
-            fits = (tokens <= self._limit) | (np.arange(len(tokens)) == 0)  # one row always fits
+            sequences = heights[taken].cumsum(0)
+            tokens = (sequences * np.maximum.accumulate(widths[taken])).sum(1)
+            fits = (tokens <= most_tokens) & (sequences.sum(1) <= most_sequences)
+            fits[0] = True  # a round gives each rank only one row
             choices = np.where(fits, self._costs.of_micro_batch(tokens) + times[1:][taken], np.inf)
             times[start], ends[start] = choices.min(), start + 1 + choices.argmin()
         cuts = [0]

@@ -11,8 +11,7 @@ from transformers import PreTrainedModel
 
 from dist_pref.backends.base import Backend
 from dist_pref.data.batch.device_batch import DeviceBatch, RankBatch
-from dist_pref.kernels.attention import MAX_SHORT
-from dist_pref.kernels.attention.sdpa import sdpa_without_cudnn
+from dist_pref.kernels.attention.sdpa import WORTH_PLANNING, sdpa_without_cudnn
 from dist_pref.kernels.head.types import HeadOptions, TokenScores
 from dist_pref.models.fuse.budget import ActivationBudget
 from dist_pref.models.fuse.graphs import LayerGraphs, Replay
@@ -85,8 +84,8 @@ class Scorer:
     def choosing_sdpa(self, batch: RankBatch) -> AbstractContextManager[None]:
         """Chooses the kernels of a padded batch's attention. Backward needs this context too, since it recomputes."""
         inputs = batch.for_model(self.plan)
-        is_short_and_padded = not inputs.attention and inputs.inputs["input_ids"].shape[1] <= MAX_SHORT
-        return sdpa_without_cudnn() if is_short_and_padded else nullcontext()
+        rows, width = inputs.inputs["input_ids"].shape
+        return nullcontext() if inputs.attention or rows * width**2 > WORTH_PLANNING else sdpa_without_cudnn()
 
 
 def score(
