@@ -138,13 +138,8 @@ class MemoryModel:
         """
         # With several micro-batches, FSDP2 may spend `gather_memory_gib` on whole gradients.
         gradients = self.state.gradients + (self.traits.options.gather_memory_gib or 0) * GIB
-        fixed = (
-            self.state.total
-            - self.state.gradients
-            + self._reserve.bytes(0, 0, self.gpu_bytes)
-            + self._reserve.head_bytes
-        )
-        room = (1 - _MARGIN) * self.gpu_bytes - fixed
+        reserved = self._reserve.bytes(0, 0, self.gpu_bytes) + self._reserve.head_bytes
+        room = (1 - _MARGIN) * self.gpu_bytes - (self.state.total - self.state.gradients) - reserved
         return 1 - gradients / room if room > gradients else 0
 
     @property
