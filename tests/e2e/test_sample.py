@@ -237,13 +237,15 @@ def test_two_ranks_finish_a_killed_job_as_one_process_would(tmp_path, model, two
 
 
 @pytest.mark.second_tier
-def test_each_rank_scores_with_its_own_reward_model(tmp_path, model, reward_model, two_ranks):
+def test_each_rank_scores_with_its_own_reward_model(tmp_path, model, reward_model, two_ranks, request):
     """Three batches leave one rank idle at the end."""
+    # The scores' last bits depend on the number of threads, and a rank has only one.
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(1)
     keys = model | {"reward": reward_model["model_name_or_path"], "generation_batch_size": 6, "use_cpu": True}
     keys |= {"num_generations": 2, "max_new_tokens": 6}
     want, file = sample(tmp_path, QUESTIONS, **keys), str(tmp_path / "two.jsonl")
     keys |= {"dataset_name": str(tmp_path / "prompts.jsonl"), "output_path": file}
     first, _ = two_ranks["cpu"].run(f"{__name__}:sample_on_rank", **keys)
-    # The scores' last bits depend on the number of threads, and a rank has only one.
-    want = [row | {"scores": pytest.approx(row["scores"], abs=1e-6)} for row in want]
     assert first["answers"] == 14 and read_rows(file) == want, first
