@@ -157,7 +157,7 @@ class Planning:
     ) -> PlannerCosts:
         inputs = self._inputs
         if batched.planner.regroups and batched.data.with_images:
-            return PlannerCosts(pixel=self.policy_sizes.pixel_work)
+            return self._costs_with_images
         # If only the reference is padded, the policy's memory does not follow the padded tokens.
         if batched.planner.regroups and self.gpu_bytes and _layout(batched, indices, plans[:1]) == "padded":
             return self._costs_of_padded
@@ -216,17 +216,25 @@ class Planning:
         return MemoryModel(config, self._traits, policy, reference, self.gpu_bytes, shares_prompts=True)
 
     @cached_property
+    def _costs_with_images(self) -> PlannerCosts:
+        return _counted_or_default(lambda: PlannerCosts(pixel=self.policy_sizes.pixel_work))
+
+    @cached_property
     def _costs_of_padded(self) -> PlannerCosts:
-        try:
-            return costs_of_padded(self._memory)
-        except Exception as error:  # a model's own code may raise anything, and the default costs are always safe
-            logger.info("Steps are planned without the model's sizes, since those cannot be counted: %r", error)
-            return PlannerCosts()
+        return _counted_or_default(lambda: costs_of_padded(self._memory))
 
     @cached_property
     def _costs_of_fused(self) -> PlannerCosts:
         costs = costs_of(self._memory)
         return costs if self.gpu_bytes else costs._replace(capacity=costs.capacity and Capacity(_CPU_TOKENS), launch=0)
+
+
+def _counted_or_default(count: Callable[[], PlannerCosts]) -> PlannerCosts:
+    try:
+        return count()
+    except Exception as error:  # a model's own code may raise anything, and the default costs are always safe
+        logger.info("Steps are planned without the model's sizes, since those cannot be counted: %r", error)
+        return PlannerCosts()
 
 
 def _layout(batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> Layout:

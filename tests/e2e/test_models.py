@@ -237,6 +237,12 @@ def test_a_lone_padded_batch_is_regrouped_if_the_gpu_has_room(model_pair, shapes
     assert shapes_of_lone_batch(gib, **model_pair(), layout="padded") == wanted
 
 
+@pytest.mark.parametrize("gib, micro_batches", [(1, 2), (79, 1)])
+def test_regrouping_leaves_room_for_whole_gradients(model_pair, shapes_of_lone_batch, gib, micro_batches):
+    keys = {"layout": "padded", "backend": "fsdp2", "gather_memory_gib": gib}
+    assert len(shapes_of_lone_batch(**model_pair(), **keys)) == micro_batches
+
+
 def test_a_lone_batch_stays_whole_if_only_the_reference_is_padded(policy, model_pair, shapes_of_lone_batch):
     reference = model_pair("bloom")["model_name_or_path"]
     assert len(shapes_of_lone_batch(**policy, ref_model_name_or_path=reference)) == 1

@@ -51,6 +51,14 @@ def test_kind_of_model(tmp_path, model_pair, log, kind, device):
     assert_equals_oracle(config, [oracle.with_images(config.output_dir, row) for row in rows], device, tolerance)
 
 
+def test_a_model_that_cannot_be_sized_still_trains(tmp_path, llava, log, monkeypatch):
+    monkeypatch.setattr("dist_pref.models.sizes.Sizes.of_spec", lambda *_: 1 / 0)
+    rows = rows_with_images(tmp_path, [1, 0, 2, 0])
+    config = run(tmp_path, list(map(as_conversation, rows)), **llava, plan_steps=True, learning_rate=0.1)
+    assert "planned without the model's sizes" in log.text
+    assert_equals_oracle(config, [oracle.with_images(config.output_dir, row) for row in rows], "cpu", 1e-4)
+
+
 def test_probing_cross_attention_reads_nothing_out_of_range(tmp_path, model_pair, log):
     """On the CPU the probe would catch the error. On a GPU it would end the process."""
     errors = []
