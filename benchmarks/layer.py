@@ -48,7 +48,8 @@ def fused(layer: nn.Module, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     norms = (
         ops.Norm(tape, RmsNorm(norm.weight, 1e-6)) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
     )
-    return DecoderLayer(tape, list(map(Sublayer, norms, (mixing, mlp)))).run(states, recomputes=True)[0]
+    whole = DecoderLayer(tape, list(map(Sublayer, norms, (mixing, mlp))))
+    return whole.run(states.flatten(0, 1), recomputes=True)[0].view_as(states)  # it takes one packed sequence
 
 
 def build(case: Case) -> dict[str, Callable[[], None]]:

@@ -1,10 +1,11 @@
-"""The cluster benchmark replaces parts of the package, so a change there could make it time the wrong work."""
+"""Some benchmarks replace or assemble parts of the package, so a change there could make them time the wrong work."""
 
 import json
 from collections import Counter
 
 import numpy as np
 import torch
+from transformers.models.llama import modeling_llama as llama
 
 from tests.launching import finish, fork
 
@@ -40,3 +41,15 @@ def test_the_simulated_ranks_run_each_answer_once_in_each_model(tmp_path):
     assert result.returncode == 0, result.stderr
     expected = [2 * length for _, *answers in LENGTHS for length in answers]
     assert json.loads((tmp_path / "counts.json").read_text()) == expected
+
+
+def test_the_timed_layer_computes_what_transformers_does(monkeypatch):
+    from benchmarks import layer as benchmark
+    from benchmarks.common import config_of
+
+    monkeypatch.setattr(benchmark, "TOKENS", 5)
+    config = config_of("tiny", attn_implementation="sdpa")
+    layer, states = llama.LlamaDecoderLayer(config, 0), torch.randn(benchmark.ROWS, 5, config.hidden_size)
+    angles = llama.LlamaRotaryEmbedding(config)(states, torch.arange(5)[None])
+    fused = benchmark.fused(layer, states, *(angle[0].repeat(benchmark.ROWS, 1) for angle in angles))
+    torch.testing.assert_close(fused, layer(states, position_embeddings=angles), atol=0.01, rtol=0)
