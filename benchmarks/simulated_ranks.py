@@ -53,6 +53,7 @@ def simulated_ranks(size: int) -> Iterator[Counter[str]]:
     with (
         patch.multiple(dist, create=True, **fakes),
         patch.object(world, "SequenceGroup", lambda _, size, group: SequenceGroup(last, size, group)),
+        patch.object(world, "_connect"),  # there is no NCCL whose buffers it could allocate
         patch.object(world.World, "sum", lambda _, tensor: tensor),
         patch.object(world.World, "largest", lambda _, values: list(values)),  # hosts meet without waiting for a GPU
         patch.object(LoadedWeights, "check_held_by"),  # the other ranks' shards are made up

@@ -4,10 +4,12 @@ import json
 from collections import Counter
 
 import numpy as np
+import pytest
 import torch
 from transformers.models.llama import modeling_llama as llama
 
 from tests.launching import finish, fork
+from tests.parity import DEVICES
 
 GPUS, LENGTHS = 4, [(3, 40, 38), (5, 2, 3), (4, 6, 2), (2, 5, 5), (7, 3, 4), (2, 2, 2), (3, 4, 6), (6, 5, 3)]
 FIRST_WORD = 10  # each answer repeats a word of its own, from this one on
@@ -41,6 +43,18 @@ def test_the_simulated_ranks_run_each_answer_once_in_each_model(tmp_path):
     assert result.returncode == 0, result.stderr
     expected = [2 * length for _, *answers in LENGTHS for length in answers]
     assert json.loads((tmp_path / "counts.json").read_text()) == expected
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_simulated_sequence_group_takes_a_step_for_each_length(tmp_path, device):
+    from benchmarks.common import save_random_model, word_tokenizer
+
+    save_random_model("tiny", word_tokenizer(), tmp_path)
+    flags = ["--simulate", 2, "--backend", "fsdp2", "--use_cpu", device == "cpu"]
+    result = finish(fork(["-m", "benchmarks.long_context", tmp_path, 0.25, 0.5, *flags]))
+    assert result.returncode == 0, result.stderr
+    rows = [line for line in result.stdout.splitlines() if "all-to-all" in line]
+    assert [row.split()[1] for row in rows] == ["0.25k", "0.25k", "0.5k"]
 
 
 def test_the_timed_layer_computes_what_transformers_does(monkeypatch):
