@@ -24,6 +24,8 @@ LAUNCH_KEYS = (
     "backend", "sequence_parallel_size", "cpu_offload", "fsdp_shard_size", "gather_memory_gib", "deepspeed",
     "ddp_find_unused_parameters", "optim",
 )  # fmt: skip
+# With any of these, an evaluation reads only a part of the training data, or none of it.
+_SELECTING_KEYS = ("eval_dataset_name", "test_split_size", "dataset_test_split", "dataset_train_split")
 _TRAINING_KEYS = (*ReferenceOptions.model_fields, *LoraOptions.model_fields, "model_revision", "report_to")
 
 
@@ -32,6 +34,19 @@ def last_identity(folder: Path) -> RunIdentity | None:
     with suppress(UsageError):
         return read_checkpoint([folder, *list_checkpoints(folder)][-1]).identity
     return None
+
+
+def _check_scores_what_is_given(config: Config, overrides: dict[str, Any]) -> None:
+    """Refuses other training data if the run's own keys would score only some of its rows, or none."""
+    given = [key for key in ("dataset_name", "datasets") if overrides.get(key)]
+    if not given or any(key in overrides for key in _SELECTING_KEYS):
+        return
+    if config.evaluates or config.is_changed("dataset_train_split"):
+        raise UsageError(
+            f"{given[0]} replaces the run's training data, and the run does not evaluate on all of that. "
+            "To score other data, give it as eval_dataset_name. If the run's own data has only moved, "
+            f"also repeat the key that picks its evaluation rows: one of {', '.join(_SELECTING_KEYS)}."
+        )
 
 
 class SavedRun:
@@ -90,6 +105,8 @@ class SavedRun:
         if isinstance(overrides.get("eval_dataset_name"), str):
             keys |= {"test_split_size": None, "dataset_test_split": None}
         config = Config.from_file(self._file, **keys | overrides)
+        if not self._is_config:
+            _check_scores_what_is_given(config, overrides)
 
         if config.evaluates and not (config.eval_dataset_name or config.test_split_size or config.dataset_test_split):
             keys["dataset_test_split"] = "test"

@@ -56,6 +56,26 @@ def test_a_start_that_has_been_replaced_is_refused(model_pair):
         dist_pref.evaluate("runs/one")
 
 
+@pytest.mark.parametrize(
+    "picking",
+    [{"dataset_train_split": "train[:6]"}, {"test_split_size": 3}, {"eval_dataset_name": "rows.jsonl"}, {}],
+    ids=lambda picking: "".join(picking) or "none",
+)
+def test_a_file_that_is_given_is_scored_whole_or_refused(picking):
+    keys = {key: value for key, value in KEYS.items() if not key.endswith("_split")}
+    dist_pref.train(dist_pref.Config(**keys | picking))
+    tiny.write_rows(Path("other.jsonl"), ROWS[::-1][:8])
+    if picking:
+        with pytest.raises(dist_pref.UsageError, match="give it as eval_dataset_name"):
+            dist_pref.evaluate("runs/one", dataset_name="other.jsonl")
+        shutil.copy("rows.jsonl", "moved.jsonl")
+        moved = dist_pref.evaluate("runs/one", dataset_name="moved.jsonl", **picking)
+        assert moved["eval_loss"] == dist_pref.evaluate("runs/one")["eval_loss"]
+    got = dist_pref.evaluate("runs/one", **{"eval_dataset_name" if picking else "dataset_name": "other.jsonl"})
+    _, want = oracle.score(oracle.load("runs/one"), oracle.load("start"), ROWS[::-1][:8], beta=0.3)
+    assert_same_metrics(got, want, prefix="eval_")
+
+
 def test_what_is_taken_from_the_runs_config():
     dist_pref.train(dist_pref.Config(**KEYS))
     edit_config(trust_remote_code=True, backend="fsdp2", sequence_parallel_size=2, model_revision="v2")
