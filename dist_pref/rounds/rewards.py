@@ -81,7 +81,15 @@ def _by_function(
             ours = {"completions": completion, "completion_ids": answer.ids, "unfinished": answer.is_unfinished}
             entries.append(prompt.columns | ours | {"prompts": prompt.content})
     names = dict.fromkeys(name for entry in entries for name in entry if name != "prompt")
-    given = function(**{name: [entry.get(name) for entry in entries] for name in names})
+    try:
+        given = function(**{name: [entry.get(name) for entry in entries] for name in names})
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # it was raised within the function
+            raise
+        raise UsageError(
+            f"The reward function cannot take the arguments {list(names)}: {error}. "
+            "Let it name those that it needs, and take the others as **columns."
+        ) from error
     if inspect.iscoroutine(given):
         with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread already runs an event loop
             given = thread.submit(asyncio.run, given).result()

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # The first column of each row. It is a hash of the prompt, the model and the settings.
 _ID = "sample_id"
+# These keys describe the data that holds the prompts. `train` would apply them to the file of answers too.
+_KEYS_OF_PROMPTS = ("datasets", "dataset_config", "dataset_train_split", "dataset_columns")
 
 
 def sample(
@@ -61,7 +63,10 @@ def sample(
         for answered in job.answer(done):
             rows = [_as_row(*next(pending), each, is_scored=options.reward is not None) for each in answered]
             world.on_main(partial(_append, file, rows))
-        return world.on_main(lambda: _summarise(file, options), no_timeout=True)
+        summary = world.on_main(lambda: _summarise(file, options), no_timeout=True)
+        if flags := [f"--{key} null" for key in _KEYS_OF_PROMPTS if config.is_changed(key)]:
+            logger.info("To train on all of %s with this config, also give: %s", path, " ".join(flags))
+        return summary
 
 
 def _sample_ids(job: Sampling) -> list[str]:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import signal
 from collections import Counter
 from pathlib import Path
@@ -162,7 +163,7 @@ def test_answers_without_scores_are_not_trained_on_in_their_order(tmp_path, mode
     file = str(tmp_path / "answers.jsonl")
     summary = dist_pref.sample(model=loaded, dataset=data, output_path=file, max_new_tokens=3, use_cpu=True)
     assert (summary["rows"], summary["answers"]) == (2, 16)
-    with pytest.raises(dist_pref.UsageError, match="'scores' is missing"):
+    with pytest.raises(dist_pref.UsageError, match=r"'scores' is missing.*only if it has a reward"):
         list(inspect_lines(dist_pref.Config(**model, dataset_name=file), as_json=True))
 
 
@@ -207,6 +208,7 @@ def test_a_file_of_another_job_is_left_alone(tmp_path, model, policy, model_pair
         (QUESTIONS, {"test_split_size": 2}, "would hold out other prompts in each round"),
         (QUESTIONS, {"task": "reward"}, "A reward model cannot generate"),
         (QUESTIONS, {"reward": lambda **_: [1.0]}, "for 14 completions"),
+        (QUESTIONS, {"reward": lambda completions: []}, r"take the others as \*\*columns"),
         (QUESTIONS, {"server_url": "http://me:secret@localhost/v1"}, "must not hold a password"),
         (QUESTIONS, {"server_url": ""}, "server_url is ''"),
     ],
@@ -214,6 +216,25 @@ def test_a_file_of_another_job_is_left_alone(tmp_path, model, policy, model_pair
 def test_bad_input_is_refused(tmp_path, policy, rows, keys, message):
     with pytest.raises(dist_pref.UsageError, match=message):
         sample(tmp_path, rows, **policy, **keys)
+
+
+def test_an_error_within_the_reward_function_keeps_its_traceback(tmp_path, policy):
+    with pytest.raises(TypeError, match="has no len"):
+        sample(tmp_path, QUESTIONS, **policy, reward=lambda **_: len(1))
+
+
+def test_the_log_gives_the_flags_that_train_on_every_row(tmp_path, policy, log):
+    rows = [{"problem": question} for question in "abcdef"]
+    keys = {"dataset_train_split": "train[2:]", "dataset_columns": {"question": "problem"}}
+    config = dist_pref.Config(**policy, **keys, dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    file, recipe = tmp_path / "answers.jsonl", tmp_path / "recipe.yaml"
+    dist_pref.sample(
+        config, output_path=str(file), max_new_tokens=3, reward=lambda completions, **_: range(len(completions))
+    )
+    recipe.write_text(json.dumps(policy | keys))
+    flags = re.search("also give: (.*)", log.text)[1].split()
+    assert main(["inspect", str(recipe), "--dataset_name", str(file), *flags]) == 0
+    assert f"{file}: kept 4 of 4 rows" in log.text
 
 
 def sample_on_rank(**keys):

@@ -21,7 +21,11 @@ def read_scores(row: dict[str, Any], count: int) -> list[float]:
     """A score for each of the row's `count` answers. If the row gives none, the best answer is the first."""
     if not (column := next((column for column in ORDER_COLUMNS if column in row), None)):
         return list(range(count, 0, -1))
-    given = parse_json(row[column], column)
+    if (given := parse_json(row[column], column)) is None:
+        raise UsageError(
+            f"{column!r} is missing; give the row one number for each answer. "
+            "`dist-pref sample` writes scores only if it has a reward."
+        )
     numbers = [number for number in map(as_number, as_list(given)) if number is not None]
     if not len(as_list(given)) == len(numbers) == count:
         raise UsageError(
