@@ -247,7 +247,7 @@ def windows(
             begun, rows = [report for report in reports if report.rows], sum(report.rows for report in reports)
             if rows >= 10 * logged:
                 for report in begun:
-                    report.log("So far, ")
+                    report.log("So far, " if size else "")
                 logged = rows
             yield Window(as_chunk(window), rows_before, begun)
             rows_before = skipped + rows

@@ -19,6 +19,7 @@ class Report:
     format: str
     unused_columns: list[str]
     unused_keys: list[str]  # of messages
+    skips_template: bool = False  # its prompts are plain text, although the model has a chat template
     rows: int = 0
     kept: int = 0
     # The keys of these two are the names of notes.
@@ -65,4 +66,9 @@ class Report:
         for kind, names in (("Columns", self.unused_columns), ("Keys of messages", self.unused_keys)):
             if names:
                 lines.append(f"{kind} that are not used: {', '.join(map(repr, names))}")
+        if self.skips_template:
+            lines.append(
+                "Its prompts are plain text, so the model's chat template is not applied. "
+                "To apply it, map their column to question, as in dataset_columns: {question: prompt}."
+            )
         return "".join(f"\n  {line}" for line in lines)

@@ -50,6 +50,8 @@ class ModelFiles:
         """Returns None only if the file does not exist. If the hub fails to send a file, this raises an error."""
         if Path(self.name).is_dir():
             return str(path) if (path := Path(self.name, file)).is_file() else None
+        if Path(self.name).is_file():
+            raise UsageError(f"{self.name} is a file; name the folder that holds the model's files.")
         if file not in self._from_hub:
             with self._reading():
                 self._from_hub[file] = self._download(file)

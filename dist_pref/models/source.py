@@ -339,6 +339,10 @@ class ModelSource(ModelFiles):
         if self.lacks_head and reward.HEAD_WEIGHT in missing:
             missing = set(missing) - {reward.HEAD_WEIGHT}
             reward.output_layer(model).weight.detach().zero_()  # `start_new_head` draws it
+            if self.adapter:
+                logger.info(
+                    "The base model lacks %s, as transformers may have said. The adapter holds it.", reward.HEAD_WEIGHT
+                )
         check_complete(base.name, missing)
         for module in model.modules():
             private.keep_4_bit_layout(module)

@@ -88,6 +88,8 @@ def read_prompts(
                 report.count(place, {unusable.note}, is_kept=False)
             else:
                 is_empty = not isinstance(example, Example) and example.has_empty_prompt
+                if not report.kept:
+                    report.skips_template = encoding.skips_template(example)
                 report.count(place, [Note.EMPTY_PROMPT] if is_empty else [], is_kept=True)
                 yield prompt
         if report.rows:

@@ -192,10 +192,10 @@ class Planning:
             if capacity.kept < capacity.tokens:
                 limit += f", and for {capacity.kept:,} without recomputing"
         logger.info(
-            "Step plan: this step's %d rows run in %d micro-batch%s of up to %s tokens a rank; the recipe has %d. %s.",
+            "Step plan: this step's %d rows run in %d micro-batch%s (the recipe has %d) of up to %s tokens a rank. %s.",
             len(indices), len(planned), "" if len(planned) == 1 else "es",
-            f"{max(Shapes.of(part, layout).tokens for part in parts):,}",
-            math.ceil(len(indices) / (batched.planner.per_device * self._ranks)), limit,
+            math.ceil(len(indices) / (batched.planner.per_device * self._ranks)),
+            f"{max(Shapes.of(part, layout).tokens for part in parts):,}", limit,
         )  # fmt: skip
 
     @cached_property

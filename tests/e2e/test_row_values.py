@@ -59,6 +59,11 @@ def data_of(tmp_path, policy):
     return data_of
 
 
+def test_a_bad_value_is_reported_under_the_datas_name(data_of):
+    with pytest.raises(dist_pref.UsageError, match="row 1: 'votes' is -1"):
+        data_of([row | {"votes": -1} for row in PAIRS], dataset_columns={"weight": "votes"})
+
+
 def test_an_unmapped_column_is_not_applied_and_a_warning_says_how(data_of, log):
     rows = [row | {"Margin": "wide"} for row in PAIRS]
     assert data_of(rows).digest == data_of(PAIRS).digest

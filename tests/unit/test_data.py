@@ -227,6 +227,31 @@ def test_unused_columns_are_named(read, log):
     assert "Columns that are not used: 'source'" in log.text
 
 
+@pytest.mark.parametrize(
+    "row, keys, is_skipped",
+    [
+        ({"prompt": "Hi"}, {}, True),
+        ({"prompt": "Hi"}, {"dataset_columns": {"question": "prompt"}}, False),
+        ({"prompt": [user("Hi")]}, {}, False),
+        ({"prompt": rendered(user("Hi"))}, {}, False),
+    ],
+)
+def test_the_log_says_if_the_chat_template_is_not_applied(read, log, row, keys, is_skipped):
+    ((prompt, *_),) = read([row | TEXTS], **keys)
+    assert ("chat template is not applied" in log.text) == ("<turn>" not in prompt) == is_skipped
+
+
+def test_a_model_without_a_chat_template_gets_no_advice_on_it(read, tmp_path, log):
+    model = tiny.save_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(template=None))
+    read([{"prompt": "Hi"} | TEXTS], model_name_or_path=model)
+    assert "kept 1 of 1 rows" in log.text and "chat template" not in log.text
+
+
+def test_a_models_file_is_not_taken_for_a_hub_name(read, policy):
+    with pytest.raises(dist_pref.UsageError, match="is a file; name the folder"):
+        read([{"prompt": "Hi"} | TEXTS], model_name_or_path=f"{policy['model_name_or_path']}/config.json")
+
+
 def test_a_sequence_past_the_models_positions_is_cut_or_refused(read, tmp_path, log):
     model = tiny.save_model(tmp_path / "short", "gpt2", n_positions=32)
     assert [*map(len, *read([ids(30, 3, 1)], decode=list, model_name_or_path=model))] == [

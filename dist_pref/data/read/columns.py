@@ -73,10 +73,10 @@ class Columns:
                 raise UsageError(f"dataset_columns has the key {ours!r}, but its keys are the formats' names.{fix}")
 
     @cached_property
-    def values(self) -> list[str]:
-        """The columns whose numbers go to the loss."""
+    def values(self) -> dict[str, str]:
+        """The columns whose numbers go to the loss: for each of our names, the data's own."""
         required = [name for name in self.of_losses if name not in MAPPED_VALUES]
-        return [*filter(self.mapped.get, MAPPED_VALUES), *required]
+        return {name: self.mapped.get(name) or name for name in (*filter(self.mapped.get, MAPPED_VALUES), *required)}
 
     @cached_property
     def kept(self) -> set[str]:

@@ -97,9 +97,10 @@ class Format(NamedTuple):
         system = as_messages(row.get("system") or [], "system", "system")
         return with_whole_prompt(example, system, _history(row), render)
 
-    def arrange(self, row: Row, example: Example, columns: Collection[str], *, keeps_best_only: bool) -> Example:
+    def arrange(self, row: Row, example: Example, columns: Mapping[str, str], *, keeps_best_only: bool) -> Example:
         """Sorts the tokenised answers, and reads the row's numbers in `columns` into `Example.values`."""
-        numbers = {column: read_value(row, column, len(example.answers)) for column in columns if column != "scores"}
+        count = len(example.answers)
+        numbers = {ours: read_value(row, ours, theirs, count) for ours, theirs in columns.items() if ours != "scores"}
         per_answer = {column: each for column, each in numbers.items() if isinstance(each, list)}
         example = self.answers.arrange(row, example._replace(values={**example.values, **per_answer}))
         if keeps_best_only and self.answers.is_list:

@@ -19,13 +19,16 @@ MAPPED_VALUES = {
 }
 
 
-def read_value(row: Mapping[str, Any], column: str, answers: int) -> float | list[float]:
-    """Returns the row's number in `column`. A column of a user's own loss may hold one for each answer instead."""
+def read_value(row: Mapping[str, Any], column: str, theirs: str, answers: int) -> float | list[float]:
+    """Returns the row's number in `column`, which the data calls `theirs`.
+
+    A column of a user's own loss may hold one number for each answer instead.
+    """
     own = -_LARGEST, _LARGEST, f"a number, or a list of {answers}, one for each answer"
     least, greatest, meaning = MAPPED_VALUES.get(column, own)
     given = parse_if_json(row.get(column))
     is_per_answer = column not in MAPPED_VALUES and isinstance(given, list) and len(given) == answers
     numbers = [math.nan if each is None else each for each in map(as_number, given if is_per_answer else [given])]
     if not all(least <= number <= greatest for number in numbers):
-        raise UsageError(f"{column!r} is {describe(given)}; it must be {meaning}.")
+        raise UsageError(f"{theirs!r} is {describe(given)}; it must be {meaning}.")
     return numbers if is_per_answer else numbers[0]

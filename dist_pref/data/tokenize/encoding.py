@@ -54,6 +54,9 @@ class CausalEncoding:
     def render(self, example: ChatExample, turns: list[Message]) -> str:
         return self._tokenise.template.for_row(example).render(turns)
 
+    def skips_template(self, example: AnyExample) -> bool:
+        return isinstance(example, TextExample) and self._tokenise.skips_template(example.prompt)
+
     def _count_tokens(self, text: str) -> int:
         return len(tokenise(self._tokenizer, text)["input_ids"])
 

@@ -75,7 +75,8 @@ class RowReader:
         self._read_row = partial(self.format.read, takes_lone_answers=takes_lone_answers, render=encoding.render)
 
     def new_report(self) -> Report:
-        return Report(self.source.origin.label, self.format.name, self._unused(self._columns), self._unused_keys)
+        unused = self._unused(self._columns), self._unused_keys
+        return Report(self.source.origin.label, self.format.name, *unused, self._skips_template)
 
     def rows(self, skipped: int = 0, ahead: int = 0) -> Generator[ReadRow, None, None]:
         """Yields the rows after the first `skipped`. Worker processes keep up to `ahead` rows ready."""
@@ -98,13 +99,19 @@ class RowReader:
         """Finding them reads the first rows again, so the epochs of a stream share the result."""
         if "prompt_ids" in self.format.columns:
             return []
-        return unused_keys(self._first_conversations(), self.encoding.render)
+        conversations = (example for example in self._first_examples() if isinstance(example, ChatExample))
+        return unused_keys(conversations, self.encoding.render)
 
-    def _first_conversations(self) -> Iterator[ChatExample]:
+    @cached_property
+    def _skips_template(self) -> bool:
+        if "prompt" not in self.format.columns or self.source.origin.has_image_column:
+            return False
+        return any(map(self.encoding.skips_template, itertools.islice(self._first_examples(), 1)))
+
+    def _first_examples(self) -> Iterator[AnyExample]:
         for _, row in itertools.islice(self.source, ROWS_THAT_NAME_COLUMNS):
             with suppress(UsageError, UnusableRow):  # `read` will refuse or count the row
-                if isinstance(example := self._read_row(dict.fromkeys(self._columns) | row), ChatExample):
-                    yield example
+                yield self._read_row(dict.fromkeys(self._columns) | row)
 
     def _recognise(self, columns: list[str]) -> Format:
         return recognise(columns, self.source.columns.of_format, takes_lone_answers=self.takes_lone_answers)

@@ -122,6 +122,10 @@ class ExampleTokenizer:
         edges = [0, *(at for match in re.finditer(others, answer, re.DOTALL) for at in match.span(1)), len(answer)]
         return [Span(answer[start:end], index % 2 == 0) for index, (start, end) in enumerate(itertools.pairwise(edges))]
 
+    def skips_template(self, prompt: str) -> bool:
+        """Whether a prompt of plain text would reach the model without the chat template that the model has."""
+        return bool(self.template.renderer.chat_template) and not self._is_templated(prompt)
+
     def _is_templated(self, text: str) -> bool:
         return text.lstrip().startswith(self.template.framing.markers)
 
