@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from dist_pref.training.rewards import RewardModel
     from dist_pref.training.train import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Config",
     "FusedLinearCPOLoss",

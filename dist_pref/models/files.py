@@ -39,6 +39,8 @@ class ModelFiles:
     """The files of a folder or hub name. They need not include a config or weights: a tokenizer alone will do."""
 
     def __init__(self, name: str, revision: str | None = None, *, trust_remote_code: bool = False) -> None:
+        if Path(name).is_file():
+            raise UsageError(f"{name} is a file; name the folder that holds the model's files.")
         self.name, self._revision = name, revision
         self._hub_arguments: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         self._from_hub: dict[str, str | None] = {}
@@ -50,8 +52,6 @@ class ModelFiles:
         """Returns None only if the file does not exist. If the hub fails to send a file, this raises an error."""
         if Path(self.name).is_dir():
             return str(path) if (path := Path(self.name, file)).is_file() else None
-        if Path(self.name).is_file():
-            raise UsageError(f"{self.name} is a file; name the folder that holds the model's files.")
         if file not in self._from_hub:
             with self._reading():
                 self._from_hub[file] = self._download(file)

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from dist_pref.common.hashing import hash_json
 from dist_pref.common.log import guarding_log, json_line
-from dist_pref.data.read.columns import Row
+from dist_pref.data.read.columns import SAMPLE_ID_COLUMN, Row
 from dist_pref.errors import UsageError, as_usage_error
 from dist_pref.rounds.options import SampleOptions
 from dist_pref.rounds.prompts import Prompt
@@ -26,10 +26,8 @@ from dist_pref.training.setup.objects import taking_objects
 
 logger = logging.getLogger(__name__)
 
-# The first column of each row. It is a hash of the prompt, the model and the settings.
-_ID = "sample_id"
 # These keys describe the data that holds the prompts. `train` would apply them to the file of answers too.
-_KEYS_OF_PROMPTS = ("datasets", "dataset_config", "dataset_train_split", "dataset_columns")
+_KEYS_OF_PROMPTS = ("datasets", "dataset_config", "dataset_train_split")
 
 
 def sample(
@@ -64,9 +62,18 @@ def sample(
             rows = [_as_row(*next(pending), each, is_scored=options.reward is not None) for each in answered]
             world.on_main(partial(_append, file, rows))
         summary = world.on_main(lambda: _summarise(file, options), no_timeout=True)
-        if flags := [f"--{key} null" for key in _KEYS_OF_PROMPTS if config.is_changed(key)]:
-            logger.info("To train on all of %s with this config, also give: %s", path, " ".join(flags))
+        _advise_on_training(config, path)
         return summary
+
+
+def _advise_on_training(config: Config, path: Path) -> None:
+    if config.dataset_test_split and not config.eval_dataset_name:
+        logger.warning(
+            "Before you train on %s with this config, name the held-out data in eval_dataset_name. "
+            "Otherwise dataset_test_split would take its rows from that file.", path,
+        )  # fmt: skip
+    if flags := [f"--{key} null" for key in _KEYS_OF_PROMPTS if config.is_changed(key)]:
+        logger.info("To train on all of %s with this config, also give: %s", path, " ".join(flags))
 
 
 def _sample_ids(job: Sampling) -> list[str]:
@@ -80,7 +87,8 @@ def _as_row(sample_id: str, prompt: Prompt, answered: Answered, *, is_scored: bo
     """Leaves out an answer that the reward could not score, since it has no place in the ranking."""
     answers = [each for each, score in zip(*answered, strict=True) if score is not None or not is_scored]
     scores = [score for score in answered.scores if score is not None] if is_scored else None
-    return {_ID: sample_id} | prompt.as_row(answers, scores) | {_ID: sample_id}  # the source may have had one too
+    first = {SAMPLE_ID_COLUMN: sample_id}
+    return first | prompt.as_row(answers, scores) | first  # the source may have had one too
 
 
 @contextmanager
@@ -106,7 +114,7 @@ def _keep_whole_rows(file: BinaryIO, ids: Sequence[str]) -> int:
     file.seek(0)
     rows = size = 0
     for line in file:
-        opening = json_line({_ID: ids[rows]}).removesuffix("}").encode() if rows < len(ids) else None
+        opening = json_line({SAMPLE_ID_COLUMN: ids[rows]}).removesuffix("}").encode() if rows < len(ids) else None
         if not opening or not opening.startswith(line[: len(opening)]):
             raise UsageError(
                 f"Line {rows + 1} of {file.name} is not what this job would write: it comes from other prompts, "

@@ -24,8 +24,9 @@ LAUNCH_KEYS = (
     "backend", "sequence_parallel_size", "cpu_offload", "fsdp_shard_size", "gather_memory_gib", "deepspeed",
     "ddp_find_unused_parameters", "optim",
 )  # fmt: skip
-# With any of these, an evaluation reads only a part of the training data, or none of it.
-_SELECTING_KEYS = ("eval_dataset_name", "test_split_size", "dataset_test_split", "dataset_train_split")
+_HELD_OUT_KEYS = ("eval_dataset_name", "test_split_size", "dataset_test_split")
+# The first of these that is set picks an evaluation's rows, which are then not all of the training data.
+_SELECTING_KEYS = (*_HELD_OUT_KEYS, "dataset_train_split")
 _TRAINING_KEYS = (*ReferenceOptions.model_fields, *LoraOptions.model_fields, "model_revision", "report_to")
 
 
@@ -39,13 +40,11 @@ def last_identity(folder: Path) -> RunIdentity | None:
 def _check_scores_what_is_given(config: Config, overrides: dict[str, Any]) -> None:
     """Refuses other training data if the run's own keys would score only some of its rows, or none."""
     given = [key for key in ("dataset_name", "datasets") if overrides.get(key)]
-    if not given or any(key in overrides for key in _SELECTING_KEYS):
-        return
-    if config.evaluates or config.is_changed("dataset_train_split"):
+    selecting = next(filter(config.is_changed, _SELECTING_KEYS), None)
+    if given and selecting and selecting not in overrides:
         raise UsageError(
-            f"{given[0]} replaces the run's training data, and the run does not evaluate on all of that. "
-            "To score other data, give it as eval_dataset_name. If the run's own data has only moved, "
-            f"also repeat the key that picks its evaluation rows: one of {', '.join(_SELECTING_KEYS)}."
+            f"{given[0]} replaces the run's training data, but the run's {selecting} picks the rows that are scored. "
+            f"To score other data, give it as eval_dataset_name. If the data has only moved, give {selecting} too."
         )
 
 
@@ -105,10 +104,9 @@ class SavedRun:
         if isinstance(overrides.get("eval_dataset_name"), str):
             keys |= {"test_split_size": None, "dataset_test_split": None}
         config = Config.from_file(self._file, **keys | overrides)
-        if not self._is_config:
-            _check_scores_what_is_given(config, overrides)
 
-        if config.evaluates and not (config.eval_dataset_name or config.test_split_size or config.dataset_test_split):
+        # A run that evaluated without naming any rows took the split `test`.
+        if config.evaluates and not any(overrides.get(key) or self._keys.get(key) for key in _HELD_OUT_KEYS):
             keys["dataset_test_split"] = "test"
         if "ref_model_name_or_path" not in overrides:
             if config.may_have_reference and (own := self._keys.get("ref_model_name_or_path")):
@@ -116,7 +114,9 @@ class SavedRun:
                 keys["ref_model_revision"] = self._keys.get("ref_model_revision")
             elif config.needs_reference:
                 keys |= self.start
-        return Config.from_file(self._file, **keys | overrides)
+        config = Config.from_file(self._file, **keys | overrides)
+        _check_scores_what_is_given(config, overrides)
+        return config
 
     def check_reference(self, models: Models, key: str, *, is_start: bool = False) -> None:
         """Refuses a reference whose files no longer hold the run's own reference or, with `is_start`, its start."""

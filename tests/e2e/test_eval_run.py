@@ -66,14 +66,23 @@ def test_a_file_that_is_given_is_scored_whole_or_refused(picking):
     dist_pref.train(dist_pref.Config(**keys | picking))
     tiny.write_rows(Path("other.jsonl"), ROWS[::-1][:8])
     if picking:
-        with pytest.raises(dist_pref.UsageError, match="give it as eval_dataset_name"):
-            dist_pref.evaluate("runs/one", dataset_name="other.jsonl")
+        unsliced = {} if "dataset_train_split" in picking else {"dataset_train_split": None}
+        for run, more in (("runs/one", {}), ("runs/one", unsliced), ("runs/one/dist_pref.yaml", {})):
+            with pytest.raises(dist_pref.UsageError, match="give it as eval_dataset_name"):
+                dist_pref.evaluate(run, dataset_name="other.jsonl", **more)
         shutil.copy("rows.jsonl", "moved.jsonl")
         moved = dist_pref.evaluate("runs/one", dataset_name="moved.jsonl", **picking)
         assert moved["eval_loss"] == dist_pref.evaluate("runs/one")["eval_loss"]
     got = dist_pref.evaluate("runs/one", **{"eval_dataset_name" if picking else "dataset_name": "other.jsonl"})
     _, want = oracle.score(oracle.load("runs/one"), oracle.load("start"), ROWS[::-1][:8], beta=0.3)
     assert_same_metrics(got, want, prefix="eval_")
+
+
+def test_without_its_held_out_size_a_run_is_scored_on_all_its_rows():
+    keys = {key: value for key, value in KEYS.items() if not key.endswith("_split")}
+    dist_pref.train(dist_pref.Config(**keys, test_split_size=3, eval_steps=1))
+    _, want = oracle.score(oracle.load("runs/one"), oracle.load("start"), ROWS, beta=0.3)
+    assert_same_metrics(dist_pref.evaluate("runs/one", test_split_size=None), want, prefix="eval_")
 
 
 def test_what_is_taken_from_the_runs_config():

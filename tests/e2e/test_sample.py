@@ -223,18 +223,37 @@ def test_an_error_within_the_reward_function_keeps_its_traceback(tmp_path, polic
         sample(tmp_path, QUESTIONS, **policy, reward=lambda **_: len(1))
 
 
-def test_the_log_gives_the_flags_that_train_on_every_row(tmp_path, policy, log):
-    rows = [{"problem": question} for question in "abcdef"]
-    keys = {"dataset_train_split": "train[2:]", "dataset_columns": {"question": "problem"}}
-    config = dist_pref.Config(**policy, **keys, dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", rows))
-    file, recipe = tmp_path / "answers.jsonl", tmp_path / "recipe.yaml"
-    dist_pref.sample(
-        config, output_path=str(file), max_new_tokens=3, reward=lambda completions, **_: range(len(completions))
-    )
-    recipe.write_text(json.dumps(policy | keys))
+def by_place(completions, **_):
+    return range(len(completions))
+
+
+def test_with_the_logged_flags_a_recipe_trains_on_all_its_samples(tmp_path, policy, log):
+    rows = [{"problem": question, "chosen": "Yes", "rejected": "No"} for question in "abcdef"]
+    data, file, recipe = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out.jsonl", tmp_path / "run.yaml"
+    keys = policy | {
+        "dataset_name": data,
+        "dataset_train_split": "train[2:]",
+        "dataset_columns": {"question": "problem"},
+    }
+    keys |= {"eval_dataset_name": data, "dataset_test_split": "train[:2]", "output_dir": str(tmp_path / "run")}
+    dist_pref.sample(dist_pref.Config(**keys), output_path=str(file), max_new_tokens=3, reward=by_place)
+    recipe.write_text(json.dumps(keys | {"max_steps": 1, "use_cpu": True}))
     flags = re.search("also give: (.*)", log.text)[1].split()
-    assert main(["inspect", str(recipe), "--dataset_name", str(file), *flags]) == 0
-    assert f"{file}: kept 4 of 4 rows" in log.text
+    assert main(["train", str(recipe), "--dataset_name", str(file), *flags]) == 0
+    assert f"{file}: kept 4 of 4 rows" in log.text and f"{data} (train[:2]): kept 2 of 2 rows" in log.text
+    assert "name the held-out data" not in log.text
+
+
+def test_a_held_out_slice_that_would_move_to_the_samples_gets_a_warning(tmp_path, policy, log):
+    sample(tmp_path, QUESTIONS, **policy, dataset_train_split="train[2:]", dataset_test_split="train[:2]")
+    assert "name the held-out data in eval_dataset_name" in log.text
+
+
+def test_plain_text_samples_get_no_advice_to_change_their_prompts(tmp_path, policy, log):
+    sample(tmp_path, [{"prompt": "Hi"}], **policy, reward=by_place, name="out.jsonl")
+    assert log.text.count("chat template is not applied") == 1
+    list(inspect_lines(dist_pref.Config(**policy, dataset_name=str(tmp_path / "out.jsonl")), as_json=True))
+    assert log.text.count("chat template is not applied") == 1
 
 
 def sample_on_rank(**keys):

@@ -248,7 +248,7 @@ def test_a_model_without_a_chat_template_gets_no_advice_on_it(read, tmp_path, lo
 
 
 def test_a_models_file_is_not_taken_for_a_hub_name(read, policy):
-    with pytest.raises(dist_pref.UsageError, match="is a file; name the folder"):
+    with pytest.raises(dist_pref.UsageError, match=r"^\S+ is a file; name the folder"):
         read([{"prompt": "Hi"} | TEXTS], model_name_or_path=f"{policy['model_name_or_path']}/config.json")
 
 

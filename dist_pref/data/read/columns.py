@@ -28,6 +28,8 @@ NON_IMAGE_COLUMNS = {
 KNOWN_COLUMNS = {*NON_IMAGE_COLUMNS, *IMAGE_COLUMNS}
 # No format reads this column. It is carried to the file of scores, to identify the row there.
 ID_COLUMN = "id"
+# The first column of each row that `sample` writes. It is a hash of the prompt, the model and the settings.
+SAMPLE_ID_COLUMN = "sample_id"
 # The names of ms-swift, argilla and LLaMA-Factory. Each is used only if the row lacks our name.
 _SYNONYMS = {
     "chosen_response": "chosen", "rejected_response": "rejected", "rejected_messages": "rejected", "kto_tag": "label",
@@ -44,6 +46,11 @@ _CODE = re.compile(r"[!-~]*\d[!-~]*|[\d\s:.T+-]*")
 
 def is_known(column: str) -> bool:
     return column.strip().lower() in NON_IMAGE_COLUMNS or column.strip().lower() in _SYNONYMS or column in IMAGE_COLUMNS
+
+
+def is_sampled(columns: Collection[str]) -> bool:
+    """Whether `sample` wrote the data with these columns."""
+    return SAMPLE_ID_COLUMN in columns and "unfinished" in columns
 
 
 def may_be_prompt(column: str, value: Any, depth: int = 3) -> bool:
@@ -96,11 +103,13 @@ class Columns:
         for column in self.only or ():
             if column not in columns:
                 raise UsageError(f"columns names {column!r}, but the data has only {list(columns)}.")
+        # A recipe's mapping for its prompts and its evaluation data does not fit its samples, which have our names.
+        optional = KNOWN_COLUMNS - set(ORDER_COLUMNS) if is_sampled(columns) else ()
         mapped = {}
         for ours, theirs in self.mapped.items():
             if theirs is None or theirs in columns:
                 mapped[ours] = theirs
-            elif self.is_own:
+            elif self.is_own and ours not in optional:
                 raise UsageError(f"dataset_columns names {theirs!r}, but the data has only {list(columns)}.")
         return replace(self, mapped=mapped)
 

@@ -12,7 +12,7 @@ import xxhash
 from PIL.Image import Image
 
 from dist_pref.data.example import ChatExample, Example, Note, UnusableRow
-from dist_pref.data.read.columns import ID_COLUMN, Row
+from dist_pref.data.read.columns import ID_COLUMN, Row, is_sampled
 from dist_pref.data.read.conversation import unused_keys
 from dist_pref.data.read.formats import AnyExample, Format, guesses_prompt, read_unfinished, recognise, refuse_media
 from dist_pref.data.read.images import image_entries, read_images
@@ -104,7 +104,8 @@ class RowReader:
 
     @cached_property
     def _skips_template(self) -> bool:
-        if "prompt" not in self.format.columns or self.source.origin.has_image_column:
+        """Samples are left out, since they must be trained on with the very prompt that they answered."""
+        if "prompt" not in self.format.columns or self.source.origin.has_image_column or is_sampled(self._columns):
             return False
         return any(map(self.encoding.skips_template, itertools.islice(self._first_examples(), 1)))
 
