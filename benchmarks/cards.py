@@ -25,6 +25,10 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen3-0.6B": ("qwen3-0.6b", {}),
     "Qwen3.5-9B": ("qwen3.5-9b", {}),
     "Gemma 3 4B": ("gemma3-4b", {}),
+    "Gemma 4 E4B": ("gemma4-e4b", {}),
+    "Phi-4-mini": ("phi4-mini", {}),
+    "OLMo 3 7B": ("olmo3-7b", {}),
+    "LFM2 1.2B": ("lfm2-1.2b", {}),
     "SmolLM3 3B": ("smollm3-3b", {}),
     "Ministral 3 3B": ("ministral3-3b", {}),
     "Granite 3 2B": ("granite-2b", {}),
@@ -56,6 +60,9 @@ def main() -> None:
             config_of(shape, **changes).save_pretrained(folder)
             # A model that is stored in 4 bits is not packed again.
             ways = (keys for keys in WAYS.values() if not ("load_in_4bit" in keys and "quantization_config" in changes))
+            # Phi joins the projections of queries, keys and values.
+            joined = {"lora_target_modules": ["qkv_proj", "o_proj"]} if shape == "phi4-mini" else {}
+            ways = (keys | joined if keys else keys for keys in ways)
             print(f"| {name} | {' | '.join(smallest_card(folder, keys) for keys in ways)} |", flush=True)
 
 

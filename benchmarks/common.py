@@ -46,6 +46,14 @@ SHAPES = {
     "qwen3.5-9b": {"model_type": "qwen3_5_text"},
     "gemma3-4b": _GEMMA | {"model_type": "gemma3_text", "num_hidden_layers": 34, "sliding_window": 1024},
     "gemma4": _GEMMA | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+    "gemma4-e4b": _GEMMA
+    | {"model_type": "gemma4_text", "num_hidden_layers": 42, "num_key_value_heads": 2}
+    | {"num_kv_shared_layers": 18, "final_logit_softcapping": 30.0},
+    "phi4-mini": {"model_type": "phi3", "vocab_size": 200064, "num_attention_heads": 24, "num_key_value_heads": 8}
+    | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True, "pad_token_id": None},
+    "olmo3-7b": {"model_type": "olmo3", "vocab_size": 100278, "max_position_embeddings": 8192},
+    "lfm2-1.2b": {"model_type": "lfm2", "hidden_size": 2048, "num_hidden_layers": 16}
+    | {"full_attn_idxs": [2, 5, 8, 10, 12, 14]},
     # The first 6 of Qwen3-30B-A3B's 48 layers, and 4 of GPT-OSS-20B's 24.
     "qwen3-moe": {"model_type": "qwen3_moe", "num_hidden_layers": 6, "head_dim": 128, "norm_topk_prob": True},
     "gpt-oss": {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 32},

@@ -2,7 +2,9 @@
 
 import pytest
 
-from benchmarks.common import save_random_model
+from benchmarks import images, small_card
+from benchmarks.common import SHAPES, config_of, save_random_model, word_tokenizer
+from benchmarks.step_cases import draw_pairs, write_pairs
 from dist_pref.cli.main import main
 from tests import tiny
 from tests.families import rows_of
@@ -37,13 +39,46 @@ CASES = {
 }
 
 
+ROWS = rows_of((300, 200, 150), (90, 260, 310))
+
+
+@pytest.fixture
+def checked(tmp_path, capsys, log):
+    """Returns all that `check` printed and logged for the model in `tmp_path`, which must have passed."""
+
+    def checked(data, *flags):
+        status = main(
+            ["check", f"--model_name_or_path={tmp_path / 'model'}", f"--dataset_name={data}", "--bf16", *flags]
+        )
+        text = "".join(capsys.readouterr()) + log.text
+        assert status == 0 and "gradient: layers" in text and "inconclusive" not in text, text
+        return text
+
+    return checked
+
+
 @pytest.mark.parametrize("shape", CASES)
-def test_check_passes_at_real_width(tmp_path, capsys, log, shape):
+def test_check_passes_at_real_width(tmp_path, checked, shape):
     changes, flags = CASES[shape]
     changes = {"num_hidden_layers": 2, "vocab_size": 1024} | changes
     save_random_model(shape, tiny.make_tokenizer(), tmp_path / "model", **changes)
-    data = tiny.write_rows(tmp_path / "rows.jsonl", rows_of((300, 200, 150), (90, 260, 310)))
-    status = main(["check", f"--model_name_or_path={tmp_path / 'model'}", f"--dataset_name={data}", "--bf16", *flags])
-    text = "".join(capsys.readouterr()) + log.text
-    assert status == 0 and "gradient: layers" in text and "inconclusive" not in text, text
+    text = checked(tiny.write_rows(tmp_path / "rows.jsonl", ROWS), *flags)
     assert "Layers: {0} of {0} fused".format(changes["num_hidden_layers"]) in text
+
+
+def test_check_passes_with_images_at_real_width(tmp_path, checked, monkeypatch):
+    tower = SHAPES["qwen3-vl-2b"]["vision_config"] | {"depth": 2, "deepstack_visual_indexes": [0]}
+    monkeypatch.setitem(SHAPES["qwen3-vl-2b"], "vision_config", tower)
+    save_random_model("qwen3-vl-2b", word_tokenizer(), tmp_path / "model", num_hidden_layers=2, vocab_size=1024)
+    pairs = images.with_images(draw_pairs("chat", tokenizer="")[:2])
+    text = checked(write_pairs(pairs, tmp_path / "rows.jsonl"))
+    assert "Layout: shared_prompt" in text and "Layers: 2 of 4 fused" in text
+
+
+def test_check_passes_with_mxfp4_experts_at_real_width(tmp_path, checked):
+    case = small_card.CASES["gpt-oss-20b"]._replace(layers=2, changes={"num_local_experts": 6, "vocab_size": 1024})
+    small_card.save_model(case, tmp_path / "model")
+    stored = {"num_hidden_layers": 2, "quantization_config": {"quant_method": "mxfp4"}}
+    config_of(case.shape, **case.changes, **stored).save_pretrained(tmp_path / "model")
+    text = checked(tiny.write_rows(tmp_path / "rows.jsonl", ROWS), *_LORA, "q_proj", "o_proj")
+    assert "Layers: 2 of 2 fused" in text
