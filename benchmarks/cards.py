@@ -14,7 +14,8 @@ from dist_pref.cli.options import GPUS, EstimateOptions
 
 # Each card's size in GB as it is sold, and about the GiB that it has.
 CARDS = {8: 8, 12: 12, 16: 16, 24: 24, 32: 32, 48: 48, 80: GPUS["h100"].gib, 141: GPUS["h200"].gib}
-_LORA = {"use_peft": True, "lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+# Phi joins the first three projections into `qkv_proj`.
+_LORA = {"use_peft": True, "lora_target_modules": ["q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj"]}
 WAYS = {"Full": {}, "LoRA": _LORA, "QLoRA": _LORA | {"load_in_4bit": True, "use_bnb_nested_quant": True}}
 _NEMOTRON_LAYERS = ["mamba", "moe"] * 23 + ["attention"] * 6
 # A shape, and the changes that make it the whole model.
@@ -60,9 +61,6 @@ def main() -> None:
             config_of(shape, **changes).save_pretrained(folder)
             # A model that is stored in 4 bits is not packed again.
             ways = (keys for keys in WAYS.values() if not ("load_in_4bit" in keys and "quantization_config" in changes))
-            # Phi joins the projections of queries, keys and values.
-            joined = {"lora_target_modules": ["qkv_proj", "o_proj"]} if shape == "phi4-mini" else {}
-            ways = (keys | joined if keys else keys for keys in ways)
             print(f"| {name} | {' | '.join(smallest_card(folder, keys) for keys in ways)} |", flush=True)
 
 

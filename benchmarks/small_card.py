@@ -106,10 +106,15 @@ def save_model(case: Case, folder: Path) -> None:
     word_tokenizer().save_pretrained(folder)
 
 
-def config_for(case: Case, depth: int, folder: Path, **keys: Any) -> dist_pref.Config:
-    """Also makes the model in `folder` one of so many layers. It ignores any further layers in its files."""
+def save_config(case: Case, depth: int, folder: Path) -> None:
+    """Makes the model in `folder` one of so many layers. It ignores any further layers in its files."""
     stored = {"quantization_config": {"quant_method": "mxfp4"}} if case.shape == "gpt-oss" else {}
-    config_of(case.shape, **case.changes, **stored, num_hidden_layers=depth).save_pretrained(folder / "model")
+    config_of(case.shape, **case.changes, **stored, num_hidden_layers=depth).save_pretrained(folder)
+
+
+def config_for(case: Case, depth: int, folder: Path, **keys: Any) -> dist_pref.Config:
+    """Also cuts the model in `folder` to so many layers."""
+    save_config(case, depth, folder / "model")
     paths = {
         "model_name_or_path": folder / "model",
         "dataset_name": folder / "pairs.jsonl",

@@ -14,8 +14,9 @@ from tests import oracle, tiny
 from tests.parity import PLAIN_SGD, assert_same_metrics
 
 ROWS = tiny.random_rows(9)
-KEYS = PLAIN_SGD | {"use_cpu": True, "output_dir": "runs/one", "dataset_name": "rows.jsonl", "beta": 0.3}
-KEYS |= {"dataset_train_split": "train[:6]", "dataset_test_split": "train[6:]", "model_name_or_path": "start"}
+UNSPLIT = PLAIN_SGD | {"use_cpu": True, "output_dir": "runs/one", "dataset_name": "rows.jsonl", "beta": 0.3}
+UNSPLIT |= {"model_name_or_path": "start"}
+KEYS = UNSPLIT | {"dataset_train_split": "train[:6]", "dataset_test_split": "train[6:]"}
 
 
 @pytest.fixture(autouse=True)
@@ -62,8 +63,7 @@ def test_a_start_that_has_been_replaced_is_refused(model_pair):
     ids=lambda picking: "".join(picking) or "none",
 )
 def test_a_file_that_is_given_is_scored_whole_or_refused(picking):
-    keys = {key: value for key, value in KEYS.items() if not key.endswith("_split")}
-    dist_pref.train(dist_pref.Config(**keys | picking))
+    dist_pref.train(dist_pref.Config(**UNSPLIT | picking))
     tiny.write_rows(Path("other.jsonl"), ROWS[::-1][:8])
     if picking:
         unsliced = {} if "dataset_train_split" in picking else {"dataset_train_split": None}
@@ -79,8 +79,7 @@ def test_a_file_that_is_given_is_scored_whole_or_refused(picking):
 
 
 def test_without_its_held_out_size_a_run_is_scored_on_all_its_rows():
-    keys = {key: value for key, value in KEYS.items() if not key.endswith("_split")}
-    dist_pref.train(dist_pref.Config(**keys, test_split_size=3, eval_steps=1))
+    dist_pref.train(dist_pref.Config(**UNSPLIT, test_split_size=3, eval_steps=1))
     _, want = oracle.score(oracle.load("runs/one"), oracle.load("start"), ROWS, beta=0.3)
     assert_same_metrics(dist_pref.evaluate("runs/one", test_split_size=None), want, prefix="eval_")
 
