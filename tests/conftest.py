@@ -136,6 +136,15 @@ def shortcuts(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_process_group():
+    """A run keeps its process group until Python exits. Later tests would take their rank and size from it."""
+    yield
+    if torch.distributed.is_initialized():
+        gc.collect()  # a wrapper that outlives the run keeps the group's threads alive
+        torch.distributed.destroy_process_group()
+
+
 @pytest.fixture
 def kernels(way, monkeypatch):
     """The elementwise kernels of `way`, which every layer then uses."""
