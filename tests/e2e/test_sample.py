@@ -244,6 +244,22 @@ def test_with_the_logged_flags_a_recipe_trains_on_all_its_samples(tmp_path, poli
     assert "name the held-out data" not in log.text
 
 
+def test_a_misspelt_column_that_was_added_to_the_samples_is_refused(tmp_path, policy):
+    rows = [{"problem": "Hi", "problem_id": 7}]
+    (row,) = sample(tmp_path, rows, **policy, dataset_columns={"question": "problem"}, reward=by_place)
+    edited = [[{"role": "assistant", "content": text}] for text in ("Bad", "Good")]
+    file = tiny.write_rows(tmp_path / "edited.jsonl", [row | {"edited": edited}])
+
+    def inspected(column):
+        columns = {"question": "problem", "completions": column}
+        config = dist_pref.Config(**policy, dataset_name=file, dataset_columns=columns)
+        return "".join(inspect_lines(config, as_json=False))
+
+    assert "Good" in inspected("edited")
+    with pytest.raises(dist_pref.UsageError, match=r"names 'editd'.*Did you mean 'edited'"):
+        inspected("editd")
+
+
 def test_a_held_out_slice_that_would_move_to_the_samples_gets_a_warning(tmp_path, policy, log):
     sample(tmp_path, QUESTIONS, **policy, dataset_train_split="train[2:]", dataset_test_split="train[:2]")
     assert "name the held-out data in eval_dataset_name" in log.text

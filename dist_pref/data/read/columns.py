@@ -105,12 +105,13 @@ class Columns:
                 raise UsageError(f"columns names {column!r}, but the data has only {list(columns)}.")
         # A recipe's mapping for its prompts and its evaluation data does not fit its samples, which have our names.
         optional = KNOWN_COLUMNS - set(ORDER_COLUMNS) if is_sampled(columns) else ()
+        unread = [column for column in columns if not (self.is_read(column) or _METADATA.search(column.lower()))]
         mapped = {}
         for ours, theirs in self.mapped.items():
             if theirs is None or theirs in columns:
                 mapped[ours] = theirs
-            elif self.is_own and ours not in optional:
-                raise UsageError(f"dataset_columns names {theirs!r}, but the data has only {list(columns)}.")
+            elif self.is_own and ((meant := nearest(theirs, unread, cutoff=0.8)) or ours not in optional):
+                raise UsageError(f"dataset_columns names {theirs!r}, but the data has only {list(columns)}.{meant}")
         return replace(self, mapped=mapped)
 
     def unpacked(self, row: Row) -> Row:
