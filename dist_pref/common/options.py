@@ -52,7 +52,8 @@ class Options(BaseModel):
     def refuse_without(self, switch: str, *keys: str) -> None:
         for key in keys:
             if self.asks_for(key) and not getattr(self, switch):
-                raise UsageError(f"{key} has no effect without {switch}; set that too, or remove it.")
+                fix = f"set {switch}: true" if getattr(self, switch) is False else "set that too"
+                raise UsageError(f"{key} has no effect without {switch}; {fix}, or remove {key}.")
 
     @classmethod
     def _explain_unknown(cls, key: str) -> str:

@@ -184,19 +184,31 @@ class Planning:
         lengths, layout = batched.data.lengths, _layout(batched, indices, plans)
         costs = self._costs(batched, indices, layout, plans)
         parts = (batch.lengths_on(rank, lengths) for batch in planned for rank in range(self._ranks))
-        limit = "Its memory cannot be predicted, so no micro-batch is larger than the recipe's largest"
-        if (capacity := costs.capacity) and not capacity.tokens:
-            limit = "Memory is short, so no micro-batch is larger than the recipe's largest"
-        elif capacity:
-            limit = f"A rank has room for {capacity.tokens:,} tokens"
-            if capacity.kept < capacity.tokens:
-                limit += f", and for {capacity.kept:,} without recomputing"
+        largest = max(Shapes.of(part, layout).tokens for part in parts)
         logger.info(
             "Step plan: this step's %d rows run in %d micro-batch%s (the recipe has %d) of up to %s tokens a rank. %s.",
             len(indices), len(planned), "" if len(planned) == 1 else "es",
             math.ceil(len(indices) / (batched.planner.per_device * self._ranks)),
-            f"{max(Shapes.of(part, layout).tokens for part in parts):,}", limit,
+            f"{largest:,}", self._describe_limit(costs.capacity, batched.planner.max_tokens, largest),
         )  # fmt: skip
+
+    def _describe_limit(self, capacity: Capacity | None, max_tokens: int | None, largest: int) -> str:
+        """Says what limits the size of a micro-batch, in a step whose largest one has `largest` tokens."""
+        as_written = "no micro-batch is larger than the recipe's largest"
+        if not capacity:
+            limit = f"the limit is max_tokens_per_batch, {max_tokens:,}" if max_tokens else as_written
+            return f"Its memory cannot be predicted, so {limit}"
+        if not capacity.tokens:
+            limit = f"Memory is short, so {as_written}"
+        elif not self.gpu_bytes:
+            limit = f"On the CPU, rows are merged up to {capacity.tokens:,} tokens"
+        else:
+            limit = f"A rank has room for {capacity.tokens:,} tokens"
+            if capacity.kept < capacity.tokens:
+                limit += f", and for {capacity.kept:,} without recomputing"
+        if 0 < capacity.tokens < largest:
+            limit += ". The recipe's own micro-batches may be larger"
+        return f"{limit}. max_tokens_per_batch allows {max_tokens:,}" if max_tokens else limit
 
     @cached_property
     def policy_sizes(self) -> Sizes:
