@@ -32,7 +32,7 @@ class Case(NamedTuple):
     dtype: str
     lora: bool = False
     rehearsed_layers: int = 2  # enough to have one of each type
-    liger_helps: bool = True
+    liger_helps: bool = True  # false if Liger makes TRL slower, or has no kernels for the family
     layer_memory_gib: float | None = None
     pairs: int = PAIRS  # of a step
     batch_size: int = PAIRS  # the recipe's. The peers that are at their best take up to `PAIRS` at once.
@@ -63,9 +63,9 @@ CASES = {
     "qwen3.5-9b-lora": Case("qwen3.5-9b", "bfloat16", lora=True, rehearsed_layers=4),
     "gemma3-4b": Case("gemma3-4b", "bfloat16", rehearsed_layers=6),
     "gemma4": Case("gemma4", "bfloat16", rehearsed_layers=6),
-    "qwen3-moe": Case("qwen3-moe", "bfloat16", liger_helps=False),
-    "qwen3-moe-uneven": Case("qwen3-moe-uneven", "bfloat16", liger_helps=False),
-    "gpt-oss": Case("gpt-oss", "bfloat16", liger_helps=False),
+    "qwen3-moe": Case("qwen3-moe", "bfloat16"),
+    "qwen3-moe-uneven": Case("qwen3-moe-uneven", "bfloat16"),
+    "gpt-oss": Case("gpt-oss", "bfloat16"),
     "smollm3-3b": Case("smollm3-3b", "bfloat16", rehearsed_layers=4),
     "ministral3-3b": Case("ministral3-3b", "bfloat16"),
     "granite-2b": Case("granite-2b", "bfloat16"),
@@ -74,8 +74,8 @@ CASES = {
     "lfm2-1.2b": Case("lfm2-1.2b", "bfloat16", rehearsed_layers=3),
     "mixtral": Case("mixtral", "bfloat16", rehearsed_layers=1, liger_helps=False),
     "glm4.7-flash": Case("glm4.7-flash", "bfloat16", liger_helps=False),
-    "deepseek-v2-lite": Case("deepseek-v2-lite", "bfloat16", liger_helps=False),
-    "deepseek-v3-lora": Case("deepseek-v3", "bfloat16", lora=True, liger_helps=False),
+    "deepseek-v2-lite": Case("deepseek-v2-lite", "bfloat16"),
+    "deepseek-v3-lora": Case("deepseek-v3", "bfloat16", lora=True),
     "qwen3-vl-2b": Case("qwen3-vl-2b", "bfloat16", rehearsed_layers=3),
     "olmo-hybrid-7b-lora": Case("olmo-hybrid-7b", "bfloat16", lora=True, rehearsed_layers=4, liger_helps=False),
     "nemotron3-nano": Case("nemotron3-nano", "bfloat16", rehearsed_layers=7, liger_helps=False),
