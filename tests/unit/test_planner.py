@@ -134,6 +134,14 @@ def test_the_recipes_micro_batch_is_split_if_only_that_can_make_it_fit(weights, 
     assert loads(plan, rows).max() == largest
 
 
+@pytest.mark.parametrize("keeps_groups", [False, True])
+@pytest.mark.parametrize("cap, largest", [(4000, 4000), (6000, 1000)], ids=["it-fits", "it-does-not-fit"])
+def test_a_recipe_that_is_too_large_runs_at_its_cap_on_tokens_if_that_fits(cap, largest, keeps_groups):
+    rows, capacity = [[200, 400, 400]] * 8, Capacity(0, fullness=lambda tokens, accumulates: 0.8 + tokens / 40000)
+    plan = plan_of(Planner(8, max_tokens=cap, keeps_groups=keeps_groups), rows, 1, PlannerCosts(capacity))
+    assert loads(plan, rows).max() == largest
+
+
 @pytest.mark.parametrize("ranks, rows_each", [(8, 4), (8, 16), (64, 8)])
 def test_ranks_get_equal_work(ranks, rows_each):
     rows = np.minimum(heavy_tailed(20 * ranks * rows_each), 1000).tolist()

@@ -161,6 +161,7 @@ class _Step:
         recipe, written = self._recipe, self._largest_written
         if recipe.max_tokens and not self._costs.capacity:
             return recipe.max_tokens
+        written = min(written, recipe.max_tokens or written)
         if recipe.splits_long:
             written = min(written, recipe.per_device * _TOKENS_PER_ROW)
         most = max(self._capacity.tokens, 0 if self._is_too_large(written) else written)
