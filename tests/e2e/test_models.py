@@ -8,7 +8,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import LlamaForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import LlamaForCausalLM, PreTrainedTokenizerFast
 
 import dist_pref
 from tests import oracle, tiny
@@ -289,3 +291,13 @@ def test_a_reference_with_another_tokenizer_is_refused(tmp_path, policy):
     file.write_text(file.read_text().replace('"a":', '"swap":').replace('"b":', '"a":').replace('"swap":', '"b":'))
     with pytest.raises(dist_pref.UsageError, match="numbers its tokens differently"):
         run(tmp_path, ROWS, **policy, ref_model_name_or_path=path)
+
+
+def test_a_tokenizer_that_drops_all_text_is_refused(tmp_path):
+    """transformers makes one if a model's type prescribes a tokenizer class that does not suit the saved vocabulary."""
+    lossy = Tokenizer(BPE({"</s>": 0, "word": 1}, []))
+    model = tiny.save_model(
+        tmp_path / "model", tokenizer=PreTrainedTokenizerFast(tokenizer_object=lossy, eos_token="</s>")
+    )
+    with pytest.raises(dist_pref.UsageError, match="turns text into no tokens"):
+        run(tmp_path, [{"prompt": "a", "chosen": "b", "rejected": "c"}], model_name_or_path=model)

@@ -42,6 +42,11 @@ class ExampleTokenizer:
         self._tokenizer, self._shorten, self._write = tokenizer, shorten, write
         # What the tokenizer itself puts before plain text: usually BOS, or nothing.
         framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        if not bare:
+            raise UsageError(
+                f"The tokenizer of {tokenizer.name_or_path}, opened as {type(tokenizer).__name__}, turns text into no "
+                "tokens. Save the model's own tokenizer there, with tokenizer.save_pretrained."
+            )
         self._opening = framed[: framed.index(bare[0])]
         added = {number: token for token, number in tokenizer.get_added_vocab().items() if token.strip()}
         self._added_ids = set(added)
