@@ -210,7 +210,7 @@ class Estimator:
         lengths = f"Lengths are those of {which} {len(self._lengths)} rows, as tokenised and cut."
         if options.rows:
             lengths = "All pairs have the given lengths. With real data, the longest pairs decide the peak."
-        yield f"{lengths} A run fits in {USABLE_MEMORY:.0%} of the memory."
+        yield f"{lengths} A run fits if the least that it needs is within {USABLE_MEMORY:.0%} of the memory."
         speed = f"The GPU sustains {gpu.tflops:g} TFLOP/s on bf16 matmuls."
         if not options.knows_speed:
             speed = "The GPU's speed is unknown; for a time, also name a similar one with --gpu."
