@@ -25,6 +25,7 @@ _LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "max_position_embedding
 _LLAMA_3 |= {"num_key_value_heads": 8, "intermediate_size": 8192, "tie_word_embeddings": True}
 _GEMMA = {"hidden_size": 2560, "intermediate_size": 10240}
 _QWEN3_VL_ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+_QWEN3_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
 # As changes to transformers' defaults.
 SHAPES = {
     "1b": _LLAMA_3 | {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32},
@@ -76,8 +77,23 @@ SHAPES = {
         "tie_word_embeddings": True,
         "text_config": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
         | {"num_attention_heads": 16, "num_key_value_heads": 8, "rope_parameters": _QWEN3_VL_ROPE},
-        "vision_config": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
-        | {"deepstack_visual_indexes": [5, 11, 17]},
+        "vision_config": _QWEN3_TOWER | {"out_hidden_size": 2048, "deepstack_visual_indexes": [5, 11, 17]},
+    },
+    # transformers opens its tokenizer as a byte-level one, so `word_tokenizer` does not work with it.
+    "qwen3.5-4b-images": {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": {"hidden_size": 2560, "intermediate_size": 9216},
+        "vision_config": _QWEN3_TOWER | {"out_hidden_size": 2560},
+    },
+    # Its patches have 16 pixels a side instead of 14, so that an image has as many tokens as in the other shapes.
+    "qwen2.5-vl-3b": {
+        "model_type": "qwen2_5_vl",
+        "tie_word_embeddings": True,
+        "text_config": {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
+        | {"num_attention_heads": 16, "num_key_value_heads": 2}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}},
+        "vision_config": {"hidden_size": 1280, "out_hidden_size": 2048, "patch_size": 16, "window_size": 128},
     },
     "olmo-hybrid-7b": {"model_type": "olmo_hybrid", "pad_token_id": None},
     # The first 7 of Nemotron 3 Nano's 52 layers.

@@ -1,4 +1,4 @@
-"""What the whole-step benchmark needs for a Qwen3-VL model, with one JPEG for each pair."""
+"""What the whole-step benchmark needs for Qwen's vision-language models, with one JPEG for each pair."""
 
 from pathlib import Path
 

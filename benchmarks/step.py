@@ -176,11 +176,14 @@ def main() -> None:
     parser.add_argument("--layer-memory-gib", type=float, help="ours; if unset, layers keep all that fits")
     parser.add_argument("--pairs", type=int, default=cases.PAIRS, help="of a step")
     parser.add_argument("--batch-size", type=int, help="the recipe's; if unset, a whole step")
+    parser.add_argument("--liger", action=argparse.BooleanOptionalAction, help="for TRL; if unset, as the case says")
     arguments = parser.parse_args()
     if arguments.pairs % (batch_size := arguments.batch_size or arguments.pairs):
         parser.error("--batch-size must divide --pairs")
     changes = {"layer_memory_gib": arguments.layer_memory_gib, "pairs": arguments.pairs, "batch_size": batch_size}
     changes["max_length"] = 8192 if cases.REASONING in arguments.data else cases.MAX_LENGTH
+    if arguments.liger is not None:
+        changes["with_liger"] = arguments.liger
     if not arguments.unsloth and set(UNSLOTH) & set(arguments.beside):
         parser.error("Unsloth needs an older TRL than the others; give the folder of both as --unsloth")
     pairs = {Path(data).stem: cases.draw_pairs(data, arguments.tokenizer, arguments.pairs) for data in arguments.data}

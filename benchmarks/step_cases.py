@@ -32,7 +32,7 @@ class Case(NamedTuple):
     dtype: str
     lora: bool = False
     rehearsed_layers: int = 2  # enough to have one of each type
-    liger_helps: bool = True  # false if Liger makes TRL slower, or has no kernels for the family
+    with_liger: bool = True  # for TRL. It does nothing in a family for which Liger has no kernels.
     layer_memory_gib: float | None = None
     pairs: int = PAIRS  # of a step
     batch_size: int = PAIRS  # the recipe's. The peers that are at their best take up to `PAIRS` at once.
@@ -72,13 +72,14 @@ CASES = {
     "phi4-mini": Case("phi4-mini", "bfloat16"),
     "olmo3-7b-lora": Case("olmo3-7b", "bfloat16", lora=True, rehearsed_layers=4),
     "lfm2-1.2b": Case("lfm2-1.2b", "bfloat16", rehearsed_layers=3),
-    "mixtral": Case("mixtral", "bfloat16", rehearsed_layers=1, liger_helps=False),
-    "glm4.7-flash": Case("glm4.7-flash", "bfloat16", liger_helps=False),
+    "mixtral": Case("mixtral", "bfloat16", rehearsed_layers=1, with_liger=False),
+    "glm4.7-flash": Case("glm4.7-flash", "bfloat16"),
     "deepseek-v2-lite": Case("deepseek-v2-lite", "bfloat16"),
     "deepseek-v3-lora": Case("deepseek-v3", "bfloat16", lora=True),
     "qwen3-vl-2b": Case("qwen3-vl-2b", "bfloat16", rehearsed_layers=3),
-    "olmo-hybrid-7b-lora": Case("olmo-hybrid-7b", "bfloat16", lora=True, rehearsed_layers=4, liger_helps=False),
-    "nemotron3-nano": Case("nemotron3-nano", "bfloat16", rehearsed_layers=7, liger_helps=False),
+    "qwen2.5-vl-3b": Case("qwen2.5-vl-3b", "bfloat16"),
+    "olmo-hybrid-7b-lora": Case("olmo-hybrid-7b", "bfloat16", lora=True, rehearsed_layers=4),
+    "nemotron3-nano": Case("nemotron3-nano", "bfloat16", rehearsed_layers=7),
     "tiny": Case("tiny", "float32"),
     "tiny-lora": Case("tiny", "bfloat16", lora=True),
     "tiny-dora-dropout": Case("tiny", "bfloat16", lora=True, lora_dropout=0.05, dora=True),

@@ -175,7 +175,7 @@ def run_trl(
                 return super().training_step(model, inputs, *others)
 
     loading = {"model_init_kwargs": {"dtype": getattr(torch, case.dtype)}}
-    without_liger = {} if case.liger_helps else {"use_liger_kernel": False}
+    without_liger = {} if case.with_liger else {"use_liger_kernel": False}
     # At its best, TRL too decodes and resizes images outside the step.
     workers = {"dataloader_num_workers": 4} if case.has_images and keys.items() >= FASTEST.items() else {}
     keys |= without_liger | workers | {"disable_dropout": not case.lora_dropout, "logging_strategy": "no"}
