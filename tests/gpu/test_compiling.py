@@ -11,6 +11,7 @@ from dist_pref.training.loop import Hook
 from tests import tiny
 from tests.families import lora_keys, models_of, rows_of
 from tests.parity import run
+from tests.tiny_vision import as_conversation, rows_with_images
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -27,7 +28,11 @@ CASES = {
     "gemma2": (_LONG, _WINDOW, _TIGHT | lora_keys("gemma2")),
     "olmo-hybrid": (_LONG, {}, _TIGHT),
     "nemotron-h": (_SHORT, {}, _TIGHT),
+    "glm4.7-flash": (_SHORT, {}, _TIGHT),
+    "deepseek-v2": (_LONG, {}, _TIGHT),
+    "qwen3_vl": (_SHORT, {}, _TIGHT),
 }
+_WITH_IMAGES = "qwen3_vl"
 
 
 def heavy_tailed_lengths():
@@ -50,11 +55,20 @@ class Compilations(Hook):
         self.seen.append((self.step, f"{fn.module}.{fn.name}", str(key)))
 
 
-def compilations_in_run(folder, first, keys):
+def rows_with_images_of(folder, *lengths):
+    """A character is a token. The rows have from none to three images."""
+    rows = rows_with_images(folder, [number % 4 for number in range(len(lengths))])
+    texts = [{"prompt": "a" * prompt, "chosen": "b" * one, "rejected": "c" * other} for prompt, one, other in lengths]
+    return [as_conversation(row | text) for row, text in zip(rows, texts, strict=True)]
+
+
+def compilations_in_run(folder, rows, keys):
+    """The last `rows` are long ones, for evaluation."""
     triton.knobs.runtime.jit_cache_hook = (compilations := Compilations()).note
-    evaluation = {"eval_dataset_name": tiny.write_rows(folder / "eval.jsonl", rows_of(*_LONG)), "eval_steps": 6}
+    rows, held_out = rows[: -len(_LONG)], rows[-len(_LONG) :]
+    evaluation = {"eval_dataset_name": tiny.write_rows(folder / "eval.jsonl", held_out), "eval_steps": 6}
     keys |= evaluation | {"eval_strategy": "steps", "bf16": True, "optim": "adamw", "learning_rate": 1e-5}
-    run(folder, rows_of(*first, *heavy_tailed_lengths()), "cuda", [compilations], **keys)
+    run(folder, rows, "cuda", [compilations], **keys)
     return compilations.seen
 
 
@@ -64,8 +78,12 @@ def runs(tmp_path_factory, model_pair):
     with ProcessPoolExecutor(len(CASES), multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
         started = {}
         for family, (first, changes, keys) in CASES.items():
-            folder, models = tmp_path_factory.mktemp(family), models_of(model_pair, family, **changes)
-            started[family] = processes.submit(compilations_in_run, folder, first, models | keys)
+            folder, lengths = tmp_path_factory.mktemp(family), [*first, *heavy_tailed_lengths(), *_LONG]
+            if family == _WITH_IMAGES:
+                models, rows = model_pair(family), rows_with_images_of(folder, *lengths)
+            else:
+                models, rows = models_of(model_pair, family, **changes), rows_of(*lengths)
+            started[family] = processes.submit(compilations_in_run, folder, rows, models | keys)
     return started
 
 

@@ -66,10 +66,18 @@ def test_check_passes_at_real_width(tmp_path, checked, shape):
     assert "Layers: {0} of {0} fused".format(changes["num_hidden_layers"]) in text
 
 
-def test_check_passes_with_images_at_real_width(tmp_path, checked, monkeypatch):
-    tower = SHAPES["qwen3-vl-2b"]["vision_config"] | {"depth": 2, "deepstack_visual_indexes": [0]}
-    monkeypatch.setitem(SHAPES["qwen3-vl-2b"], "vision_config", tower)
-    save_random_model("qwen3-vl-2b", word_tokenizer(), tmp_path / "model", num_hidden_layers=2, vocab_size=1024)
+@pytest.mark.parametrize(
+    "shape, in_tower, in_text",
+    [
+        ("qwen3-vl-2b", {"deepstack_visual_indexes": [0]}, {}),
+        ("qwen2.5-vl-3b", {"fullatt_block_indexes": [1]}, {}),
+        ("qwen3.5-4b-images", {}, {"layer_types": ["linear_attention", "full_attention"]}),
+    ],
+)
+def test_check_passes_with_images_at_real_width(tmp_path, checked, monkeypatch, shape, in_tower, in_text):
+    monkeypatch.setitem(SHAPES[shape], "vision_config", SHAPES[shape]["vision_config"] | {"depth": 2} | in_tower)
+    tokenizer = tiny.make_tokenizer() if shape == "qwen3.5-4b-images" else word_tokenizer()
+    save_random_model(shape, tokenizer, tmp_path / "model", num_hidden_layers=2, vocab_size=1024, **in_text)
     pairs = images.with_images(draw_pairs("chat", tokenizer="")[:2])
     text = checked(write_pairs(pairs, tmp_path / "rows.jsonl"))
     assert "Layout: shared_prompt" in text and "Layers: 2 of 4 fused" in text
