@@ -5,7 +5,7 @@ state, and the rules of `fuse.budget` for activations.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -64,8 +64,7 @@ class MemoryModel:
         """Returns the memory at its fullest. With `least`, no layer keeps anything just because there is room."""
         sizes, state, layer = self.policy, self.state, self._layer
         working = load.tokens * self._working_bytes
-        head_gib = self.options.head_memory_gib if sizes.trains_head else _FROZEN_HEAD_GIB
-        head = min(load.scored_tokens * sizes.vocab * self.compute_dtype.itemsize, head_gib * GIB)
+        head = self._head_bytes(load)
         head_gradient = sizes.head * self.stored_dtype.itemsize if sizes.trains_head else 0
         whole, attended = self.kept_layers(load, least=least)
         kept = load.tokens * (whole * layer.everything + (attended - whole) * layer.attention)
@@ -80,22 +79,33 @@ class MemoryModel:
         probing = Memory(state.weights, reference=state.reference, buffers=unpacked)
         return max(at_start, at_end, probing, key=lambda each: each.total)
 
+    def precomputing(self, reference: Sizes, load: Load) -> Memory:
+        """Returns the peak while a separate reference scores all the rows. The policy is loaded only after that."""
+        alone = replace(self, policy=reference, reference=None)
+        weights = 0 if self.traits.offload == "all" else self._frozen_bytes(reference, reference.total)
+        activations = max(alone._head_bytes(load), load.tokens * alone._working_bytes)
+        return Memory(0, reference=weights + alone._gathered, activations=activations, buffers=alone.state.buffers)
+
     @cached_property
     def state(self) -> Memory:
         """Everything on the GPU but the activations."""
         sizes, traits, held, itemsize = self.policy, self.traits, self._held, self.compute_dtype.itemsize
         buffers = traits.buffer_bytes(sizes.hidden_size, sizes.layers, sizes.total)
         buffers += max(each.packed.unpacked_in_step for each in (sizes, self.reference) if each) * itemsize
-        gathered = 0.0
-        if traits.shards_weights:
-            # The weights outside the layers are gathered whole, and so are two layers at a time.
-            packed, absent = sizes.packed, 1 - 2 / len(sizes.layers)
-            gathered = (sizes.total - packed.total - (sizes.layer_matrices - packed.in_layers) * absent) * itemsize
-            gathered += packed.bytes * (1 - absent * packed.in_layers / max(packed.total, 1))
         if traits.offload == "all":
-            return Memory(gathered, buffers=buffers)
+            return Memory(self._gathered, buffers=buffers)
         optimizer = held.optimizer if traits.offload == "none" else 0
-        return held._replace(weights=held.weights + gathered, optimizer=optimizer, buffers=buffers)
+        return held._replace(weights=held.weights + self._gathered, optimizer=optimizer, buffers=buffers)
+
+    @property
+    def _gathered(self) -> float:
+        """Under sharding, the weights outside the layers are gathered whole, and so are two layers at a time."""
+        if not self.traits.shards_weights:
+            return 0
+        sizes, packed, absent = self.policy, self.policy.packed, 1 - 2 / len(self.policy.layers)
+        unpacked = sizes.total - packed.total - (sizes.layer_matrices - packed.in_layers) * absent
+        packed_bytes = packed.bytes * (1 - absent * packed.in_layers / max(packed.total, 1))
+        return unpacked * self.compute_dtype.itemsize + packed_bytes
 
     def offloaded(self, load: Load) -> Memory:
         """Returns what one rank keeps in host memory during training."""
@@ -203,6 +213,10 @@ class MemoryModel:
         """What one layer's backward takes for each token, with the buffers of sequence parallelism's all-to-all."""
         buffers = 6 if self.traits.options.sequence_parallel_size > 1 else 0
         return self._layer.working + buffers * self.policy.hidden_size * self.compute_dtype.itemsize
+
+    def _head_bytes(self, load: Load) -> float:
+        gib = self.options.head_memory_gib if self.policy.trains_head else _FROZEN_HEAD_GIB
+        return min(load.scored_tokens * self.policy.vocab * self.compute_dtype.itemsize, gib * GIB)
 
     def _input_bytes(self, tokens: float) -> float:
         """Checkpointing keeps each layer's input. Offloading leaves two of those on the GPU."""

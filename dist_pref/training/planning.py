@@ -155,7 +155,6 @@ class Planning:
     def _costs(
         self, batched: BatchedData, indices: np.ndarray, layout: Layout, plans: Sequence[ExecutionPlan]
     ) -> PlannerCosts:
-        inputs = self._inputs
         if batched.planner.regroups and batched.data.with_images:
             return self._costs_with_images
         # If only the reference is padded, the policy's memory does not follow the padded tokens.
@@ -165,8 +164,7 @@ class Planning:
         # On the CPU all kernels are plain, and the budget is fixed.
         if self._falls_back() or (self.gpu_bytes and any(plan.has_costly_fallback for plan in plans)):
             is_fused = False
-        is_one_kind = type(inputs.policy.config) is type(inputs.reference.config)
-        if not (batched.planner.regroups and is_fused and is_one_kind):
+        if not (batched.planner.regroups and is_fused and self._inputs.sources.are_one_family):
             return PlannerCosts()
         costs = beside_states(self._costs_of_fused, self._memory, batched.data.lengths, indices)
         if batched.is_trained or not costs.capacity:
@@ -220,10 +218,8 @@ class Planning:
 
     @cached_property
     def _memory(self) -> MemoryModel:
-        inputs, config = self._inputs, self._inputs.config
-        # A named reference may be the larger model, so it counts even if it is freed after precomputing.
-        has_reference = config.needs_reference and bool(config.ref_model_name_or_path)
-        has_reference |= self._spec.is_trained and inputs.sources.holds_reference(config)
+        config = self._inputs.config
+        has_reference = self._inputs.sources.plans_for_reference(config, is_trained=self._spec.is_trained)
         policy, reference = self.policy_sizes, self.reference_sizes if has_reference else None
         return MemoryModel(config, self._traits, policy, reference, self.gpu_bytes, shares_prompts=True)
 

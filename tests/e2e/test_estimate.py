@@ -208,5 +208,40 @@ def test_what_is_offloaded_must_fit_the_host(from_config):
     assert from_config(f"{flags} --host_gib 128", model).startswith("It does not fit")
 
 
+SMALL_LLAMA = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8}
+
+
+def reference_flag(folder, settings):
+    AutoConfig.for_model(**settings).save_pretrained(folder / "reference")
+    return f"--ref_model_name_or_path {folder}/reference"
+
+
+def test_a_reference_whose_scores_are_precomputed_must_still_fit(from_config, tmp_path):
+    flags = f"{ATTENTION_LORA} {reference_flag(tmp_path, LLAMA_8B | {'model_type': 'llama'})}"
+    policy = SMALL_LLAMA | {"vocab_size": LLAMA_8B["vocab_size"]}
+    report = from_config(f"{flags} --precompute_ref_log_probs --gpu_gib 12", policy)
+    assert report.startswith("It does not fit")
+    assert figure("reference", report) == pytest.approx(2 * PARAMETERS / GIB, abs=0.06)
+    assert "precompute_ref_log_probs" not in from_config(f"{flags} --gpu_gib 12", policy)
+
+
+def test_a_precomputed_reference_is_gone_before_the_policy_comes(from_config, tmp_path):
+    model = LLAMA_8B | {"model_type": "llama"}
+    flags = f"{ATTENTION_LORA} {reference_flag(tmp_path, model)} --gpu_gib 24"
+    assert from_config(flags, model).startswith("It does not fit")
+    assert from_config(f"{flags} --precompute_ref_log_probs", model).startswith("It fits on")
+
+
+@pytest.mark.parametrize(
+    "flags, family, tokens",
+    [("", "llama", "8,192"), ("--bf16 false", "llama", "2,048"), ("", "mistral", "2,048")],
+    ids=["predicted", "float32", "another-family"],
+)
+def test_rows_are_merged_only_where_a_run_would_merge_them(from_config, tmp_path, flags, family, tokens):
+    recipe = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4"
+    reference = reference_flag(tmp_path, SMALL_LLAMA | {"model_type": family})
+    assert f"Largest micro-batch: {tokens} tokens" in from_config(f"{recipe} {reference} {flags}", SMALL_LLAMA)
+
+
 def test_lengths_that_a_run_would_cut_are_refused(from_config):
     assert "would cut them to 1000" in from_config("--max_length 1000", QWEN3_30B, status=2)

@@ -90,8 +90,8 @@ class Estimator:
         batches = [(batch, len(plan)) for plan in plans.values() for batch in plan]
         parts = [(batch.lengths_on(rank, lengths), count) for batch, count in batches for rank in range(ranks)]
         loads = [costs.load(*each) for each in parts]
-        memory = max(map(costs.memory.peak, loads), key=lambda each: each.total)
-        least = max(costs.memory.peak(load, least=True).total for load in loads)
+        memory = max(map(costs.peak, loads), key=lambda each: each.total)
+        least = max(costs.peak(load, least=True).total for load in loads)
         # After the first epoch the reference's scores are remembered, unless it moves or the data is a stream.
         first, later = (
             float(np.mean([costs.seconds(plans[number], lengths, runs_reference=runs) for number in timed]))
@@ -193,16 +193,18 @@ class Estimator:
         traits = Traits.of(config, gpus, lambda: unsharded_bytes(config, sources) / gpu_bytes)
         check_weights(config, traits, sources.policy)
         spec = policy_spec(config, sources, is_trained=True)
-        holds_reference = sources.holds_reference(config)
-        key = config.use_peft, config.load_in_4bit, config.use_bnb_nested_quant, traits.takes_4_bits, holds_reference
+        has_reference = sources.plans_for_reference(config, is_trained=True)
+        key = config.use_peft, config.load_in_4bit, config.use_bnb_nested_quant, traits.takes_4_bits, has_reference
         if key not in self._sizes:
-            reference = reference_sizes(config, sources, traits) if holds_reference else None
+            reference = reference_sizes(config, sources, traits) if has_reference else None
             self._sizes[key] = Sizes.of_spec(spec, traits), reference
+        policy, reference = self._sizes[key]
+        held, freed = (reference, None) if sources.holds_reference(config) else (None, reference)
         layout: Layout = "padded" if config.layout == "padded" else "shared_prompt"
         if sources.policy.config.is_encoder_decoder:
             layout = "encoder_decoder"
-        memory = MemoryModel(config, traits, *self._sizes[key], gpu_bytes, shares_prompts=layout == "shared_prompt")
-        return Costs(memory, self._gpu, layout, self._with_images)
+        memory = MemoryModel(config, traits, policy, held, gpu_bytes, shares_prompts=layout == "shared_prompt")
+        return Costs(memory, self._gpu, layout, self._with_images, sources.are_one_family, freed)
 
     def _assumptions(self, backend: str) -> Iterator[str]:
         options, gpu = self._options, self._gpu

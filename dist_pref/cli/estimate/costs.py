@@ -1,6 +1,6 @@
 """Predicts the time of a run's steps. docs/benchmarks.md compares it with measurements."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,8 @@ from dist_pref.data.batch.planner import Planner, PlannerCosts
 from dist_pref.data.batch.shapes import Layout, Shapes, attended_keys
 from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention import MAX_SHORT
-from dist_pref.models.memory import Load, MemoryModel
+from dist_pref.models.memory import Load, Memory, MemoryModel
+from dist_pref.models.sizes import Sizes
 from dist_pref.training.planning import (
     ATTENTION_BACKWARD,
     ATTENTION_RATE,
@@ -37,6 +38,8 @@ class Costs:
     gpu: Gpu
     layout: Layout
     with_images: bool
+    are_one_family: bool  # the policy and the reference
+    freed_reference: Sizes | None  # a named reference whose scores are precomputed
 
     def plan(self, planner: Planner, rows: np.ndarray, lengths: Lengths, ranks: int) -> list[MicroBatch]:
         costs = beside_states(self._planner_costs, self.memory, lengths, rows)
@@ -44,12 +47,20 @@ class Costs:
 
     @cached_property
     def _planner_costs(self) -> PlannerCosts:
-        sizes = self.memory.policy
+        """Predicts the costs that `Planning` chooses, once a run has probed its models."""
+        memory = replace(self.memory, reference=self.memory.reference or self.freed_reference)
         if self.with_images:
-            return PlannerCosts(pixel=sizes.pixel_work)
+            return PlannerCosts(pixel=memory.policy.pixel_work)
         if self.layout == "padded":
-            return costs_of_padded(self.memory)
-        return costs_of(self.memory) if sizes.is_all_fused and self.layout == "shared_prompt" else PlannerCosts()
+            return costs_of_padded(memory)
+        is_predictable = memory.policy.is_all_fused and self.are_one_family and self._is_packed_in_16_bits
+        return costs_of(memory) if is_predictable else PlannerCosts()
+
+    def peak(self, load: Load, *, least: bool = False) -> Memory:
+        peaks = [self.memory.peak(load, least=least)]
+        if self.freed_reference:
+            peaks.append(self.memory.precomputing(self.freed_reference, load))
+        return max(peaks, key=lambda each: each.total)
 
     def load(self, lengths: Lengths, micro_batches: int) -> Load:
         """Returns each rank's load, when its sequence group runs rows of `lengths` as one of `micro_batches`."""

@@ -69,6 +69,17 @@ class Sources:
         """Whether the reference's own weights take memory during training."""
         return self.has_separate_reference(config, is_trained=True) and not config.precompute_ref_log_probs
 
+    def plans_for_reference(self, config: Config, *, is_trained: bool) -> bool:
+        """Whether the planner leaves room for the reference's own weights.
+
+        A named reference may be the larger model, so it counts even if it is freed after precomputing.
+        """
+        return self.has_separate_reference(config, is_trained=False) or (is_trained and self.holds_reference(config))
+
+    @property
+    def are_one_family(self) -> bool:
+        return type(self.policy.config) is type(self.reference.config)
+
     def check(self, config: Config) -> None:
         policy, reference = self.policy, self.reference
         if reference.config.is_encoder_decoder != policy.config.is_encoder_decoder:
