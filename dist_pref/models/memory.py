@@ -5,7 +5,7 @@ state, and the rules of `fuse.budget` for activations.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -79,12 +79,19 @@ class MemoryModel:
         probing = Memory(state.weights, reference=state.reference, buffers=unpacked)
         return max(at_start, at_end, probing, key=lambda each: each.total)
 
-    def precomputing(self, reference: Sizes, load: Load) -> Memory:
-        """Returns the peak while a separate reference scores all the rows. The policy is loaded only after that."""
-        alone = replace(self, policy=reference, reference=None)
-        weights = 0 if self.traits.offload == "all" else self._frozen_bytes(reference, reference.total)
-        activations = max(alone._head_bytes(load), load.tokens * alone._working_bytes)
-        return Memory(0, reference=weights + alone._gathered, activations=activations, buffers=alone.state.buffers)
+    def precomputing(self, load: Load) -> Memory:
+        """Returns the peak while a separate reference scores all the rows, before the policy is loaded.
+
+        The reference is then the only model, so its sizes must be given as `policy`.
+        """
+        weights = 0 if self.traits.offload == "all" else self.bytes_as_reference
+        activations = max(self._head_bytes(load), load.tokens * self._working_bytes)
+        return Memory(0, reference=weights + self._gathered, activations=activations, buffers=self.state.buffers)
+
+    @property
+    def bytes_as_reference(self) -> float:
+        """One rank's share of `policy`, if that is a frozen reference."""
+        return self._frozen_bytes(self.policy, self.policy.total, in_policy=False)
 
     @cached_property
     def state(self) -> Memory:
@@ -115,10 +122,8 @@ class MemoryModel:
         offloaded = {"none": Memory(0), "optimizer": Memory(0, optimizer=held.optimizer), "all": held}
         return offloaded[self.traits.offload]._replace(activations=activations)
 
-    @property
-    def loaded_bytes(self) -> float:
-        """What the policy takes as it is loaded, before a backend moves or shards it."""
-        sizes = self.policy
+    def loaded_bytes(self, sizes: Sizes) -> float:
+        """What a model takes as it is loaded, before a backend moves or shards it."""
         return sizes.packed.bytes + (sizes.total - sizes.packed.total) * self.stored_dtype.itemsize
 
     @cached_property
@@ -129,8 +134,8 @@ class MemoryModel:
         per_parameter = self.traits.trained_bytes(itemsize, with_offloaded=True)
         weights, gradients, optimizer = (each * sizes.trained for each in per_parameter)
         if sizes.is_lora:
-            weights += self._frozen_bytes(sizes, sizes.total - sizes.trained)
-        reference = self._frozen_bytes(self.reference, self.reference.total) if self.reference else 0
+            weights += self._frozen_bytes(sizes, sizes.total - sizes.trained, in_policy=True)
+        reference = self._frozen_bytes(self.reference, self.reference.total, in_policy=False) if self.reference else 0
         return Memory(weights, gradients, optimizer, reference)
 
     def surely_fits(self, tokens: int) -> bool:
@@ -235,10 +240,10 @@ class MemoryModel:
             largest_layer=sizes.packed.rest_of_layer, buffer_bytes=0,  # `state` has the buffers
         )  # fmt: skip
 
-    def _frozen_bytes(self, sizes: Sizes, parameters: int) -> float:
+    def _frozen_bytes(self, sizes: Sizes, parameters: int, *, in_policy: bool) -> float:
         """Returns what so many frozen `parameters` of a model take. They include all its layers' matrices."""
         matrix, other = (
-            self.traits.frozen_bytes(self.stored_dtype.itemsize, is_layer_matrix=flag, in_policy=sizes is self.policy)
+            self.traits.frozen_bytes(self.stored_dtype.itemsize, is_layer_matrix=flag, in_policy=in_policy)
             for flag in (True, False)
         )
         packed = sizes.packed

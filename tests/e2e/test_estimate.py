@@ -225,6 +225,18 @@ def test_a_reference_whose_scores_are_precomputed_must_still_fit(from_config, tm
     assert "precompute_ref_log_probs" not in from_config(f"{flags} --gpu_gib 12", policy)
 
 
+@pytest.mark.parametrize("when", ["", "--precompute_ref_log_probs"])
+def test_a_larger_reference_takes_its_own_time_and_host_memory(from_config, tmp_path, when):
+    flags = f"{ATTENTION_LORA} {reference_flag(tmp_path, LLAMA_8B | {'model_type': 'llama'})} {when}"
+    policy, reference_gib = SMALL_LLAMA | {"vocab_size": LLAMA_8B["vocab_size"]}, 2 * PARAMETERS / GIB
+    report = from_config(f"{flags} --gradient_accumulation_steps 4", policy)
+    assert figure("Loading: up to", report) == pytest.approx(reference_gib, abs=0.06)
+    # Its layers have 6.98 billion weights, and an H100's peak is 989 TFLOP/s.
+    assert 1 < figure("steps, at", report) / (2 * 6.98e9 * 8192 / 989e12) < 3
+    report = from_config(f"{flags} --backend fsdp2 --cpu_offload all", policy)
+    assert reference_gib - 0.06 < figure("if each node also has", report) < reference_gib + 1
+
+
 def test_a_precomputed_reference_is_gone_before_the_policy_comes(from_config, tmp_path):
     model = LLAMA_8B | {"model_type": "llama"}
     flags = f"{ATTENTION_LORA} {reference_flag(tmp_path, model)} --gpu_gib 24"

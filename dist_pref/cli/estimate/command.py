@@ -101,17 +101,19 @@ class Estimator:
         tokens = max(Shapes.of(part, costs.layout).tokens for part, _ in parts)
         has_room = memory.total + costs.memory.graph_bytes <= USABLE_MEMORY * self._gpu.gib * GIB
         graphs = costs.memory.graph_bytes if has_room and any(map(costs.is_graphed, loads)) else 0
-        host = self._host_bytes(config, costs.memory, max(loads, key=lambda load: load.tokens))
+        host = self._host_bytes(config, costs, max(loads, key=lambda load: load.tokens))
         return Estimate(costs.memory.traits.name, memory, least, graphs, *host, tokens, total, first, seconds)
 
-    def _host_bytes(self, config: Config, memory: MemoryModel, largest: Load) -> tuple[Memory, float]:
+    def _host_bytes(self, config: Config, costs: Costs, largest: Load) -> tuple[Memory, float]:
         """Returns `Estimate.offloaded` and `Estimate.loading_bytes`."""
-        ranks = min(self._options.gpus, GPUS_PER_NODE)
-        is_quantised = config.load_in_4bit or self._sources.policy.is_quantised
-        loading = memory.loaded_bytes if memory.traits.shards_weights or not is_quantised else 0
+        memory, ranks, loading = costs.memory, min(self._options.gpus, GPUS_PER_NODE), 0.0
+        # One model is loaded after the other.
+        for source, sizes in (self._sources.policy, memory.policy), (self._sources.reference, costs.reference):
+            if memory.traits.shards_weights or not (config.load_in_4bit or source.is_quantised):
+                loading = max(loading, memory.loaded_bytes(sizes))
         if config.sync_ref_model and memory.compute_dtype.itemsize == 2:  # the reference's masters
             loading += 4 * memory.policy.total
-        return Memory(*(ranks * each for each in memory.offloaded(largest))), loading
+        return Memory(*(ranks * each for each in costs.offloaded(largest))), loading
 
     def fits(self, estimate: Estimate) -> bool:
         return estimate.least_bytes <= USABLE_MEMORY * self._gpu.gib * GIB and self._fits_host(estimate)

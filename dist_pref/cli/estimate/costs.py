@@ -41,6 +41,11 @@ class Costs:
     are_one_family: bool  # the policy and the reference
     freed_reference: Sizes | None  # a named reference whose scores are precomputed
 
+    @property
+    def reference(self) -> Sizes:
+        """The policy's own sizes, unless the reference is a model apart."""
+        return self.memory.reference or self.freed_reference or self.memory.policy
+
     def plan(self, planner: Planner, rows: np.ndarray, lengths: Lengths, ranks: int) -> list[MicroBatch]:
         costs = beside_states(self._planner_costs, self.memory, lengths, rows)
         return planner.plan(rows, lengths, ranks, self.layout, costs, images=self.with_images)
@@ -58,9 +63,20 @@ class Costs:
 
     def peak(self, load: Load, *, least: bool = False) -> Memory:
         peaks = [self.memory.peak(load, least=least)]
-        if self.freed_reference:
-            peaks.append(self.memory.precomputing(self.freed_reference, load))
+        if self._reference_alone:
+            peaks.append(self._reference_alone.precomputing(load))
         return max(peaks, key=lambda each: each.total)
+
+    def offloaded(self, load: Load) -> Memory:
+        """Returns the most that one rank keeps in host memory."""
+        held = [self.memory.offloaded(load)]
+        if self._reference_alone and self.memory.traits.offload == "all":
+            held.append(Memory(0, reference=self._reference_alone.bytes_as_reference))
+        return max(held, key=lambda each: each.total)
+
+    @cached_property
+    def _reference_alone(self) -> MemoryModel | None:
+        return replace(self.memory, policy=self.freed_reference) if self.freed_reference else None
 
     def load(self, lengths: Lengths, micro_batches: int) -> Load:
         """Returns each rank's load, when its sequence group runs rows of `lengths` as one of `micro_batches`."""
@@ -88,7 +104,8 @@ class Costs:
             update += 8 * sizes.trained / traits.processes / (_HOST_GB_PER_SECOND * 1e9)
         sent = 2 * sizes.trained * memory.stored_dtype.itemsize
         if traits.weight_shards > 1:  # each pass gathers the weights, and each backward reduces the gradients
-            sent = len(step) * ((2 + runs_reference) * sizes.total * memory.compute_dtype.itemsize + 4 * sizes.trained)
+            gathered = 2 * sizes.total + runs_reference * self.reference.total
+            sent = len(step) * (gathered * memory.compute_dtype.itemsize + 4 * sizes.trained)
         link = link_gb_per_second(self.gpu, traits.processes)
         return (passes + update) * traits.slowdown + sent * (1 - 1 / traits.processes) / (link * 1e9)
 
@@ -96,24 +113,26 @@ class Costs:
         """Returns the time of one rank's forwards and backward: the GPU's, or the host's if that is slower."""
         sizes, load = self.memory.policy, self.load(lengths, micro_batches)
         recomputed, attended_again = (1 - kept / len(sizes.layers) for kept in self.memory.kept_layers(load))
-        forwards, backward = 1 + runs_reference, 1 if sizes.is_lora else 2
-        per_token = sizes.active_dense / LAYER_RATE + sizes.active_in_experts / _EXPERT_RATE
-        per_token += sizes.active_recurrent / _RECURRENT_RATE
+        backward = 1 if sizes.is_lora else 2
         # Recomputing a layer skips its last matmul.
-        matmuls = per_token * load.tokens * (forwards + backward + 0.75 * recomputed)
-        matmuls += sizes.packed.in_layers * UNPACKING_TOKENS * (forwards + backward + 0.75 * recomputed)
-        matmuls += sizes.head * load.scored_tokens * (forwards + backward) / LAYER_RATE
-        attention = 2 * sizes.attention_width * self._attended_keys(lengths)
-        attention *= forwards + attended_again + ATTENTION_BACKWARD
-        attention /= CUDNN_RATE if load.uses_cudnn else ATTENTION_RATE
+        passes = 1 + backward + 0.75 * recomputed, 1 + backward, 1 + attended_again + ATTENTION_BACKWARD
+        work, launched = np.dot(passes, self._forward_work(sizes, lengths, load)), 3 * len(sizes.layers)
+        if runs_reference:
+            work += sum(self._forward_work(self.reference, lengths, load))
+            launched += len(self.reference.layers)
         rate = self.gpu.tflops * 1e12 * (1 if self.memory.compute_dtype.itemsize == 2 else _FLOAT32_RATE)
         on_host = _REPLAY_SECONDS if self.is_graphed(load) else LAUNCH_SECONDS * self.memory.traits.launch_slowdown
-        return max(2 * (matmuls + attention) / rate, on_host * len(sizes.layers) * (forwards + 2))
+        return max(2 * work / rate, on_host * launched)
 
-    def _attended_keys(self, lengths: Lengths) -> float:
-        """Returns one rank's share of the pairs of a query and a key, summed over the layers."""
-        attended = attended_keys(lengths, self.memory.policy.windows, self.layout).sum()
-        return attended / self.memory.traits.options.sequence_parallel_size
+    def _forward_work(self, sizes: Sizes, lengths: Lengths, load: Load) -> tuple[float, float, float]:
+        """Returns one rank's time for the layers' matmuls, the head and attention, in multiply-adds at full rate."""
+        per_token = sizes.active_dense / LAYER_RATE + sizes.active_in_experts / _EXPERT_RATE
+        per_token += sizes.active_recurrent / _RECURRENT_RATE
+        layers = per_token * load.tokens + sizes.packed.in_layers * UNPACKING_TOKENS
+        keys = attended_keys(lengths, sizes.windows, self.layout).sum()
+        keys /= self.memory.traits.options.sequence_parallel_size
+        attention = 2 * sizes.attention_width * keys / (CUDNN_RATE if load.uses_cudnn else ATTENTION_RATE)
+        return layers, sizes.head * load.scored_tokens / LAYER_RATE, attention
 
     @property
     def _is_packed_in_16_bits(self) -> bool:
