@@ -79,40 +79,22 @@ class MemoryModel:
         probing = Memory(state.weights, reference=state.reference, buffers=unpacked)
         return max(at_start, at_end, probing, key=lambda each: each.total)
 
-    def precomputing(self, load: Load) -> Memory:
-        """Returns the peak while a separate reference scores all the rows, before the policy is loaded.
-
-        The reference is then the only model, so its sizes must be given as `policy`.
-        """
-        weights = 0 if self.traits.offload == "all" else self.bytes_as_reference
-        activations = max(self._head_bytes(load), load.tokens * self._working_bytes)
-        return Memory(0, reference=weights + self._gathered, activations=activations, buffers=self.state.buffers)
-
-    @property
-    def bytes_as_reference(self) -> float:
-        """One rank's share of `policy`, if that is a frozen reference."""
-        return self._frozen_bytes(self.policy, self.policy.total, in_policy=False)
-
     @cached_property
     def state(self) -> Memory:
         """Everything on the GPU but the activations."""
         sizes, traits, held, itemsize = self.policy, self.traits, self._held, self.compute_dtype.itemsize
         buffers = traits.buffer_bytes(sizes.hidden_size, sizes.layers, sizes.total)
         buffers += max(each.packed.unpacked_in_step for each in (sizes, self.reference) if each) * itemsize
+        gathered = 0.0
+        if traits.shards_weights:
+            # The weights outside the layers are gathered whole, and so are two layers at a time.
+            packed, absent = sizes.packed, 1 - 2 / len(sizes.layers)
+            gathered = (sizes.total - packed.total - (sizes.layer_matrices - packed.in_layers) * absent) * itemsize
+            gathered += packed.bytes * (1 - absent * packed.in_layers / max(packed.total, 1))
         if traits.offload == "all":
-            return Memory(self._gathered, buffers=buffers)
+            return Memory(gathered, buffers=buffers)
         optimizer = held.optimizer if traits.offload == "none" else 0
-        return held._replace(weights=held.weights + self._gathered, optimizer=optimizer, buffers=buffers)
-
-    @property
-    def _gathered(self) -> float:
-        """Under sharding, the weights outside the layers are gathered whole, and so are two layers at a time."""
-        if not self.traits.shards_weights:
-            return 0
-        sizes, packed, absent = self.policy, self.policy.packed, 1 - 2 / len(self.policy.layers)
-        unpacked = sizes.total - packed.total - (sizes.layer_matrices - packed.in_layers) * absent
-        packed_bytes = packed.bytes * (1 - absent * packed.in_layers / max(packed.total, 1))
-        return unpacked * self.compute_dtype.itemsize + packed_bytes
+        return held._replace(weights=held.weights + gathered, optimizer=optimizer, buffers=buffers)
 
     def offloaded(self, load: Load) -> Memory:
         """Returns what one rank keeps in host memory during training."""
@@ -250,3 +232,18 @@ class MemoryModel:
         matrices = sizes.layer_matrices - packed.in_layers
         others = parameters - packed.total - matrices
         return packed.bytes / self.traits.weight_shards + matrices * matrix + others * other
+
+
+class PrecomputingMemory(MemoryModel):
+    """A separate reference scores all the rows before the policy is loaded. `policy` has that reference's sizes."""
+
+    def peak(self, load: Load, *, least: bool = False) -> Memory:
+        state, activations = self.state, max(self._head_bytes(load), load.tokens * self._working_bytes)
+        return state._replace(weights=0, reference=state.reference + state.weights, activations=activations)
+
+    def offloaded(self, load: Load) -> Memory:
+        return super().offloaded(load)._replace(activations=0)  # nothing is kept for backward
+
+    @cached_property
+    def _held(self) -> Memory:
+        return Memory(0, reference=self._frozen_bytes(self.policy, self.policy.total, in_policy=False))

@@ -11,7 +11,7 @@ from dist_pref.data.batch.planner import Planner, PlannerCosts
 from dist_pref.data.batch.shapes import Layout, Shapes, attended_keys
 from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention import MAX_SHORT
-from dist_pref.models.memory import Load, Memory, MemoryModel
+from dist_pref.models.memory import Load, Memory, MemoryModel, PrecomputingMemory
 from dist_pref.models.sizes import Sizes
 from dist_pref.training.planning import (
     ATTENTION_BACKWARD,
@@ -62,21 +62,20 @@ class Costs:
         return costs_of(memory) if is_predictable else PlannerCosts()
 
     def peak(self, load: Load, *, least: bool = False) -> Memory:
-        peaks = [self.memory.peak(load, least=least)]
-        if self._reference_alone:
-            peaks.append(self._reference_alone.precomputing(load))
-        return max(peaks, key=lambda each: each.total)
+        return max((phase.peak(load, least=least) for phase in self._phases), key=lambda each: each.total)
 
     def offloaded(self, load: Load) -> Memory:
         """Returns the most that one rank keeps in host memory."""
-        held = [self.memory.offloaded(load)]
-        if self._reference_alone and self.memory.traits.offload == "all":
-            held.append(Memory(0, reference=self._reference_alone.bytes_as_reference))
-        return max(held, key=lambda each: each.total)
+        return max((phase.offloaded(load) for phase in self._phases), key=lambda each: each.total)
 
     @cached_property
-    def _reference_alone(self) -> MemoryModel | None:
-        return replace(self.memory, policy=self.freed_reference) if self.freed_reference else None
+    def _phases(self) -> list[MemoryModel]:
+        """The memory of training, and of any precomputing before it."""
+        memory, freed = self.memory, self.freed_reference
+        if not freed:
+            return [memory]
+        alone = PrecomputingMemory(memory.options, memory.traits, freed, None, memory.gpu_bytes, memory.shares_prompts)
+        return [memory, alone]
 
     def load(self, lengths: Lengths, micro_batches: int) -> Load:
         """Returns each rank's load, when its sequence group runs rows of `lengths` as one of `micro_batches`."""
