@@ -2,17 +2,16 @@
 
 python -m benchmarks.small_card qwen3-30b-a3b
 
-GPT-OSS trains whole under the card's cap. The other models would fill the disk in 16 bits, so this runs their first 2
-and their first 4 layers, and takes each further layer to add as much memory as those two did. Then it trains the 4
-layers under the cap, beside one tensor that takes the memory of all the missing layers.
+The whole model trains, under a cap on the GPU's memory. In 16 bits it would fill the disk, so only its first layers
+have random weights. The others' are zeros in sparse files, which take no disk, but as much memory as any weights.
 """
 
 import argparse
-import gc
 import json
-import sys
+import logging
+import math
+import struct
 import tempfile
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +35,7 @@ from benchmarks.common import (
 from dist_pref.cli.flags import parse_flags
 from dist_pref.training.loop import Hook, RunState
 
-GIB, DEPTHS, STEPS = 2**30, (2, 4), 3
+RANDOM_LAYERS = 2
 # What a card of so many "GB" does not give to torch: its own reserve, and CUDA's context.
 _OUTSIDE_TORCH_GIB = 1
 _ATTENTION = {"lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
@@ -52,50 +51,40 @@ class Case(NamedTuple):
     layers: int
     card_gib: int
     keys: dict[str, Any]
-    is_whole: bool = False
-
-    @property
-    def depth(self) -> int:
-        """The number of layers that are saved, and that train under the cap."""
-        return self.layers if self.is_whole else DEPTHS[-1]
 
 
 CASES = {
     "qwen3-30b-a3b": Case("qwen3-moe", {}, 48, 24, _ATTENTION | {"load_in_4bit": True}),
     "qwen3-30b-a3b-experts": Case("qwen3-moe", {}, 48, 24, _ATTENTION | _EXPERTS | _NESTED | {"lora_r": 4}),
-    "gpt-oss-20b": Case("gpt-oss", {}, 24, 16, _ATTENTION, is_whole=True),
+    "gpt-oss-20b": Case("gpt-oss", {}, 24, 16, _ATTENTION),
+    "8b": Case("8b", {}, 32, 24, {"lora_target_modules": "all-linear"}),
     "70b": Case("70b", {}, 80, 48, _NESTED | {"lora_target_modules": "all-linear"}),
-    "tiny": Case("qwen3-moe", _TINY | {"moe_intermediate_size": 64}, 48, 24, _ATTENTION | _EXPERTS | _NESTED),
-    "tiny-mxfp4": Case("gpt-oss", _TINY, 2, 16, _ATTENTION, is_whole=True),
+    "tiny": Case("qwen3-moe", _TINY | {"moe_intermediate_size": 64}, 4, 24, _ATTENTION | _EXPERTS | _NESTED),
+    "tiny-mxfp4": Case("gpt-oss", _TINY, 4, 16, _ATTENTION),
 }
 
 
-class Memory(NamedTuple):
-    """In GiB."""
-
-    start: float  # the peak while the model is loaded and checked
-    steps: float  # the steps' peak
-    gaps: float  # between the loaded weights, where the allocator cannot give memory back
-
-
 class Watch(Hook):
+    """Notes the peaks in GiB, and ends the run before it saves the model."""
+
     needs_models = True
 
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
     def start(self, state: RunState) -> None:
-        torch.cuda.empty_cache()
-        self.memory = Memory(take_peak_gib(), 0, (torch.cuda.memory_reserved() - torch.cuda.memory_allocated()) / GIB)
+        self.start_up_peak = take_peak_gib()
 
     def run(self, state: RunState) -> None:
-        self.loss = state.progress.step_metrics[-1]["loss"]
-        if state.progress.step == STEPS:
-            self.memory = self.memory._replace(steps=take_peak_gib())
+        if state.progress.step == self._steps:
+            self.steps_peak, self.loss = take_peak_gib(), state.progress.step_metrics[-1]["loss"]
             raise Finished
 
 
 def save_model(case: Case, folder: Path) -> None:
     """Saves the weights as the real model's files hold them."""
     with torch.device(DEVICE):
-        config = config_of(case.shape, **case.changes, num_hidden_layers=case.depth)
+        config = config_of(case.shape, **case.changes, num_hidden_layers=RANDOM_LAYERS)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     weights = model.state_dict()
     for name in [name for name, weight in weights.items() if weight.ndim == 3 and case.shape == "gpt-oss"]:
@@ -103,84 +92,76 @@ def save_model(case: Case, folder: Path) -> None:
         blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8, device=DEVICE)
         weights |= {f"{name}_blocks": blocks, f"{name}_scales": torch.full_like(blocks[..., 0], 120)}
     model.save_pretrained(folder, state_dict=weights)
+    _add_zero_layers(folder, case.layers)
+    stored = {"quantization_config": {"quant_method": "mxfp4"}} if case.shape == "gpt-oss" else {}
+    config_of(case.shape, **case.changes, **stored, num_hidden_layers=case.layers).save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
 
 
-def save_config(case: Case, depth: int, folder: Path) -> None:
-    """Makes the model in `folder` one of so many layers. It ignores any further layers in its files."""
-    stored = {"quantization_config": {"quant_method": "mxfp4"}} if case.shape == "gpt-oss" else {}
-    config_of(case.shape, **case.changes, **stored, num_hidden_layers=depth).save_pretrained(folder)
+def _add_zero_layers(folder: Path, layers: int) -> None:
+    """Each further layer gets a file with the first layer's shapes. The safetensors library would write every zero."""
+    with (first := (folder / "model.safetensors").rename(folder / "first.safetensors")).open("rb") as stream:
+        entries = json.loads(stream.read(*struct.unpack("<Q", stream.read(8))))
+    del entries["__metadata__"]
+    files = dict.fromkeys(entries, first.name)
+    for layer in range(RANDOM_LAYERS, layers):
+        header, size = {}, 0
+        for name, entry in entries.items():
+            if ".layers.0." in name:
+                start, size = size, size + entry["data_offsets"][1] - entry["data_offsets"][0]
+                header[name.replace(".layers.0.", f".layers.{layer}.")] = entry | {"data_offsets": [start, size]}
+        text = json.dumps(header).encode()
+        text = text.ljust(8 * math.ceil(len(text) / 8))  # which aligns the tensors
+        with (file := folder / f"layer-{layer}.safetensors").open("wb") as stream:
+            stream.write(struct.pack("<Q", len(text)) + text)
+            stream.truncate(stream.tell() + size)
+        files |= dict.fromkeys(header, file.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def config_for(case: Case, depth: int, folder: Path, **keys: Any) -> dist_pref.Config:
-    """Also cuts the model in `folder` to so many layers."""
-    save_config(case, depth, folder / "model")
-    paths = {
-        "model_name_or_path": folder / "model",
-        "dataset_name": folder / "pairs.jsonl",
-        "output_dir": folder / "out",
-    }
+def config_for(case: Case, folder: Path, steps: int, **keys: Any) -> dist_pref.Config:
+    paths = {"model_name_or_path": "model", "dataset_name": "pairs.jsonl", "output_dir": "out"}
     recipe = {"use_peft": True, "dtype": "bfloat16", "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
-    recipe |= {"max_steps": STEPS + 1, "logging_steps": STEPS + 1, "save_strategy": "no", "overwrite_output_dir": True}
-    # The planner would find room for both pairs at once in a few layers, where the whole model has none.
-    recipe |= {"plan_steps": case.is_whole, "disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
-    return dist_pref.Config(**{key: str(path) for key, path in paths.items()} | recipe | case.keys | keys)
+    recipe |= {"max_steps": steps + 1, "logging_steps": steps + 1, "save_strategy": "no"}
+    recipe |= {"disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
+    return dist_pref.Config(**{key: str(folder / name) for key, name in paths.items()} | recipe | case.keys | keys)
 
 
-def train(config: dist_pref.Config, ballast_gib: float = 0) -> Watch:
-    gc.collect()
-    torch.cuda.empty_cache()
-    if (left := torch.cuda.memory_allocated() / GIB) > 0.25:
-        print(f"An earlier run has left {left:.1f} GiB on the GPU, so the figures are too high.")
-    ballast = torch.empty(int(ballast_gib * GIB), dtype=torch.uint8, device=DEVICE)
-    take_peak_gib()
-    with suppress(Finished):
-        dist_pref.train(config, [watch := Watch()])
-    del ballast
-    return watch
-
-
-def extrapolate(case: Case, folder: Path, keys: dict[str, Any]) -> float:
-    """Returns the GiB that the missing layers would add."""
-    print("| Layers | Start-up GiB | Steps GiB | Gaps GiB |\n|---|--:|--:|--:|")
-    least = {} if keys.get("activation_offloading") else {"layer_memory_gib": 0}
-    measured = [np.array(train(config_for(case, depth, folder, **least | keys)).memory) for depth in DEPTHS]
-    missing = (measured[1] - measured[0]).clip(min=0) / (DEPTHS[1] - DEPTHS[0]) * (case.layers - DEPTHS[1])
-    missing[-1] = 0  # we take it that later weights fill the gaps that earlier ones leave
-    names = *DEPTHS, f"{case.layers}, extrapolated"
-    for name, figures in zip(names, [*measured, measured[1] + missing], strict=True):
-        print(f"| {name} | {' | '.join(f'{each:.2f}' for each in figures)} |", flush=True)
-    return float(np.nan_to_num(missing.max()))
-
-
-def measure(case: Case, folder: Path, keys: dict[str, Any]) -> None:
-    cap, ballast = case.card_gib - _OUTSIDE_TORCH_GIB, 0 if case.is_whole else extrapolate(case, folder, keys)
-    limit_gpu(cap)
-    trial = f"Under a cap of {cap} GiB, with {ballast:.2f} GiB held for the {case.layers - case.depth} missing layers"
-    try:
-        watch = train(config_for(case, case.depth, folder, **keys), ballast)
-        print(f"{trial}: it trains, with a peak of {max(watch.memory[:2]):.2f} GiB and a loss of {watch.loss:.4f}.")
-    except torch.OutOfMemoryError:
-        traceback.print_exc()
-        sys.exit(f"{trial}: out of memory.")
+def draw_pairs(tokens: int, spread: float) -> list[dict[str, list[int]]]:
+    """A pair has a median of `tokens`, and half of them are its prompt."""
+    rng = np.random.default_rng(0)
+    sizes = np.ceil(tokens * np.array([0.5, 0.25, 0.25]) * rng.lognormal(0, spread, (256, 3))).astype(int)
+    columns = "prompt_ids", "chosen_ids", "rejected_ids"
+    return [
+        {column: rng.integers(WORDS - 2, size=size).tolist() for column, size in zip(columns, pair, strict=True)}
+        for pair in sizes
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("case", choices=CASES)
-    parser.add_argument("--tokens", type=int, default=2048, help="of a pair: half are its prompt")
+    parser.add_argument("--tokens", type=int, default=2048, help="of a pair")
+    parser.add_argument("--spread", type=float, default=0, help="makes the lengths log-normal, with this sigma")
+    parser.add_argument("--steps", type=int, default=3)
     arguments, flags = parser.parse_known_args()
-    case, rng = CASES[arguments.case], np.random.default_rng(0)
-    sizes = {"prompt_ids": arguments.tokens // 2, "chosen_ids": arguments.tokens // 4}
-    sizes["rejected_ids"] = sizes["chosen_ids"]
-    pairs = [{name: rng.integers(WORDS - 2, size=size).tolist() for name, size in sizes.items()} for _ in range(16)]
+    case, watch = CASES[arguments.case], Watch(arguments.steps)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("dist_pref").setLevel(logging.INFO)  # which shows what is fused, and the step's plan
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print(describe_machine(), f"{arguments.case}, pairs of {arguments.tokens} tokens: {case.keys} {flags}", sep="\n")
+    print(describe_machine(), f"{vars(arguments)} {case.keys} {flags}", sep="\n")
     with tempfile.TemporaryDirectory() as scratch:
+        pairs = draw_pairs(arguments.tokens, arguments.spread)
         Path(scratch, "pairs.jsonl").write_text("".join(f"{json.dumps(pair)}\n" for pair in pairs))
         save_model(case, Path(scratch, "model"))
-        measure(case, Path(scratch), parse_flags(flags))
+        torch.cuda.empty_cache()
+        take_peak_gib()
+        limit_gpu(cap := case.card_gib - _OUTSIDE_TORCH_GIB)
+        with suppress(Finished):
+            dist_pref.train(config_for(case, Path(scratch), arguments.steps, **parse_flags(flags)), [watch])
+    peaks = f"{watch.start_up_peak:.2f} GiB at start-up and {watch.steps_peak:.2f} in the steps"
+    print(f"It trains under a cap of {cap} GiB, with peaks of {peaks}. The last loss is {watch.loss:.4f}.")
 
 
 if __name__ == "__main__":

@@ -86,6 +86,5 @@ def test_check_passes_with_images_at_real_width(tmp_path, checked, monkeypatch, 
 def test_check_passes_with_mxfp4_experts_at_real_width(tmp_path, checked):
     case = small_card.CASES["gpt-oss-20b"]._replace(layers=2, changes={"num_local_experts": 6, "vocab_size": 1024})
     small_card.save_model(case, tmp_path / "model")
-    small_card.save_config(case, case.depth, tmp_path / "model")
     text = checked(tiny.write_rows(tmp_path / "rows.jsonl", ROWS), *_LORA, "q_proj", "o_proj")
     assert "Layers: 2 of 2 fused" in text
