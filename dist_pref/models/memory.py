@@ -18,10 +18,8 @@ from dist_pref.models.fuse.graphs import longest_graphed_row, pool_bytes
 from dist_pref.models.options import ModelOptions
 from dist_pref.models.sizes import Sizes
 
-# The most that a frozen head takes, since it keeps no logits for backward.
-_FROZEN_HEAD_GIB = 0.75
-# To be sure that a micro-batch fits, this fraction of the GPU is left for errors in the counts. Activations of changing
-# sizes also leave gaps between them, of up to the second fraction of their own size.
+# To be sure that a micro-batch fits, this fraction of the memory is left for errors in the counts. Activations of
+# changing sizes also leave gaps between them, of up to the second fraction of their own size.
 _MARGIN, _GAPS = 0.1, 0.5
 # A scan's backward holds about two and a half float32 copies of each sequence's state, however short the sequence is.
 _STATE_BYTES = 10
@@ -124,7 +122,13 @@ class MemoryModel:
         """Whether a micro-batch fits with a wide margin, beside the gradients of earlier ones."""
         kept = tokens * self._layer.everything * self.kept_layers(Load(tokens, tokens, False, True), least=True)[0]
         activations = kept + self._input_bytes(tokens) + tokens * self._working_bytes
-        return self._free_bytes(tokens, accumulates=True) - kept >= _GAPS * activations + _MARGIN * self.gpu_bytes
+        return self._free_bytes(tokens, accumulates=True) - kept >= _GAPS * activations + self._margin_bytes
+
+    @property
+    def _margin_bytes(self) -> float:
+        """LoRA's frozen weights can fill most of a GPU. They need no margin, since their size is known exactly."""
+        is_exact = self.policy.is_lora and not self.traits.shards_weights
+        return _MARGIN * max(self.gpu_bytes - self.state.weights * is_exact, 0)
 
     @property
     def share_beside_gradients(self) -> float:
@@ -136,7 +140,7 @@ class MemoryModel:
         # With several micro-batches, FSDP2 may spend `gather_memory_gib` on whole gradients.
         gradients = self.state.gradients + (self.traits.options.gather_memory_gib or 0) * GIB
         reserved = self._reserve.bytes(0, 0, self.gpu_bytes) + self._reserve.head_bytes
-        room = (1 - _MARGIN) * self.gpu_bytes - (self.state.total - self.state.gradients) - reserved
+        room = self.gpu_bytes - self._margin_bytes - (self.state.total - self.state.gradients) - reserved
         return 1 - gradients / room if room > gradients else 0
 
     @property
@@ -202,8 +206,7 @@ class MemoryModel:
         return self._layer.working + buffers * self.policy.hidden_size * self.compute_dtype.itemsize
 
     def _head_bytes(self, load: Load) -> float:
-        gib = self.options.head_memory_gib if self.policy.trains_head else _FROZEN_HEAD_GIB
-        return min(load.scored_tokens * self.policy.vocab * self.compute_dtype.itemsize, gib * GIB)
+        return min(load.scored_tokens * self.policy.vocab * self.compute_dtype.itemsize, self._reserve.head_bytes)
 
     def _input_bytes(self, tokens: float) -> float:
         """Checkpointing keeps each layer's input. Offloading leaves two of those on the GPU."""

@@ -300,7 +300,7 @@ def _reserve(model: PreTrainedModel, plan: ExecutionPlan, backend: Backend, opti
         vocab=len(head),
         head=head.numel(),
         largest_layer=largest_layer(layers),
-        trains_head=head.requires_grad,
+        trains_head=any(weight.requires_grad for weight in plan.head.layer(model).parameters()),
         buffer_bytes=buffers + unpacked * (backend.compute_dtype or model.dtype).itemsize,
     )
 

@@ -183,6 +183,18 @@ def test_the_default_batch_size_is_split_to_fit_a_small_card(from_config):
     assert planned.startswith("It fits on") and as_written.startswith("It does not fit")
 
 
+def test_short_pairs_are_merged_on_a_card_that_frozen_weights_nearly_fill(from_config):
+    """Each micro-batch unpacks all the experts, so four pairs at once are far faster than one or two."""
+    flags = f"{ATTENTION_LORA} --load_in_4bit --gpu rtx4090 --prompt_tokens 500 --answer_tokens 250"
+    one, four = (
+        from_config(
+            f"{flags} --per_device_train_batch_size {size} --gradient_accumulation_steps {16 // size}", QWEN3_30B
+        )
+        for size in (1, 4)
+    )
+    assert figure("steps, at", one) <= figure("steps, at", four)
+
+
 def test_mxfp4_counts_as_packed_only_where_it_stays_so(from_config):
     model = GPT_OSS_20B | {"quantization_config": {"quant_method": "mxfp4"}}
     report = from_config(f"{ATTENTION_LORA} --gpu_gib 16", model)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.common import save_random_model
 from dist_pref.training.loop import Hook
 from tests import tiny
 from tests.parity import run
@@ -14,6 +15,12 @@ from tests.parity import run
 pytestmark = pytest.mark.gpu
 SHAPE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 8}
 SHAPE |= {"num_key_value_heads": 8, "max_position_embeddings": 8192}
+LORA = {"dtype": "bfloat16", "use_peft": True, "lora_target_modules": "all-linear"}
+
+
+def micro_batches_within(gib, folder, keys):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(train_within, gib, folder, keys).result()
 
 
 def train_within(gib, folder, keys):
@@ -41,7 +48,7 @@ def train_within(gib, folder, keys):
     [
         (4, {}),
         (3, {"dtype": "bfloat16", "backend": "fsdp2"}),
-        (2, {"dtype": "bfloat16", "use_peft": True, "lora_target_modules": "all-linear"}),
+        (2, LORA),
         (6, {"gradient_checkpointing": False}),
         (6, {"gradient_checkpointing": False, "per_device_train_batch_size": 32, "gradient_accumulation_steps": 1}),
     ],
@@ -49,5 +56,10 @@ def train_within(gib, folder, keys):
 )
 def test_merging_stays_within_a_small_gpu(tmp_path, gib, keys):
     keys = keys | {"model_name_or_path": tiny.save_model(tmp_path / "model", **SHAPE)}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        assert 6 < process.submit(train_within, gib, tmp_path, keys).result() < 3 * 32
+    assert 6 < micro_batches_within(gib, tmp_path, keys) < 3 * 32
+
+
+def test_merging_stays_within_a_gpu_that_frozen_weights_half_fill(tmp_path):
+    """The weights take 6 GiB, and the head has a real vocabulary."""
+    save_random_model("3b", tiny.make_tokenizer(), tmp_path / "model")
+    assert 6 < micro_batches_within(13, tmp_path, LORA | {"model_name_or_path": str(tmp_path / "model")}) < 2 * 32

@@ -21,15 +21,13 @@ from torch.autograd.function import once_differentiable
 from dist_pref import private
 from dist_pref.kernels.devices import is_first_use, matmul_dtype, why_no_triton
 from dist_pref.kernels.head import torch_impl
-from dist_pref.kernels.head.types import FLOAT16_SCALE, HeadOptions, LogitGrads, TokenScores
+from dist_pref.kernels.head.types import FLOAT16_SCALE, HeadOptions, LogitGrads, TokenScores, logit_grads_gib
 from dist_pref.kernels.trials import Draw, Trial
 
 # The tile sizes of cuBLAS and of our kernels. cuBLAS takes the narrower tiles if there would be too few wide ones.
 _TILE_ROWS, _TILE_COLUMNS = 128, (256, 128)
 # Bounds the kernels' scratch memory, about 10 KiB a token.
 _TOKENS_PER_LAUNCH = 16384
-# A frozen head uses each chunk of G at once, so a chunk need only be large enough for an efficient matmul.
-_TRANSIENT_GRADS_GIB = 0.75
 
 
 def _implementation(is_triton: bool) -> ModuleType:
@@ -159,7 +157,9 @@ class _FrozenHead(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: _Head) -> tuple[Tensor | None, ...]:
         head.compile_variants(is_trained=False)
         out = head.empty_scores()
-        rows = head.rows_within(min(head.options.memory_gib, _TRANSIENT_GRADS_GIB), min_fraction=0) or _TILE_ROWS
+        rows = (
+            head.rows_within(logit_grads_gib(head.options.memory_gib, is_trained=False), min_fraction=0) or _TILE_ROWS
+        )
         logit_grads = head.empty_logit_grads(rows)
         unit_grad = torch.empty_like(hidden)
         for start, stop in _chunks(0, len(hidden), rows):

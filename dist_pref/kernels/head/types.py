@@ -10,6 +10,13 @@ from dist_pref.kernels.choices import UNPLANNED, KernelChoices
 
 # float16 is subnormal below 6e-5, where most probabilities lie, so float16 logit gradients are scaled up by this.
 FLOAT16_SCALE = 2.0**14
+# A frozen head uses each chunk of its logit gradients at once, so a chunk need only suffice for an efficient matmul.
+_FROZEN_GIB = 0.75
+
+
+def logit_grads_gib(memory_gib: float, *, is_trained: bool) -> float:
+    """Returns the most that a head's logit gradients take at once, if it is allowed `memory_gib`."""
+    return memory_gib if is_trained else min(memory_gib, _FROZEN_GIB)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from torch import nn
 
 from dist_pref.backends.traits import Traits
 from dist_pref.common.host import allowed_bytes, available_bytes, leave_room_outside_torch
+from dist_pref.kernels.head.types import logit_grads_gib
 from dist_pref.models.options import ModelOptions
 from dist_pref.models.score.row import Keeps, PackedRow
 
@@ -69,7 +70,8 @@ class Reserve(NamedTuple):
         """`head` and `largest_layer` are numbers of parameters. `buffer_bytes` are for ZeRO and for unpacking."""
         # A trained head has a 16-bit copy, a float32 gradient, and a cast of that gradient. A layer has 16-bit copies
         # and gradients, and under sharding so have the two layers next to it.
-        return cls(head_gib * GIB, 4 * vocab, (10 if trains_head else 2) * head + 12 * largest_layer + buffer_bytes)
+        fixed = (10 if trains_head else 2) * head + 12 * largest_layer + buffer_bytes
+        return cls(logit_grads_gib(head_gib, is_trained=trains_head) * GIB, 4 * vocab, fixed)
 
     def bytes(self, tokens: float, working_bytes: float, total_bytes: float) -> float:
         """Returns the reserve for a micro-batch, on a GPU of `total_bytes`. `working_bytes` are for each token."""
