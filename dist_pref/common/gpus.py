@@ -16,9 +16,12 @@ PEAK_TFLOPS = {
 }
 
 
-def sustained_tflops(name: str) -> float:
-    """An H100 was measured at 720 TFLOPS. Other GPUs are taken to reach the same share of their peak."""
-    return round(720 * PEAK_TFLOPS[name] / PEAK_TFLOPS["H100"])
+def sustained_tflops(device_name: str) -> float:
+    """An H100 was measured at 720 TFLOPS. Other GPUs are taken to reach the same share of their peak.
+
+    A GPU that is unknown is taken for an H100.
+    """
+    return round(720 * (peak_flops(device_name) / peak_flops("H100") or 1))
 
 
 def peak_flops(device_name: str) -> float:

@@ -147,12 +147,15 @@ def attach(model: PreTrainedModel, adapter: LoraConfig, *, with_frozen_copy: boo
     for wanted in adapter.target_parameters or () if is_new else ():
         if not any(name.endswith(f".{wanted}") for name in names):
             raise UsageError(f"lora_target_parameters names {wanted}, but the model has no such weight.")
+    is_all_linear = adapter.target_modules == "all-linear"  # peft replaces this with the layers' names
     try:
         adapted = get_peft_model(model, adapter, TRAINED)
     except (ValueError, TypeError, IndexError) as error:
-        raise UsageError(
-            f"Cannot add LoRA: {error} Check the lora_ keys; lora_target_modules may be all-linear."
-        ) from error
+        targets = "name single layers, such as q_proj" if is_all_linear else "be all-linear"
+        fix = f"Check the lora_ keys; lora_target_modules may {targets}."
+        if "ParamWrapper" in str(error):  # peft's class for an adapter on stacked experts
+            fix = "Adapters on stacked experts lack that option; remove it, or adapt only layers such as q_proj."
+        raise UsageError(f"Cannot add LoRA: {error} {fix}") from error
     saved = [name for name, module in adapted.named_modules() if isinstance(module, AuxiliaryTrainingWrapper)]
     for wanted in adapter.modules_to_save or ():
         is_pefts = adapter.task_type == ADAPTER_TASK and wanted in _CLASSIFIER_HEADS

@@ -177,6 +177,12 @@ class MemoryModel:
         return pool_bytes(longest_graphed_row(sizes.largest_layer) * per_token, casts, sizes.largest_layer)
 
     @property
+    def is_all_fused(self) -> bool:
+        """Predicts `ExecutionPlan.is_all_fused`. Under `fsdp`, fused layers cannot read LoRA's factors."""
+        has_adapter = self.policy.is_lora and self.policy.trained > 0
+        return self.policy.is_all_fused and not (has_adapter and self.traits.name == "fsdp")
+
+    @property
     def stored_dtype(self) -> torch.dtype:
         return getattr(torch, self.options.dtype)
 
@@ -191,7 +197,7 @@ class MemoryModel:
     @cached_property
     def _allows_graphs(self) -> bool:
         fused = self.policy.fused_layers(self.options.mlp_tiles)
-        can_be_graphed = self.policy.is_all_fused and all(layer.can_be_graphed for layer in fused)
+        can_be_graphed = self.is_all_fused and all(layer.can_be_graphed for layer in fused)
         return allows_graphs(self.traits, self._gib) and can_be_graphed and not self.policy.packed.total
 
     @cached_property
@@ -246,6 +252,11 @@ class PrecomputingMemory(MemoryModel):
 
     def offloaded(self, load: Load) -> Memory:
         return super().offloaded(load)._replace(activations=0)  # nothing is kept for backward
+
+    def kept_layers(self, load: Load, *, least: bool = False) -> tuple[int, int]:
+        """Without backward, no layer has to keep anything, and yet none is recomputed."""
+        layers = 0 if least else len(self.policy.layers)
+        return layers, layers
 
     @cached_property
     def _held(self) -> Memory:

@@ -15,10 +15,12 @@ from dist_pref.backends.traits import Traits
 from dist_pref.models.fuse.budget import TokenBytes, largest_layer
 from dist_pref.models.fuse.decoder import FusedLayer
 from dist_pref.models.fuse.families import family_of
-from dist_pref.models.layers import decoder_layers, fuses_all_layers
+from dist_pref.models.fuse.narrow_copy import why_layers_unfused
+from dist_pref.models.layers import decoder_layers, evaluating, fuses_all_layers
 from dist_pref.models.load import LoadSpec
 from dist_pref.models.packed import most_unpacked, stack_names
 from dist_pref.models.reward import output_layer
+from dist_pref.models.score.head import why_not_linear
 from dist_pref.models.score.mixers import mixer_of
 from dist_pref.models.towers import remove_towers
 
@@ -141,8 +143,10 @@ class Sizes:
 
     @cached_property
     def is_all_fused(self) -> bool:
-        """Predicts `ExecutionPlan.is_all_fused`, which a run learns only from its probes."""
-        return fuses_all_layers(self.model, len(self.fused_layers(1)))
+        """Whether the modules allow `ExecutionPlan.is_all_fused`. A run's probes and backend may still prevent it."""
+        with evaluating(self.model):  # a run turns dropout off
+            fused = why_layers_unfused(self.model, self.layers).count(None)
+        return fuses_all_layers(self.model, fused) and not why_not_linear(output_layer(self.model))
 
     @cached_property
     def pixel_work(self) -> float:

@@ -18,7 +18,7 @@ from dist_pref.data.batch.planner import Capacity, PlannerCosts
 from dist_pref.data.batch.shapes import Layout, Shapes
 from dist_pref.data.lengths import Lengths
 from dist_pref.models.load import LoadSpec
-from dist_pref.models.memory import Load, MemoryModel
+from dist_pref.models.memory import Load, MemoryModel, PrecomputingMemory
 from dist_pref.models.plan import ExecutionPlan
 from dist_pref.models.score.moe import asked_balancing_weight
 from dist_pref.models.sizes import Sizes
@@ -40,8 +40,8 @@ ATTENTION_BACKWARD = 2.5
 LAUNCH_SECONDS = 0.9e-3
 # A layer that runs module by module takes about this many times as long to launch.
 _UNFUSED_LAUNCH = 2
-# Plans are made for a GPU that does this many multiply-adds a second.
-_MULTIPLY_ADDS = sustained_tflops("H100") * 1e12 / 2
+# A micro-batch's matmuls end in a tile that is, on average, this many tokens short of full.
+_TILE_TOKENS = 64
 # A round of gathers and reductions takes about as long as this many tokens, whatever the model's size.
 _SHARDED_ROUND_TOKENS = 2048
 # Unpacking a 4-bit weight takes about as long as multiplying this many tokens by it.
@@ -50,8 +50,8 @@ UNPACKING_TOKENS = 256
 _SAME_MEMORY = 0.97
 
 
-def costs_of(memory: MemoryModel) -> PlannerCosts:
-    """For a model whose layers and head are fused, so that `memory` predicts it well."""
+def costs_of(memory: MemoryModel, tflops: float) -> PlannerCosts:
+    """For a model whose layers and head are fused, so that `memory` predicts it well. `tflops` is the GPU's rate."""
     sizes, traits = memory.policy, memory.traits
     group, layers = traits.options.sequence_parallel_size, len(sizes.layers)
     per_token = sizes.active
@@ -70,7 +70,7 @@ def costs_of(memory: MemoryModel) -> PlannerCosts:
         return memory.peak(load, least=True).total / memory.gpu_bytes
 
     capacity = Capacity(most_tokens(memory.surely_fits), kept(accumulates=False), kept(accumulates=True), fullness)
-    return _overheads(memory)._replace(
+    return _overheads(memory, tflops)._replace(
         # Offloaded activations take host memory in proportion to the tokens, and nothing predicts the room for that.
         capacity=None if memory.options.activation_offloading else capacity,
         scored_token=sizes.head / per_token,
@@ -80,18 +80,20 @@ def costs_of(memory: MemoryModel) -> PlannerCosts:
     )
 
 
-def costs_of_padded(memory: MemoryModel) -> PlannerCosts:
+def costs_of_padded(memory: MemoryModel, tflops: float) -> PlannerCosts:
     """Activations cannot be predicted here. Rows of like length may still get micro-batches of their own."""
-    costs = _overheads(memory)
+    costs = _overheads(memory, tflops)
     return costs._replace(launch=_UNFUSED_LAUNCH * costs.launch, share_beside_gradients=memory.share_beside_gradients)
 
 
-def _overheads(memory: MemoryModel) -> PlannerCosts:
+def _overheads(memory: MemoryModel, tflops: float) -> PlannerCosts:
     """What a micro-batch costs, however few tokens it has."""
     sizes, traits = memory.policy, memory.traits
     group, per_token = traits.options.sequence_parallel_size, max(sizes.active, 1)
-    launch = LAUNCH_SECONDS * _MULTIPLY_ADDS * LAYER_RATE * len(sizes.layers) / per_token * traits.launch_slowdown
-    fixed = PlannerCosts().micro_batch + UNPACKING_TOKENS * sizes.packed.in_layers / per_token
+    launch = LAUNCH_SECONDS * tflops * 1e12 / 2 * LAYER_RATE * len(sizes.layers) / per_token * traits.launch_slowdown
+    # LoRA has hardly any gradients to add up.
+    fixed = _TILE_TOKENS if sizes.is_lora else PlannerCosts().micro_batch
+    fixed += UNPACKING_TOKENS * sizes.packed.in_layers / per_token
     fixed += _SHARDED_ROUND_TOKENS if traits.sends_each_micro_batch else 0
     return PlannerCosts(launch=group * launch, micro_batch=group * fixed)
 
@@ -126,6 +128,13 @@ def agreed_gpu_bytes(world: World, earlier: int = 0) -> int:
     return least
 
 
+def _agreed_tflops(world: World) -> float:
+    """All ranks must make the same plans, so they go by the slowest GPU. The CPU plans as an H100 would."""
+    if world.device.type != "cuda":
+        return sustained_tflops("H100")
+    return min(world.gather_objects(sustained_tflops(torch.cuda.get_device_name(world.device))))
+
+
 class Planning:
     """Plans all of a run's passes: its steps, its evaluations, and the precomputing of the reference's scores."""
 
@@ -136,10 +145,13 @@ class Planning:
         backend: Backend,
         gpu_bytes: int,
         falls_back: Callable[[], bool] = lambda: False,
+        *,
+        for_reference_alone: bool = False,
     ) -> None:
         """`spec` is the policy's. `falls_back` says whether its fused layers run the model's own code for now."""
         self._inputs, self._spec, self._traits, self._ranks = inputs, spec, backend.traits, backend.world.data_size
         self.gpu_bytes, self._falls_back = gpu_bytes, falls_back
+        self._for_reference_alone, self._tflops = for_reference_alone, _agreed_tflops(backend.world)
         self.logged: list[MicroBatch] = []  # the first step's plan
 
     def plan(self, batched: BatchedData, indices: np.ndarray, plans: Sequence[ExecutionPlan]) -> list[MicroBatch]:
@@ -164,7 +176,8 @@ class Planning:
         # On the CPU all kernels are plain, and the budget is fixed.
         if self._falls_back() or (self.gpu_bytes and any(plan.has_costly_fallback for plan in plans)):
             is_fused = False
-        if not (batched.planner.regroups and is_fused and self._inputs.sources.are_one_family):
+        config = self._inputs.config
+        if not (batched.planner.regroups and is_fused and self._inputs.sources.runs_one_family_at_once(config)):
             return PlannerCosts()
         costs = beside_states(self._costs_of_fused, self._memory, batched.data.lengths, indices)
         if batched.is_trained or not costs.capacity:
@@ -219,7 +232,10 @@ class Planning:
     @cached_property
     def _memory(self) -> MemoryModel:
         config = self._inputs.config
-        has_reference = self._inputs.sources.plans_for_reference(config, is_trained=self._spec.is_trained)
+        if self._for_reference_alone:
+            sizes = self.reference_sizes
+            return PrecomputingMemory(config, self._traits, sizes, None, self.gpu_bytes, shares_prompts=True)
+        has_reference = self._inputs.sources.holds_reference(config, is_trained=self._spec.is_trained)
         policy, reference = self.policy_sizes, self.reference_sizes if has_reference else None
         return MemoryModel(config, self._traits, policy, reference, self.gpu_bytes, shares_prompts=True)
 
@@ -229,11 +245,11 @@ class Planning:
 
     @cached_property
     def _costs_of_padded(self) -> PlannerCosts:
-        return _counted_or_default(lambda: costs_of_padded(self._memory))
+        return _counted_or_default(lambda: costs_of_padded(self._memory, self._tflops))
 
     @cached_property
     def _costs_of_fused(self) -> PlannerCosts:
-        costs = costs_of(self._memory)
+        costs = costs_of(self._memory, self._tflops)
         return costs if self.gpu_bytes else costs._replace(capacity=costs.capacity and Capacity(_CPU_TOKENS), launch=0)
 
 

@@ -40,13 +40,16 @@ def remedies(config: Config, traits: Traits, policy: ModelSource, *, has_experts
     helps = not config.activation_offloading
     yield Remedy("for long pairs: activation_offloading: true", {"activation_offloading": True}, helps)
     yield Remedy("dtype: bfloat16", {"dtype": "bfloat16"}, config.dtype == "float32" and not config.fp16)
+    in_attention = ["q_proj", "k_proj", "v_proj", "o_proj"]  # `all-linear` would adapt every expert
     if not has_adapter and not config.sync_ref_model:
-        targets = ["q_proj", "v_proj"] if has_experts else ["all-linear"]  # `all-linear` would adapt every expert
+        targets = in_attention if has_experts else ["all-linear"]
         yield Remedy("use_peft: true", {"use_peft": True, "lora_target_modules": targets})
     helps = has_adapter and not (policy.is_quantised or policy.stored_quantisation)
     yield Remedy("load_in_4bit: true, for an adapter's base model", {"load_in_4bit": True}, helps)
     helps = config.load_in_4bit and not config.use_bnb_nested_quant
     yield Remedy("use_bnb_nested_quant: true", {"use_bnb_nested_quant": True}, helps)
+    if has_experts and config.lora_target_modules == ["all-linear"]:
+        yield Remedy("lora_target_modules without the experts", {"lora_target_modules": in_attention})
     yield Remedy("for long pairs: a lower max_length", {}, is_searched=False)
 
 

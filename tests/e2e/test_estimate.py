@@ -256,10 +256,59 @@ def test_a_precomputed_reference_is_gone_before_the_policy_comes(from_config, tm
     assert from_config(f"{flags} --precompute_ref_log_probs", model).startswith("It fits on")
 
 
+def test_a_precomputed_reference_does_not_change_how_training_is_planned(from_config, tmp_path):
+    model = LLAMA_8B | {"model_type": "llama"}
+    flags = f"{ATTENTION_LORA} --gpu rtx4090 --per_device_train_batch_size 8"
+    alone = from_config(flags, model)
+    beside = from_config(f"{flags} {reference_flag(tmp_path, model)} --precompute_ref_log_probs", model)
+    assert beside.startswith("It fits on") and figure("steps, at", beside) == figure("steps, at", alone)
+
+
+def test_precomputing_is_split_to_fit_a_larger_reference(from_config, tmp_path):
+    """The policy has room for all 16 pairs at once, and the reference's weights take 15 of the 17.5 GiB."""
+    flags = f"{ATTENTION_LORA} {reference_flag(tmp_path, LLAMA_8B | {'model_type': 'llama'})} --gpu_gib 17.5"
+    flags += " --precompute_ref_log_probs --gradient_accumulation_steps 16 --max_length 2048"
+    policy = SMALL_LLAMA | {"vocab_size": LLAMA_8B["vocab_size"]}
+    assert from_config(flags, policy).startswith("It fits on")
+    assert from_config(f"{flags} --precompute_ref_batch_size 16", policy).startswith("It fits on")
+    assert from_config(f"{flags} --precompute_ref_batch_size 16 --plan_steps false", policy).startswith("It does not")
+
+
+@pytest.mark.parametrize("when", ["", "--precompute_ref_log_probs"])
+def test_auto_shards_a_reference_that_one_gpu_cannot_hold(from_config, tmp_path, when):
+    flags = f"{ATTENTION_LORA} {reference_flag(tmp_path, LLAMA_8B | {'model_type': 'llama'})} {when} --gpus 4 --gpu_gib"
+    policy = SMALL_LLAMA | {"vocab_size": LLAMA_8B["vocab_size"]}
+    assert "Backend: ddp" in from_config(f"{flags} 40", policy)
+    report = from_config(f"{flags} 12", policy)
+    assert report.startswith("It fits on") and "Backend: fsdp2" in report
+
+
+def test_rows_are_not_merged_into_recomputing_on_a_gpu_that_the_host_keeps_up_with(from_config):
+    flags = "--dtype bfloat16 --use_peft --lora_target_modules all-linear --gpu rtx4090 --prompt_tokens 300"
+    flags += " --answer_tokens 150 --per_device_train_batch_size 1 --gradient_accumulation_steps 16 --plan_steps"
+    model = LLAMA_8B | {"model_type": "llama"}
+    planned, as_written = (from_config(f"{flags} {each}", model) for each in ("true", "false"))
+    assert figure("steps, at", planned) <= figure("steps, at", as_written)
+
+
+def test_adapters_on_all_experts_are_named_as_what_does_not_fit(from_config):
+    report = from_config(f"{ATTENTION_LORA} --lora_target_modules all-linear --load_in_4bit --gpu rtx4090", QWEN3_30B)
+    assert "It fits with: --lora_target_modules q_proj k_proj v_proj o_proj\n" in report
+    assert "would change the result: lora_target_modules" in report
+
+
 @pytest.mark.parametrize(
     "flags, family, tokens",
-    [("", "llama", "8,192"), ("--bf16 false", "llama", "2,048"), ("", "mistral", "2,048")],
-    ids=["predicted", "float32", "another-family"],
+    [
+        ("", "llama", "8,192"),
+        ("--bf16 false", "llama", "2,048"),
+        ("", "mistral", "2,048"),
+        ("--precompute_ref_log_probs", "mistral", "8,192"),
+        ("--use_peft", "llama", "8,192"),
+        ("--use_peft --backend fsdp", "llama", "2,048"),
+        ("--use_peft --lora_modules_to_save input_layernorm", "llama", "2,048"),
+        ("--use_peft --use_dora --lora_target_modules q_proj lm_head", "llama", "2,048"),
+    ],
 )
 def test_rows_are_merged_only_where_a_run_would_merge_them(from_config, tmp_path, flags, family, tokens):
     recipe = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4"

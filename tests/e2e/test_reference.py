@@ -9,6 +9,7 @@ from peft import AutoPeftModelForCausalLM
 import dist_pref
 from dist_pref.training.loop import Hook
 from tests import oracle, tiny
+from tests.families import models_of, rows_of
 from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, assert_same_run, run
 
 ROWS = tiny.random_rows(5)
@@ -129,6 +130,27 @@ def test_what_would_train_wrongly_is_refused(tmp_path, policy, adapter, keys, me
         }
     with pytest.raises(dist_pref.UsageError, match=message):
         run(tmp_path, ROWS, **policy, **keys)
+
+
+@pytest.mark.parametrize(
+    "family, keys, advice",
+    [("qwen3-moe", {"use_dora": True}, "stacked experts lack that option"), ("nemotron-h", {}, "name single layers")],
+)
+def test_all_linear_is_not_advised_where_it_is_the_cause(tmp_path, model_pair, family, keys, advice):
+    model = models_of(model_pair, family)["model_name_or_path"]
+    with pytest.raises(dist_pref.UsageError, match=advice):
+        run(tmp_path, ROWS, model_name_or_path=model, use_peft=True, lora_target_modules="all-linear", **keys)
+
+
+@pytest.mark.parametrize("is_precomputed, micro_batches", [(False, "5 micro-batches"), (True, "1 micro-batch ")])
+def test_a_reference_of_another_family_stops_merging_only_while_it_is_held(
+    tmp_path, policy, log, is_precomputed, micro_batches
+):
+    rows = rows_of(*[(9, 5, 7)] * 5)
+    keys = policy | {"ref_model_name_or_path": tiny.save_model(tmp_path / "other", "mistral"), "plan_steps": True}
+    keys |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5}
+    assert_equals_oracle(run(tmp_path, rows, **keys, precompute_ref_log_probs=is_precomputed), rows)
+    assert f"5 rows run in {micro_batches}" in log.text
 
 
 def test_a_reference_of_another_shape_serves_but_cannot_be_synced(tmp_path, policy):

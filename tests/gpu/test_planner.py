@@ -59,7 +59,9 @@ def test_merging_stays_within_a_small_gpu(tmp_path, gib, keys):
     assert 6 < micro_batches_within(gib, tmp_path, keys) < 3 * 32
 
 
-def test_merging_stays_within_a_gpu_that_frozen_weights_half_fill(tmp_path):
-    """The weights take 6 GiB, and the head has a real vocabulary."""
-    save_random_model("3b", tiny.make_tokenizer(), tmp_path / "model")
-    assert 6 < micro_batches_within(13, tmp_path, LORA | {"model_name_or_path": str(tmp_path / "model")}) < 2 * 32
+@pytest.mark.parametrize("is_precomputed", [False, True], ids=["no-named-reference", "precomputed-reference"])
+def test_merging_stays_within_a_gpu_that_frozen_weights_half_fill(tmp_path, is_precomputed):
+    """A model's weights take 6 GiB, and its head has a real vocabulary."""
+    save_random_model("3b", tiny.make_tokenizer(), model := tmp_path / "model")
+    reference = {"ref_model_name_or_path": str(model), "precompute_ref_log_probs": True} if is_precomputed else {}
+    assert 6 < micro_batches_within(13, tmp_path, LORA | reference | {"model_name_or_path": str(model)}) < 2 * 32

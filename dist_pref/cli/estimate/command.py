@@ -15,12 +15,12 @@ from dist_pref.cli.estimate.costs import GPUS_PER_NODE, Costs, link_gb_per_secon
 from dist_pref.cli.options import EstimateOptions
 from dist_pref.common.ragged import Ragged
 from dist_pref.data.batch.planner import USABLE_MEMORY
-from dist_pref.data.batch.shapes import Layout, Shapes
+from dist_pref.data.batch.shapes import Layout
 from dist_pref.data.batch.steps import step_indices, steps_per_epoch
 from dist_pref.data.lengths import Lengths
 from dist_pref.errors import UsageError
 from dist_pref.models.fuse.budget import GIB
-from dist_pref.models.memory import Load, Memory, MemoryModel
+from dist_pref.models.memory import Memory, MemoryModel
 from dist_pref.models.score.moe import asked_balancing_weight
 from dist_pref.models.sizes import Sizes
 from dist_pref.training.config import Config
@@ -35,7 +35,7 @@ from dist_pref.training.setup.start import (
     with_checkpoints_exported,
 )
 
-_CHANGES_RESULT = {"use_peft", "load_in_4bit", "use_bnb_nested_quant", "dtype"}
+_CHANGES_RESULT = {"use_peft", "lora_target_modules", "load_in_4bit", "use_bnb_nested_quant", "dtype"}
 _STEPS_TIMED, _LARGEST_STEPS_TRIED = 100, 20
 
 
@@ -87,25 +87,29 @@ class Estimator:
         }
         timed = range(min(total, epoch, _STEPS_TIMED))
         plans = {number: costs.plan(planner, steps[number], lengths, ranks) for number in {*largest, *timed}}
-        batches = [(batch, len(plan)) for plan in plans.values() for batch in plan]
-        parts = [(batch.lengths_on(rank, lengths), count) for batch, count in batches for rank in range(ranks)]
-        loads = [costs.load(*each) for each in parts]
-        memory = max(map(costs.peak, loads), key=lambda each: each.total)
-        least = max(costs.peak(load, least=True).total for load in loads)
+        loads = [load for plan in plans.values() for load in costs.loads(plan, lengths)]
+        moments = [(costs.memory, load) for load in loads]
+        if alone := costs.of_precomputing:
+            rows = np.concatenate([steps[number] for number in sorted(largest)])
+            plan = alone.plan(planner.for_precomputing(config.precompute_ref_batch_size), rows, lengths, ranks)
+            moments += [(alone.memory, load) for load in alone.loads(plan, lengths)]
+        memory = max((model.peak(load) for model, load in moments), key=lambda each: each.total)
+        least = max(model.peak(load, least=True).total for model, load in moments)
+        offloaded = max((model.offloaded(load) for model, load in moments), key=lambda each: each.total)
         # After the first epoch the reference's scores are remembered, unless it moves or the data is a stream.
         first, later = (
             float(np.mean([costs.seconds(plans[number], lengths, runs_reference=runs) for number in timed]))
             for runs in (config.needs_reference, config.needs_reference and (config.sync_ref_model or config.streaming))
         )
         seconds = first * min(total, epoch) + later * max(total - epoch, 0)
-        tokens = max(Shapes.of(part, costs.layout).tokens for part, _ in parts)
+        tokens = round(config.sequence_parallel_size * max(load.tokens for load in loads))
         has_room = memory.total + costs.memory.graph_bytes <= USABLE_MEMORY * self._gpu.gib * GIB
         graphs = costs.memory.graph_bytes if has_room and any(map(costs.is_graphed, loads)) else 0
-        host = self._host_bytes(config, costs, max(loads, key=lambda load: load.tokens))
+        host = self._host_bytes(config, costs, offloaded)
         return Estimate(costs.memory.traits.name, memory, least, graphs, *host, tokens, total, first, seconds)
 
-    def _host_bytes(self, config: Config, costs: Costs, largest: Load) -> tuple[Memory, float]:
-        """Returns `Estimate.offloaded` and `Estimate.loading_bytes`."""
+    def _host_bytes(self, config: Config, costs: Costs, offloaded: Memory) -> tuple[Memory, float]:
+        """Returns `Estimate.offloaded` and `Estimate.loading_bytes`. `offloaded` is one rank's."""
         memory, ranks, loading = costs.memory, min(self._options.gpus, GPUS_PER_NODE), 0.0
         # One model is loaded after the other.
         for source, sizes in (self._sources.policy, memory.policy), (self._sources.reference, costs.reference):
@@ -113,7 +117,7 @@ class Estimator:
                 loading = max(loading, memory.loaded_bytes(sizes))
         if config.sync_ref_model and memory.compute_dtype.itemsize == 2:  # the reference's masters
             loading += 4 * memory.policy.total
-        return Memory(*(ranks * each for each in costs.offloaded(largest))), loading
+        return Memory(*(ranks * each for each in offloaded)), loading
 
     def fits(self, estimate: Estimate) -> bool:
         return estimate.least_bytes <= USABLE_MEMORY * self._gpu.gib * GIB and self._fits_host(estimate)
@@ -195,18 +199,20 @@ class Estimator:
         traits = Traits.of(config, gpus, lambda: unsharded_bytes(config, sources) / gpu_bytes)
         check_weights(config, traits, sources.policy)
         spec = policy_spec(config, sources, is_trained=True)
-        has_reference = sources.plans_for_reference(config, is_trained=True)
-        key = config.use_peft, config.load_in_4bit, config.use_bnb_nested_quant, traits.takes_4_bits, has_reference
+        is_held = sources.holds_reference(config, is_trained=True)
+        has_reference = is_held or sources.precomputes_named_reference(config)
+        adapter = config.use_peft, str(config.lora_target_modules)
+        key = adapter, config.load_in_4bit, config.use_bnb_nested_quant, traits.takes_4_bits, has_reference
         if key not in self._sizes:
             reference = reference_sizes(config, sources, traits) if has_reference else None
             self._sizes[key] = Sizes.of_spec(spec, traits), reference
         policy, reference = self._sizes[key]
-        held, freed = (reference, None) if sources.holds_reference(config) else (None, reference)
+        held, freed = (reference, None) if is_held else (None, reference)
         layout: Layout = "padded" if config.layout == "padded" else "shared_prompt"
         if sources.policy.config.is_encoder_decoder:
             layout = "encoder_decoder"
         memory = MemoryModel(config, traits, policy, held, gpu_bytes, shares_prompts=layout == "shared_prompt")
-        return Costs(memory, self._gpu, layout, self._with_images, sources.are_one_family, freed)
+        return Costs(memory, self._gpu, layout, self._with_images, sources.runs_one_family_at_once(config), freed)
 
     def _assumptions(self, backend: str) -> Iterator[str]:
         options, gpu = self._options, self._gpu

@@ -11,7 +11,7 @@ from dist_pref.data.batch.planner import Planner, PlannerCosts
 from dist_pref.data.batch.shapes import Layout, Shapes, attended_keys
 from dist_pref.data.lengths import Lengths
 from dist_pref.kernels.attention import MAX_SHORT
-from dist_pref.models.memory import Load, Memory, MemoryModel, PrecomputingMemory
+from dist_pref.models.memory import Load, MemoryModel, PrecomputingMemory
 from dist_pref.models.sizes import Sizes
 from dist_pref.training.planning import (
     ATTENTION_BACKWARD,
@@ -38,7 +38,7 @@ class Costs:
     gpu: Gpu
     layout: Layout
     with_images: bool
-    are_one_family: bool  # the policy and the reference
+    runs_one_family: bool  # the policy and any reference beside it
     freed_reference: Sizes | None  # a named reference whose scores are precomputed
 
     @property
@@ -53,29 +53,27 @@ class Costs:
     @cached_property
     def _planner_costs(self) -> PlannerCosts:
         """Predicts the costs that `Planning` chooses, once a run has probed its models."""
-        memory = replace(self.memory, reference=self.memory.reference or self.freed_reference)
+        memory, tflops = self.memory, self.gpu.tflops
         if self.with_images:
             return PlannerCosts(pixel=memory.policy.pixel_work)
         if self.layout == "padded":
-            return costs_of_padded(memory)
-        is_predictable = memory.policy.is_all_fused and self.are_one_family and self._is_packed_in_16_bits
-        return costs_of(memory) if is_predictable else PlannerCosts()
+            return costs_of_padded(memory, tflops)
+        is_predictable = memory.is_all_fused and self.runs_one_family and self._is_packed_in_16_bits
+        return costs_of(memory, tflops) if is_predictable else PlannerCosts()
 
-    def peak(self, load: Load, *, least: bool = False) -> Memory:
-        return max((phase.peak(load, least=least) for phase in self._phases), key=lambda each: each.total)
-
-    def offloaded(self, load: Load) -> Memory:
-        """Returns the most that one rank keeps in host memory."""
-        return max((phase.offloaded(load) for phase in self._phases), key=lambda each: each.total)
-
-    @cached_property
-    def _phases(self) -> list[MemoryModel]:
-        """The memory of training, and of any precomputing before it."""
+    @property
+    def of_precomputing(self) -> "Costs | None":
+        """The costs of a named reference that scores the rows before training."""
         memory, freed = self.memory, self.freed_reference
         if not freed:
-            return [memory]
+            return None
         alone = PrecomputingMemory(memory.options, memory.traits, freed, None, memory.gpu_bytes, memory.shares_prompts)
-        return [memory, alone]
+        return replace(self, memory=alone, freed_reference=None)
+
+    def loads(self, plan: list[MicroBatch], lengths: Lengths) -> list[Load]:
+        """Returns what each rank has in each micro-batch of one step."""
+        ranks = range(len(plan[0].parts))
+        return [self.load(batch.lengths_on(rank, lengths), len(plan)) for batch in plan for rank in ranks]
 
     def load(self, lengths: Lengths, micro_batches: int) -> Load:
         """Returns each rank's load, when its sequence group runs rows of `lengths` as one of `micro_batches`."""

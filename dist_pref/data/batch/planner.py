@@ -109,6 +109,9 @@ class Planner:
         """The experts' balancing loss is taken over each of the recipe's micro-batches."""
         return replace(self, keeps_groups=True)
 
+    def for_precomputing(self, batch_size: int | None) -> "Planner":
+        return replace(self, per_device=batch_size, accumulation=1) if batch_size else self
+
     def check_fits(self, lengths: Lengths, layout: Layout) -> None:
         if self.max_tokens is not None and (largest := Shapes.of(lengths, layout).sizes.max()) > self.max_tokens:
             raise UsageError(

@@ -106,8 +106,7 @@ class Reference:
     def _score_all(self, batched: BatchedData, planning: Planning) -> None:
         assert self.scorer
         data, plans = batched.data, [self.scorer.plan]
-        if size := self._config.precompute_ref_batch_size:
-            batched = batched._replace(planner=replace(batched.planner, per_device=size, accumulation=1))
+        batched = batched._replace(planner=batched.planner.for_precomputing(self._config.precompute_ref_batch_size))
         with progress_bar("Reference", len(data), "row", self._config) as progress:
             micro_batches = planning.plan(batched, epoch_order(len(data), batched.seed, 0), plans)
             ahead = Ahead(data, micro_batches, self._world, plans, batched.planner.max_tokens)

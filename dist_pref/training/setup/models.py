@@ -110,7 +110,8 @@ def load_models(
         if inputs.reference is inputs.policy:  # then neither has an adapter, and both are read, hashed and probed once
             base = loader.load(spec)
         reference, reference_parameters, probed = loader.separate_reference(base)
-        loader.precompute_if_asked(reference, Planning(inputs, spec, backend, gpu_bytes))
+        is_alone = inputs.sources.precomputes_named_reference(config)
+        loader.precompute_if_asked(reference, Planning(inputs, spec, backend, gpu_bytes, for_reference_alone=is_alone))
 
     base = base or loader.load(spec)
     if spec.is_trained:

@@ -65,20 +65,16 @@ class Sources:
             config.ref_model_name_or_path or (is_trained and not self.trains_adapter(config))
         )
 
-    def holds_reference(self, config: Config) -> bool:
-        """Whether the reference's own weights take memory during training."""
-        return self.has_separate_reference(config, is_trained=True) and not config.precompute_ref_log_probs
+    def holds_reference(self, config: Config, *, is_trained: bool) -> bool:
+        """Whether the reference's own weights take memory beside the policy's."""
+        return self.has_separate_reference(config, is_trained=is_trained) and not config.precompute_ref_log_probs
 
-    def plans_for_reference(self, config: Config, *, is_trained: bool) -> bool:
-        """Whether the planner leaves room for the reference's own weights.
+    def precomputes_named_reference(self, config: Config) -> bool:
+        """Whether a model with sizes of its own has the GPUs to itself, before the policy is loaded."""
+        return self.has_separate_reference(config, is_trained=False) and config.precompute_ref_log_probs
 
-        A named reference may be the larger model, so it counts even if it is freed after precomputing.
-        """
-        return self.has_separate_reference(config, is_trained=False) or (is_trained and self.holds_reference(config))
-
-    @property
-    def are_one_family(self) -> bool:
-        return type(self.policy.config) is type(self.reference.config)
+    def runs_one_family_at_once(self, config: Config) -> bool:
+        return config.precompute_ref_log_probs or type(self.policy.config) is type(self.reference.config)
 
     def check(self, config: Config) -> None:
         policy, reference = self.policy, self.reference

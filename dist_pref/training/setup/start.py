@@ -77,14 +77,23 @@ def unsharded_bytes(config: Config, sources: Sources) -> int:
     policy, trains_adapter = sources.policy, sources.trains_adapter(config)
     if policy.is_quantised and (policy.adapter.use_dora if policy.adapter else config.use_dora):  # fsdp2 refuses it
         return 0
+    own = _unsharded_bytes_of(policy, is_trained=not trains_adapter, keeps_mxfp4=trains_adapter)
+    if not sources.has_separate_reference(config, is_trained=True):
+        return own
+    keeps_mxfp4 = sources.reference is not policy and not config.sync_ref_model
+    reference = _unsharded_bytes_of(sources.reference, is_trained=False, keeps_mxfp4=keeps_mxfp4)
+    return max(own, reference) if config.precompute_ref_log_probs else own + reference
+
+
+def _unsharded_bytes_of(source: ModelSource, *, is_trained: bool, keeps_mxfp4: bool) -> int:
     with torch.device("meta"):
-        model = policy.skeleton()
+        model = source.skeleton()
     model.tie_weights()  # building a skeleton unties them
-    packed = policy.packed_bytes(model, (), keeps_mxfp4=trains_adapter)
-    weights = sum(packed.get(weight, weight.nbytes) for weight in model.parameters()) * (_IF_PACKED if packed else 1)
-    trained = sum(weight.numel() * sum(parameter_bytes(weight.itemsize)) for weight in model.parameters())
-    reference = weights if sources.holds_reference(config) else 0
-    return int((weights if trains_adapter or packed else trained) + reference)
+    if packed := source.packed_bytes(model, (), keeps_mxfp4=keeps_mxfp4):
+        return int(_IF_PACKED * sum(packed.get(weight, weight.nbytes) for weight in model.parameters()))
+    if is_trained:
+        return int(sum(weight.numel() * sum(parameter_bytes(weight.itemsize)) for weight in model.parameters()))
+    return sum(weight.nbytes for weight in model.parameters())
 
 
 def check_sequence_parallel_size(source: ModelSource, size: int, processes: int) -> None:
