@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
@@ -144,7 +146,10 @@ class Sizes:
     @cached_property
     def is_all_fused(self) -> bool:
         """Whether the modules allow `ExecutionPlan.is_all_fused`. A run's probes and backend may still prevent it."""
-        with evaluating(self.model):  # a run turns dropout off
+        with evaluating(self.model), ExitStack() as stack:  # a run turns dropout off
+            # The check runs a layer's own code on the CPU, which would warn of missing kernels.
+            stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+            transformers.logging.set_verbosity_error()
             fused = why_layers_unfused(self.model, self.layers).count(None)
         return fuses_all_layers(self.model, fused) and not why_not_linear(output_layer(self.model))
 
