@@ -140,3 +140,13 @@ def test_a_target_parameter_that_the_model_lacks_is_refused(tmp_path, model_pair
     keys = {"use_peft": True, "lora_target_parameters": ["experts.down_proj", "expert.typo"]}
     with pytest.raises(dist_pref.UsageError, match=r"names expert\.typo"):
         run(tmp_path, tiny.random_rows(3), **models_of(model_pair, "qwen3-moe"), **keys)
+
+
+@pytest.mark.parametrize(
+    "keys, gib",
+    [({}, 0.75), ({"lora_target_modules": ["q_proj", "lm_head"]}, 3), ({"lora_modules_to_save": ["lm_head"]}, 3)],
+    ids=["frozen", "adapted", "copied"],
+)
+def test_a_head_that_an_adapter_trains_gets_all_of_its_memory_reserved(tmp_path, policy, loaded, keys, gib):
+    run(tmp_path, tiny.random_rows(1), hooks=[loaded], **policy, **keys, use_peft=True, head_memory_gib=3)
+    assert loaded[0].policy.budget.reserve.head_bytes == gib * 2**30
