@@ -77,6 +77,7 @@ def test_check_passes_at_real_width(tmp_path, checked, shape):
 def test_check_passes_with_images_at_real_width(tmp_path, checked, monkeypatch, shape, in_tower, in_text):
     monkeypatch.setitem(SHAPES[shape], "vision_config", SHAPES[shape]["vision_config"] | {"depth": 2} | in_tower)
     tokenizer = tiny.make_tokenizer() if shape == "qwen3.5-4b-images" else word_tokenizer()
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     save_random_model(shape, tokenizer, tmp_path / "model", num_hidden_layers=2, vocab_size=1024, **in_text)
     pairs = images.with_images(draw_pairs("chat", tokenizer="")[:2])
     text = checked(write_pairs(pairs, tmp_path / "rows.jsonl"))

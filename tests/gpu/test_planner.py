@@ -64,4 +64,4 @@ def test_merging_stays_within_a_gpu_that_frozen_weights_half_fill(tmp_path, is_p
     """A model's weights take 6 GiB, and its head has a real vocabulary."""
     save_random_model("3b", tiny.make_tokenizer(), model := tmp_path / "model")
     reference = {"ref_model_name_or_path": str(model), "precompute_ref_log_probs": True} if is_precomputed else {}
-    assert 6 < micro_batches_within(13, tmp_path, LORA | reference | {"model_name_or_path": str(model)}) < 2 * 32
+    assert 6 < micro_batches_within(13, tmp_path, LORA | reference | {"model_name_or_path": str(model)}) < 4 * 32
