@@ -232,7 +232,8 @@ class Planning:
     @cached_property
     def _memory(self) -> MemoryModel:
         config = self._inputs.config
-        if self._for_reference_alone:
+        # A reference of the policy's size fits wherever training does. With the same plans, the two round alike.
+        if self._for_reference_alone and _base_size(self.reference_sizes) != _base_size(self.policy_sizes):
             sizes = self.reference_sizes
             return PrecomputingMemory(config, self._traits, sizes, None, self.gpu_bytes, shares_prompts=True)
         has_reference = self._inputs.sources.holds_reference(config, is_trained=self._spec.is_trained)
@@ -251,6 +252,11 @@ class Planning:
     def _costs_of_fused(self) -> PlannerCosts:
         costs = costs_of(self._memory, self._tflops)
         return costs if self.gpu_bytes else costs._replace(capacity=costs.capacity and Capacity(_CPU_TOKENS), launch=0)
+
+
+def _base_size(sizes: Sizes) -> tuple[int, int, float]:
+    """Leaves out any adapter."""
+    return sizes.layer_matrices, sizes.head, sizes.packed.bytes
 
 
 def _counted_or_default(count: Callable[[], PlannerCosts]) -> PlannerCosts:

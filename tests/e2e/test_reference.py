@@ -8,6 +8,7 @@ from peft import AutoPeftModelForCausalLM
 
 import dist_pref
 from dist_pref.training.loop import Hook
+from dist_pref.training.planning import Planning
 from tests import oracle, tiny
 from tests.families import models_of, rows_of
 from tests.parity import DEVICES, assert_equals_oracle, assert_same_metrics, assert_same_run, run
@@ -151,6 +152,19 @@ def test_a_reference_of_another_family_stops_merging_only_while_it_is_held(
     keys |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5}
     assert_equals_oracle(run(tmp_path, rows, **keys, precompute_ref_log_probs=is_precomputed), rows)
     assert f"5 rows run in {micro_batches}" in log.text
+
+
+@pytest.mark.parametrize("layers, is_alike", [(2, True), (3, False)])
+def test_precomputing_gets_the_steps_micro_batches_if_the_shapes_are_alike(tmp_path, loaded, layers, is_alike):
+    """In 16 bits, the first loss is ln 2 only then. The CPU's budget is fixed, so this plans for a GPU's memory."""
+    policy, reference = (
+        tiny.save_model(tmp_path / name, num_hidden_layers=count) for name, count in (("one", 2), ("other", layers))
+    )
+    keys = {"model_name_or_path": policy, "ref_model_name_or_path": reference, "precompute_ref_log_probs": True}
+    run(tmp_path, ROWS, hooks=[loaded], **keys)
+    arguments = loaded[0].inputs, loaded[0].spec, loaded[0].policy.backend, 3 * 2**29
+    steps, alone = (Planning(*arguments, for_reference_alone=each)._costs_of_fused for each in (False, True))
+    assert (steps._replace(capacity=steps.capacity[:3]) == alone._replace(capacity=alone.capacity[:3])) == is_alike
 
 
 def test_a_reference_of_another_shape_serves_but_cannot_be_synced(tmp_path, policy):
